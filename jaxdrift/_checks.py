@@ -1,0 +1,131 @@
+"""Checks of plain arguments. Concrete values raise here; traced ones become a status later."""
+
+import difflib
+import math
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def numbers(name: str, value: Any) -> Any:
+    """`value` as floats: a NumPy array, or a JAX array if it is traced."""
+    try:
+        array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a rectangular array of numbers, got {value!r}") from None
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be real numbers, got {value!r}")
+    return array.astype(float)
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values that a real argument may take."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    open_low: bool = False
+
+    def holds(self, value: Any) -> Any:
+        above = value > self.low if self.open_low else value >= self.low
+        return above & (value <= self.high) & (abs(value) < math.inf)
+
+    def scalar(self, name: str, value: Any) -> Any:
+        array = numbers(name, value)
+        if array.ndim:
+            raise ValueError(
+                f"{name} must be a single number, got shape {array.shape}; "
+                "use jaxdrift.sweep or jax.vmap for several values"
+            )
+        if not is_traced(array) and not self.holds(array):
+            raise ValueError(f"{name} must be {self}, got {float(array)!r}")
+        return array
+
+    def __str__(self) -> str:
+        if self.high < math.inf:
+            return f"in {'(' if self.open_low else '['}{self.low:g}, {self.high:g}]"
+        if self.low > -math.inf:
+            return f"finite and {'>' if self.open_low else '>='} {self.low:g}"
+        return "finite"
+
+
+NONNEGATIVE = Range(0)
+POSITIVE = Range(0, open_low=True)
+PROBABILITY = Range(0, 1)
+
+
+def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    """A whole number known before compilation. 1e6 counts as one."""
+    if is_traced(value):
+        raise TypeError(f"{name} must be static under jit and vmap, got a traced value")
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    if isinstance(value, bool) or np.ndim(value) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    whole = operator.index(value)
+    if not low <= whole <= high:
+        allowed = f">= {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be an integer {allowed}, got {whole}")
+    return whole
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    listed = ", ".join(map(repr, allowed))
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be one of {listed}, got {value!r}")
+    if value not in allowed:
+        near = difflib.get_close_matches(value.lower(), list(allowed), n=1)
+        hint = f"; did you mean {near[0]!r}?" if near else ""
+        raise ValueError(f"{name} must be one of {listed}, got {value!r}{hint}")
+    return value
+
+
+def times(alphas: Any, begin: Any) -> Any:
+    """The times to record: not empty, sorted, and none before the clock's reading `begin`."""
+    alphas = numbers("alphas", alphas)
+    if alphas.ndim != 1 or alphas.size == 0:
+        raise ValueError(f"alphas must be a list of one or more times, got shape {alphas.shape}")
+    if is_traced(alphas):
+        return alphas
+    for i in np.flatnonzero(~NONNEGATIVE.holds(alphas))[:1]:
+        raise ValueError(f"alphas must be finite and not negative, got alphas[{i}] = {alphas[i]}")
+    for i in np.flatnonzero(np.diff(alphas) < 0)[:1]:
+        raise ValueError(
+            f"alphas must be sorted in rising order, got alphas[{i}] = {alphas[i]} "
+            f"before {alphas[i + 1]}"
+        )
+    if not is_traced(begin) and alphas[0] < float(begin):
+        raise ValueError(
+            f"alphas must begin at or after {float(begin)}, where start ended (its clock goes on), "
+            f"got {alphas[0]}; pass start.final to begin again at 0"
+        )
+    return alphas
+
+
+def times_valid(alphas: Float[Array, " T"], begin: Any) -> Bool[Array, ""]:
+    """The traced twin of `times`."""
+    return jnp.all(jnp.diff(alphas, prepend=begin) >= 0) & jnp.isfinite(alphas[-1])
+
+
+def require_float64(what: str) -> None:
+    if not jax.config.read("jax_enable_x64"):
+        raise ValueError(
+            f"{what} needs float64, but jax_enable_x64 is off; "
+            "unset JAX_ENABLE_X64 or set it to 1 before importing jaxdrift"
+        )

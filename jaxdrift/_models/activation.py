@@ -1,0 +1,33 @@
+"""What the soft committee machine needs to know of an activation function."""
+
+import abc
+
+from jaxtyping import Array, Float
+
+
+class AbstractActivation(abc.ABC):
+    """g, and its averages over x = (h, b) ~ N(0, C), whose first K entries are the students.
+
+    With signs s = −1 for students and +1 for teachers, the residual is e = Σ_a s_a g(x_a).
+    """
+
+    @abc.abstractmethod
+    def g(self, x: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def slope(self, x: Array) -> Array:
+        """g′."""
+
+    @abc.abstractmethod
+    def I2(self, C: Float[Array, "n n"]) -> Float[Array, "n n"]:
+        """⟨g_a g_b⟩."""
+
+    @abc.abstractmethod
+    def pull(self, C: Float[Array, "n n"], s: Float[Array, " n"], K: int) -> Float[Array, "K n"]:
+        """⟨g′_i x_j e⟩: the signed sum of I3."""
+
+    @abc.abstractmethod
+    def jitter(
+        self, C: Float[Array, "n n"], s: Float[Array, " n"], K: int, noise: Float[Array, ""]
+    ) -> Float[Array, "K K"]:
+        """⟨g′_i g′_k (e² + noise)⟩: the signed sum of I4, plus the label's variance times J2."""

@@ -1,0 +1,31 @@
+"""How the teachers move. The flow and the engines know the drift through this object alone."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .state import State
+
+
+class Rotation(NamedTuple):
+    """B ← (1 − loss) B + s U, with U a random orthonormal frame perpendicular to B.
+
+    It holds 1 − c and not c, which would round to 1 at large N.
+    """
+
+    loss: Float[Array, ""]
+    s: Float[Array, ""]
+
+
+class Diffusion(NamedTuple):
+    """Teachers that diffuse and stay orthonormal, forgetting their past in a time 1/δ."""
+
+    delta: Float[Array, ""]
+
+    def flow(self, state: State) -> State:
+        return State(-self.delta * state.R, jnp.zeros_like(state.Q))
+
+    def rotation(self, N: int) -> Rotation:
+        loss = self.delta / float(N)
+        return Rotation(loss, jnp.sqrt(loss * (2 - loss)))

@@ -1,0 +1,32 @@
+"""The learning curve for N → ∞."""
+
+from jaxtyping import Array, Float
+
+from .._models.state import State
+from .base import AbstractOverlaps, Variables, short
+
+
+class Curve(AbstractOverlaps):
+    """`error` (T), `R` (T, K, M), `Q` (T, K, K) and `specialization` (T) at the times `alpha`.
+
+    For LVQ there is `class_errors` (T, 2) too. A batch of starts adds a leading axis of runs.
+    """
+
+    alpha: Float[Array, " T"]
+
+    @property
+    def final(self) -> State:
+        return State(self.R[..., -1, :, :], self.Q[..., -1, :, :])
+
+    def variables(self) -> Variables:
+        runs = ("run",) * (self.code.ndim - self.model.eta.ndim)
+        return self.overlap_variables(*runs, "alpha") | {"status": (runs, self.code)}
+
+    def coordinates(self) -> Variables:
+        return {"alpha": (("alpha",), self.alpha)}
+
+    def summary(self) -> str:
+        return (
+            f"{len(self.alpha)} times up to α = {short(self.alpha[-1])}, "
+            f"last error {short(self.error[..., -1])}"
+        )

@@ -1,0 +1,36 @@
+"""What `start=` may be, and where on the clock it stands."""
+
+from typing import Any
+
+from .._models.base import AbstractModel
+from .._models.state import RandomStart, State, check_realisable
+from .curve import Curve
+from .fixed_point import FixedPoint
+from .runs import Runs
+
+
+def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> tuple[State, Any]:
+    """The checked state, or batch of states, and the α at which it holds."""
+    if start is None:
+        return model.start(), 0.0
+    clock = 0.0
+    if isinstance(start, Curve | Runs):
+        start, clock = start.final, start.alpha[..., -1]
+    elif isinstance(start, FixedPoint):
+        start = start.state
+    elif isinstance(start, RandomStart):
+        raise TypeError(
+            f"{name} cannot be a RandomStart here: it is for simulate. For N → ∞ it is "
+            "State(R=0, Q), whose exact symmetry only a finite N breaks"
+        )
+    elif not isinstance(start, State):
+        raise TypeError(f"{name} must be a State, a Curve or Runs, got {start!r}")
+    K, M = model.shape
+    R, Q = start.R, start.Q
+    if R.shape[-2:] != (K, M) or R.ndim > 3 or not R.size or Q.shape != (*R.shape[:-1], K):
+        raise ValueError(
+            f"{name} must have R of shape {(K, M)} and Q of shape {(K, K)} for this model, or one "
+            f"more axis for a batch, got {R.shape} and {Q.shape}"
+        )
+    check_realisable(name, R, Q)
+    return start, clock

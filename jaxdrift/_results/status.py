@@ -1,0 +1,53 @@
+"""How a solve ended, and what becomes of a failed one."""
+
+import enum
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+T = TypeVar("T")
+
+
+class Status(enum.IntEnum):
+    """Why a result is NaN, if it is. In a batch, compare: `result.status == Status.diverged`."""
+
+    ok = 0
+    diverged = 1
+    oscillates = 2
+    not_converged = 3
+    invalid_input = 4
+
+    def __str__(self) -> str:
+        return self.name.replace("_", " ")
+
+
+class SolveError(RuntimeError):
+    """A solve has no answer. `status` says why."""
+
+    def __init__(self, message: str, status: Status = Status.not_converged) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def first_of(*cases: tuple[Any, Any], otherwise: Any = Status.ok) -> Int[Array, "..."]:
+    """The status of the first (condition, status) whose condition holds."""
+
+    def code(status: Any) -> Array:
+        return jnp.asarray(status.value if isinstance(status, Status) else status, jnp.int32)
+
+    result = code(otherwise)
+    for condition, status in reversed(cases):
+        result = jnp.where(condition, code(status), result)
+    return result
+
+
+def nan_unless(ok: Bool[Array, ""], values: T, inputs: Any) -> T:
+    """`values` where ok; otherwise NaN, with NaN derivatives of every order in all of `inputs`.
+
+    `where(ok, values, nan)` would have the gradient zero, which stalls an optimiser in silence.
+    """
+    total = sum(jnp.sum(leaf) for leaf in jax.tree.leaves(inputs))
+    factor = jnp.exp(jnp.where(ok, 0, jnp.nan) * total)
+    return jax.tree.map(lambda value: value * factor.astype(value.dtype), values)

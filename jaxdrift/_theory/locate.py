@@ -1,0 +1,100 @@
+"""Finds fixed points. Nothing here is differentiated: `implicit` adds the derivatives."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import lineax
+import numpy as np
+import optimistix
+from jaxtyping import Array, Bool, Int
+
+from .._models.base import AbstractModel
+from .._models.state import State, realisable
+from .._results.status import Status, first_of
+from .chart import Chart, Point
+from .polish import Root, equation, polish, separations
+from .relax import is_perfect, relax
+
+_KICKS = 6
+
+
+class Located(NamedTuple):
+    root: Root
+    code: Int[Array, ""]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def attractor(model: AbstractModel, chart: Chart, start: State) -> Located:
+    """The stable fixed point that the flow reaches within the chart."""
+
+    def attempt(carry: tuple[Located, Array, Array]) -> tuple[Located, Array, Array]:
+        (root, _), kicks, _ = carry
+        # Coinciding students, or one of no length, are a kink of some flows: never start on one.
+        state = chart.state(root.x)
+        gaps = separations(state) + jnp.diag(jnp.diagonal(state.Q) / chart.size(root.x))
+        size = jnp.where(kicks > 0, 1e-3, jnp.where(jnp.min(gaps) < 1e-12, 1e-5, 0))
+        x, code = relax(model, chart, root.x + _kick(chart, root.x, size, kicks))
+        root, slope, J = polish(model, chart, x)
+        perfect = is_perfect(model, chart, root.x, slope)
+        solved = perfect | _vanishes(model, chart, root.x, slope)
+
+        eigenvalues = jnp.linalg.eigvals(jnp.nan_to_num(J))
+        leading = eigenvalues[jnp.argmax(eigenvalues.real)]
+        # A zero eigenvalue may come out a little above zero, and on a kink far above. Coming back
+        # after a kick settles it.
+        doubt = jnp.where(kicks == 0, 1e-13, jnp.where(perfect, jnp.inf, 1e-7))
+        repels = leading.real > doubt * model.eta
+        again = (code == Status.ok) & repels & (kicks < _KICKS)
+        code = first_of(
+            (code != Status.ok, code),
+            (~solved | ~realisable(chart.state(root.x)), Status.not_converged),
+            (repels & (abs(leading.imag) > leading.real), Status.oscillates),
+            (repels, Status.not_converged),
+        )
+        return Located(root, code), kicks + 1, again
+
+    valid = model.valid() & realisable(start)
+    root = Root(chart.point(start), jnp.eye(chart.K))
+    first = Located(root, first_of(otherwise=Status.invalid_input)), jnp.zeros((), int), valid
+    return jax.lax.while_loop(lambda carry: carry[2], attempt, first)[0]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def nearest(model: AbstractModel, chart: Chart, guess: State) -> Located:
+    """The fixed point to which Newton's steps lead from the guess, within a trust region."""
+    near = Root(chart.point(guess), jnp.eye(chart.K))
+    solution = optimistix.least_squares(
+        lambda y, _: equation(model, chart, near, y),
+        optimistix.Dogleg(rtol=0, atol=1e-11, linear_solver=lineax.SVD(rcond=1e-12)),
+        jnp.zeros_like(near.x),
+        max_steps=300,
+        throw=False,
+    )
+    root, slope, _ = polish(model, chart, near.x + chart.scale(near.x) * solution.value)
+    solved = _vanishes(model, chart, root.x, slope)
+    code = first_of(
+        (~model.valid() | ~realisable(guess), Status.invalid_input),
+        (~solved | ~realisable(chart.state(root.x)), Status.not_converged),
+    )
+    return Located(root, code)
+
+
+def _vanishes(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bool[Array, ""]:
+    return jnp.all(abs(slope) <= 1e3 * chart.noise(model, x))
+
+
+def _kick(chart: Chart, x: Point, size: Array, count: Array) -> Point:
+    """The change from a small push on the weights that has no symmetry, as finite N gives.
+
+    It favours student i for teacher i. Unlike a step along an eigenvector, it always leads to a
+    state that vectors can have.
+    """
+    K, M = chart.K, chart.M
+    state = chart.state(x)
+    length = jnp.sqrt(jnp.maximum(chart.size(x), 1e-20))
+    irregular = jnp.sin((1 + count) * np.arange(1, K * (M + 1) + 1) ** 2).reshape(K, M + 1)
+    push = size * length * (jnp.eye(K, M) + 0.4 * irregular[:, :M])
+    across = size * length**2 * jnp.diag(1 + 0.4 * irregular[:, M])
+    return chart.point(State(push, push @ state.R.T + state.R @ push.T + push @ push.T + across))

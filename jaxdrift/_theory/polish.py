@@ -1,0 +1,88 @@
+"""The last digits of a fixed point, and the equation that defines it.
+
+Where students coincide and part only at second order, the root is double: Newton's method gets half
+the digits and the Jacobian is singular. Holding those students identical makes it simple again.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._models.base import AbstractModel
+from .._models.state import State
+from .._trees import select
+from .chart import Chart, Point
+
+SINGULAR = 1e-12  # singular values of the scaled Jacobian below this are rounding errors
+
+
+class Root(NamedTuple):
+    x: Point
+    # Replaces each student by the mean of those that are held identical to it.
+    merge: Float[Array, "K K"]
+
+
+def separations(state: State) -> Float[Array, "K K"]:
+    """The squared distances between students, relative to the longest one."""
+    lengths = jnp.diagonal(state.Q)
+    return (lengths[:, None] + lengths - 2 * state.Q) / jnp.maximum(jnp.max(lengths), 1e-60)
+
+
+def equation(model: AbstractModel, chart: Chart, root: Root, y: Point) -> Point:
+    """The flow at root.x + scale · y, in units of its terms, with merged students held together."""
+    fixed = jax.lax.stop_gradient(model)
+    scale = chart.scale(root.x)
+    x = root.x + scale * y
+    held = _merged(chart, root.merge, x)
+    # In all rows the same unit as the Jacobian's, which is larger where drift has made R small.
+    unit = chart.terms(fixed, scale)
+    return _merged(chart, root.merge, chart.flow(model, held)) / unit - (x - held) / scale
+
+
+class Polished(NamedTuple):
+    root: Root
+    slope: Point
+    jacobian: Float[Array, "n n"]
+
+
+def polish(model: AbstractModel, chart: Chart, x0: Point) -> Polished:
+    """The root next to x0.
+
+    These are Newton's steps, written out since the singular values decide whether to merge and the
+    caller needs the Jacobian: Optimistix's would compile it three times.
+    """
+    apart = jnp.eye(chart.K)
+    close = (abs(separations(chart.state(x0))) < 1e-5).astype(float)
+    together = close / jnp.sum(close, axis=1, keepdims=True)
+    scale = chart.scale(x0)
+    unit = chart.terms(model, scale)
+
+    def newton(carry: tuple[Root, Polished, Array, Array, Array]) -> Any:
+        (x, merge), best, least, count, _ = carry
+        J, slope = jax.jacfwd(lambda x: (chart.flow(model, x),) * 2, has_aux=True)(x)
+        left = jnp.max(abs(slope) / chart.noise(model, x))
+        # Among rounding errors the steps can wander, so the best point is kept.
+        better = (count == 0) | (left <= jnp.maximum(least, 0.1))
+        best, least = select(better, (Polished(Root(x, merge), slope, J), left), (best, least))
+
+        A = jnp.nan_to_num(J * scale / unit[:, None])
+        P = jax.jacfwd(lambda x: _merged(chart, merge, x))(x)
+        U, s, Vt = jnp.linalg.svd(jnp.stack([P @ A @ P + P - jnp.eye(len(x)), A]))
+        step = -(jnp.where(s[0] > SINGULAR, 1 / s[0], 0) * (P @ (slope / unit) @ U[0])) @ Vt[0]
+        ended = ~(jnp.max(abs(step)) > 1e-14) | (jnp.max(abs(step)) > 1e-3) | (count == 16)
+        double = (least <= 1) & (s[1, -1] < 1e-14)
+        retry = ended & ~double & jnp.any(merge != apart)
+        root = select(retry, Root(x0, apart), Root(P @ (x + scale * step), merge))
+        return root, best, least, jnp.where(retry, 0, count + 1), ended & ~retry
+
+    root = Root(_merged(chart, together, x0), together)
+    nothing = Polished(root, x0, jnp.outer(x0, x0))
+    first = root, nothing, jnp.zeros(()), jnp.zeros((), int), jnp.array(False)
+    return jax.lax.while_loop(lambda carry: ~carry[-1], newton, first)[1]
+
+
+def _merged(chart: Chart, merge: Float[Array, "K K"], x: Point) -> Point:
+    state = chart.state(x)
+    return chart.point(State(merge @ state.R, merge @ state.Q @ merge.T))

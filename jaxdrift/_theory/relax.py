@@ -1,0 +1,144 @@
+"""Follows the flow until it rests, runs away or goes round.
+
+The error of a step is held below a share of that step's own length. On a plateau the growing
+asymmetry is all that moves, so it is followed however small it is, and the flow leaves in its true
+direction. The number of steps goes with the number of e-folds, whatever the time scales are.
+"""
+
+from typing import NamedTuple
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._models.base import AbstractModel
+from .._results.status import Status, first_of
+from .._trees import select
+from .chart import Chart, Point, rate
+from .rosenbrock import Rodas4
+
+_SHARE = 1e-2  # of a step's length
+_FLOOR = 1e-10  # smaller motions are not followed; steps then grow into Newton's
+_RUNAWAY = 1e6  # times the natural size of Q; far beyond it the averages lose their digits
+_ROUND = 300  # steps between two looks for a cycle
+_MAX_STEPS = 100 * _ROUND
+_RUNNING = -1
+
+Scalar = Float[Array, ""]
+
+
+class _Pace(NamedTuple):
+    """The distance moved in one e-fold of time: now, and at least 30 times earlier.
+
+    It falls on the way to any fixed point. Under growth like log α it does not, although the flow
+    itself sinks into its rounding errors.
+    """
+
+    now: Scalar
+    last: Scalar
+    earlier: Scalar
+    marked: Scalar
+    marked_at: Scalar
+
+    def update(self, now: Scalar, alpha: Scalar) -> "_Pace":
+        new = self._replace(now=now, last=self.now)
+        moved_on = new._replace(earlier=self.marked, marked=now, marked_at=alpha)
+        return select(alpha > 30 * self.marked_at, moved_on, new)
+
+    @property
+    def steady(self) -> Bool[Array, ""]:
+        past = jnp.stack([self.last, self.marked, self.earlier])
+        return (self.now > 1e-5) & jnp.all(abs(self.now - past) < 0.4 * past)
+
+    @property
+    def halted(self) -> Bool[Array, ""]:
+        return (self.now <= 1e-5) | ((self.now < 1e-3) & (self.now < 0.6 * self.earlier))
+
+
+class _Orbit(NamedTuple):
+    """The box that holds this round's path, the path's length, and the last round's width."""
+
+    low: Point
+    high: Point
+    length: Scalar
+    last_width: Scalar
+
+    def update(self, x: Point, moved: Scalar) -> "_Orbit":
+        low, high = jnp.minimum(self.low, x), jnp.maximum(self.high, x)
+        return _Orbit(low, high, self.length + moved, self.last_width)
+
+    def close(self, x: Point, scale: Point) -> tuple["_Orbit", Bool[Array, ""]]:
+        """The next round's orbit, and whether this one went round in a box as wide as the last."""
+        width = jnp.max(self.high - self.low)
+        winds = self.length > 3 * jnp.max((self.high - self.low) / scale)
+        steady = abs(width - self.last_width) < 0.005 * width
+        return _Orbit(x, x, jnp.zeros(()), width), winds & steady & (self.length > 1e-4)
+
+
+class _Walk(NamedTuple):
+    x: Point
+    alpha: Scalar
+    h: Scalar
+    pace: _Pace
+    orbit: _Orbit
+    steps: Int[Array, ""]
+    code: Int[Array, ""]
+
+
+def is_perfect(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bool[Array, ""]:
+    """Whether the error has vanished and the flow nearly so.
+
+    Spare ReLU students then close their last angles like 1/α, on a kink of the flow where no solver
+    can follow them to the end.
+    """
+    return (model.error(chart.state(x)) < 1e-13) & jnp.all(abs(slope) < 1e-7 * chart.terms(model, x))
+
+
+def relax(model: AbstractModel, chart: Chart, x0: Point) -> tuple[Point, Int[Array, ""]]:
+    """Where the flow from x0 rests, which may be a saddle, and a status."""
+    solver, term = Rodas4(), diffrax.ODETerm(lambda _, x, __: chart.flow(model, x))
+    _, means, variances = model.inputs()
+    natural = (1 + model.eta) * (1 + jnp.max(variances) + jnp.max(means**2))
+    limit = _RUNAWAY * jnp.maximum(chart.size(x0), natural)
+
+    def step(walk: _Walk) -> _Walk:
+        x, h = walk.x, walk.h
+        x1, error, _, slope, _ = solver.step(term, 0.0, h, x, None, None, False)
+        scale = jnp.maximum(chart.scale(x), chart.scale(x1))
+        noise = chart.noise(model, x1)
+        moved = jnp.max(abs(x1 - x) / scale)
+        allowed = (_SHARE * jnp.minimum(moved, 0.1) + _FLOOR) * scale
+        excess = jnp.max(abs(error) / (allowed + jnp.minimum(h * noise, 1e-3 * scale)))
+        excess = jnp.where(jnp.isfinite(excess + jnp.sum(slope)), excess, jnp.inf)
+        accepted = excess <= 1
+
+        alpha = walk.alpha + h
+        pace = walk.pace.update(moved / jnp.log1p(h / walk.alpha), alpha)
+        ahead = _Walk(x1, alpha, h, pace, walk.orbit.update(x1, moved), *walk[-2:])
+        new = select(accepted, ahead, walk)
+
+        steps = walk.steps + 1
+        orbit, cycles = new.orbit.close(new.x, scale)
+        looks = steps % _ROUND == 0
+        quiet = accepted & jnp.all(abs(slope) <= noise)
+        # By this time a flow as large as its rounding errors would have gone a long way.
+        timeless = accepted & jnp.all(alpha * noise > 1e3 * scale)
+        grows = chart.size(x1) > chart.size(x)
+        code = first_of(
+            (chart.size(new.x) > limit, Status.diverged),
+            (quiet & pace.steady & grows, Status.diverged),
+            ((quiet | timeless) & pace.halted, Status.ok),
+            (looks & is_perfect(model, chart, x1, slope), Status.ok),
+            (looks & cycles, Status.oscillates),
+            ((steps >= _MAX_STEPS) | ~(h * rate(model) > 1e-40), Status.not_converged),
+            otherwise=_RUNNING,
+        )
+        h *= jnp.clip(0.85 * excess ** (-1 / 3), 0.2, 8)
+        return new._replace(h=h, orbit=select(looks, orbit, new.orbit), steps=steps, code=code)
+
+    h, zero, inf = 0.1 / rate(model), jnp.zeros(()), jnp.full((), jnp.inf)
+    pace, orbit = _Pace(zero, inf, inf, inf, h), _Orbit(x0, x0, zero, zero)
+    first = _Walk(x0, h, h, pace, orbit, jnp.zeros((), int), first_of(otherwise=_RUNNING))
+    last = jax.lax.while_loop(lambda walk: walk.code == _RUNNING, step, first)
+    return last.x, last.code
