@@ -6,3 +6,5 @@ from ._models.state import State, RandomStart
 from ._theory.curves import integrate
 from ._theory.fixed_points import asymptote, plateau, fixed_point
 from ._results.status import Status, SolveError
+from ._simulation.simulate import simulate
+from ._simulation.sample import sample

@@ -17,6 +17,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))  # pyright: ignore[reportAttributeAccessIssue]
 
 
+def under_transformation(*trees: Any) -> bool:
+    """Also true under a `jit` that traces none of these, where every new array is traced."""
+    return is_traced(trees, jax.lax.iota(np.int32, 1))
+
+
 def numbers(name: str, value: Any) -> Any:
     """`value` as floats: a NumPy array, or a JAX array if it is traced."""
     try:

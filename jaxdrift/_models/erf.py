@@ -5,14 +5,23 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jaxtyping import Array, Float
 
+from .._polynomial import fit, horner
 from .activation import AbstractActivation
+
+# erfc(x/√2) exp(x²/2) in t = (x − 4)/(x + 4), up to x = 9. Beyond that erf is 1.
+_TAIL = fit(lambda t: scipy.special.erfcx(4 * (1 + t) / (1 - t) / math.sqrt(2)), -1, 5 / 13, 0)
 
 
 class Erf(AbstractActivation):
     def g(self, x: Array) -> Array:
-        return jax.lax.erf(x / math.sqrt(2))
+        if x.dtype != np.float64:
+            return jax.lax.erf(x / math.sqrt(2))
+        # XLA's float64 erf is not vectorised. This shares its exponential with the slope.
+        tail = jnp.exp(-(x**2) / 2) * horner(_TAIL, (abs(x) - 4) / (abs(x) + 4))
+        return jnp.where(x < 0, tail - 1, 1 - tail)
 
     def slope(self, x: Array) -> Array:
         return math.sqrt(2 / math.pi) * jnp.exp(-(x**2) / 2)

@@ -27,7 +27,7 @@ class State(eqx.Module):
     Q: Float[Array, "*batch K K"]
 
     def __init__(self, R: Any, Q: Any) -> None:
-        R, Q = numbers("R", R), numbers("Q", Q)
+        R, Q = _floats("R", R), _floats("Q", Q)
         if R.ndim < 2 or Q.shape != (*R.shape[:-1], R.shape[-2]):
             raise ValueError(
                 f"R must have shape (K, M) and Q shape (K, K), got {R.shape} and {Q.shape}"
@@ -57,6 +57,12 @@ class RandomStart(eqx.Module):
 
     def __repr__(self) -> str:
         return f"RandomStart(Q={show(self.Q)})"
+
+
+def _floats(name: str, value: Any) -> Any:
+    # The engines build states in float32.
+    keep = isinstance(value, Array) and jnp.issubdtype(value.dtype, jnp.floating)
+    return value if keep else numbers(name, value)
 
 
 def show(value: Any) -> str:

@@ -33,4 +33,4 @@ def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> tupl
             f"more axis for a batch, got {R.shape} and {Q.shape}"
         )
     check_realisable(name, R, Q)
-    return start, clock
+    return State(R.astype(float), Q.astype(float)), clock

@@ -1,0 +1,75 @@
+"""The machine's side of long jobs: cores, memory and a progress bar."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+import psutil
+
+T = TypeVar("T")
+
+# Held while a bar is up: a job within a job shows none of its own.
+_BAR = threading.Lock()
+
+
+def cores() -> int:
+    """How many threads should feed the device."""
+    if jax.default_backend() != "cpu":
+        return 1
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+
+
+def check_memory(what: str, needed: float, advice: str) -> None:
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", float("inf"))
+    limit = min(limit, psutil.virtual_memory().total)
+    if needed > limit:
+        raise ValueError(
+            f"{what} would need about {needed / 2**30:,.0f} GiB of memory, and there are "
+            f"{limit / 2**30:,.0f} GiB; {advice}"
+        )
+
+
+def in_parallel(work: Callable[[T, threading.Event], None], items: Iterable[T], workers: int) -> None:
+    """Calls `work` for each item. After a failure or Ctrl-C the event asks the others to stop."""
+    cancelled = threading.Event()
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            for _ in pool.map(lambda item: work(item, cancelled), items):
+                pass
+        finally:
+            cancelled.set()
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: float, show: bool | None) -> Iterator[Callable[[float], None]]:
+    """Yields a function that advances a bar on standard error.
+
+    With `show=None` the bar appears on a terminal or in a notebook, after the first second.
+    """
+    if show is False or not _BAR.acquire(blocking=False):
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    hidden = not (show or console.is_terminal or console.is_jupyter)
+    bar = Progress(console=console, transient=not show, disable=hidden)
+    task, appears = bar.add_task(label, total=total), time.monotonic() + (0 if show else 1)
+
+    def tick(amount: float) -> None:
+        if time.monotonic() >= appears:
+            bar.start()
+        bar.advance(task, amount)
+
+    try:
+        yield tick
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+        _BAR.release()

@@ -1,0 +1,33 @@
+"""Polynomials that stand in for special functions where those are slow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array
+
+
+def fit(
+    function: Callable[[np.ndarray], np.ndarray], low: float, high: float, tolerance: Any
+) -> list[float]:
+    """Coefficients, by rising power, of a smooth function of order 1 on [low, high]."""
+    series = np.polynomial.Chebyshev.interpolate(function, 64, (low, high)).coef
+    degree = np.argmax(np.maximum(abs(series[:-1]), abs(series[1:])) < max(tolerance, 4e-15))
+    shorter = np.polynomial.Chebyshev(series[:degree], (low, high))
+    return shorter.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+def horner(coefficients: Sequence[float], x: Array) -> Any:
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def chebyshev(coefficients: Sequence[float], x: Array) -> Array:
+    """Clenshaw's sum of a Chebyshev series."""
+    last: Any = 0.0
+    before: Any = 0.0
+    for coefficient in coefficients[:0:-1]:
+        last, before = 2 * x * last + (coefficient - before), last
+    return x * last + (coefficients[0] - before)

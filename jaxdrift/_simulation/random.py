@@ -1,0 +1,143 @@
+"""Counter-based random numbers in a form that XLA turns into vector code.
+
+The bits are JAX's own: Threefry-2x32 with 20 rounds (Salmon et al., SC 2011). The transforms are
+polynomials, since XLA's float64 logarithm and sine call the C library one number at a time.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jaxtyping import Array, UInt32
+
+from .._checks import integer, is_traced
+from .._polynomial import chebyshev, fit, horner
+
+Words = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
+
+ORIENTATION, DIRECTIONS, LABEL = range(3)
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_LARGEST_NORMAL = math.sqrt(2 * 33 * math.log(2))
+
+
+def threefry(key: Words, counter: Words) -> Words:
+    keys = (*key, key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
+    x, y = counter[0] + keys[0], counter[1] + keys[1]
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            x += y
+            y = x ^ (y << bits | y >> (32 - bits))
+        x, y = x + keys[group % 3], y + (keys[(group + 1) % 3] + np.uint32(group))
+    return x, y
+
+
+def index(name: str, value: Any) -> Any:
+    """A checked seed or number of a run, which may be traced."""
+    if not is_traced(value):
+        return np.asarray(integer(name, value, 0, jnp.iinfo(jnp.result_type(int)).max))
+    if value.shape or not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must be one integer, got {value!r}")
+    return value
+
+
+def most_examples() -> int:
+    return min(2**47, jnp.iinfo(jnp.result_type(int)).max - 2)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def run_keys(seed: Any, first_run: Any, runs: int) -> Words:
+    """The runs' keys. They differ, since Threefry permutes its counters."""
+    return threefry(_halves(seed), _halves(first_run + jnp.arange(runs)))
+
+
+def counter(example: Array, slot: Any) -> Words:
+    """48 bits for the example and 16 for the slot within it."""
+    high, low = _halves(example)
+    return high << 16 | slot, low
+
+
+def subkey(key: Words, purpose: int) -> Words:
+    """A key for one of the purposes above. No example and no row of a table has its counter."""
+    return threefry(key, (jnp.asarray(np.uint32(2**32 - 1)), jnp.asarray(np.uint32(purpose))))
+
+
+def _halves(number: Any) -> Words:
+    number = jnp.asarray(number)
+    return (number >> 16 >> 16).astype(np.uint32), number.astype(np.uint32)
+
+
+def table(key: Words, first_row: int, rows: int, columns: int, dtype: Any) -> Array:
+    """Standard normals. A row does not depend on which other rows are asked for."""
+    row = np.arange(first_row, first_row + rows, dtype=np.uint32)[:, None]
+    words = threefry(key, (jnp.asarray(row), jnp.arange((columns + 1) // 2, dtype=np.uint32)))
+    pairs = jax.lax.optimization_barrier(normals(jax.lax.optimization_barrier(words), dtype))
+    return jnp.concatenate(pairs, axis=1)[:, :columns]
+
+
+def normals(words: Words, dtype: Any) -> tuple[Array, Array]:
+    """Two independent standard normals, by Box and Muller's method."""
+    length, (cosine, sine) = radius(words[0], dtype), direction(words[1], dtype)
+    return length * cosine, length * sine
+
+
+def uniform(word: UInt32[Array, "..."], dtype: Any) -> Array:
+    """The middle of one of 2³² equal parts of (0, 1). In float32 it may round to 1."""
+    return (word.astype(dtype) + 0.5) * 2.0**-32
+
+
+def radius(word: UInt32[Array, "..."], dtype: Any) -> Array:
+    """√(−2 log u), the length of a pair of standard normals."""
+    info = np.finfo(dtype)
+    signed = np.dtype(f"int{info.bits}")
+    # u = 2^e m with m in [√½, √2), and log m = 2 atanh((m − 1)/(m + 1)).
+    bits = jax.lax.bitcast_convert_type(uniform(word, dtype), signed)
+    e = (bits - np.sqrt(np.array(0.5, dtype)).view(signed)) >> info.nmant
+    m = jax.lax.bitcast_convert_type(bits - (e << info.nmant), dtype)
+    t = (m - 1) / (m + 1)
+    series = fit(lambda x: np.arctanh(np.sqrt(x)) / np.sqrt(x), 0, 0.0295, info.eps)
+    return jnp.sqrt(-2 * math.log(2) * e.astype(np.int32).astype(dtype) - 4 * t * horner(series, t * t))
+
+
+def direction(word: UInt32[Array, "..."], dtype: Any) -> tuple[Array, Array]:
+    """The cosine and the sine of a uniformly random angle."""
+    series = fit(lambda x: np.sinc(np.sqrt(x) / 2) * np.pi / 2, 0, 1, np.finfo(dtype).eps)
+
+    def sine(word: Array) -> Array:
+        # Folds the turn, as a signed integer, into [−¼, ¼].
+        turn = jax.lax.bitcast_convert_type(word, np.int32)
+        turn = jnp.where((turn ^ (turn << 1)) < 0, np.int32(2**31 - 1) - turn, turn)
+        x = (turn.astype(dtype) + 0.5) * 2.0**-30
+        return x * horner(series, x * x)
+
+    return sine(word + np.uint32(2**30)), sine(word)
+
+
+def chi(z: Array, dof: int) -> Array:
+    """The χ variate with the same quantile as the standard normal z.
+
+    The map is smooth, so a polynomial gives it to 10⁻¹² for any dof, with no rejection loop.
+    """
+    return chebyshev(_chi_series(dof, max(1e-12, float(np.finfo(z.dtype).eps))), z / _LARGEST_NORMAL)
+
+
+@functools.cache
+def _chi_series(dof: int, tolerance: float) -> tuple[float, ...]:
+    def quantile(x: np.ndarray) -> np.ndarray:
+        z = x * _LARGEST_NORMAL
+        if dof >= 10**5:
+            # SciPy's tails are inaccurate here, while the Cornish–Fisher expansion is complete.
+            r = math.sqrt(2 * dof)
+            terms = [r * z, 2 * (z**2 - 1) / 3, (z**3 - 7 * z) / (9 * r)]
+            terms += [(32 - 14 * z**2 - 6 * z**4) / (405 * dof)]
+            return np.sqrt(dof + sum(terms) + (9 * z**5 + 256 * z**3 - 433 * z) / (4860 * r * dof))
+        tail = scipy.special.ndtr(-abs(z))
+        inverses = scipy.special.gammaincinv(dof / 2, tail), scipy.special.gammainccinv(dof / 2, tail)
+        return np.sqrt(2 * np.where(z < 0, *inverses))
+
+    series = np.polynomial.chebyshev.chebinterpolate(quantile, 160)
+    return tuple(np.polynomial.chebyshev.chebtrim(series, tolerance * series[0]).tolist())

@@ -1,0 +1,58 @@
+"""Algebra on small matrices whose further axes, if any, are runs.
+
+Products are spelt out, so that they vectorise over the runs and never round to TF32 on a GPU.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+Matrix = Float[Array, "rows columns *runs"]
+
+
+def transposed(A: Matrix) -> Matrix:
+    return jnp.swapaxes(A, 0, 1)
+
+
+def inner(A: Matrix, B: Matrix) -> Matrix:
+    """A Bᵀ."""
+    return sum((outer(A[:, j], B[:, j]) for j in range(1, A.shape[1])), outer(A[:, 0], B[:, 0]))
+
+
+def outer(u: Array, v: Array) -> Matrix:
+    return u[:, None] * v[None]
+
+
+def times(A: Matrix, v: Array) -> Array:
+    return inner(A, v[None])[:, 0]
+
+
+def cholesky(S: Matrix) -> tuple[Matrix, list[Array]]:
+    """The lower factor of a semidefinite matrix, and the reciprocals of its diagonal.
+
+    A pivot within rounding of zero gives a zero column, so equal rows of S stay equal.
+    """
+    n, info = len(S), jnp.finfo(S.dtype)
+    below = np.tri(n, dtype=bool).reshape(n, n, *(1,) * (S.ndim - 2))
+    columns, reciprocals = [], []
+    for j in range(n):
+        column = S[:, j]
+        for earlier in columns:
+            column -= earlier * earlier[j]
+        least = float(8 * info.eps) * abs(S[j, j]) + float(info.tiny)
+        reciprocals.append(jnp.where(column[j] > least, jax.lax.rsqrt(column[j]), 0))
+        columns.append(jnp.where(below[:, j], column * reciprocals[j], 0))
+    return jnp.stack(columns, axis=1), reciprocals
+
+
+def whiten(X: Matrix, gram: Matrix) -> Matrix:
+    """G⁻¹ X, where G Gᵀ = gram."""
+    G, reciprocals = cholesky(gram)
+    rows = []
+    for j in range(len(X)):
+        row = X[j]
+        for l in range(j):
+            row -= G[j, l] * rows[l]
+        rows.append(row * reciprocals[j])
+    return jnp.stack(rows)

@@ -1,0 +1,123 @@
+"""Rewrites a function of small arrays as scalar operations.
+
+Under `vmap` each scalar becomes a row of runs, and the whole function a chain of elementwise
+operations that XLA fuses and vectorises. Arrays with axes of length 2 run at less than half that
+speed. The rewriting lets a model, and the engine too, state a step with ordinary arrays.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+# An array of objects, each a NumPy scalar (known while tracing) or a traced scalar.
+Entries = np.ndarray
+
+_ELEMENTWISE = frozenset(
+    """abs add and atan2 clamp convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow
+    is_finite le log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign sin sqrt
+    square stop_gradient sub tanh xor""".split()  # noqa: SIM905
+)
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+def _broadcast(x: Entries, shape: tuple[int, ...], broadcast_dimensions: Any, **_: Any) -> Entries:
+    new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
+
+
+def _slice(x: Entries, start_indices: Any, limit_indices: Any, strides: Any) -> Entries:
+    return x[(*map(slice, start_indices, limit_indices, strides or (1,) * x.ndim), ...)]
+
+
+def _sum(x: Entries, axes: tuple[int, ...], **_: Any) -> Entries:
+    x = np.moveaxis(x, axes, range(len(axes)))
+    terms = [x[(*index, ...)] for index in np.ndindex(x.shape[: len(axes)])]
+    return functools.reduce(functools.partial(_each, jax.lax.add_p, {}), terms)
+
+
+_RULES: dict[str, Callable[..., Entries]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "iota": lambda dtype, shape, dimension, **_: _split(np.indices(shape, dtype)[dimension]),
+    "reduce_sum": _sum,
+    "reshape": lambda x, new_sizes, dimensions, **_: (
+        x if dimensions is None else x.transpose(dimensions)
+    ).reshape(new_sizes),
+    "slice": _slice,
+    "squeeze": lambda x, dimensions: np.squeeze(x, dimensions),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+}
+
+
+def unrolled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function. An operation without a rule here is left as it is, on whole arrays."""
+
+    def rewritten(*args: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        results = _evaluate(jaxpr, [_split(leaf) for leaf in jax.tree.leaves(args)])
+        return jax.tree.unflatten(jax.tree.structure(shapes), map(_join, results))
+
+    return rewritten
+
+
+def _evaluate(closed: Any, args: list[Entries]) -> list[Entries]:
+    jaxpr = closed.jaxpr
+    values = dict(zip(jaxpr.constvars, map(_split, closed.consts), strict=True))
+    values.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(variable: Any) -> Entries:
+        if isinstance(variable, core.Literal):
+            return _split(np.asarray(variable.val, variable.aval.dtype))
+        return values[variable]
+
+    for equation in jaxpr.eqns:
+        primitive, params, inputs = equation.primitive, equation.params, map(read, equation.invars)
+        if primitive.name in _CALLS:
+            outputs = _evaluate(params[_CALLS[primitive.name]], list(inputs))
+        elif primitive.name in _ELEMENTWISE:
+            outputs = [_each(primitive, params, *inputs)]
+        elif primitive.name in _RULES:
+            outputs = [_RULES[primitive.name](*inputs, **params)]
+        else:
+            whole = primitive.bind(*map(_join, inputs), **params)
+            outputs = map(_split, whole if primitive.multiple_results else [whole])
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(variable) for variable in jaxpr.outvars]
+
+
+def _each(primitive: Any, params: dict[str, Any], *inputs: Entries) -> Entries:
+    arrays = np.broadcast_arrays(*inputs)
+    result = np.empty(arrays[0].shape, object)
+    for index in np.ndindex(result.shape):
+        result[index] = _scalar(primitive, params, [array[index] for array in arrays])
+    return result
+
+
+def _scalar(primitive: Any, params: dict[str, Any], inputs: list[Any]) -> Any:
+    """Carries known zeros, as of a triangular matrix, through products, which XLA may not."""
+    known = [x for x in inputs if isinstance(x, np.generic)]
+    if primitive.name == "select_n" and isinstance(inputs[0], np.generic):
+        return inputs[1 + int(inputs[0])]
+    if primitive.name == "convert_element_type" and known:
+        return known[0].astype(params["new_dtype"])
+    if primitive.name == "mul" and 0 in known:
+        return known[known.index(0)]
+    return primitive.bind(*(np.asarray(x) if isinstance(x, np.generic) else x for x in inputs), **params)
+
+
+def _split(array: Any) -> Entries:
+    array = array if isinstance(array, jax.Array) else np.asarray(array)
+    entries = np.empty(array.shape, object)
+    for index in np.ndindex(array.shape):
+        entries[index] = array[index]
+    return entries
+
+
+def _join(entries: Entries) -> jax.Array:
+    return jnp.stack([jnp.asarray(x) for x in entries.flat]).reshape(entries.shape) if entries.ndim else jnp.asarray(entries[()])
