@@ -1,10 +1,17 @@
+"""A differentiable simulator of on-line learning under concept drift.
+
+The public names are listed in `__init__.pyi`, and each is loaded when it is first used.
+"""
+
+import os
+
 import jax
-jax.config.update("jax_enable_x64", True)
-from ._models.lvq import LVQ
-from ._models.scm import SCM
-from ._models.state import State, RandomStart
-from ._theory.curves import integrate
-from ._theory.fixed_points import asymptote, plateau, fixed_point
-from ._results.status import Status, SolveError
-from ._simulation.simulate import simulate
-from ._simulation.sample import sample
+import lazy_loader
+
+from ._version import __version__ as __version__
+
+# Plateaus grow from asymmetries of 10⁻⁵, which float32 cannot follow.
+if "JAX_ENABLE_X64" not in os.environ:
+    jax.config.update("jax_enable_x64", True)
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -56,6 +56,22 @@ class Range:
             raise ValueError(f"{name} must be {self}, got {float(array)!r}")
         return array
 
+    def interval(self, name: str, given: Any, low: Any, high: Any) -> tuple[Any, Any]:
+        """A checked pair (low, high). None, for the pair or for one end, means the default."""
+        if given is None:
+            return low, high
+        if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != 2:
+            raise ValueError(f"{name} must be (low, high), with None for a default, got {given!r}")
+        if given[0] is not None:
+            low = self.scalar(f"the low end of {name}", given[0])
+        if given[1] is not None:
+            top = numbers(name, given[1])
+            if is_traced(top) or top.ndim or not top == self.high == math.inf:
+                high = self.scalar(f"the high end of {name}", top)
+        if not is_traced(low, high) and not low < high:
+            raise ValueError(f"{name} must have low < high, got ({float(low)}, {float(high)})")
+        return low, high
+
     def __str__(self) -> str:
         if self.high < math.inf:
             return f"in {'(' if self.open_low else '['}{self.low:g}, {self.high:g}]"

@@ -21,7 +21,9 @@ def cores() -> int:
     if jax.default_backend() != "cpu":
         return 1
     process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    return (
+        len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    )
 
 
 def check_memory(what: str, needed: float, advice: str) -> None:
@@ -34,7 +36,9 @@ def check_memory(what: str, needed: float, advice: str) -> None:
         )
 
 
-def in_parallel(work: Callable[[T, threading.Event], None], items: Iterable[T], workers: int) -> None:
+def in_parallel(
+    work: Callable[[T, threading.Event], None], items: Iterable[T], workers: int
+) -> None:
     """Calls `work` for each item. After a failure or Ctrl-C the event asks the others to stop."""
     cancelled = threading.Event()
     with ThreadPoolExecutor(workers) as pool:

@@ -133,6 +133,14 @@ class AbstractModel(eqx.Module):
             values[name] = value
         return type(self)(**values)
 
+    def with_leaves(self, values: dict[str, Any]) -> Self:
+        """`replace` for real-valued fields, without checks or conversion."""
+
+        def leaves(model: Self) -> list[Array]:
+            return [model.parameters()[path] for path in values]
+
+        return eqx.tree_at(leaves, self, list(values.values())) if values else self
+
     def parameters(self) -> dict[str, Array]:
         """The real-valued fields by dotted path."""
         return {path: value for path, value, _ in self._reals()}

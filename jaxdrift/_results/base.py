@@ -57,13 +57,13 @@ class AbstractResult(eqx.Module):
         batch = tuple(f"batch_{i}" for i in range(np.ndim(self.model.eta)))
         return dataset(variables, self.coordinates(), batch, self.attributes())
 
-    def raise_if_failed(self, throw: bool, advice: Mapping[Status, str]) -> Self:
+    def raise_if_failed(self, throw: bool, advice: Mapping[Status, str], model: Any = None) -> Self:
         """Raises for the first failure, unless a JAX transformation is at work."""
         if throw and not is_traced(self):
             for code in np.unique(self.code):
                 if status := Status(code):
                     raise SolveError(
-                        f"{status} for {self.model}: {advice.get(status, 'check the input')}. "
+                        f"{status} for {model or self.model}: {advice.get(status, 'check the input')}. "
                         "Pass throw=False for NaN values and a status instead.",
                         status,
                     )

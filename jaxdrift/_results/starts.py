@@ -9,6 +9,13 @@ from .fixed_point import FixedPoint
 from .runs import Runs
 
 
+def single_start(model: AbstractModel, start: Any) -> tuple[State, Any]:
+    state, clock = resolve_start(model, start)
+    if state.R.ndim > 2:
+        raise ValueError(f"start must be one State, got a batch of {len(state.R)}; use jax.vmap")
+    return state, clock
+
+
 def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> tuple[State, Any]:
     """The checked state, or batch of states, and the α at which it holds."""
     if start is None:

@@ -26,7 +26,9 @@ class AbstractEngine(abc.ABC):
         """The carry of runs with these order parameters."""
 
     @abc.abstractmethod
-    def advance(self, model: AbstractModel, keys: Words, carry: Any, first: Array, last: Array) -> Any:
+    def advance(
+        self, model: AbstractModel, keys: Words, carry: Any, first: Array, last: Array
+    ) -> Any:
         """Learns from the examples first, …, last − 1."""
 
     @abc.abstractmethod

@@ -19,7 +19,9 @@ ENGINES: dict[str, type[AbstractEngine]] = {"overlaps": OverlapsEngine, "weights
 _FLOAT32_LEAST = {"eta": 1e-6, "gamma": 1e-6, "delta": 1.2e-7}
 
 
-def choose_engine(model: AbstractModel, name: Any, N: Any, dtype: Any) -> tuple[str, AbstractEngine]:
+def choose_engine(
+    model: AbstractModel, name: Any, N: Any, dtype: Any
+) -> tuple[str, AbstractEngine]:
     K, M = model.shape
     N = integer("N", N, 1, 10**12)
     if choice("engine", name, ["auto", *ENGINES]) == "auto":
@@ -57,8 +59,20 @@ def _conditions(model: AbstractModel, engine: AbstractEngine) -> Iterator[tuple[
     rates = {name: getattr(model, name) for name in _FLOAT32_LEAST}
     rates = {name: rate if is_traced(rate) else float(rate) for name, rate in rates.items()}
     for name in "delta", "gamma":
-        yield name, rates[name] <= float(N), f"needs N >= {name}, as 1 - {name}/N must not be negative; got N = {N}"
-    yield "delta", (rates["delta"] == 0) | (N >= 2 * M), f"needs N >= 2M = {2 * M}, for the teachers to have room to drift; got N = {N}"
+        yield (
+            name,
+            rates[name] <= float(N),
+            f"needs N >= {name}, as 1 - {name}/N must not be negative; got N = {N}",
+        )
+    yield (
+        "delta",
+        (rates["delta"] == 0) | (N >= 2 * M),
+        f"needs N >= 2M = {2 * M}, for the teachers to have room to drift; got N = {N}",
+    )
     if engine.dtype == np.float32:
         for name, least in _FLOAT32_LEAST.items():
-            yield name, (rates[name] == 0) | (rates[name] >= least * N), f"is lost in float32's rounding at N = {N}: {name}/N must be at least {least:g}; use dtype=float64"
+            yield (
+                name,
+                (rates[name] == 0) | (rates[name] >= least * N),
+                f"is lost in float32's rounding at N = {N}: {name}/N must be at least {least:g}; use dtype=float64",
+            )

@@ -70,7 +70,9 @@ class OverlapsEngine(AbstractEngine):
             pairs = tuple(word[: len(slots) - labelled] for word in words)
             return *random.normals(pairs, self.dtype), random.uniform(words[0][-1], self.dtype)
 
-        pack, step, unpack = (self._scalar_form if K * (K + M) <= _UNROLL else self._matrix_form)(K, M)
+        pack, step, unpack = (self._scalar_form if K * (K + M) <= _UNROLL else self._matrix_form)(
+            K, M
+        )
 
         def body(example: Array, loop: Any) -> Any:
             # The next examples' numbers are carried round the loop. That makes XLA store them;
@@ -80,11 +82,15 @@ class OverlapsEngine(AbstractEngine):
             return step(constants, alpha, state, *numbers), drawn(words), hashed(example + 2)
 
         state = pack(Overlaps(*(jnp.moveaxis(x, 0, -1) for x in carry)))
-        loop = jax.lax.fori_loop(first, last, body, (state, drawn(hashed(first)), hashed(first + 1)))
+        loop = jax.lax.fori_loop(
+            first, last, body, (state, drawn(hashed(first)), hashed(first + 1))
+        )
         return Overlaps(*(jnp.moveaxis(x, -1, 0) for x in unpack(loop[0])))
 
     def _matrix_form(self, K: int, M: int) -> tuple[Callable[..., Any], ...]:
-        def step(constants: Any, alpha: Array, state: Overlaps, x: Array, y: Array, u: Array) -> Any:
+        def step(
+            constants: Any, alpha: Array, state: Overlaps, x: Array, y: Array, u: Array
+        ) -> Any:
             return _step(self.N, *constants, alpha, state, jnp.concatenate([x, y]), u)
 
         return lambda state: state, step, lambda state: state
@@ -128,7 +134,13 @@ def frame(z: Array, K: int, M: int, dimensions: int) -> Matrix:
 
 
 def _step(
-    N: int, model: AbstractModel, rotation: Rotation, alpha: Array, state: Overlaps, z: Array, u: Array
+    N: int,
+    model: AbstractModel,
+    rotation: Rotation,
+    alpha: Array,
+    state: Overlaps,
+    z: Array,
+    u: Array,
 ) -> Overlaps:
     """One example, from standard normals z and a uniform u. Any last axis is the runs."""
     K, M = model.shape
@@ -150,11 +162,19 @@ def _step(
         label, mean, deviation = cluster(model.inputs(alpha), u)
         b, p = mean + deviation * z_b, deviation * field
         a, c = model.step(Example(times(R, b) + p, b, label, noise), State(R, Q), alpha)
-        return b, p, deviation**2, model.eta / float(N) * a, (model.gamma + model.eta * c) / float(N)
+        return (
+            b,
+            p,
+            deviation**2,
+            model.eta / float(N) * a,
+            (model.gamma + model.eta * c) / float(N),
+        )
 
     learn_all = learn if u.ndim == 0 else jax.vmap(learn, -1, -1)
     field = times(cholesky(S)[0], z_e)
-    b, p, variance, gain, decay = learn_all(R, S + inner(R, R), z_b, field, z[1 : 1 + model.noises], u)
+    b, p, variance, gain, decay = learn_all(
+        R, S + inner(R, R), z_b, field, z[1 : 1 + model.noises], u
+    )
     cross = outer((1 - decay) * p, gain)
     shrink = outer(decay, decay) - (decay[:, None] + decay[None])
     S += shrink * S + (cross + transposed(cross)) + variance * outside * outer(gain, gain)

@@ -100,7 +100,9 @@ def radius(word: UInt32[Array, "..."], dtype: Any) -> Array:
     m = jax.lax.bitcast_convert_type(bits - (e << info.nmant), dtype)
     t = (m - 1) / (m + 1)
     series = fit(lambda x: np.arctanh(np.sqrt(x)) / np.sqrt(x), 0, 0.0295, info.eps)
-    return jnp.sqrt(-2 * math.log(2) * e.astype(np.int32).astype(dtype) - 4 * t * horner(series, t * t))
+    return jnp.sqrt(
+        -2 * math.log(2) * e.astype(np.int32).astype(dtype) - 4 * t * horner(series, t * t)
+    )
 
 
 def direction(word: UInt32[Array, "..."], dtype: Any) -> tuple[Array, Array]:
@@ -122,7 +124,9 @@ def chi(z: Array, dof: int) -> Array:
 
     The map is smooth, so a polynomial gives it to 10⁻¹² for any dof, with no rejection loop.
     """
-    return chebyshev(_chi_series(dof, max(1e-12, float(np.finfo(z.dtype).eps))), z / _LARGEST_NORMAL)
+    return chebyshev(
+        _chi_series(dof, max(1e-12, float(np.finfo(z.dtype).eps))), z / _LARGEST_NORMAL
+    )
 
 
 @functools.cache
@@ -136,7 +140,10 @@ def _chi_series(dof: int, tolerance: float) -> tuple[float, ...]:
             terms += [(32 - 14 * z**2 - 6 * z**4) / (405 * dof)]
             return np.sqrt(dof + sum(terms) + (9 * z**5 + 256 * z**3 - 433 * z) / (4860 * r * dof))
         tail = scipy.special.ndtr(-abs(z))
-        inverses = scipy.special.gammaincinv(dof / 2, tail), scipy.special.gammainccinv(dof / 2, tail)
+        inverses = (
+            scipy.special.gammaincinv(dof / 2, tail),
+            scipy.special.gammainccinv(dof / 2, tail),
+        )
         return np.sqrt(2 * np.where(z < 0, *inverses))
 
     series = np.polynomial.chebyshev.chebinterpolate(quantile, 160)

@@ -48,7 +48,9 @@ def _sample(engine: WeightsEngine, model: AbstractModel, examples: int, seed: Ar
         B, xi, seen = engine.present(model, key, B, example)
         return B, (xi, model.target(seen, engine.alpha(example)))
 
-    B, (inputs, targets) = jax.lax.scan(draw, engine.basis(key, model.shape[1]), jnp.arange(examples))
+    B, (inputs, targets) = jax.lax.scan(
+        draw, engine.basis(key, model.shape[1]), jnp.arange(examples)
+    )
     valid = model.valid() & rates_valid(model, engine)
     missing = jnp.nan if jnp.issubdtype(targets.dtype, jnp.floating) else -1
     return Stream(

@@ -62,7 +62,9 @@ def segment(
         return jax.tree.map(mark_dead, (carry, record))
 
     def body(i: Array, loop: tuple[Any, Records]) -> tuple[Any, Records]:
-        carry, record = measure(engine.advance(model, keys, loop[0], marks[i], marks[i + 1]), marks[i + 1])
+        carry, record = measure(
+            engine.advance(model, keys, loop[0], marks[i], marks[i + 1]), marks[i + 1]
+        )
         return carry, jax.tree.map(lambda whole, one: whole.at[i].set(one), loop[1], record)
 
     shapes = jax.eval_shape(measure, carry, marks[0])[1]

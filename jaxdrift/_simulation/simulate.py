@@ -104,7 +104,9 @@ def simulate(
         )
     resume = Resume(seed, first_run, carry if keep else None)
     arrays = {"alpha": alphas, "examples": marks[1:], "resume": resume, **records._asdict()}
-    return Runs(model=model, code=code, N=stepper.N, engine=name, **jax.tree.map(jnp.asarray, arrays))
+    return Runs(
+        model=model, code=code, N=stepper.N, engine=name, **jax.tree.map(jnp.asarray, arrays)
+    )
 
 
 def _origin(model: AbstractModel, start: Any) -> tuple[State | RandomStart, Any]:
@@ -148,11 +150,16 @@ def _check_size(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @functools.partial(jax.jit, static_argnums=0)
 def _in_one_loop(
-    engine: AbstractEngine, model: AbstractModel, keys: random.Words, origin: Any, clock: Any, alphas: Array
+    engine: AbstractEngine,
+    model: AbstractModel,
+    keys: random.Words,
+    origin: Any,
+    clock: Any,
+    alphas: Array,
 ) -> tuple[Array, Array, Any, Records]:
-    valid = model.valid() & rates_valid(model, engine) & times_valid(alphas, clock)
-    valid &= alphas[-1] * engine.N <= random.most_examples()
+    valid = times_valid(alphas, clock) & (alphas[-1] * engine.N <= random.most_examples())
     marks = jnp.round(jnp.where(valid, jnp.append(clock, alphas), 0) * engine.N).astype(int)
+    valid &= model.valid() & rates_valid(model, engine)
     if isinstance(origin, RandomStart):
         valid &= realisable(State(jnp.zeros_like(origin.Q), origin.Q))
     elif isinstance(origin, State):

@@ -54,8 +54,12 @@ def run_tiles(
     carry_shapes = jax.eval_shape(begin_tile, *tile(0))
     slots = np.zeros(_SLOTS + 1, int)
     shapes = jax.eval_shape(advance_tile, model, tile(0)[0], carry_shapes, slots, 0)[1]
-    records = jax.tree.map(lambda s: np.empty((runs, len(marks) - 1, *s.shape[2:]), s.dtype), shapes)
-    carries = jax.tree.map(lambda s: np.empty((runs, *s.shape[1:]), s.dtype), carry_shapes if keep else None)
+    records = jax.tree.map(
+        lambda s: np.empty((runs, len(marks) - 1, *s.shape[2:]), s.dtype), shapes
+    )
+    carries = jax.tree.map(
+        lambda s: np.empty((runs, *s.shape[1:]), s.dtype), carry_shapes if keep else None
+    )
 
     def work(first: int, cancelled: threading.Event) -> None:
         rows, count = slice(first, first + width), min(width, runs - first)

@@ -108,7 +108,9 @@ def _scalar(primitive: Any, params: dict[str, Any], inputs: list[Any]) -> Any:
         return known[0].astype(params["new_dtype"])
     if primitive.name == "mul" and 0 in known:
         return known[known.index(0)]
-    return primitive.bind(*(np.asarray(x) if isinstance(x, np.generic) else x for x in inputs), **params)
+    return primitive.bind(
+        *(np.asarray(x) if isinstance(x, np.generic) else x for x in inputs), **params
+    )
 
 
 def _split(array: Any) -> Entries:
@@ -120,4 +122,8 @@ def _split(array: Any) -> Entries:
 
 
 def _join(entries: Entries) -> jax.Array:
-    return jnp.stack([jnp.asarray(x) for x in entries.flat]).reshape(entries.shape) if entries.ndim else jnp.asarray(entries[()])
+    return (
+        jnp.stack([jnp.asarray(x) for x in entries.flat]).reshape(entries.shape)
+        if entries.ndim
+        else jnp.asarray(entries[()])
+    )

@@ -34,7 +34,9 @@ class WeightsEngine(AbstractEngine):
 
         def one(key: random.Words, R: Array, Q: Array) -> Weights:
             basis = self.basis(key, M + K)
-            return Weights(_combine(jnp.hstack([R, square_root(Q - _overlaps(R, R))]), basis), basis[:M])
+            return Weights(
+                _combine(jnp.hstack([R, square_root(Q - _overlaps(R, R))]), basis), basis[:M]
+            )
 
         return self.rounded(jax.vmap(one)(keys, start.R, start.Q))
 
@@ -66,7 +68,9 @@ class WeightsEngine(AbstractEngine):
 
     def basis(self, key: random.Words, count: int) -> Vectors:
         """A run's random orthonormal vectors, of which the first are its teachers."""
-        table = random.table(random.subkey(key, random.ORIENTATION), 0, count, self.N, np.dtype(float))
+        table = random.table(
+            random.subkey(key, random.ORIENTATION), 0, count, self.N, np.dtype(float)
+        )
         return _orthonormal(table, table[:0])
 
     def present(

@@ -28,11 +28,22 @@ _ADVICE = {
 class Solver(eqx.Module):
     """How a curve is integrated."""
 
-    rtol: Any = 1e-10
-    atol: Any = 1e-12
+    rtol: float = 1e-10
+    atol: float = 1e-12
     max_steps: int = 1_000_000
     method: diffrax.AbstractSolver = diffrax.Tsit5()
     adjoint: diffrax.AbstractAdjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints=256)
+
+
+def make_solver(
+    rtol: Any, atol: Any, max_steps: Any, method: Any, adjoint: Any = Solver.adjoint
+) -> Solver:
+    if not isinstance(method, diffrax.AbstractAdaptiveSolver):
+        raise TypeError(
+            f"solver must be an adaptive Diffrax solver such as Tsit5(), got {method!r}"
+        )
+    rtol, atol = float(POSITIVE.scalar("rtol", rtol)), float(POSITIVE.scalar("atol", atol))
+    return Solver(rtol, atol, integer("max_steps", max_steps, 1), method, adjoint)
 
 
 def integrate(
@@ -41,8 +52,8 @@ def integrate(
     *,
     start: Any = None,
     throw: bool = True,
-    rtol: Any = Solver.rtol,
-    atol: Any = Solver.atol,
+    rtol: float = Solver.rtol,
+    atol: float = Solver.atol,
     max_steps: int = Solver.max_steps,
     solver: diffrax.AbstractSolver = Solver.method,
     adjoint: diffrax.AbstractAdjoint = Solver.adjoint,
@@ -61,8 +72,7 @@ def integrate(
     check_model(model)
     state, begin = resolve_start(model, start)
     alphas = jnp.asarray(times(alphas, begin))
-    rtol, atol = POSITIVE.scalar("rtol", rtol), POSITIVE.scalar("atol", atol)
-    settings = Solver(rtol, atol, integer("max_steps", max_steps, 1), solver, adjoint)
+    settings = make_solver(rtol, atol, max_steps, solver, adjoint)
     curve = _curves(model, state, jnp.asarray(begin, float), alphas, settings)
     return curve.raise_if_failed(throw, _ADVICE)
 
@@ -103,8 +113,9 @@ def follow(
     t1: Float[Array, ""],
     saveat: diffrax.SaveAt,
     solver: Solver,
+    event: diffrax.Event | None = None,
 ) -> diffrax.Solution:
-    """Integrates the flow. The solution's event is that it ran away."""
+    """Integrates the flow until t1 or the event, which by default is that it runs away."""
     chart = Chart(*model.shape)
     fixed, origin = jax.lax.stop_gradient((model, x0))
     limit = RUNAWAY * jnp.maximum(chart.size(origin), 1)
@@ -135,7 +146,7 @@ def follow(
         stepsize_controller=diffrax.PIDController(
             solver.rtol, solver.atol, dtmax=dtmax, factormax=1.2
         ),
-        event=diffrax.Event(lambda t, y, args, **_: chart.size(y) > limit),
+        event=event or diffrax.Event(lambda t, y, args, **_: chart.size(y) > limit),
         adjoint=solver.adjoint,
         max_steps=solver.max_steps,
         throw=False,

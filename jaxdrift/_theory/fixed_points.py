@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from .._checks import require_float64
 from .._models.base import AbstractModel, check_model
@@ -18,7 +19,7 @@ from .implicit import measure_at
 from .locate import Located, attractor, nearest
 from .spectrum import spectrum
 
-_ADVICE = {
+ADVICE = {
     Status.diverged: "the students grow without bound; lower eta or add weight decay (gamma)",
     Status.oscillates: "the flow ends on a cycle, not at a point; follow it with integrate",
     Status.not_converged: "the flow has not come to rest; look at it with integrate",
@@ -34,7 +35,7 @@ def asymptote(model: AbstractModel, *, start: Any = None, throw: bool = True) ->
     >>> round(float(asymptote(jd.SCM(eta=0.5, delta=0.015)).error), 8)
     0.02705488
     """
-    return _solve(attractor, model, start, "start").raise_if_failed(throw, _ADVICE)
+    return _solve(attractor, model, start, "start").raise_if_failed(throw, ADVICE)
 
 
 def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> FixedPoint:
@@ -45,14 +46,18 @@ def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> F
     >>> round(float(plateau(jd.SCM(eta=0.5)).escape_rate), 6)
     0.031618
     """
+    check_has_plateau(model)
+    result = _solve(attractor, model, start, "start", unspecialised=True)
+    return result.raise_if_failed(throw, ADVICE)
+
+
+def check_has_plateau(model: AbstractModel) -> None:
     check_model(model)
     if not model.exchangeable:
         raise TypeError(
             f"model must have exchangeable students, as SCM does: {type(model).__name__} has "
             "no unspecialised state. Use asymptote or fixed_point"
         )
-    result = _solve(attractor, model, start, "start", unspecialised=True)
-    return result.raise_if_failed(throw, _ADVICE)
 
 
 def fixed_point(model: AbstractModel, guess: Any, *, throw: bool = True) -> FixedPoint:
@@ -63,8 +68,18 @@ def fixed_point(model: AbstractModel, guess: Any, *, throw: bool = True) -> Fixe
     return _solve(nearest, model, guess, "guess").raise_if_failed(throw, advice)
 
 
+def at_asymptote(
+    measure: Callable[[AbstractModel, State], Array], model: AbstractModel, start: State
+) -> tuple[Array, Located]:
+    """One number of the asymptote, unchecked. Its derivative compiles faster than a whole result's."""
+    chart = Chart(*model.shape)
+    located = attractor(chart, *jax.lax.stop_gradient((model, start)))
+    value = measure_at(lambda model, x: measure(model, chart.state(x)), model, chart, located.root)
+    return nan_unless(located.code == Status.ok, value, (model, start)), located
+
+
 def _solve(
-    find: Callable[[AbstractModel, Chart, State], Located],
+    find: Callable[[Chart, AbstractModel, State], Located],
     model: AbstractModel,
     start: Any,
     name: str,
@@ -77,8 +92,7 @@ def _solve(
 
     def one(state: State) -> FixedPoint:
         # Two programs, so that the long one is compiled once for values and for all derivatives.
-        fixed_model, fixed_state = jax.lax.stop_gradient((model, state))
-        located = find(fixed_model, chart, fixed_state)
+        located = find(chart, *jax.lax.stop_gradient((model, state)))
         return _describe(model, chart, located, state, find is attractor and not unspecialised)
 
     if state.R.ndim == 2:
@@ -113,4 +127,6 @@ def _describe(
     ok = code == Status.ok
     # An asymptote has passed the stricter test of coming back after a kick.
     stable = ok & (attracts | (values["eigenvalues"][0].real <= 1e-10 * model.eta))
-    return FixedPoint(model=model, code=code, stable=stable, **nan_unless(ok, values, (model, start)))
+    return FixedPoint(
+        model=model, code=code, stable=stable, **nan_unless(ok, values, (model, start))
+    )

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import lineax
 import numpy as np
 import optimistix
-from jaxtyping import Array, Bool, Int
+from jax.custom_batching import sequential_vmap
+from jaxtyping import Array, Bool, Float, Int
 
 from .._models.base import AbstractModel
 from .._models.state import State, realisable
@@ -23,19 +24,26 @@ _KICKS = 6
 class Located(NamedTuple):
     root: Root
     code: Int[Array, ""]
+    # A time by which the flow from the start, without any kick, has done all that it ever will.
+    horizon: Float[Array, ""]
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def attractor(model: AbstractModel, chart: Chart, start: State) -> Located:
+@functools.partial(jax.jit, static_argnums=0)
+def attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
     """The stable fixed point that the flow reaches within the chart."""
+    solve = functools.partial(_attractor, chart)
+    # A CPU gains nothing from lockstep, in which all of a batch would wait for its slowest member.
+    return (sequential_vmap(solve) if jax.default_backend() == "cpu" else solve)(model, start)
 
+
+def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
     def attempt(carry: tuple[Located, Array, Array]) -> tuple[Located, Array, Array]:
-        (root, _), kicks, _ = carry
+        (root, _, horizon), kicks, _ = carry
         # Coinciding students, or one of no length, are a kink of some flows: never start on one.
         state = chart.state(root.x)
         gaps = separations(state) + jnp.diag(jnp.diagonal(state.Q) / chart.size(root.x))
         size = jnp.where(kicks > 0, 1e-3, jnp.where(jnp.min(gaps) < 1e-12, 1e-5, 0))
-        x, code = relax(model, chart, root.x + _kick(chart, root.x, size, kicks))
+        x, busy_until, code = relax(model, chart, root.x + _kick(chart, root.x, size, kicks))
         root, slope, J = polish(model, chart, x)
         perfect = is_perfect(model, chart, root.x, slope)
         solved = perfect | _vanishes(model, chart, root.x, slope)
@@ -53,16 +61,19 @@ def attractor(model: AbstractModel, chart: Chart, start: State) -> Located:
             (repels & (abs(leading.imag) > leading.real), Status.oscillates),
             (repels, Status.not_converged),
         )
-        return Located(root, code), kicks + 1, again
+        # In 50 e-folds an asymmetry as small as a rounding error has grown.
+        horizon = jnp.where(kicks == 0, 3 * busy_until + 50 / abs(leading.real), horizon)
+        return Located(root, code, horizon), kicks + 1, again
 
     valid = model.valid() & realisable(start)
     root = Root(chart.point(start), jnp.eye(chart.K))
-    first = Located(root, first_of(otherwise=Status.invalid_input)), jnp.zeros((), int), valid
+    unsolved = Located(root, first_of(otherwise=Status.invalid_input), jnp.full((), jnp.inf))
+    first = unsolved, jnp.zeros((), int), valid
     return jax.lax.while_loop(lambda carry: carry[2], attempt, first)[0]
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def nearest(model: AbstractModel, chart: Chart, guess: State) -> Located:
+@functools.partial(jax.jit, static_argnums=0)
+def nearest(chart: Chart, model: AbstractModel, guess: State) -> Located:
     """The fixed point to which Newton's steps lead from the guess, within a trust region."""
     near = Root(chart.point(guess), jnp.eye(chart.K))
     solution = optimistix.least_squares(
@@ -78,7 +89,7 @@ def nearest(model: AbstractModel, chart: Chart, guess: State) -> Located:
         (~model.valid() | ~realisable(guess), Status.invalid_input),
         (~solved | ~realisable(chart.state(root.x)), Status.not_converged),
     )
-    return Located(root, code)
+    return Located(root, code, jnp.full((), jnp.inf))
 
 
 def _vanishes(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bool[Array, ""]:

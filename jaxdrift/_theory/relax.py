@@ -23,6 +23,7 @@ _FLOOR = 1e-10  # smaller motions are not followed; steps then grow into Newton'
 _RUNAWAY = 1e6  # times the natural size of Q; far beyond it the averages lose their digits
 _ROUND = 300  # steps between two looks for a cycle
 _MAX_STEPS = 100 * _ROUND
+_WATCH = 100  # steps of an e-fold each, after which a mode that has not shown itself is absent
 _RUNNING = -1
 
 Scalar = Float[Array, ""]
@@ -80,8 +81,10 @@ class _Walk(NamedTuple):
     x: Point
     alpha: Scalar
     h: Scalar
+    busy_until: Scalar
     pace: _Pace
     orbit: _Orbit
+    watched: Int[Array, ""]
     steps: Int[Array, ""]
     code: Int[Array, ""]
 
@@ -92,11 +95,20 @@ def is_perfect(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bo
     Spare ReLU students then close their last angles like 1/α, on a kink of the flow where no solver
     can follow them to the end.
     """
-    return (model.error(chart.state(x)) < 1e-13) & jnp.all(abs(slope) < 1e-7 * chart.terms(model, x))
+    return (model.error(chart.state(x)) < 1e-13) & jnp.all(
+        abs(slope) < 1e-7 * chart.terms(model, x)
+    )
 
 
-def relax(model: AbstractModel, chart: Chart, x0: Point) -> tuple[Point, Int[Array, ""]]:
-    """Where the flow from x0 rests, which may be a saddle, and a status."""
+def _spectral_radius(A: Float[Array, "n n"]) -> Scalar:
+    """From the trace of a high power, which non-normality does not inflate as it does a norm."""
+    for _ in range(3):
+        A = jnp.sum(A[:, :, None] * A, axis=1)
+    return abs(jnp.sum(A * A.T)) ** (1 / 16)
+
+
+def relax(model: AbstractModel, chart: Chart, x0: Point) -> tuple[Point, Scalar, Int[Array, ""]]:
+    """Where the flow from x0 rests, which may be a saddle; when it last moved much; a status."""
     solver, term = Rodas4(), diffrax.ODETerm(lambda _, x, __: chart.flow(model, x))
     _, means, variances = model.inputs()
     natural = (1 + model.eta) * (1 + jnp.max(variances) + jnp.max(means**2))
@@ -104,18 +116,26 @@ def relax(model: AbstractModel, chart: Chart, x0: Point) -> tuple[Point, Int[Arr
 
     def step(walk: _Walk) -> _Walk:
         x, h = walk.x, walk.h
-        x1, error, _, slope, _ = solver.step(term, 0.0, h, x, None, None, False)
+        x1, error, _, (slope, resolvent), _ = solver.step(term, 0.0, h, x, None, None, False)
         scale = jnp.maximum(chart.scale(x), chart.scale(x1))
         noise = chart.noise(model, x1)
         moved = jnp.max(abs(x1 - x) / scale)
         allowed = (_SHARE * jnp.minimum(moved, 0.1) + _FLOOR) * scale
         excess = jnp.max(abs(error) / (allowed + jnp.minimum(h * noise, 1e-3 * scale)))
         excess = jnp.where(jnp.isfinite(excess + jnp.sum(slope)), excess, jnp.inf)
-        accepted = excess <= 1
+        # A long implicit step would damp or flip a growing mode that is still too small to see.
+        growth = _spectral_radius(resolvent * scale / scale[:, None])
+        watching = walk.watched < _WATCH
+        accepted = (excess <= 1) & ~(watching & (growth > 1.6))
+        factor = jnp.clip(0.85 * excess ** (-1 / 3), 0.2, 4)
+        factor = jnp.where(
+            watching, jnp.minimum(factor, 0.33 / jnp.maximum(1 - 1 / growth, 1e-3)), factor
+        )
 
         alpha = walk.alpha + h
         pace = walk.pace.update(moved / jnp.log1p(h / walk.alpha), alpha)
-        ahead = _Walk(x1, alpha, h, pace, walk.orbit.update(x1, moved), *walk[-2:])
+        busy_until = jnp.where(moved > 1e-3, alpha, walk.busy_until)
+        ahead = _Walk(x1, alpha, h, busy_until, pace, walk.orbit.update(x1, moved), *walk[-3:])
         new = select(accepted, ahead, walk)
 
         steps = walk.steps + 1
@@ -134,11 +154,14 @@ def relax(model: AbstractModel, chart: Chart, x0: Point) -> tuple[Point, Int[Arr
             ((steps >= _MAX_STEPS) | ~(h * rate(model) > 1e-40), Status.not_converged),
             otherwise=_RUNNING,
         )
-        h *= jnp.clip(0.85 * excess ** (-1 / 3), 0.2, 8)
-        return new._replace(h=h, orbit=select(looks, orbit, new.orbit), steps=steps, code=code)
+        h, watched = h * jnp.nan_to_num(factor, nan=0.2), walk.watched + (growth > 1.3)
+        return new._replace(
+            h=h, watched=watched, orbit=select(looks, orbit, new.orbit), steps=steps, code=code
+        )
 
     h, zero, inf = 0.1 / rate(model), jnp.zeros(()), jnp.full((), jnp.inf)
+    count = jnp.zeros((), int)
     pace, orbit = _Pace(zero, inf, inf, inf, h), _Orbit(x0, x0, zero, zero)
-    first = _Walk(x0, h, h, pace, orbit, jnp.zeros((), int), first_of(otherwise=_RUNNING))
+    first = _Walk(x0, h, h, h, pace, orbit, count, count, first_of(otherwise=_RUNNING))
     last = jax.lax.while_loop(lambda walk: walk.code == _RUNNING, step, first)
-    return last.x, last.code
+    return last.x, last.busy_until, last.code

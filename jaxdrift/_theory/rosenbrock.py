@@ -42,7 +42,8 @@ Vector = Float[Array, " n"]
 class Rodas4(diffrax.AbstractAdaptiveSolver):
     """L-stable and of order 4, for autonomous flows of a vector.
 
-    Its state is the slope at the end of the last step, for callers that watch it.
+    Its state is for callers that watch the flow: the slope at the end of the last step, and that
+    step's resolvent (I − hJ/4)⁻¹.
     """
 
     term_structure: ClassVar = diffrax.ODETerm
@@ -55,7 +56,7 @@ class Rodas4(diffrax.AbstractAdaptiveSolver):
         return terms.vf(t0, y0, args)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        return jnp.zeros_like(y0)
+        return jnp.zeros_like(y0), jnp.eye(len(y0))
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
@@ -74,4 +75,10 @@ class Rodas4(diffrax.AbstractAdaptiveSolver):
 
         first = jnp.zeros((6, len(y0))), y0, slope
         (ks, y1, slope), _ = jax.lax.scan(stage, first, (*_STAGES, np.eye(6, dtype=bool)))
-        return y1, ks[-1], {"y0": y0, "y1": y1}, slope, diffrax.RESULTS.successful
+        return (
+            y1,
+            ks[-1],
+            {"y0": y0, "y1": y1},
+            (slope, inverse / (_GAMMA * h)),
+            diffrax.RESULTS.successful,
+        )

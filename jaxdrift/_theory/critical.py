@@ -1,0 +1,123 @@
+"""Where a plateau turns from a saddle into a trap, or back."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._checks import choice, require_float64
+from .._models.base import AbstractModel
+from .._models.state import State
+from .._results.number import Number, bare
+from .._results.starts import single_start
+from .._results.status import Status, first_of, nan_unless
+from .._trees import select
+from .escape import check_can_specialise
+from .fixed_points import check_has_plateau, plateau
+
+Scalar = Float[Array, ""]
+
+
+@bare
+def critical(
+    model: AbstractModel,
+    field: str = "delta",
+    between: Any = None,
+    *,
+    start: Any = None,
+    throw: bool = True,
+) -> Number:
+    """The smallest value of the field at which the plateau's escape rate crosses zero.
+
+    `between=(low, high)` limits the search, which otherwise runs from 0 (10⁻⁶ for eta) to 1000.
+    Without a crossing there is a `SolveError`, or NaN.
+
+    >>> round(float(critical(jd.SCM(eta=0.5), "delta")), 8)
+    0.02822496
+    """
+    require_float64("The theory")
+    check_has_plateau(model)
+    check_can_specialise(model)
+    choice("field", field, model.parameters())
+    low, high = model.range(field).interval("between", between, 1e-6 if field == "eta" else 0, 1e3)
+    result = _critical(model, field, single_start(model, start)[0], *map(jnp.float64, (low, high)))
+    advice = (
+        f"there is no crossing: where the plateau exists, its escape rate keeps one sign for {field} "
+        f"{'from 0 to 1000' if between is None else 'in the range of between'}"
+    )
+    return result.raise_if_failed(throw, {Status.not_converged: advice})
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _critical(model: AbstractModel, field: str, start: State, low: Scalar, high: Scalar) -> Number:
+    def escape_rate(model: AbstractModel, start: State, value: Scalar) -> Scalar:
+        return plateau(model.with_leaves({field: value}), start=start).escape_rate
+
+    valid = model.with_leaves({field: low}).valid() & (low < high) & jnp.isfinite(high)
+    fixed_model, fixed_start, *ends = jax.lax.stop_gradient((model, start, low, high))
+    first_step = 1e-3 * (1e-3 if field == "eta" else jnp.maximum(fixed_model.eta, 1e-9))
+    found = _first_zero(
+        functools.partial(escape_rate, fixed_model, fixed_start), *ends, first_step, valid
+    )
+    value = jax.lax.custom_root(
+        functools.partial(escape_rate, model, start),
+        found.here,
+        solve=lambda _, value: value,
+        # Where the plateau itself jumps, the rate changes sign without passing zero.
+        tangent_solve=lambda linear, b: (
+            b / linear(jnp.ones(())) * jnp.where(found.smooth, 1, jnp.nan)
+        ),
+    )
+    code = first_of((~valid, Status.invalid_input), (~found.closed, Status.not_converged))
+    return Number(
+        model=model, code=code, value=nan_unless(code == Status.ok, value, (model, start))
+    )
+
+
+class _March(NamedTuple):
+    """The last point, and the one before it or, once there is a bracket, its other end."""
+
+    here: Scalar
+    rate: Scalar
+    other: Scalar
+    other_rate: Scalar
+    next: Scalar
+    count: Int[Array, ""]
+
+    @property
+    def bracketed(self) -> Bool[Array, ""]:
+        return jnp.sign(self.rate) * jnp.sign(self.other_rate) <= 0
+
+    @property
+    def closed(self) -> Bool[Array, ""]:
+        return self.bracketed & (abs(self.next - self.here) <= 1e-12 * abs(self.here))
+
+    @property
+    def smooth(self) -> Bool[Array, ""]:
+        return abs(self.rate) < 1e-9
+
+
+def _first_zero(rate_at: Any, low: Scalar, high: Scalar, first_step: Scalar, go: Array) -> _March:
+    """Marches upwards until the sign changes, and closes in by the Illinois rule.
+
+    A stride ends just past the secant's zero, so it does not jump a narrow window of the other
+    sign. Marching and closing in share one loop, so that the plateau is compiled once.
+    """
+
+    def step(old: _March) -> _March:
+        x, rate = old.next, rate_at(old.next)
+        same_side = old.bracketed & (jnp.sign(rate) == jnp.sign(old.rate))
+        other = select(same_side, (old.other, old.other_rate / 2), (old.here, old.rate))
+        new = _March(x, rate, *other, x, old.count + 1)
+        secant = x - rate * (x - new.other) / (rate - new.other_rate)
+        longest = jnp.maximum(2 * x, x + first_step)
+        ahead = jnp.where(secant > x, jnp.minimum(1.01 * secant, longest), longest)
+        return new._replace(next=jnp.where(new.bracketed, secant, jnp.minimum(ahead, high)))
+
+    def goes_on(march: _March) -> Array:
+        return go & ~march.closed & (march.bracketed | ~(march.here >= high)) & (march.count < 300)
+
+    nan = jnp.full((), jnp.nan)
+    return jax.lax.while_loop(goes_on, step, _March(nan, nan, nan, nan, low, jnp.zeros((), int)))

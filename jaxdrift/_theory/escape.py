@@ -1,0 +1,141 @@
+"""How long a plateau lasts."""
+
+import functools
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optimistix
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+
+from .._checks import Range, is_traced, require_float64
+from .._models.base import AbstractModel, check_model
+from .._models.state import State, specialization
+from .._results.number import Number, bare
+from .._results.starts import single_start
+from .._results.status import Status, first_of, nan_unless
+from .chart import Chart, Point
+from .curves import Solver, follow, make_solver
+from .fixed_points import ADVICE, at_asymptote
+
+_FRACTION = Range(0, 1, open_low=True)
+_ADVICE = ADVICE | {
+    Status.not_converged: (
+        "the plateau is too long for the solver, as it is very near a transition; raise "
+        "max_steps or pass solver=diffrax.Kvaerno5()"
+    )
+}
+
+
+@bare
+def escape_time(
+    model: AbstractModel,
+    fraction: Any = 0.2,
+    *,
+    start: Any = None,
+    throw: bool = True,
+    max_steps: int = Solver.max_steps,
+    solver: diffrax.AbstractSolver = Solver.method,
+) -> Number:
+    """The α at which specialisation first reaches that fraction of the asymptote's.
+
+    It is `inf` if the network never specialises, be it for drift, for decay or for an exact
+    symmetry of the start. The derivatives of `inf` are NaN.
+
+    >>> round(float(escape_time(jd.SCM(eta=0.5, delta=0.005))), 2)
+    343.94
+    """
+    require_float64("The theory")
+    check_model(model)
+    check_can_specialise(model)
+    fraction = _FRACTION.scalar("fraction", fraction)
+    if not is_traced(fraction) and fraction == 1:
+        raise ValueError("fraction must be below 1, which is reached only in the limit; got 1")
+    state, begin = single_start(model, start)
+    settings = make_solver(Solver.rtol, Solver.atol, max_steps, solver)
+    result = _escape_time(model, state, jnp.asarray(begin, float), jnp.asarray(fraction), settings)
+    return result.raise_if_failed(throw, _ADVICE)
+
+
+def check_can_specialise(model: AbstractModel) -> None:
+    if model.shape[1] < 2:
+        raise ValueError(
+            f"model must have M >= 2 teachers to specialise on, got M = {model.shape[1]}"
+        )
+
+
+@eqx.filter_jit
+def _escape_time(
+    model: AbstractModel, start: State, begin: Array, fraction: Array, solver: Solver
+) -> Number:
+    chart = Chart(*model.shape)
+    final, located = at_asymptote(lambda _, state: specialization(state.R), model, start)
+    code = first_of(
+        (~_FRACTION.holds(fraction) | (fraction == 1), Status.invalid_input), otherwise=located.code
+    )
+    specialises = (code == Status.ok) & (final > 1e-7 * jnp.max(abs(chart.state(located.root.x).R)))
+    at_once = specialization(start.R) >= fraction * final
+    waits = specialises & ~at_once
+
+    problem = model, chart.point(start), fraction * final
+    end = begin + jnp.where(waits, located.horizon, 0)
+    crossing = diffrax.Event(
+        lambda t, y, args, **_: _excess(chart, y, jax.lax.stop_gradient(problem[2])),
+        optimistix.Newton(rtol=1e-13, atol=1e-13),
+    )
+    fixed = jax.lax.stop_gradient((*problem[:2], begin, end))
+    solution = follow(*fixed, diffrax.SaveAt(t1=True), solver, crossing)
+    assert solution.ts is not None and solution.ys is not None
+    # The root finder's own verdict is no guide: rounding can keep it from its tolerance.
+    crossed = waits & (abs(_excess(chart, solution.ys[0], problem[2])) < 1e-7 * final)
+    ended = solution.result == diffrax.RESULTS.successful
+    code = first_of((waits & ~crossed & ~ended, Status.not_converged), otherwise=code)
+
+    time = _moving(solver, problem, begin, jnp.where(crossed, solution.ts[0], begin))
+    time = jnp.where(crossed, time, begin)
+    inputs = model, start, fraction
+    finite = nan_unless(crossed | (specialises & at_once), time, inputs)
+    never = (code == Status.ok) & ~crossed & ~(specialises & at_once)
+    return Number(model=model, code=code, value=_infinite_where(never, finite))
+
+
+def _excess(chart: Chart, x: Point, target: Array) -> Array:
+    return specialization(chart.state(x).R) - target
+
+
+def _moving(solver: Solver, problem: Any, begin: Array, time: Array) -> Array:
+    """The crossing's time, with the derivatives that keep the excess there zero."""
+
+    @jax.custom_jvp
+    def crossing(problem: Any, begin: Array, time: Array) -> Array:
+        return time
+
+    @crossing.defjvp
+    def crossing_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        problem, begin, _ = primals
+        time, chart = crossing(*primals), Chart(*problem[0].shape)
+
+        def excess(problem: Any) -> tuple[Array, Point]:
+            ys = follow(*problem[:2], begin, time, diffrax.SaveAt(t1=True), solver).ys
+            assert ys is not None
+            return _excess(chart, ys[0], problem[2]), ys[0]
+
+        gradient, x = jax.grad(excess, has_aux=True)(problem)
+        along = functools.partial(_excess, chart, target=problem[2])
+        speed = jax.jvp(along, (x,), (chart.flow(problem[0], x, time),))[1]
+        response = jnp.where(time > begin, -ravel_pytree(gradient)[0] / speed, 0)
+        return time, response @ ravel_pytree(tangents[0])[0] + tangents[1]
+
+    return crossing(problem, begin, time)
+
+
+@jax.custom_jvp
+def _infinite_where(never: Array, time: Array) -> Array:
+    """Keeps the NaN derivatives that `where` would turn into zeros."""
+    return jnp.where(never, jnp.inf, time)
+
+
+_infinite_where.defjvp(lambda primals, tangents: (_infinite_where(*primals), tangents[1]))

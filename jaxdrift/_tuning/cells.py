@@ -1,0 +1,96 @@
+"""Evaluates a function for many values of a model's fields, in chunks of bounded size.
+
+On a CPU the cells of a chunk follow one another, so a slow one holds up no other, and every core
+takes the next chunk when it is free. An accelerator does a chunk in lockstep.
+"""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._host import check_memory, cores, in_parallel
+from .._models.base import AbstractModel
+
+_CHUNK_BYTES = 2**25
+_CHUNK_SECONDS = 0.2
+
+
+def compiled_cells(
+    fn: Callable[..., Any],
+    model: AbstractModel,
+    columns: dict[str, np.ndarray],
+    arguments: dict[str, Any],
+    tick: Callable[[float], None],
+) -> Any:
+    """The results of all cells, stacked. `columns` has each field's value in each cell."""
+    cells = len(next(iter(columns.values()), [None]))
+    lockstep = jax.default_backend() != "cpu"
+    # Only our own verbs are remembered. A user's function may read globals that have changed.
+    ours = getattr(fn, "__module__", "").startswith("jaxdrift._") and not arguments
+    one, chunk = (_programs if ours else _programs.__wrapped__)(fn, lockstep, **arguments)
+
+    shapes = one.eval_shape(model, {name: values[0] for name, values in columns.items()})
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+    check_memory(
+        f"the results of {cells:,} cells", 3 * cells * size, "return less, or use fewer values"
+    )
+    width = int(np.clip(_CHUNK_BYTES // max(size, 1), 1, min(cells, 2**14) if lockstep else 256))
+    results = jax.tree.map(lambda leaf: np.empty((cells, *leaf.shape), leaf.dtype), shapes)
+
+    def inputs(first: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        index = np.minimum(np.arange(first, first + width), cells - 1)
+        return index, {name: values[index] for name, values in columns.items()}
+
+    program = chunk.lower(model, *inputs(0), 1).compile()
+    lock, taken = threading.Lock(), 0
+
+    def work(_: int, cancelled: threading.Event) -> None:
+        nonlocal taken
+        wanted = width if lockstep else 1
+        while not cancelled.is_set():
+            with lock:
+                first, count = taken, min(wanted, cells - taken)
+                taken += count
+            if not count:
+                return
+            began = time.perf_counter()
+            found = program(model, *inputs(first), count)
+            for whole, part in zip(*map(jax.tree.leaves, (results, found)), strict=True):
+                whole[first : first + count] = np.asarray(part)[:count]
+            tick(count)
+            if not lockstep:
+                fitting = count * _CHUNK_SECONDS / (time.perf_counter() - began)
+                wanted = int(np.clip(fitting, 1, min(width, 4 * count)))
+
+    in_parallel(work, range(cores()), cores())
+    return results
+
+
+@functools.lru_cache(maxsize=16)
+def _programs(fn: Callable[..., Any], lockstep: bool, /, **arguments: Any) -> tuple[Any, Any]:
+    @jax.jit
+    def one(model: AbstractModel, values: dict[str, Any]) -> Any:
+        return fn(model.with_leaves(values), **arguments)
+
+    @jax.jit
+    def chunk(model: AbstractModel, index: Any, values: dict[str, Any], count: Any) -> Any:
+        def cell(i: Any) -> Any:
+            return one(model, {name: column[i] for name, column in values.items()})
+
+        if lockstep:
+            return jax.vmap(cell)(jnp.arange(len(index)))
+
+        def store(i: Any, results: Any) -> Any:
+            return jax.tree.map(lambda whole, part: whole.at[i].set(part), results, cell(i))
+
+        shapes = jax.eval_shape(cell, 0)
+        empty = jax.tree.map(lambda leaf: jnp.zeros((len(index), *leaf.shape), leaf.dtype), shapes)
+        return jax.lax.fori_loop(0, count, store, empty)
+
+    return one, chunk

@@ -1,0 +1,72 @@
+"""The objective's shape around a point: its Hessian, and whether the point is a minimum.
+
+The Hessian comes from differences of exact gradients. That serves objectives that have only
+reverse-mode derivatives, as those of `integrate` do, and is good to about 10⁻⁷.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .box import Box, Vector
+
+
+class Stencil(NamedTuple):
+    """Two offsets along each field, both on the inner side where a bound is near."""
+
+    centre: Vector
+    a: Vector
+    b: Vector
+
+    @classmethod
+    def around(cls, box: Box, centre: Vector) -> "Stencil":
+        h = jnp.minimum(1e-4 * box.stretch(centre), (box.high - box.low) / 4)
+        a = jnp.where(centre + h > box.high, -2 * h, h)
+        return cls(centre, a, jnp.where(centre - h < box.low, 2 * h, -h))
+
+    @property
+    def points(self) -> Float[Array, "1+2n n"]:
+        return self.centre + jnp.vstack([0 * self.a, jnp.diag(self.a), jnp.diag(self.b)])
+
+    def slopes(self, samples: Float[Array, "1+2n m"]) -> Float[Array, "n m"]:
+        """The derivatives along each field, to second order, from values at `points`."""
+        a, b = self.a[:, None], self.b[:, None]
+        at_a, at_b = jnp.split(samples[1:] - samples[0], 2)
+        return (b**2 * at_a - a**2 * at_b) / (a * b * (b - a))
+
+
+class Shape(NamedTuple):
+    minimum: Bool[Array, ""]
+    # The fields that no bound holds.
+    free: Bool[Array, " n"]
+    # Unit rows along which the objective is flat, and rows of zeros.
+    flat: Float[Array, "n n"]
+
+
+def shape(box: Box, at: Vector, value: Array, gradient: Vector, hessian: Array) -> Shape:
+    """A bound holds a field only if the point is no minimum without it: a flat valley may end there."""
+    choices = jnp.stack([jnp.ones(len(at), bool), ~box.pressed(at, gradient)])
+    both = jax.vmap(lambda free: _shape(box.stretch(at), value, gradient, hessian, free))(choices)
+    return jax.tree.map(lambda x: jnp.where(both.minimum[0], x[0], x[1]), both)
+
+
+def _shape(stretch: Vector, value: Array, gradient: Vector, hessian: Array, free: Array) -> Shape:
+    curvature, slight = abs(jnp.diagonal(hessian)), 1e-9 * abs(value) + 1e-13
+    idle = (curvature * stretch**2 < 10 * slight) & (abs(gradient) * stretch < slight)
+
+    # In units that give each field the curvature 1, flatness does not depend on their scales.
+    curves = free & ~idle
+    unit = jnp.where(curves, 1 / jnp.sqrt(curvature + 1e-300), stretch)
+    H = jnp.where(curves[:, None] & curves, unit[:, None] * hessian * unit, jnp.diag(1.0 * ~free))
+    values, vectors = jnp.linalg.eigh(jnp.nan_to_num(H))
+    flat = abs(values) < 1e-4
+    gain = jnp.sum(
+        (jnp.where(curves, unit * gradient, 0) @ vectors) ** 2 / jnp.maximum(values, 1e-4)
+    )
+    minimum = jnp.all(jnp.isfinite(H)) & jnp.all(values > -1e-4) & (gain <= 10 * slight)
+
+    directions = vectors.T * unit
+    directions /= jnp.linalg.norm(directions, axis=1, keepdims=True)
+    return Shape(minimum, free, jnp.where(flat[:, None], directions, 0))

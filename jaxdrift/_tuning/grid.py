@@ -1,0 +1,77 @@
+"""Gathers what a swept function returned into arrays over the whole grid."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._results.base import AbstractResult, Variables
+from .._results.status import Status
+
+Index = tuple[int, ...]
+
+
+class Grid:
+    def __init__(self, shape: Index) -> None:
+        self._shape = shape
+        self._blocks: list[tuple[Index, Variables, Variables]] = []
+        self._failures: dict[Index, Status] = {}
+
+    def add(self, index: Index, output: Any) -> None:
+        """The output for the block at `index`, whose leaves begin with the grid's other axes."""
+        batch = len(self._shape) - len(index)
+        variables, coordinates = {}, {}
+        parts = jax.tree.leaves_with_path(output, is_leaf=lambda x: isinstance(x, AbstractResult))
+        for path, part in parts:
+            name = jax.tree_util.keystr(path, simple=True, separator="_")
+            name = f"value_{name}" if name[:1].isdigit() else name
+            if isinstance(part, AbstractResult):
+                prefix = f"{name}_" if name else ""
+                variables |= {prefix + key: value for key, value in part.variables().items()}
+                coordinates |= part.coordinates()
+            else:
+                name = name or "value"
+                variables[name] = tuple(f"{name}_{i}" for i in range(np.ndim(part) - batch)), part
+        self._blocks.append((index, variables, coordinates))
+
+    def fail(self, index: Index, status: Status) -> None:
+        self._failures[index] = status
+
+    def arrays(self) -> tuple[Variables, Variables]:
+        """The variables and their coordinates."""
+        variables, coordinates = self._merge(1), self._merge(2)
+        if self._failures:
+            dims, status = variables.get("status", ((), np.zeros(self._shape)))
+            for index, failure in self._failures.items():
+                status[index] = failure
+            variables["status"] = dims, np.nan_to_num(status).astype(np.int32)
+        return variables, coordinates
+
+    def _merge(self, which: int) -> Variables:
+        """Where shapes differ, as they do over K, the smaller arrays are filled up with NaN."""
+        blocks: list[tuple[Index, Any]] = [(block[0], block[which]) for block in self._blocks]
+        merged = {}
+        for name in {name: None for _, found in blocks for name in found}:
+            having = [(index, *found[name]) for index, found in blocks if name in found]
+            dims = having[0][1]
+            parts = [(index, np.asarray(part)) for index, _, part in having]
+            tails = {part.shape[part.ndim - len(dims) :] for _, part in parts}
+            if which == 2 and len(tails) == 1 and _all_equal(parts):
+                merged[name] = dims, parts[0][1]
+                continue
+            shape = (*self._shape, *map(max, zip(*tails, strict=True)))
+            dtype = np.result_type(*{part.dtype for _, part in parts})
+            gaps = len(tails) > 1 or len(parts) < len(blocks) or self._failures
+            whole = (
+                np.full(shape, np.nan, np.promote_types(dtype, np.float32))
+                if gaps
+                else np.empty(shape, dtype)
+            )
+            for index, part in parts:
+                whole[(*index, ..., *map(slice, part.shape[part.ndim - len(dims) :]))] = part
+            merged[name] = dims, whole
+        return merged
+
+
+def _all_equal(parts: list[tuple[Index, np.ndarray]]) -> bool:
+    return all(np.array_equal(part, parts[0][1]) for _, part in parts)

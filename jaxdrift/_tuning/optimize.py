@@ -1,0 +1,111 @@
+"""The verb that finds the best constant values of a model's fields."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._checks import flag, is_traced, require_float64
+from .._models.base import AbstractModel, check_model
+from .._models.state import State
+from .._results.optimum import History, Optimum
+from .._results.starts import single_start
+from .._results.status import Status, nan_unless
+from .._theory.fixed_points import at_asymptote
+from .box import Box, make_box
+from .search import Found, Objective, search
+from .sensitivity import differentiable
+
+_ADVICE = {
+    Status.diverged: (
+        "the objective has no minimum: it keeps falling as a field grows, or it is NaN wherever it "
+        "was tried. Set bounds, or give the model values at which the objective is finite"
+    ),
+    Status.not_converged: (
+        "the search ended where the gradient does not vanish, as at a kink, a jump or the edge of "
+        "divergence, so the objective has no smooth minimum there. Look at it with sweep"
+    ),
+}
+
+
+class _AsymptoticError(eqx.Module):
+    start: State
+
+    def __call__(self, model: AbstractModel) -> Array:
+        return at_asymptote(lambda model, state: model.error(state), model, self.start)[0]
+
+
+def optimize(
+    model: AbstractModel,
+    over: str | Sequence[str] = ("eta", "gamma"),
+    *,
+    objective: Callable[[Any], Any] | None = None,
+    bounds: Mapping[str, Any] | None = None,
+    start: Any = None,
+    scan: bool = True,
+    throw: bool = True,
+) -> Optimum:
+    """The values of the fields `over` that minimise `objective(model)`, found by gradient.
+
+    The objective defaults to the error of the asymptote from `start`. `bounds` maps fields to
+    (low, high); by default eta ≥ 10⁻⁶ and the others keep to their ranges. The search begins at
+    the model's own values, at the best point of a coarse scan, and to each side of the best
+    minimum. With `scan=False` it only descends from the model's values to the nearest minimum.
+
+    >>> best = optimize(jd.LVQ(eta=1, delta=0.1), over="eta")
+    >>> round(float(best.params["eta"]), 3), round(float(best.value), 6)
+    (1.589, 0.21154)
+    """
+    require_float64("The theory")
+    check_model(model)
+    box = make_box(model, over, bounds)
+    function = (
+        _AsymptoticError(single_start(model, start)[0])
+        if objective is None
+        else _traced(objective, model, start)
+    )
+    arrays, static = eqx.partition((function, model, box), eqx.is_array)
+    found = search(*eqx.combine(jax.lax.stop_gradient(arrays), static), flag("scan", scan))
+    result = _describe(function, model, box, found)
+    if not is_traced(result):
+        steps = np.isfinite(result.history.value).sum()
+        trimmed = jax.tree.map(lambda x: jax.device_put(np.asarray(x)[:steps]), result.history)
+        result = eqx.tree_at(lambda result: result.history, result, trimmed)
+    return result.raise_if_failed(throw, _ADVICE, model)
+
+
+def _traced(objective: Any, model: AbstractModel, start: Any) -> Objective:
+    """The objective as a pytree of the arrays that it closes over."""
+    if not callable(objective):
+        raise TypeError(f"objective must be a function of the model, got {objective!r}")
+    if start is not None:
+        raise ValueError("start is for the default objective; pass it on within your own")
+
+    def scalar(model: AbstractModel) -> Array:
+        value = objective(model)
+        if not isinstance(value, float | Array) or jnp.ndim(value):
+            raise TypeError(f"objective must return one real number, such as .error, got {value!r}")
+        return jnp.asarray(value, float)
+
+    return eqx.filter_closure_convert(scalar, model)
+
+
+@eqx.filter_jit
+def _describe(objective: Objective, model: AbstractModel, box: Box, found: Found) -> Optimum:
+    at, value, (hessian, path) = differentiable(objective, model, box, found)
+    ok, inputs = found.code == Status.ok, eqx.filter((objective, model), eqx.is_inexact_array)
+    at, value, hessian = nan_unless(ok, (at, value, hessian), inputs)
+    return Optimum(
+        model=box.write(model, at),
+        code=found.code,
+        value=value,
+        at_bound=dict(zip(box.over, (at <= box.low) | (at >= box.high), strict=True)),
+        hessian=hessian,
+        history=History(dict(zip(box.over, path.T[:-1], strict=True)), path[:, -1]),
+        flat=jnp.where(ok, found.shape.flat, 0),
+        over=box.over,
+    )

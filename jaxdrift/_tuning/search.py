@@ -1,0 +1,79 @@
+"""Finds the minimum in a box. Nothing here is differentiated: `sensitivity` adds the derivatives."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._models.base import AbstractModel
+from .._results.status import Status, first_of
+from .._trees import select
+from .box import LARGEST, Box, Vector
+from .curvature import Shape, Stencil, shape
+from .descent import Descent, descend, nowhere, rounding
+
+Objective = Callable[[AbstractModel], Array]
+
+# The specialised and the unspecialised minimum can be too close for a coarse scan to tell apart,
+# so the search also starts this far to each side of the best point.
+_HOP = 0.9
+
+
+class Found(NamedTuple):
+    at: Vector
+    value: Float[Array, ""]
+    hessian: Float[Array, "n n"]
+    shape: Shape
+    # The fields and then the value after each step.
+    path: Float[Array, "steps n+1"]
+    code: Int[Array, ""]
+
+
+@eqx.filter_jit
+def search(objective: Objective, model: AbstractModel, box: Box, scan: bool) -> Found:
+    n, guess = len(box.over), jnp.clip(box.read(model), box.low, box.high)
+    grid = box.grid() if scan else jnp.zeros((0, n))
+    hops = _HOP * jnp.vstack([jnp.eye(n), -jnp.eye(n)])
+
+    def plan(lowest: Descent, best: Descent) -> list[Array]:
+        """The starts of all jobs: points to scan, descents, and points that judge the result."""
+        descents = [box.coordinates(guess), *([lowest.u, best.u + hops] if scan else [])]
+        at, alone = box.values(best.u), jnp.eye(n, dtype=bool)
+        # Each field ten times as large, each back at its guess, and the stencil.
+        further = jnp.where(alone, jnp.minimum(10 * box.stretch(at), box.high), at)
+        probes = [further, jnp.where(alone, guess, at), Stencil.around(box, at).points]
+        return [grid, jnp.vstack(descents), box.coordinates(jnp.vstack(probes))]
+
+    # One loop does all three kinds of job, so that the objective is compiled once.
+    def job(carry: tuple[Descent, Descent], index: Array) -> tuple[Any, Any]:
+        lowest, best = carry
+        descends = (index >= scanned) & (index < scanned + descended)
+        start = jnp.vstack(plan(lowest, best))[index]
+        new = descend(lambda values: objective(box.write(model, values)), box, start, ~descends)
+        lowest = select((index < scanned) & (new.value < lowest.value), new, lowest)
+        # Among equals the first stays, which is the one nearest the guess.
+        best = select(descends & (new.value + 1e3 * rounding(new.value) < best.value), new, best)
+        return (lowest, best), (new.value, new.gradient)
+
+    first = (nowhere(box.coordinates(guess)),) * 2
+    scanned, descended, probed = map(len, plan(*first))
+    (_, best), results = jax.lax.scan(job, first, jnp.arange(scanned + descended + probed))
+    values, gradients = (result[-probed:] for result in results)
+    at = box.values(best.u)
+    hessian = Stencil.around(box, at).slopes(gradients[2 * n :])
+    hessian = (hessian + hessian.T) / 2
+    form = shape(box, at, best.value, gradients[2 * n], hessian)
+
+    level = best.value + 10 * rounding(best.value)
+    falls_on = (at > guess) & (values[:n] <= level) & ~(values[n : 2 * n] <= level)
+    code = first_of(
+        (~model.valid() | ~box.valid(model), Status.invalid_input),
+        (~jnp.isfinite(best.value), Status.diverged),
+        (jnp.any(jnp.isinf(box.high) & (falls_on | (at >= LARGEST))), Status.diverged),
+        (~form.minimum, Status.not_converged),
+    )
+    path = best.path.at[:, :n].set(jax.vmap(box.values)(best.path[:, :n]))
+    return Found(at, best.value, hessian, form, path, code)
