@@ -113,7 +113,7 @@ def sweep(
     else:
         for row in values if outer else [values]:
             label = f"{_symbol(outer[0])} = {_text(row[outer[0]].item())}" if outer else None
-            ax.plot(x, row.values, **_line(len(ax.lines)) | {"label": label} | style)
+            ax.plot(x, row.values, label=label, **_line(len(ax.lines)))[0].set(**style)
     if _geometric(x):
         ax.set_xscale("log")
     return _finish(ax, across, outer[0] if outer and not lines else quantity)

@@ -1,0 +1,29 @@
+"""The published studies, written with the public interface alone.
+
+This list loads none of them, so that the command line can check names at once.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .study import Study
+
+# Each study's module and subject.
+STUDIES = {
+    "fig1": ("paper_lvq", "the clustered inputs"),
+    "fig2": ("paper_lvq", "LVQ1 under drift: learning curves and the learning rate"),
+    "fig3": ("paper_lvq", "LVQ1: the best error, and weight decay"),
+    "fig4": ("paper_scm", "the erf machine under drift: learning curves"),
+    "fig5": ("paper_scm", "the erf machine: plateau and asymptote"),
+    "slides-curves": ("slides", "erf and ReLU at small η: learning curves"),
+    "slides-drift": ("slides", "erf and ReLU at small η: drift and the plateau"),
+    "slides-decay": ("slides", "erf and ReLU at small η: weight decay"),
+    "phases": ("phases", "the (η, δ) and (δ, γ) planes of erf and ReLU"),
+}
+
+
+def load(name: str) -> Callable[[], "Study"]:
+    module = importlib.import_module(f".{STUDIES[name][0]}", __name__)
+    return getattr(module, name.replace("-", "_"))
