@@ -51,7 +51,7 @@ def _draw_plane(ax: Axes, field: str, plane: xarray.Dataset, line: xarray.Datase
     colours = ListedColormap(list(_PHASES.values()))
     mesh = ax.pcolormesh(plane.delta, plane[field], codes, cmap=colours, vmin=-0.5, vmax=2.5)
     mesh.set_rasterized(True)
-    ax.set_autoscale_on(False)
+    ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
     levels = ax.contour(plane.delta, plane[field], plane.error, _levels(plane), colors="0.35", linewidths=0.5)
     ax.clabel(levels, fontsize="x-small", fmt="%g")
     # Dots, since the optimum jumps where it changes phase.

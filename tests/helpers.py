@@ -1,0 +1,40 @@
+"""Independent checks that several test files use."""
+
+import numpy as np
+
+import jaxdrift as jd
+
+# Every real field differs from its default, so that a wrong factor on any of them shows.
+LVQ = jd.LVQ(eta=1, delta=0.2, gamma=0.05, offset=1.5, variances=(0.64, 1.44), prior=0.4)
+ERF = jd.SCM(eta=0.5, delta=0.01, gamma=0.002, noise_std=0.1)
+RELU = ERF.replace(activation="relu")
+MODELS = {"lvq": LVQ, "erf": ERF, "relu": RELU}
+
+SYMMETRIC = jd.State(np.zeros((2, 2)), np.eye(2))
+IDENTICAL = jd.State(np.zeros((2, 2)), np.ones((2, 2)))
+ZERO = jd.State(np.zeros((2, 2)), np.zeros((2, 2)))
+
+
+def random_state(seed, K, M):
+    W = np.random.default_rng(seed).normal(size=(K, K + M)) / np.sqrt(K + M)
+    return jd.State(W[:, :M], W @ W.T)
+
+
+def difference(function, model, path, step=1e-4):
+    """The derivative in one field, from a central difference with a relative step."""
+    value = float(model.parameters()[path])
+    up, down = (function(model.replace(**{path: value * (1 + s)})) for s in (step, -step))
+    return (np.asarray(up) - np.asarray(down)) / (2 * step * value)
+
+
+def assert_gradient(gradient, function, model, rtol=1e-5, atol=1e-9):
+    """Checks the derivative in every real field."""
+    for path, value in gradient.parameters().items():
+        expected = difference(function, model, path)
+        np.testing.assert_allclose(value, expected, rtol=rtol, atol=atol, err_msg=path)
+
+
+def standard_errors_apart(first, second):
+    """Between the means over the first axis of two independent samples."""
+    variance = first.var(axis=0) / len(first) + second.var(axis=0) / len(second)
+    return abs(first.mean(axis=0) - second.mean(axis=0)) / np.sqrt(variance)
