@@ -12,7 +12,10 @@ def run(model: jd.LVQ | jd.SCM, N: int, examples: int, seed: int) -> jd.State:
     priors, means, variances = map(np.asarray, model.inputs())
     kind = getattr(model, "activation", "lvq")
     basis = np.linalg.qr(rng.standard_normal((N, K + M)))[0].T
-    B, W = basis[:M], np.hstack([start.R, np.linalg.cholesky(start.Q - start.R @ start.R.T)]) @ basis
+    B, W = (
+        basis[:M],
+        np.hstack([start.R, np.linalg.cholesky(start.Q - start.R @ start.R.T)]) @ basis,
+    )
     c = 1 - delta / N
     s = np.sqrt(1 - c**2)
 

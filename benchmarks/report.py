@@ -64,6 +64,8 @@ def report(rows: list[dict[str, Any]], args: argparse.Namespace) -> None:
     table = Table(*columns, caption=", ".join(f"{k} {v}" for k, v in setting.items()))
     for row in rows:
         cells = (row.get(name, "") for name in columns)
-        table.add_row(*(f"{float(f'{x:.3g}'):g}" if isinstance(x, float) else str(x) for x in cells))
+        table.add_row(
+            *(f"{float(f'{x:.3g}'):g}" if isinstance(x, float) else str(x) for x in cells)
+        )
     Console(width=130).print(table)
     args.out.write_text(json.dumps({"setting": setting, "rows": rows}, indent=1))

@@ -28,13 +28,25 @@ def numpy_seconds(model: jd.LVQ | jd.SCM) -> float:
 
 def measure(name: str, model: jd.LVQ | jd.SCM) -> list[dict[str, Any]]:
     baseline = numpy_seconds(model)
-    rows: list[dict[str, Any]] = [{"model": name, "simulator": "NumPy loop", "ns an example": 1e9 * baseline}]
+    rows: list[dict[str, Any]] = [
+        {"model": name, "simulator": "NumPy loop", "ns an example": 1e9 * baseline}
+    ]
     for engine, runs, alpha in ("overlaps", RUNS, 20), ("overlaps", 1, 200), ("weights", RUNS, 0.1):
         _, seconds, compiling = timed(
-            lambda engine=engine, runs=runs, alpha=alpha: jd.simulate(model, [alpha], N=N, runs=runs, engine=engine)
+            lambda engine=engine, runs=runs, alpha=alpha: jd.simulate(
+                model, [alpha], N=N, runs=runs, engine=engine
+            )
         )
         each = seconds / (runs * alpha * N)
-        rows.append({"model": name, "simulator": f"{engine}, runs={runs}", "ns an example": 1e9 * each, "ratio": baseline / each, "compilation (s)": compiling})
+        rows.append(
+            {
+                "model": name,
+                "simulator": f"{engine}, runs={runs}",
+                "ns an example": 1e9 * each,
+                "ratio": baseline / each,
+                "compilation (s)": compiling,
+            }
+        )
     return rows
 
 

@@ -1,6 +1,7 @@
 """Independent checks that several test files use."""
 
 import numpy as np
+import pytest
 
 import jaxdrift as jd
 
@@ -13,6 +14,11 @@ MODELS = {"lvq": LVQ, "erf": ERF, "relu": RELU}
 SYMMETRIC = jd.State(np.zeros((2, 2)), np.eye(2))
 IDENTICAL = jd.State(np.zeros((2, 2)), np.ones((2, 2)))
 ZERO = jd.State(np.zeros((2, 2)), np.zeros((2, 2)))
+
+
+def approx(expected, **tolerances):
+    """pytest's, which cannot take a JAX array as the expected value."""
+    return pytest.approx(float(expected), **tolerances)
 
 
 def random_state(seed, K, M):

@@ -19,7 +19,9 @@ def test_reproduce_writes_figures_numbers_and_claims(tmp_path):
     assert (out / "fig2.png").read_bytes().startswith(b"\x89PNG")
     assert (out / "fig2.pdf").read_bytes().startswith(b"%PDF")
     assert pandas.read_csv(out / "fig1.csv").label.value_counts().to_dict() == {0: 120, 1: 180}
-    point = pandas.read_csv(out / "fig2.csv").query("series == 'theory' and eta == 1 and alpha == 5")
+    point = pandas.read_csv(out / "fig2.csv").query(
+        "series == 'theory' and eta == 1 and alpha == 5"
+    )
     assert point.error.item() == pytest.approx(0.38209630, rel=1e-7)
     assert pandas.read_csv(out / "claims.csv").verdict.tolist() == ["holds"]
 
@@ -38,5 +40,7 @@ def test_version():
 
 
 def test_a_verdict_follows_its_parts():
-    verdicts = [claim("", "", *parts).verdict for parts in [(True, True), (True, False), (False, False)]]
+    verdicts = [
+        claim("", "", *parts).verdict for parts in [(True, True), (True, False), (False, False)]
+    ]
     assert verdicts == ["holds", "holds in part", "does not hold"]

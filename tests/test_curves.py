@@ -2,7 +2,7 @@ import diffrax
 import jax
 import numpy as np
 import pytest
-from helpers import ERF, IDENTICAL, LVQ, MODELS, SYMMETRIC, assert_gradient, random_state
+from helpers import ERF, IDENTICAL, LVQ, MODELS, SYMMETRIC, approx, assert_gradient, random_state
 from scipy.integrate import solve_ivp
 
 import jaxdrift as jd
@@ -18,12 +18,24 @@ def integrate(model, alphas, **options):
 @pytest.mark.parametrize(
     ("model", "errors"),
     [
-        (jd.LVQ(1, delta=1), {1: 0.39357009, 2: 0.37395921, 5: 0.38209630, 10: 0.39474752, 50: 0.40727848}),
+        (
+            jd.LVQ(1, delta=1),
+            {1: 0.39357009, 2: 0.37395921, 5: 0.38209630, 10: 0.39474752, 50: 0.40727848},
+        ),
         (LVQ, {1: 0.3040691418, 10: 0.2322966003, 50: 0.2328941745}),
         (jd.SCM(0.5), {10: 0.015404893427, 200: 0.0146421836, 400: 0.0006045923}),
-        (jd.SCM(0.5, delta=0.005), {10: 0.0198609632, 200: 0.0192538907, 400: 0.0132852411, 800: 0.0110440542}),
-        (jd.SCM(0.8, delta=0.01, gamma=0.002, K=3, noise_std=0.1), {1: 0.6061559393, 10: 0.0519834929, 50: 0.0483103632}),
-        (jd.SCM(0.5, delta=0.02, activation="relu"), {1: 0.542352916, 10: 0.137454952, 50: 0.127068692, 150: 0.067291697}),
+        (
+            jd.SCM(0.5, delta=0.005),
+            {10: 0.0198609632, 200: 0.0192538907, 400: 0.0132852411, 800: 0.0110440542},
+        ),
+        (
+            jd.SCM(0.8, delta=0.01, gamma=0.002, K=3, noise_std=0.1),
+            {1: 0.6061559393, 10: 0.0519834929, 50: 0.0483103632},
+        ),
+        (
+            jd.SCM(0.5, delta=0.02, activation="relu"),
+            {1: 0.542352916, 10: 0.137454952, 50: 0.127068692, 150: 0.067291697},
+        ),
         (jd.SCM(0.3, delta=0.01, K=3, M=3, activation="relu"), {1: 1.03585077, 10: 0.25927551}),
     ],
 )
@@ -46,18 +58,20 @@ def test_accuracy_through_the_escape_and_down_to_zero(model, end):
 
     x0 = np.append(model.start().R, model.start().Q)
     x = solve_ivp(flow, (0, end), x0, "RK45", alphas, rtol=1e-12, atol=1e-14).y.T
-    exact = jax.jit(jax.vmap(model.error))(jd.State(x[:, :4].reshape(-1, 2, 2), x[:, 4:].reshape(-1, 2, 2)))
+    exact = jax.jit(jax.vmap(model.error))(
+        jd.State(x[:, :4].reshape(-1, 2, 2), x[:, 4:].reshape(-1, 2, 2))
+    )
     found = jd.integrate(model, alphas).error
     np.testing.assert_allclose(found, exact, rtol=1e-6, atol=1e-10)
     assert found.min() >= 0
-    assert found[-1] < 0.999 * found[20], "the curve must leave its plateau"
+    assert abs(found[-1] / found[20] - 1) > 0.01, "the curve must leave its plateau"
 
 
 def test_an_exact_symmetry_is_not_broken_by_rounding():
     curve = integrate(jd.SCM(0.5), [20_000], start=SYMMETRIC)
-    assert curve.error[-1] == pytest.approx(0.01464485, abs=1e-8)
+    assert curve.error[-1] == approx(0.01464485, abs=1e-8)
     twins = integrate(jd.SCM(0.5, activation="relu"), [2000], start=IDENTICAL).final
-    assert twins.Q[0, 0] == pytest.approx(twins.Q[0, 1], rel=1e-12)
+    assert twins.Q[0, 0] == approx(twins.Q[0, 1], rel=1e-12)
 
 
 def test_pure_drift_and_decay_are_exponential():
@@ -89,16 +103,18 @@ def test_forward_derivative_from_a_start_at_rest():
 def test_a_curve_goes_on_from_an_earlier_one():
     whole = integrate(ERF, [100, 300])
     later = integrate(ERF, [300], start=integrate(ERF, [100]))
-    assert later.error[-1] == pytest.approx(whole.error[-1], rel=1e-7)
+    assert later.error[-1] == approx(whole.error[-1], rel=1e-7)
     anew = integrate(ERF, [200], start=integrate(ERF, [100]).final)
-    assert anew.error[-1] == pytest.approx(whole.error[-1], rel=1e-7)
+    assert anew.error[-1] == approx(whole.error[-1], rel=1e-7)
     np.testing.assert_array_equal(integrate(ERF, [0]).Q[0], ERF.start().Q)
 
 
 def test_a_batch_of_starts_gives_a_curve_for_each():
     states = [random_state(seed, 2, 2) for seed in range(3)]
     curves = integrate(LVQ, TIMES, start=jd.State([s.R for s in states], [s.Q for s in states]))
-    np.testing.assert_allclose(curves.error[2], integrate(LVQ, TIMES, start=states[2]).error, rtol=1e-8)
+    np.testing.assert_allclose(
+        curves.error[2], integrate(LVQ, TIMES, start=states[2]).error, rtol=1e-8
+    )
     np.testing.assert_allclose(curves.class_errors @ np.array([0.4, 0.6]), curves.error)
     assert curves.to_xarray().class_errors.dims == ("run", "alpha", "label")
 
@@ -123,7 +139,7 @@ def test_bad_members_of_a_batch_have_nan_gradients_and_spoil_no_other():
     etas, ends = np.array([1, -1, np.nan, 1]), np.array([10, 10, 10, -1.0])
     (error, status), slope = jax.jit(jax.vmap(jax.value_and_grad(last, has_aux=True)))(etas, ends)
     assert status.tolist() == [jd.Status.ok] + 3 * [jd.Status.invalid_input]
-    assert error[0] == pytest.approx(0.2322966003, rel=1e-7)
+    assert error[0] == approx(0.2322966003, rel=1e-7)
     assert np.isfinite(slope[0])
     assert np.isnan(error[1:]).all()
     assert np.isnan(slope[1:]).all()

@@ -1,9 +1,7 @@
-import functools
-
 import jax
 import numpy as np
 import pytest
-from helpers import ERF, LVQ, RELU, assert_gradient, difference
+from helpers import ERF, LVQ, RELU, approx, assert_gradient, difference
 
 import jaxdrift as jd
 
@@ -44,14 +42,16 @@ def test_gradient_where_students_coincide():
 @pytest.mark.parametrize(("activation", "rtol"), [("erf", 1e-5), ("relu", 1e-3)])
 def test_one_sided_derivative_without_drift(activation, rtol):
     model = jd.SCM(0.5, activation=activation)
-    assert gradient(model).delta == pytest.approx(error(model.replace(delta=1e-9)) / 1e-9, rel=rtol)
-    assert gradient(model).eta == pytest.approx(0, abs=1e-10)
+    assert gradient(model).delta == approx(error(model.replace(delta=1e-9)) / 1e-9, rel=rtol)
+    assert gradient(model).eta == approx(0, abs=1e-10)
 
 
 def test_forward_and_second_derivatives_of_every_field_of_a_plateau():
     def numbers(delta):
         found = jd.plateau(ERF.replace(delta=delta))
-        return jax.numpy.stack([found.error, found.R[0, 0], found.escape_rate, found.eigenvalues[-1].real])
+        return jax.numpy.stack(
+            [found.error, found.R[0, 0], found.escape_rate, found.eigenvalues[-1].real]
+        )
 
     def first(delta):
         return jax.jvp(numbers, (delta,), (1.0,))
@@ -64,33 +64,35 @@ def test_forward_and_second_derivatives_of_every_field_of_a_plateau():
 
 def test_hessian_of_an_asymptote():
     curvature = jax.jit(jax.hessian(lambda eta: jd.asymptote(LVQ.replace(eta=eta)).error))(1.0)
-    assert curvature == pytest.approx(difference(lambda model: gradient(model).eta, LVQ, "eta"), rel=1e-6)
+    assert curvature == approx(difference(lambda model: gradient(model).eta, LVQ, "eta"), rel=1e-6)
 
 
 def test_gradient_of_fixed_point():
     guess = jd.State([[1.5, -0.5], [-0.5, 1.5]], [[3, -1], [-1, 3]])
-    value, slope = jax.jit(jax.value_and_grad(lambda model: jd.fixed_point(model, guess).error))(LVQ)
-    assert value == pytest.approx(error(LVQ), rel=1e-10)
+    value, slope = jax.jit(jax.value_and_grad(lambda model: jd.fixed_point(model, guess).error))(
+        LVQ
+    )
+    assert value == approx(error(LVQ), rel=1e-10)
     assert_gradient(slope, error, LVQ)
 
 
 def test_on_a_continuum_a_derivative_is_right_or_nan():
     """Without learning, Q stays wherever it started, and any η or γ would end that."""
-
-    @functools.partial(jax.jit, static_argnums=1)
-    def slopes(model, pick):
-        return jax.jacrev(lambda model: pick(jd.asymptote(model)))(model)
-
-    found = slopes(jd.LVQ(0, delta=1), lambda point: jax.numpy.stack([point.R[0, 0], point.Q[0, 0]]))
-    assert found.delta[0] == pytest.approx(0, abs=1e-12)
-    assert np.isnan(found.gamma).all()
+    found = jax.jit(
+        lambda delta: jax.jvp(
+            lambda delta: jd.asymptote(jd.LVQ(0, delta=delta)).state, (delta,), (1.0,)
+        )
+    )(1.0)
+    np.testing.assert_allclose(found[1].R, 0, atol=1e-12)
+    assert np.isnan(found[1].Q).all()
+    assert np.isnan(gradient(jd.LVQ(0, delta=1)).eta)
 
 
 def test_spare_relu_students_give_no_plausible_derivative():
     """They share a teacher in any proportion at δ = 0, and the cost of drift depends on it."""
     slope = gradient(jd.SCM(0.5, K=3, activation="relu"))
     assert np.isnan(slope.delta)
-    assert slope.eta == pytest.approx(0, abs=1e-9)
+    assert slope.eta == approx(0, abs=1e-9)
 
 
 def test_bad_members_of_a_batch_have_nan_derivatives_and_spoil_no_other():
@@ -101,6 +103,6 @@ def test_bad_members_of_a_batch_have_nan_derivatives_and_spoil_no_other():
     priors = np.array([0.55, 0.85, 1.5, np.nan])
     (value, status), slope = jax.jit(jax.vmap(jax.value_and_grad(solve, has_aux=True)))(priors)
     assert status.tolist() == [jd.Status.ok, jd.Status.diverged] + 2 * [jd.Status.invalid_input]
-    assert slope[0] == pytest.approx(gradient(jd.LVQ(1, delta=0.1, prior=0.55)).prior, rel=1e-8)
+    assert slope[0] == approx(gradient(jd.LVQ(1, delta=0.1, prior=0.55)).prior, rel=1e-8)
     assert np.isnan(value[1:]).all()
     assert np.isnan(slope[1:]).all()

@@ -2,7 +2,7 @@ import diffrax
 import jax
 import numpy as np
 import pytest
-from helpers import IDENTICAL, SYMMETRIC, ZERO, random_state
+from helpers import IDENTICAL, SYMMETRIC, ZERO, approx, random_state
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -44,7 +44,7 @@ SMALL_RELU = SMALL_ERF.replace(activation="relu")
 )
 def test_reference_asymptotes(model, error, within):
     found = jd.asymptote(model)
-    assert found.error == pytest.approx(error, abs=within)
+    assert found.error == approx(error, abs=within)
     assert found.error >= 0
     assert found.stable
 
@@ -61,13 +61,15 @@ def test_reference_asymptotes(model, error, within):
 )
 def test_reference_plateaus(model, error, rate):
     found = jd.plateau(model)
-    assert found.error == pytest.approx(error, abs=5e-8)
-    assert found.escape_rate == pytest.approx(rate, abs=5e-8)
+    assert found.error == approx(error, abs=5e-8)
+    assert found.escape_rate == approx(rate, abs=5e-8)
     assert not found.stable
     assert np.all(np.diff(found.eigenvalues.real) <= 0)
 
 
-@pytest.mark.parametrize("start", [SYMMETRIC, IDENTICAL, ZERO], ids=["symmetric", "identical", "zero"])
+@pytest.mark.parametrize(
+    "start", [SYMMETRIC, IDENTICAL, ZERO], ids=["symmetric", "identical", "zero"]
+)
 @pytest.mark.parametrize(
     ("model", "error"),
     [
@@ -78,18 +80,18 @@ def test_reference_plateaus(model, error, rate):
     ],
 )
 def test_a_symmetric_start_does_not_end_on_a_saddle(model, error, start):
-    assert jd.asymptote(model, start=start).error == pytest.approx(error, rel=1e-9)
+    assert jd.asymptote(model, start=start).error == approx(error, rel=1e-9)
 
 
 def test_a_saddle_is_left_however_slowly_it_repels():
     models = [jd.SCM(0.5, delta=DELTA_C * (1 - gap)) for gap in (1e-3, 1e-5, -1e-3)]
     near, nearer, beyond = (jd.asymptote(model, start=SYMMETRIC) for model in models)
     # At a pitchfork the amplitude goes with the root of the distance.
-    assert near.specialization == pytest.approx(10 * nearer.specialization, rel=0.01)
-    assert near.eigenvalues[0].real == pytest.approx(-2 * jd.plateau(models[0]).escape_rate, rel=0.01)
-    assert near.error == pytest.approx(jd.asymptote(models[0]).error, rel=1e-10)
+    assert near.specialization == approx(10 * nearer.specialization, rel=0.01)
+    assert near.eigenvalues[0].real == approx(-2 * jd.plateau(models[0]).escape_rate, rel=0.01)
+    assert near.error == approx(jd.asymptote(models[0]).error, rel=1e-10)
     assert beyond.specialization < 1e-9
-    assert beyond.error == pytest.approx(jd.plateau(models[2]).error, rel=1e-10)
+    assert beyond.error == approx(jd.plateau(models[2]).error, rel=1e-10)
 
 
 def test_coinciding_students_are_solved_to_full_accuracy():
@@ -105,17 +107,17 @@ def test_coinciding_students_are_solved_to_full_accuracy():
     r, q = fsolve(flow, [0.4, 0.3], xtol=1e-13)
     exact = 1 / 3 + 4 / np.pi * (np.arcsin(q / (1 + q)) - 2 * np.arcsin(r / np.sqrt(2 + 2 * q)))
     model = SMALL_ERF.replace(delta=0.07)
-    assert jd.asymptote(model).error == pytest.approx(exact, rel=1e-11)
-    assert jd.plateau(model).error == pytest.approx(exact, rel=1e-11)
+    assert jd.asymptote(model).error == approx(exact, rel=1e-11)
+    assert jd.plateau(model).error == approx(exact, rel=1e-11)
     assert jd.plateau(model).escape_rate < -0.007, "the zero eigenvalue is no specialising mode"
     assert jd.plateau(model).stable
 
 
 def test_the_start_decides_between_several_attractors():
     model = jd.SCM(0.5, delta=0.013, K=4, M=4)
-    assert jd.asymptote(model).error == pytest.approx(0.07515, abs=5e-6)
+    assert jd.asymptote(model).error == approx(0.07515, abs=5e-6)
     specialised = jd.State(0.9 * np.eye(4), np.eye(4))
-    assert jd.asymptote(model, start=specialised).error == pytest.approx(0.06826, abs=5e-6)
+    assert jd.asymptote(model, start=specialised).error == approx(0.06826, abs=5e-6)
 
 
 @given(st.integers(0, 10**6), st.floats(-7, -1), st.floats(0.2, 1), st.floats(0, 0.015))
@@ -151,13 +153,13 @@ def test_a_flow_without_an_end_says_so(model, status):
 def test_fixed_point_finds_either_unspecialised_point():
     model = jd.SCM(0.5, delta=0.005)
     apart = jd.fixed_point(model, jd.State(np.full((2, 2), 0.41), [[0.37, 0.32], [0.32, 0.37]]))
-    assert apart.error == pytest.approx(0.01930854, abs=1e-8)
-    assert apart.escape_rate == pytest.approx(0.02599214, abs=1e-8)
+    assert apart.error == approx(0.01930854, abs=1e-8)
+    assert apart.escape_rate == approx(0.02599214, abs=1e-8)
     together = jd.fixed_point(model, jd.State(np.full((2, 2), 0.4), np.full((2, 2), 0.34)))
-    assert together.Q[0, 0] == pytest.approx(together.Q[0, 1], rel=1e-10)
+    assert together.Q[0, 0] == approx(together.Q[0, 1], rel=1e-10)
     assert not together.stable
-    assert abs(jax.jit(model.flow)(together.state).Q).max() < 1e-14
-    assert jd.plateau(model, start=together.state).error == pytest.approx(apart.error, rel=1e-10)
+    assert abs(jax.jit(jd.SCM.flow)(model, together.state).Q).max() < 1e-14
+    assert jd.plateau(model, start=together.state).error == approx(apart.error, rel=1e-10)
     with pytest.raises(jd.SolveError, match="no fixed point"):
         jd.fixed_point(jd.SCM(30, delta=0.01), SYMMETRIC)
 
@@ -168,4 +170,4 @@ def test_rosenbrock_solver_has_order_four():
         term = diffrax.ODETerm(lambda t, y, _: -(y**2))
         return diffrax.diffeqsolve(term, Rodas4(), 0, 1, h, jax.numpy.ones(1)).ys[0, 0] - 0.5
 
-    assert np.log2(miss(1 / 16) / miss(1 / 32)) == pytest.approx(4, abs=0.3)
+    assert np.log2(miss(1 / 16) / miss(1 / 32)) == approx(4, abs=0.3)

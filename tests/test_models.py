@@ -12,6 +12,7 @@ from jaxdrift._models.erf import Erf
 from jaxdrift._models.relu_i4 import distinct_I4
 
 flow = jax.jit(lambda model, state: model.flow(state))
+averaged = jax.jit(lambda model, state: model.averages(state))
 error = jax.jit(lambda model, state: model.error(state))
 
 
@@ -48,7 +49,7 @@ def test_averages_are_those_of_the_models_own_step(model):
     state = random_state(1, *model.shape)
     examples, variance = draw_examples(model, state, 600_000)
     a, c = map(np.asarray, jax.jit(jax.vmap(lambda one: model.step(one, state)))(examples))
-    averages = jax.jit(model.averages)(state)
+    averages = averaged(model, state)
     assert_mean(a[:, :, None] * np.hstack([examples.h, examples.b])[:, None], averages.ax)
     assert_mean(variance[:, None, None] * a[:, :, None] * a[:, None], averages.aa)
     assert_mean(c, averages.c)
@@ -56,19 +57,27 @@ def test_averages_are_those_of_the_models_own_step(model):
     if isinstance(model, jd.LVQ):
         losses = np.argmin(np.diag(state.Q) - 2 * examples.h, axis=1) != examples.label
     else:
-        g = (lambda x: special.erf(x / 2**0.5)) if model.activation == "erf" else lambda x: x * (x > 0)
+        g = (
+            (lambda x: special.erf(x / 2**0.5))
+            if model.activation == "erf"
+            else lambda x: x * (x > 0)
+        )
         losses = (g(examples.h).sum(axis=1) - g(examples.b).sum(axis=1)) ** 2 / 2
     assert_mean(losses, error(model, state))
 
 
 def test_relu_i4_matches_the_reference():
-    C = np.array([[0.2, 0.1, 0.13, 0.12], [0.1, 0.3, 0.2, 0.1], [0.13, 0.2, 0.8, 0.2], [0.12, 0.1, 0.2, 0.6]])
+    C = np.array(
+        [[0.2, 0.1, 0.13, 0.12], [0.1, 0.3, 0.2, 0.1], [0.13, 0.2, 0.8, 0.2], [0.12, 0.1, 0.2, 0.6]]
+    )
     s = np.sqrt(np.diag(C))
     I4 = jax.jit(distinct_I4, static_argnums=1)(C / np.outer(s, s), False)
     assert I4 * s[2] * s[3] == pytest.approx(0.10418744, abs=1e-8)
 
 
-@pytest.mark.parametrize("angles", [(0, 1, 0.3, 2), (0, 0, 0.5, 0.9), (0, 1.5, 1e-7, 1.5), (0, 1, 1, 1)])
+@pytest.mark.parametrize(
+    "angles", [(0, 1, 0.3, 2), (0, 0, 0.5, 0.9), (0, 1.5, 1e-7, 1.5), (0, 1, 1, 1)]
+)
 def test_relu_i4_is_exact_for_vectors_in_a_plane(angles):
     """There the correlations are singular and the average is one integral over the angle."""
     angles = np.array(angles, float)
@@ -87,7 +96,10 @@ def test_fast_erf_is_erf():
 def test_flows_derivative_matches_differences_and_is_finite_on_the_edges(model):
     slope = jax.jit(lambda state, change: jax.jvp(model.flow, (state,), (change,)))
     state, change = random_state(2, *model.shape), random_state(3, *model.shape)
-    up, down = (slope(jax.tree.map(lambda x, d, h=h: x + h * d, state, change), change)[0] for h in (1e-6, -1e-6))
+    up, down = (
+        slope(jax.tree.map(lambda x, d, h=h: x + h * d, state, change), change)[0]
+        for h in (1e-6, -1e-6)
+    )
     np.testing.assert_allclose(slope(state, change)[1].Q, (up.Q - down.Q) / 2e-6, atol=1e-8)
     np.testing.assert_allclose(slope(state, change)[1].R, (up.R - down.R) / 2e-6, atol=1e-8)
     if model.shape == (2, 2):
@@ -98,7 +110,10 @@ def test_flows_derivative_matches_differences_and_is_finite_on_the_edges(model):
 @given(st.integers(0, 10**6), st.sampled_from([ERF, RELU]))
 def test_renumbering_students_or_teachers_renumbers_the_flow(seed, model):
     state = random_state(seed, 2, 2)
-    plain, swapped = flow(model, state), flow(model, jd.State(state.R[::-1, ::-1], state.Q[::-1, ::-1]))
+    plain, swapped = (
+        flow(model, state),
+        flow(model, jd.State(state.R[::-1, ::-1], state.Q[::-1, ::-1])),
+    )
     np.testing.assert_allclose(swapped.R[::-1, ::-1], plain.R, atol=1e-13)
     np.testing.assert_allclose(swapped.Q[::-1, ::-1], plain.Q, atol=1e-13)
 
@@ -116,14 +131,21 @@ def test_prototypes_on_the_centres_have_the_bayes_error():
 def test_small_eta_drops_just_the_square_term():
     state = random_state(4, 2, 2)
     full, small = flow(ERF, state), flow(ERF.replace(small_eta=True), state)
-    np.testing.assert_allclose(full.Q - small.Q, 0.25 * jax.jit(ERF.averages)(state).aa, atol=1e-15)
+    np.testing.assert_allclose(full.Q - small.Q, 0.25 * averaged(ERF, state).aa, atol=1e-15)
     np.testing.assert_allclose(full.R, small.R, atol=1e-15)
 
 
 def test_a_model_is_an_immutable_pytree_of_float64():
-    model = jd.LVQ(1, variances=np.array([1, 2])).replace(**{"variances.1": 3, "delta": np.int32(2)})
+    model = jd.LVQ(1, variances=np.array([1, 2])).replace(
+        **{"variances.1": 3, "delta": np.int32(2)}
+    )
     assert [float(x) for x in jax.tree.leaves(model)] == [1, 2, 0, 1, 1, 3, 0.5]
-    assert {(x.dtype, x.weak_type) for x in jax.tree.leaves(model)} == {(np.dtype("float64"), False)}
-    assert repr(model) == "LVQ(eta=1, delta=2, gamma=0, offset=1, variances=(1, 3), prior=0.5, rule='lvq1')"
+    assert {(x.dtype, x.weak_type) for x in jax.tree.leaves(model)} == {
+        (np.dtype("float64"), False)
+    }
+    assert (
+        repr(model)
+        == "LVQ(eta=1, delta=2, gamma=0, offset=1, variances=(1, 3), prior=0.5, rule='lvq1')"
+    )
     with pytest.raises(AttributeError):
         model.eta = 2

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import difference
+from helpers import approx, difference
 
 import jaxdrift as jd
 
@@ -19,7 +19,11 @@ BOTH = "eta", "gamma"
         (jd.SCM(0.5, delta=0.005), {"eta": 1.1584, "gamma": 0.002874}, 0.0076354616),
         (jd.SCM(0.5, delta=0.03), {"eta": 0.9049, "gamma": 0.013199}, 0.0368868446),
         # From the unspecialised local minimum, and from a guess that diverges.
-        (jd.SCM(0.6867, delta=0.03, gamma=0.0298), {"eta": 0.9049, "gamma": 0.013199}, 0.0368868446),
+        (
+            jd.SCM(0.6867, delta=0.03, gamma=0.0298),
+            {"eta": 0.9049, "gamma": 0.013199},
+            0.0368868446,
+        ),
         (jd.SCM(20, delta=0.005), {"eta": 1.1584, "gamma": 0.002874}, 0.0076354616),
         (jd.SCM(1, delta=0.2, activation="relu", small_eta=True), {"gamma": 0.0871}, 0.151264),
     ],
@@ -27,7 +31,9 @@ BOTH = "eta", "gamma"
 def test_reference_optima(model, best, error):
     found = jd.optimize(model, over=tuple(best))
     assert found.value == pytest.approx(error, rel=5e-6 if model.delta == 0.2 else 5e-8)
-    assert {name: float(value) for name, value in found.params.items()} == pytest.approx(best, rel=6e-4)
+    assert {name: float(value) for name, value in found.params.items()} == pytest.approx(
+        best, rel=6e-4
+    )
     assert not any(found.at_bound.values())
     assert found.flat_directions().shape == (0, len(best))
     assert found.history.value[-1] == found.value
@@ -40,9 +46,9 @@ def test_symmetric_lvq_has_a_line_of_optima(delta):
     ((d_eta, d_gamma),) = found.flat_directions()
     # The line ends at the best η without decay.
     end = jd.optimize(jd.LVQ(1, delta=delta), over="eta")
-    assert found.value == pytest.approx(end.value, rel=1e-10)
+    assert found.value == approx(end.value, rel=1e-10)
     reach = found.params["eta"] - found.params["gamma"] * d_eta / d_gamma
-    assert reach == pytest.approx(end.params["eta"], rel=1e-3)
+    assert reach == approx(end.params["eta"], rel=1e-3)
     if delta == 1:
         assert found.value == pytest.approx(0.3023554003, abs=1e-10)
         assert d_gamma / d_eta == pytest.approx((0.7438 - 1.6332) / (5 - 0.5), rel=1e-3)
@@ -87,7 +93,9 @@ def test_hessian_and_derivatives_of_an_optimum():
         found = jd.optimize(model, over="eta")
         return jnp.stack([found.value, found.params["eta"]])
 
-    slopes = jax.jacfwd(lambda delta, offset: numbers(model.replace(delta=delta, offset=offset)), (0, 1))(0.1, 1.0)
+    slopes = jax.jacfwd(
+        lambda delta, offset: numbers(model.replace(delta=delta, offset=offset)), (0, 1)
+    )(0.1, 1.0)
     for slope, path in zip(slopes, ("delta", "offset"), strict=True):
         np.testing.assert_allclose(slope, difference(numbers, model, path, 3e-3), rtol=2e-4)
 
@@ -123,7 +131,11 @@ def test_an_objective_through_integrate():
 
 @pytest.mark.parametrize(
     "objective",
-    [lambda m: -m.eta, lambda m: 0.1 + jnp.exp(-m.eta), lambda m: jnp.where(m.eta < 2, -m.eta, jnp.nan)],
+    [
+        lambda m: -m.eta,
+        lambda m: 0.1 + jnp.exp(-m.eta),
+        lambda m: jnp.where(m.eta < 2, -m.eta, jnp.nan),
+    ],
     ids=["unbounded", "saturating", "edge-of-nan"],
 )
 def test_an_objective_without_a_minimum_says_so(objective):

@@ -15,7 +15,11 @@ def test_reference_escape_times():
 
 def test_the_plateau_lasts_as_the_logarithm_of_the_asymmetry():
     model = jd.SCM(0.5)
-    short, long = (jd.escape_time(model, start=jd.State(size * np.eye(2), np.eye(2) * 0.01 + 0.49)) for size in (1e-8, 1e-11))
+    flat = jd.State(np.full((2, 2), 0.414), [[0.368, 0.325], [0.325, 0.368]])
+    short, long = (
+        jd.escape_time(model, start=jd.State(flat.R + size * np.eye(2), flat.Q))
+        for size in (1e-8, 1e-11)
+    )
     assert long - short == pytest.approx(np.log(1000) / 0.03161816, rel=5e-3)
 
 
@@ -38,7 +42,11 @@ def test_escape_time_gradient():
 
 @pytest.mark.parametrize(
     ("model", "delta", "within"),
-    [(jd.SCM(0.5), 0.0282249556, 1e-10), (jd.SCM(1, small_eta=True), 0.062393, 5e-7), (SMALL_RELU, 0.22789302, 1e-8)],
+    [
+        (jd.SCM(0.5), 0.0282249556, 1e-10),
+        (jd.SCM(1, small_eta=True), 0.062393, 5e-7),
+        (SMALL_RELU, 0.22789302, 1e-8),
+    ],
 )
 def test_reference_critical_drifts(model, delta, within):
     assert jd.critical(model, "delta") == pytest.approx(delta, abs=within)
@@ -54,7 +62,10 @@ def test_critical_rates_lie_on_the_same_border():
 def test_critical_for_more_students_than_teachers_separates_the_curves():
     model = jd.SCM(0.5, K=3, M=2, gamma=0.02)
     delta = jd.critical(model, "delta")
-    below, above = (jd.integrate(model.replace(delta=f * delta), [2000, 3000]).specialization for f in (0.97, 1.03))
+    below, above = (
+        jd.integrate(model.replace(delta=f * delta), [2000, 3000]).specialization
+        for f in (0.97, 1.03)
+    )
     assert below[1] > 1.05 * below[0]
     assert above[1] < 0.95 * above[0]
 
@@ -69,6 +80,8 @@ def test_critical_says_when_there_is_no_crossing():
 def test_critical_gradient():
     gradient = jax.jit(jax.grad(jd.critical))
     for path in "eta", "gamma", "noise_std":
-        assert gradient(ERF).parameters()[path] == pytest.approx(difference(jd.critical, ERF, path), rel=1e-5)
+        assert gradient(ERF).parameters()[path] == pytest.approx(
+            difference(jd.critical, ERF, path), rel=1e-5
+        )
     assert gradient(ERF).delta == 0
     assert np.isnan(gradient(ERF.replace(gamma=5)).eta)

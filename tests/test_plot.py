@@ -24,7 +24,9 @@ def test_curves_are_lines_and_runs_are_error_bars_in_the_same_colour(ax):
     np.testing.assert_array_equal(second.get_ydata(), curves[1].error)
     np.testing.assert_allclose(dots.get_ydata().astype(float), runs.error.mean(axis=0))
     bars = np.array(ax.collections[0].get_segments())
-    np.testing.assert_allclose(np.diff(bars[:, :, 1])[:, 0], 2 * runs.error.std(axis=0, ddof=1), atol=1e-12)
+    np.testing.assert_allclose(
+        np.diff(bars[:, :, 1])[:, 0], 2 * runs.error.std(axis=0, ddof=1), atol=1e-12
+    )
     assert dots.get_color() == second.get_color() != first.get_color()
     assert first.get_linestyle() != second.get_linestyle()
     assert (first.get_label(), ax.get_xlabel()) == (r"$\eta$ = 1", r"$\alpha$")
@@ -37,14 +39,18 @@ def test_overlaps(ax):
 
 
 def test_a_map_puts_the_last_axis_across(ax):
-    grid = jd.sweep(lambda model: model.eta + model.delta, LVQ, {"delta": [0, 1], "eta": [1, 10, 100]})
+    grid = jd.sweep(
+        lambda model: model.eta + model.delta, LVQ, {"delta": [0, 1], "eta": [1, 10, 100]}
+    )
     jd.plot.sweep(grid, ax=ax)
     np.testing.assert_array_equal(ax.collections[0].get_array(), [[1, 10, 100], [2, 11, 101]])
     assert (ax.get_xlabel(), ax.get_xscale(), ax.get_ylabel()) == (r"$\eta$", "log", r"$\delta$")
 
 
 def test_path_ends_on_the_optimum(ax):
-    best = jd.optimize(LVQ, objective=lambda model: (model.eta - 3) ** 2 + (model.gamma - 1) ** 2, scan=False)
+    best = jd.optimize(
+        LVQ, objective=lambda model: (model.eta - 3) ** 2 + (model.gamma - 1) ** 2, scan=False
+    )
     steps = jd.plot.path(best, ax=ax).lines[0].get_xydata()
     np.testing.assert_allclose(steps[[0, -1]], [[1, 0.05], [3, 1]], rtol=1e-6)
 

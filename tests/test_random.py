@@ -13,7 +13,9 @@ from jaxdrift._simulation import random
 from jaxdrift._simulation.small_matrices import cholesky
 from jaxdrift._simulation.unroll import unrolled
 
-WORDS = np.append(np.random.default_rng(0).integers(0, 2**32, 9996), [0, 2**30, 2**31, 2**32 - 1]).astype(np.uint32)
+WORDS = np.append(
+    np.random.default_rng(0).integers(0, 2**32, 9996), [0, 2**30, 2**31, 2**32 - 1]
+).astype(np.uint32)
 
 
 def test_threefry_gives_jaxs_own_bits():
@@ -34,8 +36,12 @@ def test_normals_are_box_and_mullers(dtype, within):
 @pytest.mark.parametrize("dof", [1, 2, 5, 96, 10**4, 10**5])
 def test_chi_has_the_exact_quantiles(dof):
     z = np.linspace(-6.7, 6.7, 201)
-    exact = np.where(z < 0, stats.chi.ppf(stats.norm.cdf(z), dof), stats.chi.isf(stats.norm.sf(z), dof))
-    np.testing.assert_allclose(jax.jit(random.chi, static_argnums=1)(z, dof), exact, rtol=1e-11, atol=1e-11)
+    exact = np.where(
+        z < 0, stats.chi.ppf(stats.norm.cdf(z), dof), stats.chi.isf(stats.norm.sf(z), dof)
+    )
+    np.testing.assert_allclose(
+        jax.jit(random.chi, static_argnums=1)(z, dof), exact, rtol=1e-11, atol=1e-11
+    )
 
 
 def test_chi_has_the_exact_moments_where_scipy_has_no_quantiles():
@@ -46,7 +52,11 @@ def test_chi_has_the_exact_moments_where_scipy_has_no_quantiles():
 
 
 def test_counters_differ_beyond_32_bits():
-    counters = {tuple(map(int, random.counter(t, np.uint32(slot)))) for t in (0, 1, 2**31, 2**32, 2**46) for slot in (0, 1, 2**15)}
+    counters = {
+        tuple(map(int, random.counter(t, np.uint32(slot))))
+        for t in (0, 1, 2**31, 2**32, 2**46)
+        for slot in (0, 1, 2**15)
+    }
     assert len(counters) == 15
 
 
@@ -63,7 +73,11 @@ def test_unrolling_changes_no_value():
         B = jnp.where(np.tri(3, 2, dtype=bool), A.T, 0) * jnp.arange(2) + v[::2].sum()
         rows = jnp.concatenate([jnp.stack([v[0], v[2]])[None], jax.nn.relu(B)]).reshape(2, 4)
         # The last three have no rule.
-        return {"rows": rows.sum(axis=0), "others": (A @ v, jnp.sort(v), v[n]), "whole": rows[1, 1:]}
+        return {
+            "rows": rows.sum(axis=0),
+            "others": (A @ v, jnp.sort(v), v[n]),
+            "whole": rows[1, 1:],
+        }
 
     args = jnp.arange(6.0).reshape(2, 3) - 2, jnp.array([0.5, -1, 2]), jnp.array(1)
     found, expected = jax.jit(unrolled(function))(*args), jax.jit(function)(*args)

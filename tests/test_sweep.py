@@ -51,7 +51,10 @@ def test_chunks_cover_the_grid_in_order(monkeypatch, backend):
     eta, delta = np.arange(23.0), np.arange(5.0)
 
     def both(model):
-        return {"sum": 100 * model.eta + model.delta, "pair": jax.numpy.stack([model.eta, model.delta])}
+        return {
+            "sum": 100 * model.eta + model.delta,
+            "pair": jax.numpy.stack([model.eta, model.delta]),
+        }
 
     grid = jd.sweep(both, LVQ, {"eta": eta, "delta": delta})
     np.testing.assert_array_equal(grid["sum"], 100 * eta[:, None] + delta)

@@ -16,7 +16,11 @@ from .._studies.study import Claim
 
 def run_studies(names: list[str], out: Path) -> None:
     require_float64("reproduce")
-    console, drawing, began = Console(stderr=True, highlight=False), threading.Lock(), time.monotonic()
+    console, drawing, began = (
+        Console(stderr=True, highlight=False),
+        threading.Lock(),
+        time.monotonic(),
+    )
     studies, claims = {name: load(name) for name in names}, {}
     # The studies of one module share compiled programs, so they share a thread.
     families = {}
@@ -33,7 +37,11 @@ def run_studies(names: list[str], out: Path) -> None:
                 study.save(out / name)
                 claims[name] = study.claims
                 seconds = time.monotonic() - began
-                console.print(f"[{len(claims)}/{len(names)}] {seconds:3.0f} s  {out / name}.png", markup=False, soft_wrap=True)
+                console.print(
+                    f"[{len(claims)}/{len(names)}] {seconds:3.0f} s  {out / name}.png",
+                    markup=False,
+                    soft_wrap=True,
+                )
             tick(1)
 
     console.print(f"Computing {', '.join(names)}. Most of the time is compilation.")

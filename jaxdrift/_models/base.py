@@ -151,7 +151,7 @@ class AbstractModel(eqx.Module):
         return {f.name: getattr(self, f.name) for f in fields if f.metadata.get("static")}
 
     def range(self, path: str) -> Range:
-        return self.__dataclass_fields__[path.partition(".")[0]].metadata["range"]
+        return type(self).__dataclass_fields__[path.partition(".")[0]].metadata["range"]
 
     def number(self, path: str, value: Any) -> Float[Array, ""]:
         """`value` as the checked leaf of that field."""
@@ -162,13 +162,13 @@ class AbstractModel(eqx.Module):
         return jnp.all(jnp.stack([allowed.holds(value) for _, value, allowed in self._reals()]))
 
     def _reals(self) -> Iterator[tuple[str, Array, Range]]:
-        for field in dataclasses.fields(self):
+        for name, field in type(self).__dataclass_fields__.items():
             if allowed := field.metadata.get("range"):
-                value = getattr(self, field.name)
+                value = getattr(self, name)
                 if isinstance(value, tuple):
-                    yield from ((f"{field.name}.{i}", v, allowed) for i, v in enumerate(value))
+                    yield from ((f"{name}.{i}", v, allowed) for i, v in enumerate(value))
                 else:
-                    yield field.name, value, allowed
+                    yield name, value, allowed
 
     def __repr__(self) -> str:
         def text(value: Any) -> str:
@@ -182,5 +182,5 @@ def check_model(model: Any) -> None:
     """Verbs check again, since updates of a model's leaves bypass its constructor."""
     if not isinstance(model, AbstractModel):
         raise TypeError(f"model must be a model such as jaxdrift.SCM(eta=0.5), got {model!r}")
-    for path, value in model.parameters().items():
-        model.range(path).scalar(path, value)
+    for path, value, allowed in model._reals():
+        allowed.scalar(path, value)

@@ -9,7 +9,9 @@ import scipy.special
 from jaxtyping import Array, Float
 
 from .._polynomial import fit, horner
+from .._trees import product
 from .activation import AbstractActivation
+from .guards import arcsin
 
 # erfc(x/√2) exp(x²/2) in t = (x − 4)/(x + 4), up to x = 9. Beyond that erf is 1.
 _TAIL = fit(lambda t: scipy.special.erfcx(4 * (1 + t) / (1 - t) / math.sqrt(2)), -1, 5 / 13, 0)
@@ -33,7 +35,7 @@ class Erf(AbstractActivation):
     def pull(self, C: Float[Array, "n n"], s: Float[Array, " n"], K: int) -> Float[Array, "K n"]:
         d = 1 + jnp.diagonal(C)
         J2 = s * (2 / math.pi) * jax.lax.rsqrt(d[:K, None] * d - C[:K] ** 2)
-        return J2 @ C - (jnp.sum(J2 * C[:K], axis=1) / d[:K])[:, None] * C[:K]
+        return product(J2, C) - (jnp.sum(J2 * C[:K], axis=1) / d[:K])[:, None] * C[:K]
 
     def jitter(
         self, C: Float[Array, "n n"], s: Float[Array, " n"], K: int, noise: Float[Array, ""]
@@ -58,4 +60,4 @@ class Erf(AbstractActivation):
 
 
 def _I2(Cab: Array, da: Array, db: Array) -> Array:
-    return (2 / math.pi) * jnp.arcsin(Cab * jax.lax.rsqrt(da * db))
+    return (2 / math.pi) * arcsin(Cab * jax.lax.rsqrt(da * db))

@@ -1,8 +1,17 @@
 """Functions that stay finite, with finite derivatives, at the edge of their domain."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
+
+from .._polynomial import fit, horner
+
+# asin s = s + s t P(t) with t = s², from its Taylor series.
+_TAYLOR = [math.comb(2 * n, n) / (4**n * (2 * n + 1)) for n in range(1, 40)]
+_ARCSIN = fit(np.polynomial.Polynomial(_TAYLOR), 0, 0.55**2, 0)
 
 
 def root(x: Array) -> Array:
@@ -14,6 +23,23 @@ def root(x: Array) -> Array:
 def ratio(x: Array, y: Array) -> Array:
     """x / y, and zero where y is."""
     return jnp.where(y == 0, 0, x / jnp.where(y == 0, 1, y))
+
+
+@jax.custom_jvp
+def arcsin(x: Array) -> Array:
+    """As a polynomial, several times faster than XLA's. Flat from |x| = 1 on."""
+    size = jnp.minimum(abs(x), 1)
+    small = size < 0.55
+    t = jnp.where(small, size**2, (1 - size) / 2)
+    s = jnp.where(small, size, jnp.sqrt(t))
+    angle = s + s * t * horner(_ARCSIN, t)
+    return jnp.sign(x) * jnp.where(small, angle, math.pi / 2 - 2 * angle)
+
+
+@arcsin.defjvp
+def _arcsin_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (dx,) = primals, tangents
+    return arcsin(x), ratio(jnp.ones_like(x), root((1 - x) * (1 + x))) * dx
 
 
 def not_negative(x: Array) -> Array:

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._trees import product
 from .activation import AbstractActivation
-from .guards import ratio, root
+from .guards import arcsin, ratio, root
 from .relu_i4 import distinct_I4
 
 
@@ -30,8 +31,8 @@ def _angles(C: Float[Array, "n n"]) -> _Angles:
     length = root(jnp.diagonal(C))
     r = jnp.where(np.eye(len(C), dtype=bool), 1, ratio(C, length[:, None] * length))
     # Identical vectors must have no angle, though their r may be a rounding error short of 1.
-    sin = root(jnp.where(abs(r) > 1 - 1e-15, 0, (1 - r) * (1 + r)))
-    return _Angles(length, r, sin, jnp.arctan2(r, sin))
+    inside = jnp.where(abs(r) > 1 - 1e-15, jnp.sign(r), r)
+    return _Angles(length, r, root((1 - inside) * (1 + inside)), arcsin(inside))
 
 
 class ReLU(AbstractActivation):
@@ -48,8 +49,8 @@ class ReLU(AbstractActivation):
 
     def pull(self, C: Float[Array, "n n"], s: Float[Array, " n"], K: int) -> Float[Array, "K n"]:
         length, _, sin, asin = _angles(C)
-        along = ratio(sin[:K] @ (s * length), length[:K])
-        return (along[:, None] * C[:K] + (s * (math.pi / 2 + asin[:K])) @ C) / (2 * math.pi)
+        along = ratio(jnp.sum(sin[:K] * s * length, axis=1), length[:K])
+        return (along[:, None] * C[:K] + product(s * (math.pi / 2 + asin[:K]), C)) / (2 * math.pi)
 
     def jitter(
         self, C: Float[Array, "n n"], s: Float[Array, " n"], K: int, noise: Float[Array, ""]

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-_TINY = 1e-20  # the least squared distance of a vector from the span of those before it
+# A vector's squared distance from the span of those before it is set to _TINY if below _ROUNDING.
+_ROUNDING, _TINY = 1e-12, 1e-20
 
 # The pairs (j, l), and the two indices (m, n) that each leaves.
 _J, _L = np.triu_indices(4, 1)
@@ -76,14 +77,15 @@ def _vectors(r: Array) -> tuple[Float[Array, "4 4"], Float[Array, "4 4"]]:
     def within(part: Array, left: Array) -> tuple[Array, Array]:
         """Limits a coordinate to the squared length that its vector has left."""
         part = jnp.clip(part, -jnp.sqrt(left), jnp.sqrt(left))
-        return part, jnp.maximum(left - part**2, _TINY)
+        left -= part**2
+        return part, jnp.where(left > _ROUNDING, left, _TINY)
 
     first = jnp.where(abs(r[0, 1:]) > 1 - 1e-15, jnp.sign(r[0, 1:]), r[0, 1:])
     left = jnp.maximum((1 - first) * (1 + first), np.array([_TINY**2, _TINY, _TINY]))
     (b0, c0, d0), b1 = first, jnp.sqrt(left[0])
     (c1, d1), left = within((r[1, 2:] - b0 * first[1:]) / jnp.maximum(b1, 1e-8), left[1:])
     c2 = jnp.sqrt(left[0])
-    d2, left = within((r[2, 3] - c0 * d0 - c1 * d1) / c2, left[1])
+    d2, left = within(jnp.where(left[0] > _TINY, r[2, 3] - c0 * d0 - c1 * d1, 0) / c2, left[1])
     d3 = jnp.sqrt(left)
     x = jnp.array([[1, 0, 0, 0], [b0, b1, 0, 0], [c0, c1, c2, 0], [d0, d1, d2, d3]])
 
@@ -99,7 +101,8 @@ def _orthant(x: Array, cos: Array, sin: Array) -> Float[Array, ""]:
     j, m, n = np.array([0, 1, 2]), np.array([1, 2, 0]), np.array([2, 0, 1])
     y, p = x[:3, :3], x[3, :3]
     P3 = 1 / 8 + jnp.sum(jnp.arctan2(cos[j, m], sin[j, m])) / (4 * math.pi)
-    jm, jn = jnp.cross(y[j], y[m]), jnp.cross(y[j], y[n])
+    jm = jnp.cross(y[j], y[m])
+    jn = -jm[n]  # the same numbers, so that their rounding errors cancel between the terms
     gap = _GAP[:, None]
     t2 = (1 - gap) ** 2
     height2 = x[3, 3] ** 2 + gap * (2 - gap) * jnp.sum(p**2)

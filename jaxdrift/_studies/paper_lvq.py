@@ -32,7 +32,9 @@ def fig1() -> Study:
         axes[1].set_title("on a random plane")
         axes[1].legend(fontsize="small")
 
-    columns = {f"{name}_{i + 1}": inputs @ plane[i] for name, plane in planes.items() for i in (0, 1)}
+    columns = {
+        f"{name}_{i + 1}": inputs @ plane[i] for name, plane in planes.items() for i in (0, 1)
+    }
     table = xarray.Dataset({k: ("example", v) for k, v in ({"label": labels} | columns).items()})
     return Study([("inputs", table)], (1, 2), draw, [])
 
@@ -50,7 +52,9 @@ def fig2() -> Study:
 
     series = [("theory", numbers(curve)) for curve in curves]
     series += [("simulation", numbers(runs)), ("asymptote", labelled(ends, model, "error"))]
-    return Study(series, (1, 2), draw, [agreement("LVQ1, 25 runs, N = 1000", deviations(curves[1], runs))])
+    return Study(
+        series, (1, 2), draw, [agreement("LVQ1, 25 runs, N = 1000", deviations(curves[1], runs))]
+    )
 
 
 def fig3() -> Study:
@@ -63,7 +67,9 @@ def fig3() -> Study:
 
     def draw(left: Axes, right: Axes) -> None:
         fine = np.linspace(0, 0.1**0.5, 100) ** 2
-        left.plot(fine, 0.158 + 0.166 * np.sqrt(fine), "k--", label=r"$0.158 + 0.166\,\sqrt{\delta}$")
+        left.plot(
+            fine, 0.158 + 0.166 * np.sqrt(fine), "k--", label=r"$0.158 + 0.166\,\sqrt{\delta}$"
+        )
         jd.plot.sweep(best, ax=left, ls="", marker="o", mfc="white", label=r"at the best $\eta$")
         left.plot(0, error[0], "o", color="black")
         left.set_ylabel(r"$\epsilon_g^\infty$")
@@ -72,7 +78,9 @@ def fig3() -> Study:
     exponent, intercept = np.polyfit(np.log(deltas[1:]), np.log(error[1:] - error[0]), 1)
     none, some, much = ends.error.values
     claims = [
-        claim("LVQ1's best error is 0.158 at δ = 0", f"{error[0]:.5f}", abs(error[0] - 0.158) < 1e-3),
+        claim(
+            "LVQ1's best error is 0.158 at δ = 0", f"{error[0]:.5f}", abs(error[0] - 0.158) < 1e-3
+        ),
         claim(
             "LVQ1's best error grows as 0.166 √δ",
             f"as {np.exp(intercept):.3f} δ^{exponent:.3f} for δ from 0.0001 to 0.1",

@@ -23,7 +23,9 @@ def fig4() -> Study:
         jd.plot.curves(*curves, *runs, ax=left).set_ylim(-0.002, 0.075)
         left.legend(fontsize="x-small", ncols=2)
         for curve, line in zip(curves, left.lines, strict=False):
-            both = right.plot(alphas, curve.R[:, 0], color=line.get_color(), ls=line.get_linestyle())
+            both = right.plot(
+                alphas, curve.R[:, 0], color=line.get_color(), ls=line.get_linestyle()
+            )
             both[0].set_label(line.get_label())
         right.set(xlabel=r"$\alpha$", ylabel="$R_{11}$ (upper) and $R_{12}$ (lower)")
         right.legend(fontsize="small")
@@ -36,7 +38,9 @@ def fig4() -> Study:
         strong < 1e-6,
     )
     series = [("theory", numbers(curve)) for curve in curves]
-    return Study(series + [("simulation", numbers(run)) for run in runs], (1, 2), draw, [specialises])
+    return Study(
+        series + [("simulation", numbers(run)) for run in runs], (1, 2), draw, [specialises]
+    )
 
 
 def fig5() -> Study:
@@ -73,5 +77,8 @@ def fig5() -> Study:
             lost.size > 0,
         ),
     ]
-    series = [(name, labelled(grid, model, "error", "specialization")) for (name, _), grid in grids.items()]
+    series = [
+        (name, labelled(grid, model, "error", "specialization"))
+        for (name, _), grid in grids.items()
+    ]
     return Study(series, (1, 2), draw, claims)

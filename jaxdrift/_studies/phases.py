@@ -23,11 +23,18 @@ def phases() -> Study:
     for activation, (name, *tops) in settings.items():
         model = jd.SCM(eta=0.5, activation=activation)
         eta, delta, gamma = ((np.arange(_SIDE) + 0.5) * top / _SIDE for top in tops)
-        for field, values, title in ("eta", eta, r"$\gamma = 0$"), ("gamma", gamma, r"$\eta = 0.5$"):
+        for field, values, title in (
+            ("eta", eta, r"$\gamma = 0$"),
+            ("gamma", gamma, r"$\eta = 0.5$"),
+        ):
             plane = jd.sweep(jd.asymptote, model, {field: values, "delta": delta})
-            best = jd.sweep(functools.partial(jd.optimize, over=field), model, {"delta": delta[::2]})
+            best = jd.sweep(
+                functools.partial(jd.optimize, over=field), model, {"delta": delta[::2]}
+            )
             line = labelled(best.rename(value="error"), model, "error", f"best_{field}")
-            plane = labelled(plane.assign(phase=_phase(plane)), model, "error", "specialization", "phase")
+            plane = labelled(
+                plane.assign(phase=_phase(plane)), model, "error", "specialization", "phase"
+            )
             panels.append((f"{name}, {title}", field, plane, line.drop_vars(field)))
 
     def draw(*axes: Axes) -> None:
@@ -35,7 +42,11 @@ def phases() -> Study:
             _draw_plane(ax, field, plane, line)
             ax.set_title(title)
 
-    series = [(name, data) for _, _, *both in panels for name, data in zip(("plane", "optimum"), both, strict=True)]
+    series = [
+        (name, data)
+        for _, _, *both in panels
+        for name, data in zip(("plane", "optimum"), both, strict=True)
+    ]
     return Study(series, (2, 2), draw, [])
 
 
@@ -52,12 +63,24 @@ def _draw_plane(ax: Axes, field: str, plane: xarray.Dataset, line: xarray.Datase
     mesh = ax.pcolormesh(plane.delta, plane[field], codes, cmap=colours, vmin=-0.5, vmax=2.5)
     mesh.set_rasterized(True)
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
-    levels = ax.contour(plane.delta, plane[field], plane.error, _levels(plane), colors="0.35", linewidths=0.5)
+    levels = ax.contour(
+        plane.delta, plane[field], plane.error, _levels(plane), colors="0.35", linewidths=0.5
+    )
     ax.clabel(levels, fontsize="x-small", fmt="%g")
     # Dots, since the optimum jumps where it changes phase.
-    (dots,) = ax.plot(line.delta, line[f"best_{field}"], "o", ms=3.5, color="#B22200", label=rf"best $\{field}$")
-    shown = [Patch(color=colour, label=phase) for (phase, colour), region in zip(_PHASES.items(), regions, strict=True) if region.any()]
-    ax.legend(handles=[*shown, dots, *ax.plot([], color="0.35", lw=0.5, label=r"$\epsilon_g^\infty$")], fontsize="x-small", loc="upper left")
+    (dots,) = ax.plot(
+        line.delta, line[f"best_{field}"], "o", ms=3.5, color="#B22200", label=rf"best $\{field}$"
+    )
+    shown = [
+        Patch(color=colour, label=phase)
+        for (phase, colour), region in zip(_PHASES.items(), regions, strict=True)
+        if region.any()
+    ]
+    ax.legend(
+        handles=[*shown, dots, *ax.plot([], color="0.35", lw=0.5, label=r"$\epsilon_g^\infty$")],
+        fontsize="x-small",
+        loc="upper left",
+    )
     ax.set(xlabel=r"$\delta$", ylabel=rf"$\{field}$")
 
 

@@ -62,7 +62,9 @@ def slides_curves() -> Study:
 
 
 def _on_scaled_clock(runs: jd.Runs, eta: float) -> jd.Runs:
-    model = runs.model.replace(eta=1, delta=round(float(runs.model.delta) / eta, 12), small_eta=True)
+    model = runs.model.replace(
+        eta=1, delta=round(float(runs.model.delta) / eta, 12), small_eta=True
+    )
     return dataclasses.replace(runs, model=model, alpha=eta * runs.alpha)
 
 
@@ -95,7 +97,12 @@ def slides_drift() -> Study:
             _draw_errors(upper, grid)
             _draw_escape(lower, grid)
             for ax in upper, lower:
-                ax.axvline(critical[name], color="k", ls=":", label=rf"$\tilde\delta_c$ = {critical[name]:.4f}")
+                ax.axvline(
+                    critical[name],
+                    color="k",
+                    ls=":",
+                    label=rf"$\tilde\delta_c$ = {critical[name]:.4f}",
+                )
                 ax.set(xlabel=_DELTA, xlim=(0, grid.delta.max()))
             upper.set_title(_NAMES[name])
             upper.legend(fontsize="small")
@@ -111,19 +118,28 @@ def slides_drift() -> Study:
         *(np.all(np.diff(time) > 0) for time in times.values()),
     )
     series = [("fixed points", grid) for grid in grids.values()]
-    series.append(("critical", xarray.Dataset({"delta": ("activation", list(critical.values()))}, {"activation": list(critical)})))
+    series.append(
+        (
+            "critical",
+            xarray.Dataset(
+                {"delta": ("activation", list(critical.values()))}, {"activation": list(critical)}
+            ),
+        )
+    )
     return Study(series, (2, 2), draw, [lengthens])
 
 
 def slides_decay() -> Study:
-    settings = {"erf": (0.03, 0.08), "relu": (0.2, 0.5)}
+    settings = {"erf": (0.03, 0.08), "relu": (0.2, 1)}
     grids, best = {}, {}
     for name, (delta, top) in settings.items():
         model = _model(name, delta)
         grids[name] = _outcome(model, "gamma", np.linspace(0, top, 81))
         over = {"delta": np.linspace(0.05, 1, 20) * 2 * delta}
         optima = jd.sweep(functools.partial(jd.optimize, over="gamma"), model, over)
-        best[name] = labelled(optima.rename(value="error"), model, "error", "best_gamma").drop_vars("gamma")
+        best[name] = labelled(optima.rename(value="error"), model, "error", "best_gamma").drop_vars(
+            "gamma"
+        )
 
     def draw(*axes: Axes) -> None:
         for row, (name, (delta, top)) in zip((axes[:4], axes[4:]), settings.items(), strict=True):

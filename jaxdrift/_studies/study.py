@@ -37,7 +37,9 @@ class Study(NamedTuple):
 
     def save(self, stem: Path) -> None:
         """Writes STEM.csv, with a row for each point, STEM.png and STEM.pdf."""
-        tables = [data.to_dataframe().reset_index().assign(series=name) for name, data in self.series]
+        tables = [
+            data.to_dataframe().reset_index().assign(series=name) for name, data in self.series
+        ]
         table = pandas.concat(tables)
         table.insert(0, "series", table.pop("series"))
         table.to_csv(stem.with_suffix(".csv"), index=False)
@@ -52,7 +54,9 @@ def numbers(result: jd.Curve | jd.Runs) -> xarray.Dataset:
     """A curve's error and overlaps, or the mean error of runs and its deviation."""
     data = result.to_xarray()
     if isinstance(result, jd.Runs):
-        table = data[["error"]].mean("run", skipna=False).assign_coords(N=result.N, runs=len(data.run))
+        table = (
+            data[["error"]].mean("run", skipna=False).assign_coords(N=result.N, runs=len(data.run))
+        )
         if len(data.run) > 1:
             table["error_std"] = data.error.std("run", ddof=1)
     else:
@@ -66,7 +70,9 @@ def labelled(data: xarray.Dataset, model: Any, *quantities: str) -> xarray.Datas
     fields = {name: float(getattr(model, name)) for name in ("eta", "delta", "gamma")}
     fields |= {"activation": model.activation} if isinstance(model, jd.SCM) else {}
     kept = data[list(quantities)] if quantities else data
-    return kept.assign_coords({name: value for name, value in fields.items() if name not in data.coords})
+    return kept.assign_coords(
+        {name: value for name, value in fields.items() if name not in data.coords}
+    )
 
 
 def deviations(theory: jd.Curve, runs: jd.Runs) -> np.ndarray:

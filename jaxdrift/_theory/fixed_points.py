@@ -74,7 +74,7 @@ def at_asymptote(
     """One number of the asymptote, unchecked. Its derivative compiles faster than a whole result's."""
     chart = Chart(*model.shape)
     located = attractor(chart, *jax.lax.stop_gradient((model, start)))
-    value = measure_at(lambda model, x: measure(model, chart.state(x)), model, chart, located.root)
+    value = measure_at(lambda model, x: measure(model, chart.state(x)), model, chart, located)
     return nan_unless(located.code == Status.ok, value, (model, start)), located
 
 
@@ -119,7 +119,7 @@ def _describe(
             "escape_rate": escape_rate,
         }
 
-    values = measure_at(measure, model, chart, located.root)
+    values = measure_at(measure, model, chart, located)
     code = first_of(
         (located.code != Status.ok, located.code),
         (~jnp.isfinite(values["error"]), Status.not_converged),

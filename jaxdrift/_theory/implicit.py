@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from .._models.base import AbstractModel
 from .chart import Chart, Point
+from .locate import Located
 from .polish import SINGULAR, Root, equation
 
 
@@ -24,14 +25,21 @@ class _Null(NamedTuple):
 
     left: Float[Array, "n n"]
     right: Float[Array, "n n"]
+    # On the kink of a perfect solution the null vectors are unknown. All that is sure is that the
+    # error stays zero under a field that leaves the solution perfect.
+    kinked: Any
 
 
 def measure_at(
-    measure: Callable[[AbstractModel, Point], Any], model: AbstractModel, chart: Chart, root: Root
+    measure: Callable[[AbstractModel, Point], Any],
+    model: AbstractModel,
+    chart: Chart,
+    located: Located,
 ) -> Any:
     """measure(model, x) at the root, as a differentiable function of the model."""
     fixed = jax.lax.stop_gradient(model)
-    null = _null_space(fixed, chart, root)
+    root = located.root
+    null = _null_space(fixed, chart, root, located.kinked)
     y = jax.lax.custom_root(
         lambda y: equation(model, chart, root, y) + null.left @ (null.right.T @ y),
         jnp.zeros_like(root.x),
@@ -42,7 +50,7 @@ def measure_at(
     return jax.tree.map(jnp.add, values, _undefined(measure, chart, model, root, null))
 
 
-def _null_space(model: AbstractModel, chart: Chart, root: Root) -> _Null:
+def _null_space(model: AbstractModel, chart: Chart, root: Root, kinked: Any) -> _Null:
     """A singular value is zero if it is tiny, or is itself in doubt within the root's rounding."""
 
     def decompose(y: Point, _: None) -> tuple[Point, Any]:
@@ -53,7 +61,7 @@ def _null_space(model: AbstractModel, chart: Chart, root: Root) -> _Null:
 
     _, (U, s, Vt) = jax.lax.scan(decompose, jnp.zeros_like(root.x), length=2)
     zero = (s[0] < 100 * SINGULAR) | ((s[0] < 1e-4) & (abs(s[1] - s[0]) > 1e-3 * s[0]))
-    return _Null(U[0] * zero, Vt[0].T * zero)
+    return _Null(U[0] * zero, Vt[0].T * zero, kinked)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -73,7 +81,13 @@ def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> t
         return ~(along <= 1e-6 * jnp.maximum(1, jnp.linalg.norm(gradient, axis=-1)))
 
     gradients = jax.jacfwd(lambda y: measure(fixed, root.x + scale * y))(origin)
-    loose = jax.tree.map(lambda g: varies(g) & jnp.any(null.right != 0), gradients)
+    loose = jax.tree.map(
+        lambda value, gradient: jnp.where(
+            null.kinked, abs(value) > 1e-13, varies(gradient) & jnp.any(null.right != 0)
+        ),
+        measure(fixed, root.x),
+        gradients,
+    )
     zeros = _undefined(measure, chart, model, root, null)
     result = zeros
     forces = jax.jacfwd(lambda model: equation(model, chart, root, origin))(fixed)
@@ -81,8 +95,8 @@ def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> t
         if isinstance(tangent, SymbolicZero):
             continue
         force = force.reshape(len(origin), -1)
-        lifted = jnp.linalg.norm(null.left.T @ force, axis=0)
-        lifts = lifted > 1e-6 * jnp.linalg.norm(force, axis=0) + 1e-12
+        whole, lifted = (jnp.linalg.norm(f, axis=0) for f in (force, null.left.T @ force))
+        lifts = jnp.where(null.kinked, whole > 1e-4, lifted > 1e-6 * whole + 1e-12)
         result = jax.tree.map(
             lambda total, loose, lifts=lifts, tangent=tangent: (
                 total + jnp.where(loose[..., None] | lifts, jnp.nan, 0) @ tangent.ravel()

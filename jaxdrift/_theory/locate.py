@@ -1,6 +1,7 @@
 """Finds fixed points. Nothing here is differentiated: `implicit` adds the derivatives."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -25,7 +26,9 @@ class Located(NamedTuple):
     root: Root
     code: Int[Array, ""]
     # A time by which the flow from the start, without any kick, has done all that it ever will.
-    horizon: Float[Array, ""]
+    horizon: Float[Array, ""] | float = math.inf
+    # Whether the point lies on a kink of the flow, where the Jacobian means little.
+    kinked: Bool[Array, ""] | bool = False
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -38,12 +41,14 @@ def attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
 
 def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
     def attempt(carry: tuple[Located, Array, Array]) -> tuple[Located, Array, Array]:
-        (root, _, horizon), kicks, _ = carry
+        (root, _, horizon, _), kicks, _ = carry
         # Coinciding students, or one of no length, are a kink of some flows: never start on one.
         state = chart.state(root.x)
         gaps = separations(state) + jnp.diag(jnp.diagonal(state.Q) / chart.size(root.x))
         size = jnp.where(kicks > 0, 1e-3, jnp.where(jnp.min(gaps) < 1e-12, 1e-5, 0))
-        x, busy_until, code = relax(model, chart, root.x + _kick(chart, root.x, size, kicks))
+        x, busy_until, kinked, code = relax(
+            model, chart, root.x + _kick(chart, root.x, size, kicks)
+        )
         root, slope, J = polish(model, chart, x)
         perfect = is_perfect(model, chart, root.x, slope)
         solved = perfect | _vanishes(model, chart, root.x, slope)
@@ -63,11 +68,11 @@ def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
         )
         # In 50 e-folds an asymmetry as small as a rounding error has grown.
         horizon = jnp.where(kicks == 0, 3 * busy_until + 50 / abs(leading.real), horizon)
-        return Located(root, code, horizon), kicks + 1, again
+        return Located(root, code, horizon, kinked), kicks + 1, again
 
     valid = model.valid() & realisable(start)
     root = Root(chart.point(start), jnp.eye(chart.K))
-    unsolved = Located(root, first_of(otherwise=Status.invalid_input), jnp.full((), jnp.inf))
+    unsolved = Located(root, first_of(otherwise=Status.invalid_input))
     first = unsolved, jnp.zeros((), int), valid
     return jax.lax.while_loop(lambda carry: carry[2], attempt, first)[0]
 
@@ -89,7 +94,7 @@ def nearest(chart: Chart, model: AbstractModel, guess: State) -> Located:
         (~model.valid() | ~realisable(guess), Status.invalid_input),
         (~solved | ~realisable(chart.state(root.x)), Status.not_converged),
     )
-    return Located(root, code, jnp.full((), jnp.inf))
+    return Located(root, code)
 
 
 def _vanishes(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bool[Array, ""]:

@@ -1,8 +1,9 @@
 """Follows the flow until it rests, runs away or goes round.
 
-The error of a step is held below a share of that step's own length. On a plateau the growing
-asymmetry is all that moves, so it is followed however small it is, and the flow leaves in its true
-direction. The number of steps goes with the number of e-folds, whatever the time scales are.
+The error of a step is held below a share of that step's own length, and no step is much longer than
+an e-fold of the fastest growing mode. So the flow leaves a plateau in its true direction however
+small the asymmetry is, and the number of steps goes with the number of e-folds, whatever the time
+scales are.
 """
 
 from typing import NamedTuple
@@ -10,20 +11,22 @@ from typing import NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._models.base import AbstractModel
+from .._models.guards import ratio
 from .._results.status import Status, first_of
-from .._trees import select
+from .._trees import product, select
 from .chart import Chart, Point, rate
 from .rosenbrock import Rodas4
 
 _SHARE = 1e-2  # of a step's length
-_FLOOR = 1e-10  # smaller motions are not followed; steps then grow into Newton's
 _RUNAWAY = 1e6  # times the natural size of Q; far beyond it the averages lose their digits
 _ROUND = 300  # steps between two looks for a cycle
 _MAX_STEPS = 100 * _ROUND
 _WATCH = 100  # steps of an e-fold each, after which a mode that has not shown itself is absent
+_STALL = 200  # steps; a smooth flow reaches perfect learning in fewer
 _RUNNING = -1
 
 Scalar = Float[Array, ""]
@@ -100,15 +103,37 @@ def is_perfect(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bo
     )
 
 
+def _floor(chart: Chart, x: Point) -> Scalar:
+    """Smaller motions are not followed, and steps then grow into Newton's.
+
+    It shrinks near the edge of the states that vectors can have, so that no step jumps over it.
+    """
+    state = chart.state(x)
+    lengths = jnp.diagonal(state.Q)
+    outside = lengths - jnp.sum(state.R**2, axis=1)
+    across = lengths[:, None] - ratio(state.Q**2, lengths)
+    room = jnp.min(jnp.where(np.eye(chart.K, dtype=bool), outside, across)) / chart.size(x)
+    return jnp.clip(1e-2 * room, 1e-14, 1e-5)
+
+
 def _spectral_radius(A: Float[Array, "n n"]) -> Scalar:
     """From the trace of a high power, which non-normality does not inflate as it does a norm."""
     for _ in range(3):
-        A = jnp.sum(A[:, :, None] * A, axis=1)
+        A = product(A, A)
     return abs(jnp.sum(A * A.T)) ** (1 / 16)
 
 
-def relax(model: AbstractModel, chart: Chart, x0: Point) -> tuple[Point, Scalar, Int[Array, ""]]:
-    """Where the flow from x0 rests, which may be a saddle; when it last moved much; a status."""
+class Rest(NamedTuple):
+    x: Point
+    # When the flow last moved much.
+    busy_until: Scalar
+    # Whether it ended on the kink of `is_perfect`.
+    kinked: Bool[Array, ""]
+    code: Int[Array, ""]
+
+
+def relax(model: AbstractModel, chart: Chart, x0: Point) -> Rest:
+    """Where the flow from x0 rests, which may be a saddle."""
     solver, term = Rodas4(), diffrax.ODETerm(lambda _, x, __: chart.flow(model, x))
     _, means, variances = model.inputs()
     natural = (1 + model.eta) * (1 + jnp.max(variances) + jnp.max(means**2))
@@ -120,7 +145,7 @@ def relax(model: AbstractModel, chart: Chart, x0: Point) -> tuple[Point, Scalar,
         scale = jnp.maximum(chart.scale(x), chart.scale(x1))
         noise = chart.noise(model, x1)
         moved = jnp.max(abs(x1 - x) / scale)
-        allowed = (_SHARE * jnp.minimum(moved, 0.1) + _FLOOR) * scale
+        allowed = (_SHARE * jnp.minimum(moved, 0.1) + _floor(chart, x)) * scale
         excess = jnp.max(abs(error) / (allowed + jnp.minimum(h * noise, 1e-3 * scale)))
         excess = jnp.where(jnp.isfinite(excess + jnp.sum(slope)), excess, jnp.inf)
         # A long implicit step would damp or flip a growing mode that is still too small to see.
@@ -144,12 +169,15 @@ def relax(model: AbstractModel, chart: Chart, x0: Point) -> tuple[Point, Scalar,
         quiet = accepted & jnp.all(abs(slope) <= noise)
         # By this time a flow as large as its rounding errors would have gone a long way.
         timeless = accepted & jnp.all(alpha * noise > 1e3 * scale)
+        stalled = jax.lax.cond(
+            steps > _STALL, lambda: is_perfect(model, chart, x1, slope), lambda: jnp.array(False)
+        )
         grows = chart.size(x1) > chart.size(x)
         code = first_of(
             (chart.size(new.x) > limit, Status.diverged),
             (quiet & pace.steady & grows, Status.diverged),
             ((quiet | timeless) & pace.halted, Status.ok),
-            (looks & is_perfect(model, chart, x1, slope), Status.ok),
+            (accepted & stalled, Status.ok),
             (looks & cycles, Status.oscillates),
             ((steps >= _MAX_STEPS) | ~(h * rate(model) > 1e-40), Status.not_converged),
             otherwise=_RUNNING,
@@ -164,4 +192,5 @@ def relax(model: AbstractModel, chart: Chart, x0: Point) -> tuple[Point, Scalar,
     pace, orbit = _Pace(zero, inf, inf, inf, h), _Orbit(x0, x0, zero, zero)
     first = _Walk(x0, h, h, h, pace, orbit, count, count, first_of(otherwise=_RUNNING))
     last = jax.lax.while_loop(lambda walk: walk.code == _RUNNING, step, first)
-    return last.x, last.busy_until, last.code
+    kinked = (last.steps > _STALL) & (model.error(chart.state(last.x)) < 1e-13)
+    return Rest(last.x, last.busy_until, kinked, last.code)

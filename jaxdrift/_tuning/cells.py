@@ -30,12 +30,16 @@ def compiled_cells(
 ) -> Any:
     """The results of all cells, stacked. `columns` has each field's value in each cell."""
     cells = len(next(iter(columns.values()), [None]))
+    # Every field gets a column, so that one program serves whichever of them vary.
+    fixed = model.parameters()
+    table = [np.broadcast_to(columns.get(name, fixed[name]), cells) for name in fixed]
+    models = model.with_leaves(dict(zip(fixed, table, strict=True)))
     lockstep = jax.default_backend() != "cpu"
     # Only our own verbs are remembered. A user's function may read globals that have changed.
     ours = getattr(fn, "__module__", "").startswith("jaxdrift._") and not arguments
     one, chunk = (_programs if ours else _programs.__wrapped__)(fn, lockstep, **arguments)
 
-    shapes = one.eval_shape(model, {name: values[0] for name, values in columns.items()})
+    shapes = one.eval_shape(model)
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
     check_memory(
         f"the results of {cells:,} cells", 3 * cells * size, "return less, or use fewer values"
@@ -43,11 +47,11 @@ def compiled_cells(
     width = int(np.clip(_CHUNK_BYTES // max(size, 1), 1, min(cells, 2**14) if lockstep else 256))
     results = jax.tree.map(lambda leaf: np.empty((cells, *leaf.shape), leaf.dtype), shapes)
 
-    def inputs(first: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def inputs(first: int) -> AbstractModel:
         index = np.minimum(np.arange(first, first + width), cells - 1)
-        return index, {name: values[index] for name, values in columns.items()}
+        return jax.tree.map(lambda column: column[index], models)
 
-    program = chunk.lower(model, *inputs(0), 1).compile()
+    program = chunk.lower(inputs(0), 1).compile()
     lock, taken = threading.Lock(), 0
 
     def work(_: int, cancelled: threading.Event) -> None:
@@ -60,7 +64,7 @@ def compiled_cells(
             if not count:
                 return
             began = time.perf_counter()
-            found = program(model, *inputs(first), count)
+            found = program(inputs(first), count)
             for whole, part in zip(*map(jax.tree.leaves, (results, found)), strict=True):
                 whole[first : first + count] = np.asarray(part)[:count]
             tick(count)
@@ -74,23 +78,21 @@ def compiled_cells(
 
 @functools.lru_cache(maxsize=16)
 def _programs(fn: Callable[..., Any], lockstep: bool, /, **arguments: Any) -> tuple[Any, Any]:
-    @jax.jit
-    def one(model: AbstractModel, values: dict[str, Any]) -> Any:
-        return fn(model.with_leaves(values), **arguments)
+    one = jax.jit(lambda model: fn(model, **arguments))
 
     @jax.jit
-    def chunk(model: AbstractModel, index: Any, values: dict[str, Any], count: Any) -> Any:
-        def cell(i: Any) -> Any:
-            return one(model, {name: column[i] for name, column in values.items()})
-
+    def chunk(models: AbstractModel, count: Any) -> Any:
         if lockstep:
-            return jax.vmap(cell)(jnp.arange(len(index)))
+            return jax.vmap(one)(models)
+
+        def cell(i: Any) -> Any:
+            return one(jax.tree.map(lambda column: column[i], models))
 
         def store(i: Any, results: Any) -> Any:
             return jax.tree.map(lambda whole, part: whole.at[i].set(part), results, cell(i))
 
-        shapes = jax.eval_shape(cell, 0)
-        empty = jax.tree.map(lambda leaf: jnp.zeros((len(index), *leaf.shape), leaf.dtype), shapes)
+        shapes, width = jax.eval_shape(cell, 0), len(models.eta)
+        empty = jax.tree.map(lambda leaf: jnp.zeros((width, *leaf.shape), leaf.dtype), shapes)
         return jax.lax.fori_loop(0, count, store, empty)
 
     return one, chunk
