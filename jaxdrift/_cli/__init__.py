@@ -1,11 +1,12 @@
 """The command line. A command loads what it needs only when it runs."""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .._checks import choice
+from .._checks import choice, require_float64
 from .._studies import STUDIES
 from .._version import __version__
 
@@ -38,10 +39,12 @@ def reproduce(
     """Draw the published studies as NAME.png and NAME.pdf, with their numbers in NAME.csv."""
     try:
         chosen = [choice("NAME", name, STUDIES) for name in dict.fromkeys(names or STUDIES)]
+        require_float64("reproduce")
         out.mkdir(parents=True, exist_ok=True)
-        from .reproduce import run_studies
-
-        run_studies(chosen, out)
+        tempfile.TemporaryFile(dir=out).close()
     except (ValueError, OSError) as error:
         typer.echo(f"jaxdrift: {error}", err=True)
         raise typer.Exit(2) from None
+    from .reproduce import run_studies
+
+    run_studies(chosen, out)

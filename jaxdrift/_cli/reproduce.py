@@ -8,14 +8,12 @@ import pandas
 from rich.console import Console
 from rich.table import Table
 
-from .._checks import require_float64
 from .._host import cores, in_parallel, progress_bar
 from .._studies import STUDIES, load
 from .._studies.study import Claim
 
 
 def run_studies(names: list[str], out: Path) -> None:
-    require_float64("reproduce")
     console, drawing, began = (
         Console(stderr=True, highlight=False),
         threading.Lock(),

@@ -24,6 +24,7 @@ from .unroll import unrolled
 
 # Up to this K (K + M) the step is unrolled into scalars. Beyond it that compiles too slowly.
 _UNROLL = 18
+_DRAW = 128  # the least number of runs times examples for which numbers are drawn at once
 
 
 class Overlaps(NamedTuple):
@@ -60,32 +61,48 @@ class OverlapsEngine(AbstractEngine):
         K, M = model.shape
         normals = frame_normals(K, M) + K + M + 1 + model.noises
         labelled = len(model.inputs().priors) > 1
-        slots = np.arange((normals + 1) // 2 + labelled, dtype=np.uint32)[:, None]
+        pairs, runs = (normals + 1) // 2, len(keys[0])
         constants = self.rounded((model, model.drift.rotation(self.N)))
 
-        def hashed(example: Array) -> random.Words:
-            return random.threefry(keys, random.counter(example, slots))
+        # The numbers are drawn as one flat array, for several examples at once if runs are few.
+        # Short rows would not be vectorised.
+        block = max(1, _DRAW >> (runs - 1).bit_length())
+        shape = pairs + labelled, block, runs
+        slot, offset, _ = np.indices(shape, np.uint32).reshape(3, -1)
+        flat_keys = tuple(jnp.broadcast_to(key, shape).ravel() for key in keys)
 
-        def drawn(words: random.Words) -> tuple[Array, Array, Array]:
-            pairs = tuple(word[: len(slots) - labelled] for word in words)
-            return *random.normals(pairs, self.dtype), random.uniform(words[0][-1], self.dtype)
+        def hashed(index: Array) -> random.Words:
+            return random.threefry(flat_keys, random.counter(index * block, slot, offset))
 
-        pack, step, unpack = (self._scalar_form if K * (K + M) <= _UNROLL else self._matrix_form)(
-            K, M
-        )
+        def drawn(words: random.Words) -> list[Array]:
+            size = block * runs
+            x, y = random.normals((words[0][: pairs * size], words[1][: pairs * size]), self.dtype)
+            return [x, y, random.uniform(words[0][-size:], self.dtype)]
 
-        def body(example: Array, loop: Any) -> Any:
-            # The next examples' numbers are carried round the loop. That makes XLA store them;
+        form = self._scalar_form if K * (K + M) <= _UNROLL else self._matrix_form
+        pack, step, unpack = form(K, M)
+
+        def learn_block(index: Array, loop: Any) -> Any:
+            # The next blocks' numbers are carried round the loop. That makes XLA store them;
             # otherwise it repeats the hash in every kernel that needs one.
             state, numbers, words = loop
-            alpha = self.alpha(example).astype(self.dtype)
-            return step(constants, alpha, state, *numbers), drawn(words), hashed(example + 2)
 
-        state = pack(Overlaps(*(jnp.moveaxis(x, 0, -1) for x in carry)))
-        loop = jax.lax.fori_loop(
-            first, last, body, (state, drawn(hashed(first)), hashed(first + 1))
-        )
-        return Overlaps(*(jnp.moveaxis(x, -1, 0) for x in unpack(loop[0])))
+            def learn(example: Array, state: Any) -> Any:
+                row = example - index * block
+                x, y, u = (z.reshape(-1, block, runs)[:, row if block > 1 else 0] for z in numbers)
+                return step(constants, self.alpha(example).astype(self.dtype), state, x, y, u[0])
+
+            if block == 1:
+                state = learn(index, state)
+            else:
+                span = jnp.maximum(index * block, first), jnp.minimum((index + 1) * block, last)
+                state = jax.lax.fori_loop(*span, learn, state)
+            return state, drawn(words), hashed(index + 2)
+
+        state, begin = pack(Overlaps(*(jnp.moveaxis(x, 0, -1) for x in carry))), first // block
+        loop = state, drawn(hashed(begin)), hashed(begin + 1)
+        state = jax.lax.fori_loop(begin, -(-last // block), learn_block, loop)[0]
+        return Overlaps(*(jnp.moveaxis(x, -1, 0) for x in unpack(state)))
 
     def _matrix_form(self, K: int, M: int) -> tuple[Callable[..., Any], ...]:
         def step(

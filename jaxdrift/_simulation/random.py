@@ -55,10 +55,13 @@ def run_keys(seed: Any, first_run: Any, runs: int) -> Words:
     return threefry(_halves(seed), _halves(first_run + jnp.arange(runs)))
 
 
-def counter(example: Array, slot: Any) -> Words:
-    """48 bits for the example and 16 for the slot within it."""
+def counter(example: Array, slot: Any, offset: Any = 0) -> Words:
+    """48 bits for the example and 16 for the slot within it.
+
+    `offset` is added to the example, and must not carry into its upper word.
+    """
     high, low = _halves(example)
-    return high << 16 | slot, low
+    return high << 16 | slot, low + offset
 
 
 def subkey(key: Words, purpose: int) -> Words:

@@ -13,7 +13,7 @@ import jaxdrift as jd
 from .study import Study, labelled
 
 _PHASES = {"specialised": "#FFF3C4", "unspecialised": "#9CC9E8", "divergent": "#6B6B6B"}
-_SIDE = 60
+_SIDE = 48
 
 
 def phases() -> Study:
@@ -29,7 +29,7 @@ def phases() -> Study:
         ):
             plane = jd.sweep(jd.asymptote, model, {field: values, "delta": delta})
             best = jd.sweep(
-                functools.partial(jd.optimize, over=field), model, {"delta": delta[::2]}
+                functools.partial(jd.optimize, over=field), model, {"delta": delta[1::3]}
             )
             line = labelled(best.rename(value="error"), model, "error", f"best_{field}")
             plane = labelled(
@@ -79,7 +79,7 @@ def _draw_plane(ax: Axes, field: str, plane: xarray.Dataset, line: xarray.Datase
     ax.legend(
         handles=[*shown, dots, *ax.plot([], color="0.35", lw=0.5, label=r"$\epsilon_g^\infty$")],
         fontsize="x-small",
-        loc="upper left",
+        loc="upper right",
     )
     ax.set(xlabel=r"$\delta$", ylabel=rf"$\{field}$")
 

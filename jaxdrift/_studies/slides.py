@@ -27,7 +27,7 @@ def _model(activation: str, delta: float = 0) -> jd.SCM:
 
 def slides_curves() -> Study:
     eta = 0.05
-    settings = {"erf": (400, [0, 0.02, 0.07]), "relu": (120, [0, 0.1, 0.3])}
+    settings = {"erf": (280, [0, 0.01, 0.07]), "relu": (90, [0, 0.1, 0.3])}
     curves, runs = {}, {}
     for name, (horizon, deltas) in settings.items():
         alphas = np.linspace(0, horizon, 201)
@@ -130,7 +130,7 @@ def slides_drift() -> Study:
 
 
 def slides_decay() -> Study:
-    settings = {"erf": (0.03, 0.08), "relu": (0.2, 1)}
+    settings = {"erf": (0.03, 0.04), "relu": (0.2, 1.25)}
     grids, best = {}, {}
     for name, (delta, top) in settings.items():
         model = _model(name, delta)

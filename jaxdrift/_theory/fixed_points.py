@@ -15,7 +15,7 @@ from .._results.fixed_point import FixedPoint
 from .._results.starts import resolve_start
 from .._results.status import Status, first_of, nan_unless
 from .chart import Chart, Point
-from .implicit import measure_at
+from .implicit import known_jacobian, measure_at
 from .locate import Located, attractor, nearest
 from .spectrum import spectrum
 
@@ -109,17 +109,20 @@ def _describe(
 ) -> FixedPoint:
     def measure(model: AbstractModel, x: Point) -> dict[str, Any]:
         state = chart.state(x)
-        eigenvalues, escape_rate = spectrum(model, state)
         return {
             "error": model.error(state),
             "R": state.R,
             "Q": state.Q,
             "observables": model.observables(state),
-            "eigenvalues": eigenvalues,
-            "escape_rate": escape_rate,
         }
 
     values = measure_at(measure, model, chart, located)
+    state, full = State(values["R"], values["Q"]), Chart(*model.shape)
+    if chart == full:
+        J = known_jacobian(full, model, full.point(state), located.jacobian)
+    else:
+        J = jax.jacfwd(full.flow, 1)(model, full.point(state))
+    values["eigenvalues"], values["escape_rate"] = spectrum(state, J)
     code = first_of(
         (located.code != Status.ok, located.code),
         (~jnp.isfinite(values["error"]), Status.not_converged),

@@ -12,22 +12,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from .._models.base import AbstractModel
 from .chart import Chart, Point
 from .locate import Located
-from .polish import SINGULAR, Root, equation
+from .polish import SINGULAR, equation, equation_jacobian
+
+Matrix = Float[Array, "n n"]
 
 
 class _Null(NamedTuple):
-    """The null vectors of the scaled Jacobian, as columns. The other columns are zero."""
+    """The null vectors of the equation's Jacobian, as columns. The other columns are zero."""
 
-    left: Float[Array, "n n"]
-    right: Float[Array, "n n"]
-    # On the kink of a perfect solution the null vectors are unknown. All that is sure is that the
-    # error stays zero under a field that leaves the solution perfect.
-    kinked: Any
+    left: Matrix
+    right: Matrix
 
 
 def measure_at(
@@ -37,66 +37,86 @@ def measure_at(
     located: Located,
 ) -> Any:
     """measure(model, x) at the root, as a differentiable function of the model."""
-    fixed = jax.lax.stop_gradient(model)
-    root = located.root
-    null = _null_space(fixed, chart, root, located.kinked)
-    y = jax.lax.custom_root(
-        lambda y: equation(model, chart, root, y) + null.left @ (null.right.T @ y),
-        jnp.zeros_like(root.x),
-        solve=lambda _, y: y,
-        tangent_solve=lambda linear, b: jnp.linalg.solve(jax.jacfwd(linear)(b), b),
+    root, null = located.root, _null_space(jax.lax.stop_gradient(model), chart, located)
+    values = measure(model, root.x + chart.scale(root.x) * _shift(chart, model, located, null))
+    return jax.tree.map(jnp.add, values, _undefined(measure, chart, model, located, null))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def known_jacobian(chart: Chart, model: AbstractModel, x: Point, value: Matrix) -> Matrix:
+    """The flow's Jacobian at x, whose value the solver has left. Only derivatives compile it anew."""
+    return value
+
+
+@known_jacobian.defjvp
+def _known_jacobian_jvp(chart: Chart, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
+    change = jax.jvp(jax.jacfwd(chart.flow, 1), primals[:2], tangents[:2])[1]
+    return known_jacobian(chart, *primals), change
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _shift(chart: Chart, model: AbstractModel, located: Located, null: _Null) -> Point:
+    """Zero, with the derivatives of the root of `equation`. It does not move along a continuum."""
+    return jnp.zeros_like(located.root.x)
+
+
+@_shift.defjvp
+def _shift_jvp(chart: Chart, primals: Any, tangents: Any) -> tuple[Point, Point]:
+    model, located, null = primals
+    root, y = located.root, _shift(chart, *primals)
+    J = known_jacobian(chart, model, root.x + chart.scale(root.x) * y, located.jacobian)
+    A = equation_jacobian(model, chart, root, J) + null.left @ null.right.T
+    fields, rebuild = ravel_pytree(model)
+    forces = jax.jacfwd(lambda fields: equation(rebuild(fields), chart, root, y))(fields)
+    return y, -jnp.linalg.solve(A, forces) @ ravel_pytree(tangents[0])[0]
+
+
+def _null_space(model: AbstractModel, chart: Chart, located: Located) -> _Null:
+    """A singular value s counts as zero if it is tiny, or if the root is multiple.
+
+    Rounding leaves the root in doubt by 10⁻¹⁶/s, and a multiple root's s changes over that distance.
+    """
+    A = equation_jacobian(model, chart, located.root, located.jacobian)
+    U, s, Vt = jnp.linalg.svd(jnp.nan_to_num(A))
+    h, n = 1e-4, len(s)
+    ends = jax.vmap(functools.partial(equation, model, chart, located.root))(
+        h * jnp.vstack([Vt, -Vt])
     )
-    values = measure(model, root.x + chart.scale(root.x) * y)
-    return jax.tree.map(jnp.add, values, _undefined(measure, chart, model, root, null))
-
-
-def _null_space(model: AbstractModel, chart: Chart, root: Root, kinked: Any) -> _Null:
-    """A singular value is zero if it is tiny, or is itself in doubt within the root's rounding."""
-
-    def decompose(y: Point, _: None) -> tuple[Point, Any]:
-        A = jax.jacfwd(lambda y: equation(model, chart, root, y))(y)
-        U, s, Vt = jnp.linalg.svd(jnp.nan_to_num(A))
-        doubt = jnp.where(s > SINGULAR, jnp.minimum(1e-16 / jnp.maximum(s, SINGULAR), 1e-6), 0)
-        return doubt @ Vt, (U, s, Vt)
-
-    _, (U, s, Vt) = jax.lax.scan(decompose, jnp.zeros_like(root.x), length=2)
-    zero = (s[0] < 100 * SINGULAR) | ((s[0] < 1e-4) & (abs(s[1] - s[0]) > 1e-3 * s[0]))
-    return _Null(U[0] * zero, Vt[0].T * zero, kinked)
+    curvature = abs(jnp.sum(U.T * (ends[:n] + ends[n:]), axis=1)) / h**2
+    zero = (s < 100 * SINGULAR) | (1e-16 * curvature > 1e-2 * s**2)
+    return _Null(U * zero, Vt.T * zero)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _undefined(measure: Any, chart: Chart, model: AbstractModel, root: Root, null: _Null) -> Any:
+def _undefined(
+    measure: Any, chart: Chart, model: AbstractModel, located: Located, null: _Null
+) -> Any:
     """Zeros whose derivative is NaN for each quantity and field that have none."""
-    shapes = jax.eval_shape(measure, model, root.x)
+    shapes = jax.eval_shape(measure, model, located.root.x)
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
 
 def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    model, root, null = primals
-    fixed = jax.lax.stop_gradient(model)
+    # On the kink of a perfect solution the null vectors are unknown. All that is sure there is that
+    # the error stays zero under a field that leaves the solution perfect.
+    model, located, null = primals
+    fixed, root, kinked = jax.lax.stop_gradient(model), located.root, located.kinked
     origin, scale = jnp.zeros_like(root.x), chart.scale(root.x)
 
-    def varies(gradient: Array) -> Array:
-        along = jnp.linalg.norm(gradient @ null.right, axis=-1)
-        return ~(along <= 1e-6 * jnp.maximum(1, jnp.linalg.norm(gradient, axis=-1)))
+    def is_loose(value: Array, gradient: Array) -> Array:
+        along, whole = (jnp.linalg.norm(g, axis=-1) for g in (gradient @ null.right, gradient))
+        return jnp.where(kinked, abs(value) > 1e-13, along > 1e-6 * jnp.maximum(1, whole))
 
     gradients = jax.jacfwd(lambda y: measure(fixed, root.x + scale * y))(origin)
-    loose = jax.tree.map(
-        lambda value, gradient: jnp.where(
-            null.kinked, abs(value) > 1e-13, varies(gradient) & jnp.any(null.right != 0)
-        ),
-        measure(fixed, root.x),
-        gradients,
-    )
-    zeros = _undefined(measure, chart, model, root, null)
-    result = zeros
+    loose = jax.tree.map(is_loose, measure(fixed, root.x), gradients)
+    result = zeros = _undefined(measure, chart, *primals)
     forces = jax.jacfwd(lambda model: equation(model, chart, root, origin))(fixed)
     for force, tangent in zip(*map(jax.tree.leaves, (forces, tangents[0])), strict=True):
         if isinstance(tangent, SymbolicZero):
             continue
         force = force.reshape(len(origin), -1)
         whole, lifted = (jnp.linalg.norm(f, axis=0) for f in (force, null.left.T @ force))
-        lifts = jnp.where(null.kinked, whole > 1e-4, lifted > 1e-6 * whole + 1e-12)
+        lifts = jnp.where(kinked, whole > 1e-4, lifted > 1e-6 * whole + 1e-12)
         result = jax.tree.map(
             lambda total, loose, lifts=lifts, tangent=tangent: (
                 total + jnp.where(loose[..., None] | lifts, jnp.nan, 0) @ tangent.ravel()

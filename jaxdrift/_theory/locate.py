@@ -24,6 +24,7 @@ _KICKS = 6
 
 class Located(NamedTuple):
     root: Root
+    jacobian: Float[Array, "n n"]
     code: Int[Array, ""]
     # A time by which the flow from the start, without any kick, has done all that it ever will.
     horizon: Float[Array, ""] | float = math.inf
@@ -41,7 +42,7 @@ def attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
 
 def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
     def attempt(carry: tuple[Located, Array, Array]) -> tuple[Located, Array, Array]:
-        (root, _, horizon, _), kicks, _ = carry
+        (root, _, _, horizon, _), kicks, _ = carry
         # Coinciding students, or one of no length, are a kink of some flows: never start on one.
         state = chart.state(root.x)
         gaps = separations(state) + jnp.diag(jnp.diagonal(state.Q) / chart.size(root.x))
@@ -68,11 +69,11 @@ def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
         )
         # In 50 e-folds an asymmetry as small as a rounding error has grown.
         horizon = jnp.where(kicks == 0, 3 * busy_until + 50 / abs(leading.real), horizon)
-        return Located(root, code, horizon, kinked), kicks + 1, again
+        return Located(root, J, code, horizon, kinked), kicks + 1, again
 
     valid = model.valid() & realisable(start)
     root = Root(chart.point(start), jnp.eye(chart.K))
-    unsolved = Located(root, first_of(otherwise=Status.invalid_input))
+    unsolved = Located(root, jnp.outer(root.x, root.x), first_of(otherwise=Status.invalid_input))
     first = unsolved, jnp.zeros((), int), valid
     return jax.lax.while_loop(lambda carry: carry[2], attempt, first)[0]
 
@@ -88,13 +89,13 @@ def nearest(chart: Chart, model: AbstractModel, guess: State) -> Located:
         max_steps=300,
         throw=False,
     )
-    root, slope, _ = polish(model, chart, near.x + chart.scale(near.x) * solution.value)
+    root, slope, J = polish(model, chart, near.x + chart.scale(near.x) * solution.value)
     solved = _vanishes(model, chart, root.x, slope)
     code = first_of(
         (~model.valid() | ~realisable(guess), Status.invalid_input),
         (~solved | ~realisable(chart.state(root.x)), Status.not_converged),
     )
-    return Located(root, code)
+    return Located(root, J, code)
 
 
 def _vanishes(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bool[Array, ""]:

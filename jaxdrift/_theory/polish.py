@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from .._models.base import AbstractModel
 from .._models.state import State
-from .._trees import select
+from .._trees import product, select
 from .chart import Chart, Point
 
 SINGULAR = 1e-12  # singular values of the scaled Jacobian below this are rounding errors
@@ -41,6 +41,14 @@ def equation(model: AbstractModel, chart: Chart, root: Root, y: Point) -> Point:
     return _merged(chart, root.merge, chart.flow(model, held)) / unit - (x - held) / scale
 
 
+def equation_jacobian(model: AbstractModel, chart: Chart, root: Root, J: Array) -> Array:
+    """That of `equation` in y, from the flow's."""
+    scale = chart.scale(root.x)
+    A = J * scale / chart.terms(jax.lax.stop_gradient(model), scale)[:, None]
+    P = jax.jacfwd(lambda x: _merged(chart, root.merge, x))(root.x)
+    return product(product(P, A), P) + P - jnp.eye(len(J))
+
+
 class Polished(NamedTuple):
     root: Root
     slope: Point
@@ -67,14 +75,17 @@ def polish(model: AbstractModel, chart: Chart, x0: Point) -> Polished:
         better = (count == 0) | (left <= jnp.maximum(least, 0.1))
         best, least = select(better, (Polished(Root(x, merge), slope, J), left), (best, least))
 
-        A = jnp.nan_to_num(J * scale / unit[:, None])
-        P = jax.jacfwd(lambda x: _merged(chart, merge, x))(x)
-        U, s, Vt = jnp.linalg.svd(jnp.stack([P @ A @ P + P - jnp.eye(len(x)), A]))
-        step = -(jnp.where(s[0] > SINGULAR, 1 / s[0], 0) * (P @ (slope / unit) @ U[0])) @ Vt[0]
+        A = equation_jacobian(model, chart, Root(x0, merge), J)
+        U, s, Vt = jnp.linalg.svd(jnp.nan_to_num(A))
+        residual = _merged(chart, merge, slope) / unit
+        step = -(jnp.where(s > SINGULAR, 1 / s, 0) * (residual @ U)) @ Vt
         ended = ~(jnp.max(abs(step)) > 1e-14) | (jnp.max(abs(step)) > 1e-3) | (count == 16)
-        double = (least <= 1) & (s[1, -1] < 1e-14)
-        retry = ended & ~double & jnp.any(merge != apart)
-        root = select(retry, Root(x0, apart), Root(P @ (x + scale * step), merge))
+        retry = jax.lax.cond(
+            ended & jnp.any(merge != apart),
+            lambda: (least > 1) | ~(jnp.linalg.svdvals(J * scale / unit[:, None])[-1] < 1e-14),
+            lambda: jnp.array(False),
+        )
+        root = select(retry, Root(x0, apart), Root(_merged(chart, merge, x + scale * step), merge))
         return root, best, least, jnp.where(retry, 0, count + 1), ended & ~retry
 
     root = Root(_merged(chart, together, x0), together)
@@ -85,4 +96,4 @@ def polish(model: AbstractModel, chart: Chart, x0: Point) -> Polished:
 
 def _merged(chart: Chart, merge: Float[Array, "K K"], x: Point) -> Point:
     state = chart.state(x)
-    return chart.point(State(merge @ state.R, merge @ state.Q @ merge.T))
+    return chart.point(State(product(merge, state.R), product(product(merge, state.Q), merge.T)))

@@ -6,16 +6,12 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Complex, Float
 
-from .._models.base import AbstractModel
 from .._models.state import State
-from .chart import Chart
 
 
-def spectrum(model: AbstractModel, state: State) -> tuple[Complex[Array, " n"], Float[Array, ""]]:
-    """All eigenvalues by falling real part, and the escape rate."""
-    K, M = model.shape
-    chart = Chart(K, M)
-    J = jax.jacfwd(lambda x: chart.flow(model, x))(chart.point(state))
+def spectrum(state: State, J: Float[Array, "n n"]) -> tuple[Complex[Array, " n"], Float[Array, ""]]:
+    """All eigenvalues by falling real part, and the escape rate. J is in the full chart."""
+    K, M = state.R.shape
     values = eigenvalues(J)
     if M == 1:
         return values, values[0].real
