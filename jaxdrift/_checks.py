@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import operator
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -93,7 +92,7 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
         value = int(value)
     if isinstance(value, bool) or np.ndim(value) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    whole = operator.index(value)
+    whole = int(value)
     if not low <= whole <= high:
         allowed = f">= {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be an integer {allowed}, got {whole}")

@@ -11,7 +11,7 @@ def fit(
     function: Callable[[np.ndarray], np.ndarray], low: float, high: float, tolerance: Any
 ) -> list[float]:
     """Coefficients, by rising power, of a smooth function of order 1 on [low, high]."""
-    series = np.polynomial.Chebyshev.interpolate(function, 64, (low, high)).coef
+    series = np.polynomial.Chebyshev.interpolate(function, 64, (low, high)).coef.astype(float)
     degree = np.argmax(np.maximum(abs(series[:-1]), abs(series[1:])) < max(tolerance, 4e-15))
     shorter = np.polynomial.Chebyshev(series[:degree], (low, high))
     return shorter.convert(kind=np.polynomial.Polynomial).coef.tolist()

@@ -106,8 +106,8 @@ def sweep(
     if outer and not lines:
         y = values[outer[0]].values
         # Cells are drawn halfway to their neighbours in the scale that the axis has.
-        mesh = ax.pcolormesh(_edges(x), _edges(y), values.values, **{"cmap": "cividis"} | style)
-        mesh.set_rasterized(True)
+        mesh = ax.pcolormesh(_edges(x), _edges(y), values.values, cmap="cividis")
+        mesh.set(rasterized=True, **style)
         ax.figure.colorbar(mesh, ax=ax, label=_symbol(quantity))
         ax.set_yscale("log" if _geometric(y) else "linear")
     else:
@@ -120,7 +120,7 @@ def sweep(
 
 
 def path(optimum: Optimum, *, ax: Axes | None = None) -> Axes:
-    """The optimiser's steps: the objective against one field, or the second field against the first.
+    """The optimiser's steps: the objective against one field, or the second against the first.
 
     For a path on a map, draw the sweep first and pass its axes.
     """

@@ -12,7 +12,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(TEXTS[p])], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if EXAMPLE.search(TEXTS[p])], ids=lambda p: p.name
+)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(EXAMPLE.findall(TEXTS[page]))
@@ -22,6 +24,10 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 def test_links_lead_to_files():
-    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", TEXTS[page])]
+    links = [
+        page.parent / link
+        for page in PAGES
+        for link in re.findall(r"\]\((?!http)([^)#]+)", TEXTS[page])
+    ]
     assert links
     assert [link for link in links if not link.exists()] == []

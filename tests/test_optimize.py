@@ -78,7 +78,7 @@ def test_vmap_gives_the_line_of_optima_and_a_status_for_each():
 
 
 def test_no_point_of_a_fine_grid_beats_the_optimum():
-    """The two minima change places between these drifts, and the extremes are far from the guess."""
+    """The two minima change places between the middle drifts; the others lie far away."""
     for delta in 1e-4, 0.033, 0.035, 1:
         model = jd.SCM(0.5, delta=delta)
         over = {"eta": np.linspace(0.6, 1.3, 15), "gamma": delta * np.linspace(0.3, 1.1, 17)}
@@ -114,7 +114,7 @@ def test_own_objective_with_a_closure_a_dotted_field_and_a_moving_bound():
         found = jd.optimize(jd.LVQ(1), over, objective=objective, bounds={"gamma": (0, top)})
         return jnp.stack([*found.params.values(), found.value])
 
-    # With gamma held at the top, the variance is (centre + 2 top)/5 and the value (2 centre − top)²/5.
+    # With gamma at the top, the variance is (centre + 2 top)/5 and the value (2 centre − top)²/5.
     solved = jax.jit(lambda *args: (solve(*args), jax.jacrev(solve, (0, 1))(*args)))(3.0, 1.0)
     np.testing.assert_allclose(solved[0], [1, 1, 5], rtol=1e-6)
     np.testing.assert_allclose(solved[1], [[0.2, 0, 4], [0.4, 1, -2]], atol=1e-5)

@@ -9,6 +9,7 @@ import typer
 from .._checks import choice, require_float64
 from .._studies import STUDIES
 from .._version import __version__
+from .compiler import compile_quickly
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -45,6 +46,7 @@ def reproduce(
     except (ValueError, OSError) as error:
         typer.echo(f"jaxdrift: {error}", err=True)
         raise typer.Exit(2) from None
+    compile_quickly()
     from .reproduce import run_studies
 
     run_studies(chosen, out)

@@ -46,6 +46,11 @@ class Averages(NamedTuple):
     aa: Float[Array, "K K"] | None
 
 
+def static() -> Any:
+    """Declares a field whose every value has its own compiled programs."""
+    return eqx.field(static=True)
+
+
 def real(allowed: Range) -> Any:
     """Declares a field that holds a number, or a tuple of numbers, within `allowed`."""
     return eqx.field(metadata={"range": allowed})

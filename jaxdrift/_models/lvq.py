@@ -3,14 +3,13 @@
 import math
 from typing import Any, ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._checks import NONNEGATIVE, POSITIVE, PROBABILITY, choice, numbers
-from .base import AbstractModel, Averages, Example, Inputs, Step, real
+from .base import AbstractModel, Averages, Example, Inputs, Step, real, static
 from .guards import ratio, root
 from .state import State
 
@@ -32,7 +31,7 @@ class LVQ(AbstractModel):
     offset: Float[Array, ""] = real(NONNEGATIVE)
     variances: tuple[Float[Array, ""], ...] = real(POSITIVE)
     prior: Float[Array, ""] = real(PROBABILITY)
-    rule: str = eqx.field(static=True)
+    rule: str = static()
 
     observable_dims: ClassVar[dict[str, tuple[str, ...]]] = {"class_errors": ("label",)}
 
@@ -94,7 +93,7 @@ class LVQ(AbstractModel):
         return jnp.sum(self.inputs(alpha).priors * self.observables(state, alpha)["class_errors"])
 
     def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
-        return {"class_errors": _Phi(-_SIDE * self._margin(state, alpha)[0])}
+        return {"class_errors": _Phi(-self._margin(state, alpha)[0] * _SIDE)}
 
     def _margin(self, state: State, alpha: Any) -> tuple[Float[Array, "2"], Float[Array, "2"]]:
         """For each label, d_2 − d_1 has the mean z t and the deviation t."""

@@ -2,14 +2,13 @@
 
 from typing import Any, ClassVar
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._checks import NONNEGATIVE, choice, flag, integer
 from .activation import AbstractActivation
-from .base import AbstractModel, Averages, Example, Inputs, Step, real
+from .base import AbstractModel, Averages, Example, Inputs, Step, real, static
 from .erf import Erf
 from .guards import not_negative
 from .relu import ReLU
@@ -30,11 +29,11 @@ class SCM(AbstractModel):
     (3, 2)
     """
 
-    K: int = eqx.field(static=True)
-    M: int = eqx.field(static=True)
-    activation: str = eqx.field(static=True)
+    K: int = static()
+    M: int = static()
+    activation: str = static()
     noise_std: Float[Array, ""] = real(NONNEGATIVE)
-    small_eta: bool = eqx.field(static=True)
+    small_eta: bool = static()
 
     noises: ClassVar[int] = 1
     exchangeable: ClassVar[bool] = True

@@ -63,7 +63,8 @@ class AbstractResult(eqx.Module):
             for code in np.unique(self.code):
                 if status := Status(code):
                     raise SolveError(
-                        f"{status} for {model or self.model}: {advice.get(status, 'check the input')}. "
+                        f"{status} for {model or self.model}: "
+                        f"{advice.get(status, 'check the input')}. "
                         "Pass throw=False for NaN values and a status instead.",
                         status,
                     )

@@ -74,5 +74,6 @@ def _conditions(model: AbstractModel, engine: AbstractEngine) -> Iterator[tuple[
             yield (
                 name,
                 (rates[name] == 0) | (rates[name] >= least * N),
-                f"is lost in float32's rounding at N = {N}: {name}/N must be at least {least:g}; use dtype=float64",
+                f"is lost in float32's rounding at N = {N}: {name}/N must be at least "
+                f"{least:g}; use dtype=float64",
             )

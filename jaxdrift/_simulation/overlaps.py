@@ -69,7 +69,7 @@ class OverlapsEngine(AbstractEngine):
         block = max(1, _DRAW >> (runs - 1).bit_length())
         shape = pairs + labelled, block, runs
         slot, offset, _ = np.indices(shape, np.uint32).reshape(3, -1)
-        flat_keys = tuple(jnp.broadcast_to(key, shape).ravel() for key in keys)
+        flat_keys = jax.tree.map(lambda key: jnp.broadcast_to(key, shape).ravel(), keys)
 
         def hashed(index: Array) -> random.Words:
             return random.threefry(flat_keys, random.counter(index * block, slot, offset))
@@ -108,7 +108,8 @@ class OverlapsEngine(AbstractEngine):
         def step(
             constants: Any, alpha: Array, state: Overlaps, x: Array, y: Array, u: Array
         ) -> Any:
-            return _step(self.N, *constants, alpha, state, jnp.concatenate([x, y]), u)
+            model, rotation = constants
+            return _step(self.N, model, rotation, alpha, state, jnp.concatenate([x, y]), u)
 
         return lambda state: state, step, lambda state: state
 

@@ -149,5 +149,5 @@ def _chi_series(dof: int, tolerance: float) -> tuple[float, ...]:
         )
         return np.sqrt(2 * np.where(z < 0, *inverses))
 
-    series = np.polynomial.chebyshev.chebinterpolate(quantile, 160)
+    series = np.polynomial.Chebyshev.interpolate(quantile, 160).coef.astype(float)
     return tuple(np.polynomial.chebyshev.chebtrim(series, tolerance * series[0]).tolist())

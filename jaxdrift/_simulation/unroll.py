@@ -27,7 +27,7 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 def _broadcast(x: Entries, shape: tuple[int, ...], broadcast_dimensions: Any, **_: Any) -> Entries:
     new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
+    return np.broadcast_to(np.expand_dims(x, tuple(new_axes)), shape)
 
 
 def _slice(x: Entries, start_indices: Any, limit_indices: Any, strides: Any) -> Entries:
@@ -73,7 +73,8 @@ def _evaluate(closed: Any, args: list[Entries]) -> list[Entries]:
 
     def read(variable: Any) -> Entries:
         if isinstance(variable, core.Literal):
-            return _split(np.asarray(variable.val, variable.aval.dtype))
+            aval: Any = variable.aval
+            return _split(np.asarray(variable.val, aval.dtype))
         return values[variable]
 
     for equation in jaxpr.eqns:
@@ -101,7 +102,7 @@ def _each(primitive: Any, params: dict[str, Any], *inputs: Entries) -> Entries:
 
 def _scalar(primitive: Any, params: dict[str, Any], inputs: list[Any]) -> Any:
     """Carries known zeros, as of a triangular matrix, through products, which XLA may not."""
-    known = [x for x in inputs if isinstance(x, np.generic)]
+    known: list[Any] = [x for x in inputs if isinstance(x, np.generic)]
     if primitive.name == "select_n" and isinstance(inputs[0], np.generic):
         return inputs[1 + int(inputs[0])]
     if primitive.name == "convert_element_type" and known:

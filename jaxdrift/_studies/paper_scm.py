@@ -70,8 +70,8 @@ def fig5() -> Study:
             abs(exponent - 1) < 0.05,
         ),
         claim(
-            "Some decay lowers the final error, and too much prevents specialisation (erf, η = 0.5, "
-            "δ = 0.015)",
+            "Some decay lowers the final error, and too much prevents specialisation "
+            "(erf, η = 0.5, δ = 0.015)",
             f"{decay.error[0]:.5f} at γ = 0 and {decay.error.min():.5f} at "
             f"γ = {decay.error.idxmin():.4f}; unspecialised from γ = {lost.min():.4f}",
             decay.error.min() < decay.error[0],

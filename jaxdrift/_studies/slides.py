@@ -111,8 +111,8 @@ def slides_drift() -> Study:
     lengthens = claim(
         "Drift lengthens plateaus",
         "; ".join(
-            f"{_NAMES[name]}: from {time[0]:.0f} to {time[-1]:.0f} at δ̃ = {time.delta[-1]:.3f}, and for "
-            f"ever from δ̃ = {critical[name]:.4f}"
+            f"{_NAMES[name]}: from {time[0]:.0f} to {time[-1]:.0f} at δ̃ = {time.delta[-1]:.3f}, "
+            f"and for ever from δ̃ = {critical[name]:.4f}"
             for name, time in times.items()
         ),
         *(np.all(np.diff(time) > 0) for time in times.values()),

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._checks import choice, require_float64
 from .._models.base import AbstractModel
-from .._models.state import State
+from .._models.state import State, show
 from .._results.number import Number, bare
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
@@ -43,10 +43,8 @@ def critical(
     choice("field", field, model.parameters())
     low, high = model.range(field).interval("between", between, 1e-6 if field == "eta" else 0, 1e3)
     result = _critical(model, field, single_start(model, start)[0], *map(jnp.float64, (low, high)))
-    advice = (
-        f"there is no crossing: where the plateau exists, its escape rate keeps one sign for {field} "
-        f"{'from 0 to 1000' if between is None else 'in the range of between'}"
-    )
+    searched = f"for {field} from {show(low)} to {show(high)}"
+    advice = f"there is no crossing: the plateau's escape rate does not change sign {searched}"
     return result.raise_if_failed(throw, {Status.not_converged: advice})
 
 
@@ -56,10 +54,10 @@ def _critical(model: AbstractModel, field: str, start: State, low: Scalar, high:
         return plateau(model.with_leaves({field: value}), start=start).escape_rate
 
     valid = model.with_leaves({field: low}).valid() & (low < high) & jnp.isfinite(high)
-    fixed_model, fixed_start, *ends = jax.lax.stop_gradient((model, start, low, high))
+    fixed_model, fixed_start, bottom, top = jax.lax.stop_gradient((model, start, low, high))
     first_step = 1e-3 * (1e-3 if field == "eta" else jnp.maximum(fixed_model.eta, 1e-9))
     found = _first_zero(
-        functools.partial(escape_rate, fixed_model, fixed_start), *ends, first_step, valid
+        functools.partial(escape_rate, fixed_model, fixed_start), bottom, top, first_step, valid
     )
     value = jax.lax.custom_root(
         functools.partial(escape_rate, model, start),
@@ -84,7 +82,7 @@ class _March(NamedTuple):
     other: Scalar
     other_rate: Scalar
     next: Scalar
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
 
     @property
     def bracketed(self) -> Bool[Array, ""]:
@@ -110,14 +108,14 @@ def _first_zero(rate_at: Any, low: Scalar, high: Scalar, first_step: Scalar, go:
         x, rate = old.next, rate_at(old.next)
         same_side = old.bracketed & (jnp.sign(rate) == jnp.sign(old.rate))
         other = select(same_side, (old.other, old.other_rate / 2), (old.here, old.rate))
-        new = _March(x, rate, *other, x, old.count + 1)
+        new = _March(x, rate, *other, x, old.steps + 1)
         secant = x - rate * (x - new.other) / (rate - new.other_rate)
         longest = jnp.maximum(2 * x, x + first_step)
         ahead = jnp.where(secant > x, jnp.minimum(1.01 * secant, longest), longest)
         return new._replace(next=jnp.where(new.bracketed, secant, jnp.minimum(ahead, high)))
 
     def goes_on(march: _March) -> Array:
-        return go & ~march.closed & (march.bracketed | ~(march.here >= high)) & (march.count < 300)
+        return go & ~march.closed & (march.bracketed | ~(march.here >= high)) & (march.steps < 300)
 
     nan = jnp.full((), jnp.nan)
     return jax.lax.while_loop(goes_on, step, _March(nan, nan, nan, nan, low, jnp.zeros((), int)))

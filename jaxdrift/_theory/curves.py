@@ -88,6 +88,7 @@ def _curves(
         # Diffrax raises on bad times even with throw=False.
         t0, ts = jnp.where(valid, begin, 0), jnp.where(valid, alphas, 0)
         solution = follow(model, chart.point(start), t0, ts[-1], diffrax.SaveAt(ts=ts), solver)
+        assert solution.ys is not None
         states = jax.vmap(chart.state)(solution.ys)
         values = {
             "error": jax.vmap(model.error)(states, ts),

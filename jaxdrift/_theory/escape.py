@@ -119,9 +119,10 @@ def _moving(solver: Solver, problem: Any, begin: Array, time: Array) -> Array:
         time, chart = crossing(*primals), Chart(*problem[0].shape)
 
         def excess(problem: Any) -> tuple[Array, Point]:
-            ys = follow(*problem[:2], begin, time, diffrax.SaveAt(t1=True), solver).ys
+            model, x0, target = problem
+            ys = follow(model, x0, begin, time, diffrax.SaveAt(t1=True), solver).ys
             assert ys is not None
-            return _excess(chart, ys[0], problem[2]), ys[0]
+            return _excess(chart, ys[0], target), ys[0]
 
         gradient, x = jax.grad(excess, has_aux=True)(problem)
         along = functools.partial(_excess, chart, target=problem[2])

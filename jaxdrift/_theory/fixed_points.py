@@ -71,7 +71,7 @@ def fixed_point(model: AbstractModel, guess: Any, *, throw: bool = True) -> Fixe
 def at_asymptote(
     measure: Callable[[AbstractModel, State], Array], model: AbstractModel, start: State
 ) -> tuple[Array, Located]:
-    """One number of the asymptote, unchecked. Its derivative compiles faster than a whole result's."""
+    """One number of the asymptote, unchecked. It compiles faster than a whole result."""
     chart = Chart(*model.shape)
     located = attractor(chart, *jax.lax.stop_gradient((model, start)))
     value = measure_at(lambda model, x: measure(model, chart.state(x)), model, chart, located)

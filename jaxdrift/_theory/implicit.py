@@ -44,7 +44,7 @@ def measure_at(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def known_jacobian(chart: Chart, model: AbstractModel, x: Point, value: Matrix) -> Matrix:
-    """The flow's Jacobian at x, whose value the solver has left. Only derivatives compile it anew."""
+    """The flow's Jacobian at x, as the solver left it. Only derivatives compile it anew."""
     return value
 
 
@@ -74,7 +74,7 @@ def _shift_jvp(chart: Chart, primals: Any, tangents: Any) -> tuple[Point, Point]
 def _null_space(model: AbstractModel, chart: Chart, located: Located) -> _Null:
     """A singular value s counts as zero if it is tiny, or if the root is multiple.
 
-    Rounding leaves the root in doubt by 10⁻¹⁶/s, and a multiple root's s changes over that distance.
+    Rounding leaves the root in doubt by 10⁻¹⁶/s, over which a multiple root's s changes.
     """
     A = equation_jacobian(model, chart, located.root, located.jacobian)
     U, s, Vt = jnp.linalg.svd(jnp.nan_to_num(A))

@@ -97,7 +97,8 @@ def make_box(model: AbstractModel, over: Any, bounds: Any) -> Box:
         return jnp.where(size > 0, size, 0.1)
 
     low, high = zip(*(_bounds(model, path, bounds.get(path)) for path in over), strict=True)
-    return Box(*(jnp.array(x, float) for x in (low, high, [unit(path) for path in over])), over)
+    units = jnp.array([unit(path) for path in over], float)
+    return Box(jnp.array(low, float), jnp.array(high, float), units, over)
 
 
 def _bounds(model: AbstractModel, path: str, given: Any) -> tuple[Any, Any]:

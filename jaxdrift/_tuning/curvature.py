@@ -46,7 +46,7 @@ class Shape(NamedTuple):
 
 
 def shape(box: Box, at: Vector, value: Array, gradient: Vector, hessian: Array) -> Shape:
-    """A bound holds a field only if the point is no minimum without it: a flat valley may end there."""
+    """Bounds count only if the point is no minimum without them: a flat valley may end on one."""
     choices = jnp.stack([jnp.ones(len(at), bool), ~box.pressed(at, gradient)])
     both = jax.vmap(lambda free: _shape(box.stretch(at), value, gradient, hessian, free))(choices)
     return jax.tree.map(lambda x: jnp.where(both.minimum[0], x[0], x[1]), both)

@@ -69,7 +69,8 @@ def optimize(
         else _traced(objective, model, start)
     )
     arrays, static = eqx.partition((function, model, box), eqx.is_array)
-    found = search(*eqx.combine(jax.lax.stop_gradient(arrays), static), flag("scan", scan))
+    fixed = eqx.combine(jax.lax.stop_gradient(arrays), static)
+    found = search(fixed[0], fixed[1], fixed[2], flag("scan", scan))
     result = _describe(function, model, box, found)
     if not is_traced(result):
         steps = np.isfinite(result.history.value).sum()

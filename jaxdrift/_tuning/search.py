@@ -1,4 +1,4 @@
-"""Finds the minimum in a box. Nothing here is differentiated: `sensitivity` adds the derivatives."""
+"""Finds the minimum in a box. Nothing here is differentiated: see `sensitivity`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
