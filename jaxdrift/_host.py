@@ -1,11 +1,12 @@
 """The machine's side of long jobs: cores, memory and a progress bar."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import psutil
@@ -24,6 +25,19 @@ def cores() -> int:
     return (
         len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
     )
+
+
+@functools.cache
+def compiler_options() -> dict[str, Any]:
+    """Those that make small loops faster on a CPU, if this version of XLA still has them."""
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_multi_thread_eigen": False}
+    if jax.default_backend() != "cpu":
+        return {}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
 
 
 def check_memory(what: str, needed: float, advice: str) -> None:

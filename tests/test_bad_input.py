@@ -32,6 +32,8 @@ def simulate(model=LVQ, alphas=(1,), **options):
         (lambda: ERF.replace(gama=1), "did you mean 'gamma'"),
         (lambda: jd.State(EYE, np.eye(3)), r"shape .* got \(2, 2\) and \(3, 3\)"),
         (lambda: jd.State([[1, 0], [0]], EYE), "R must be a rectangular array"),
+        (lambda: LVQ.error(jd.State([EYE] * 2, [EYE] * 2)), "vmap for a batch"),
+        (lambda: ERF.error(ERF.replace(K=3, M=1).start()), r"got \(3, 1\)"),
         (lambda: jd.RandomStart([[1, 2], [2, 1]]), "no vectors"),
         (lambda: jd.integrate(ERF, [1], start=jd.State(2 * EYE, EYE)), "no vectors.*-3"),
         (lambda: jd.integrate(ERF, [1], start=jd.State(0 * EYE, [[1, 0.5], [0, 1]])), "symmetric"),

@@ -59,6 +59,12 @@ def test_critical_rates_lie_on_the_same_border():
     assert jd.critical(jd.SCM(0.5, gamma=gamma), "delta") == pytest.approx(0.015, rel=1e-9)
 
 
+def test_critical_finds_a_crossing_just_before_the_plateau_diverges():
+    eta = jd.critical(jd.SCM(1, delta=0.03), "eta", between=(1.5, 3))
+    assert jd.critical(jd.SCM(eta), "delta") == pytest.approx(0.03, rel=1e-8)
+    assert np.isnan(jd.critical(jd.SCM(1), "eta", between=(0, 1), throw=False))
+
+
 def test_critical_for_more_students_than_teachers_separates_the_curves():
     model = jd.SCM(0.5, K=3, M=2, gamma=0.02)
     delta = jd.critical(model, "delta")

@@ -61,6 +61,11 @@ def test_starts_are_realised_exactly(engine):
     assert runs.ok.all()
 
 
+def test_meeting_the_same_noise_twice_is_warned_of():
+    with pytest.warns(UserWarning, match="new seed"):
+        simulate(LVQ, [1], start=simulate(LVQ, [1]).final)
+
+
 def test_the_engine_is_chosen_by_n():
     assert simulate(LVQ, [0]).engine == "overlaps"
     assert simulate(LVQ, [1], N=5).engine == "weights"
@@ -84,7 +89,7 @@ def test_memory_does_not_grow_with_the_examples():
 
 def test_a_run_that_diverges_is_nan_from_there_on_and_the_others_are_kept():
     with pytest.warns(RuntimeWarning, match="of 8 runs diverged"):
-        runs = simulate(RELU.replace(eta=2.5), np.linspace(0, 28, 15))
+        runs = simulate(RELU.replace(eta=2.5), np.linspace(0, 6, 13))
     dead = np.isnan(runs.error)
     assert 0 < dead[:, -1].sum() < 8
     assert not dead[:, 0].any()

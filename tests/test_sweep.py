@@ -66,6 +66,17 @@ def test_a_function_that_jax_cannot_trace_is_called_cell_by_cell():
     compiled = jd.sweep(jd.asymptote, jd.LVQ(1), OVER)
     np.testing.assert_allclose(grid.value, compiled.error, rtol=1e-11)
     np.testing.assert_array_equal(grid.status, compiled.status)
+    assert jd.sweep(lambda model: len(f"{model.eta:.1f}"), LVQ, {"eta": [10]}).value == 4
+
+
+def test_each_value_keeps_its_own_times():
+    def curves(model, factor):
+        alphas = np.array([1, 2]) / model.eta
+        return {"early": jd.integrate(model, alphas), "late": jd.integrate(model, 100 * alphas)}
+
+    cell = jd.sweep(curves, LVQ, {"factor": [1, 2], "eta": [0.5, 1]}).sel(factor=1, eta=1)
+    assert cell.early_error.alpha.values.tolist() == [1, 2]
+    assert cell.late_error.late_alpha.values.tolist() == [100, 200]
 
 
 def test_arrays_of_different_sizes_are_filled_up():

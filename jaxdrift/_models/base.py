@@ -107,6 +107,16 @@ class AbstractModel(eqx.Module):
         """Further quantities, which results offer as attributes."""
         return {}
 
+    def check_state(self, state: State) -> None:
+        """Broadcasting would turn a batch, or another model's state, into a wrong number."""
+        if not isinstance(state, State):
+            raise TypeError(f"state must be a State, got {state!r}")
+        if state.R.shape != self.shape:
+            raise ValueError(
+                f"state must have R of shape {self.shape} for this model, got {state.R.shape}; "
+                "use jax.vmap for a batch"
+            )
+
     def check_simulable(self) -> None:
         """Raises if the model is a limit that no finite steps realise."""
 
@@ -116,6 +126,7 @@ class AbstractModel(eqx.Module):
 
     def flow(self, state: State, alpha: Any = 0) -> State:
         """d(R, Q)/dα for N → ∞."""
+        self.check_state(state)
         R, Q, K = state.R, state.Q, self.shape[0]
         ax, c, aa = self.averages(state, alpha)
         ah, ab = ax[:, :K], ax[:, K:]

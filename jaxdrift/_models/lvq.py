@@ -97,6 +97,7 @@ class LVQ(AbstractModel):
 
     def _margin(self, state: State, alpha: Any) -> tuple[Float[Array, "2"], Float[Array, "2"]]:
         """For each label, d_2 − d_1 has the mean z t and the deviation t."""
+        self.check_state(state)
         _, means, v = self.inputs(alpha)
         R, Q = state.R, state.Q
         t = 2 * root(v * ((Q[0, 0] - Q[0, 1]) + (Q[1, 1] - Q[1, 0])))

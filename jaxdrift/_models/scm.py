@@ -84,6 +84,7 @@ class SCM(AbstractModel):
         return Averages(self._unit.pull(C, s, K), jnp.zeros(K), aa)
 
     def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+        self.check_state(state)
         s = self._signs
         return not_negative(jnp.sum(s[:, None] * s * self._unit.I2(state.covariance)) / 2)
 

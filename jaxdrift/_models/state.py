@@ -43,6 +43,10 @@ class State(eqx.Module):
         return f"State(R={show(self.R)}, Q={show(self.Q)})"
 
 
+class EndOfRuns(State):
+    """Marks states that a seed's first random numbers have shaped, so `simulate` can warn."""
+
+
 class RandomStart(eqx.Module):
     """For simulations: students with overlaps Q in random directions, so that R = O(1/√N)."""
 

@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from .._checks import NONNEGATIVE
-from .._models.state import State
+from .._models.state import EndOfRuns, State
 from .base import AbstractOverlaps, AbstractResult, Variables, short
 
 
@@ -38,8 +38,8 @@ class Runs(AbstractOverlaps):
 
     @property
     def final(self) -> State:
-        """The last state of each run, as a batch."""
-        return State(self.R[..., -1, :, :], self.Q[..., -1, :, :])
+        """The last state of each run, as a batch. Simulate from it with a new seed."""
+        return EndOfRuns(self.R[..., -1, :, :], self.Q[..., -1, :, :])
 
     @property
     def W(self) -> Float[Array, "runs K N"] | None:
@@ -55,7 +55,8 @@ class Runs(AbstractOverlaps):
         """Each run's students renumbered to match the teachers, so that R and Q can be averaged.
 
         The numbering is the one with the largest Σ R_ii at the last time, and holds for the whole
-        run. Students beyond M come last. LVQ's prototypes have labels and keep their numbers.
+        run. Students beyond M come last. With K < M they are sorted by their teachers, who may be
+        others in each run. LVQ's prototypes have labels and keep their numbers.
         """
         if not self.model.exchangeable:
             return self

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from .._checks import flag, integer, is_traced, times, times_valid, under_transformation
 from .._host import check_memory, cores
 from .._models.base import AbstractModel, check_model
-from .._models.state import RandomStart, State, realisable
+from .._models.state import EndOfRuns, RandomStart, State, realisable
 from .._results.runs import Resume, Runs
 from .._results.starts import resolve_start
 from .._results.status import Status, first_of
@@ -59,6 +59,13 @@ def simulate(
             raise ValueError("keep_weights=True needs engine='weights', got engine='overlaps'")
         engine = "weights" if engine == "auto" else engine
 
+    if isinstance(start, EndOfRuns) and seed is None:
+        warnings.warn(
+            "start=runs.final begins again at α = 0, where the default seed repeats the random "
+            "numbers that led to it and so biases the result. "
+            "Pass start=runs to go on, or a new seed",
+            stacklevel=2,
+        )
     if isinstance(start, Runs):
         _check_continuation(model, start, N, engine, dtype)
         engine, dtype, clock = start.engine, start.error.dtype, start.alpha[-1]
@@ -124,7 +131,7 @@ def _check_continuation(model: AbstractModel, start: Runs, N: Any, engine: Any, 
         "engine": (start.engine if engine == "auto" else engine, start.engine),
         "dtype": (start.error.dtype if dtype is None else dtype, start.error.dtype),
     }
-    fresh = "pass start.final to begin anew from its order parameters"
+    fresh = "pass start.final and a new seed to begin anew from its order parameters"
     for name, (new, old) in given.items():
         if old != new:
             raise ValueError(f"{name} must be {old} to go on from start, got {new}; {fresh}")

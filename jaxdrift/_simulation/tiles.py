@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._host import cores, in_parallel, progress_bar
+from .._host import compiler_options, cores, in_parallel, progress_bar
 from .._models.base import AbstractModel
 from . import random
 from .engine import AbstractEngine
@@ -84,9 +84,7 @@ def run_tiles(
 
 @functools.cache
 def _programs(engine: AbstractEngine, M: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    # XLA leaves AVX-512 half used unless asked.
-    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
-    advance = jax.jit(functools.partial(segment, engine), compiler_options=options)
+    advance = jax.jit(functools.partial(segment, engine), compiler_options=compiler_options())
     return jax.jit(functools.partial(begin, engine, M)), advance
 
 

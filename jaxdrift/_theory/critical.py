@@ -55,7 +55,7 @@ def _critical(model: AbstractModel, field: str, start: State, low: Scalar, high:
 
     valid = model.with_leaves({field: low}).valid() & (low < high) & jnp.isfinite(high)
     fixed_model, fixed_start, bottom, top = jax.lax.stop_gradient((model, start, low, high))
-    first_step = 1e-3 * (1e-3 if field == "eta" else jnp.maximum(fixed_model.eta, 1e-9))
+    first_step = jnp.maximum(0 if field == "eta" else 1e-3 * fixed_model.eta, 1e-9)
     found = _first_zero(
         functools.partial(escape_rate, fixed_model, fixed_start), bottom, top, first_step, valid
     )
@@ -82,6 +82,7 @@ class _March(NamedTuple):
     other: Scalar
     other_rate: Scalar
     next: Scalar
+    edge: Scalar  # a point ahead at which the plateau exists if it does not here, or the reverse
     steps: Int[Array, ""]
 
     @property
@@ -106,16 +107,26 @@ def _first_zero(rate_at: Any, low: Scalar, high: Scalar, first_step: Scalar, go:
 
     def step(old: _March) -> _March:
         x, rate = old.next, rate_at(old.next)
+        # Without learning the rate is zero, which is no crossing.
+        rate = jnp.where((x == low) & (rate == 0), jnp.nan, rate)
         same_side = old.bracketed & (jnp.sign(rate) == jnp.sign(old.rate))
         other = select(same_side, (old.other, old.other_rate / 2), (old.here, old.rate))
-        new = _March(x, rate, *other, x, old.steps + 1)
-        secant = x - rate * (x - new.other) / (rate - new.other_rate)
-        longest = jnp.maximum(2 * x, x + first_step)
+        new = _March(x, rate, *other, x, jnp.where(x < old.edge, old.edge, jnp.inf), old.steps)
+        # Where the plateau begins or ceases to exist, a crossing can hide just inside the edge.
+        narrow = 5e-3 * jnp.maximum(x, first_step)
+        overshot = (jnp.isnan(rate) != jnp.isnan(old.rate)) & (x - old.here > narrow)
+        new = select(overshot, old._replace(edge=x), new)
+
+        x, room = new.here, new.edge - new.here
+        secant = x - new.rate * (x - new.other) / (new.rate - new.other_rate)
+        longest = jnp.minimum(jnp.maximum(2 * x, x + first_step), high)
+        longest = jnp.minimum(longest, jnp.where(room > narrow / 2, x + room / 2, new.edge))
         ahead = jnp.where(secant > x, jnp.minimum(1.01 * secant, longest), longest)
-        return new._replace(next=jnp.where(new.bracketed, secant, jnp.minimum(ahead, high)))
+        return new._replace(next=jnp.where(new.bracketed, secant, ahead), steps=old.steps + 1)
 
     def goes_on(march: _March) -> Array:
         return go & ~march.closed & (march.bracketed | ~(march.here >= high)) & (march.steps < 300)
 
     nan = jnp.full((), jnp.nan)
-    return jax.lax.while_loop(goes_on, step, _March(nan, nan, nan, nan, low, jnp.zeros((), int)))
+    first = _March(nan, nan, nan, nan, low, jnp.full((), jnp.inf), jnp.zeros((), int))
+    return jax.lax.while_loop(goes_on, step, first)

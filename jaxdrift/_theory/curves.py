@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._checks import POSITIVE, integer, require_float64, times, times_valid
+from .._checks import POSITIVE, integer, numbers, require_float64, times, times_valid
 from .._models.base import AbstractModel, check_model
 from .._models.state import RUNAWAY, State, realisable
 from .._results.curve import Curve
@@ -71,9 +71,9 @@ def integrate(
     require_float64("The theory")
     check_model(model)
     state, begin = resolve_start(model, start)
-    alphas = jnp.asarray(times(alphas, begin))
+    alphas = times(alphas, begin)
     settings = make_solver(rtol, atol, max_steps, solver, adjoint)
-    curve = _curves(model, state, jnp.asarray(begin, float), alphas, settings)
+    curve = _curves(model, state, numbers("begin", begin), alphas, settings)
     return curve.raise_if_failed(throw, _ADVICE)
 
 

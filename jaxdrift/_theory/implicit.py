@@ -107,6 +107,8 @@ def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> t
         along, whole = (jnp.linalg.norm(g, axis=-1) for g in (gradient @ null.right, gradient))
         return jnp.where(kinked, abs(value) > 1e-13, along > 1e-6 * jnp.maximum(1, whole))
 
+    # Without learning every Q is a fixed point, and the least η picks one, if only at second order.
+    frozen = fixed.eta == 0
     gradients = jax.jacfwd(lambda y: measure(fixed, root.x + scale * y))(origin)
     loose = jax.tree.map(is_loose, measure(fixed, root.x), gradients)
     result = zeros = _undefined(measure, chart, *primals)
@@ -116,7 +118,7 @@ def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> t
             continue
         force = force.reshape(len(origin), -1)
         whole, lifted = (jnp.linalg.norm(f, axis=0) for f in (force, null.left.T @ force))
-        lifts = jnp.where(kinked, whole > 1e-4, lifted > 1e-6 * whole + 1e-12)
+        lifts = jnp.where(kinked | frozen, whole > 1e-4, lifted > 1e-6 * whole + 1e-12)
         result = jax.tree.map(
             lambda total, loose, lifts=lifts, tangent=tangent: (
                 total + jnp.where(loose[..., None] | lifts, jnp.nan, 0) @ tangent.ravel()

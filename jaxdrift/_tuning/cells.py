@@ -14,11 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._host import check_memory, cores, in_parallel
+from .._host import check_memory, compiler_options, cores, in_parallel
 from .._models.base import AbstractModel
 
 _CHUNK_BYTES = 2**25
 _CHUNK_SECONDS = 0.2
+
+
+class Untraceable(Exception):
+    """The function needs concrete numbers."""
 
 
 def compiled_cells(
@@ -39,7 +43,10 @@ def compiled_cells(
     ours = getattr(fn, "__module__", "").startswith("jaxdrift._") and not arguments
     one, chunk = (_programs if ours else _programs.__wrapped__)(fn, lockstep, **arguments)
 
-    shapes = one.eval_shape(model)
+    try:
+        shapes = one.eval_shape(model)
+    except Exception as error:  # a real fault comes again when fn is called plainly
+        raise Untraceable from error
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
     check_memory(
         f"the results of {cells:,} cells", 3 * cells * size, "return less, or use fewer values"
@@ -80,7 +87,7 @@ def compiled_cells(
 def _programs(fn: Callable[..., Any], lockstep: bool, /, **arguments: Any) -> tuple[Any, Any]:
     one = jax.jit(lambda model: fn(model, **arguments))
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=compiler_options())
     def chunk(models: AbstractModel, count: Any) -> Any:
         if lockstep:
             return jax.vmap(one)(models)

@@ -27,8 +27,17 @@ class Grid:
             name = f"value_{name}" if name[:1].isdigit() else name
             if isinstance(part, AbstractResult):
                 prefix = f"{name}_" if name else ""
-                variables |= {prefix + key: value for key, value in part.variables().items()}
-                coordinates |= part.coordinates()
+                own = part.coordinates()
+                # Results share a dimension, such as alpha, only if they agree on its values.
+                apart = {
+                    key: prefix + key
+                    for key, (_, values) in own.items()
+                    if key in coordinates and not np.array_equal(values, coordinates[key][1])
+                }
+                for key, (dims, values) in own.items():
+                    coordinates[apart.get(key, key)] = tuple(apart.get(d, d) for d in dims), values
+                for key, (dims, values) in part.variables().items():
+                    variables[prefix + key] = tuple(apart.get(d, d) for d in dims), values
             else:
                 name = name or "value"
                 variables[name] = tuple(f"{name}_{i}" for i in range(np.ndim(part) - batch)), part
@@ -56,8 +65,9 @@ class Grid:
             dims = having[0][1]
             parts = [(index, np.asarray(part)) for index, _, part in having]
             tails = {part.shape[part.ndim - len(dims) :] for _, part in parts}
-            if which == 2 and len(tails) == 1 and _all_equal(parts):
-                merged[name] = dims, parts[0][1]
+            first = parts[0][1][(0,) * (parts[0][1].ndim - len(dims))]
+            if which == 2 and len(tails) == 1 and all((part == first).all() for _, part in parts):
+                merged[name] = dims, first
                 continue
             shape = (*self._shape, *map(max, zip(*tails, strict=True)))
             dtype = np.result_type(*{part.dtype for _, part in parts})
@@ -71,7 +81,3 @@ class Grid:
                 whole[(*index, ..., *map(slice, part.shape[part.ndim - len(dims) :]))] = part
             merged[name] = dims, whole
         return merged
-
-
-def _all_equal(parts: list[tuple[Index, np.ndarray]]) -> bool:
-    return all(np.array_equal(part, parts[0][1]) for _, part in parts)

@@ -15,7 +15,7 @@ from .._models.base import AbstractModel, check_model
 from .._results.base import dataset, model_attributes
 from .._results.number import with_status
 from .._results.status import SolveError
-from .cells import compiled_cells
+from .cells import Untraceable, compiled_cells
 from .grid import Grid
 
 if TYPE_CHECKING:
@@ -68,17 +68,18 @@ def sweep(
             arguments = keywords | {k: v for k, v in chosen.items() if k not in model.settings()}
             try:
                 batch = compiled_cells(function, variant, columns, arguments, tick)
+            except Untraceable:
+                pass
+            else:
                 grid.add(index, jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), batch))
-            except jax.errors.JAXTypeError:
-                for cell, place in enumerate(np.ndindex(shape)):
-                    one = variant.replace(
-                        **{name: values[cell] for name, values in columns.items()}
-                    )
-                    try:
-                        grid.add((*index, *place), function(one, **arguments))
-                    except SolveError as error:
-                        grid.fail((*index, *place), error.status)
-                    tick(1)
+                continue
+            for cell, place in enumerate(np.ndindex(shape)):
+                one = variant.replace(**{name: values[cell] for name, values in columns.items()})
+                try:
+                    grid.add((*index, *place), function(one, **arguments))
+                except SolveError as error:
+                    grid.fail((*index, *place), error.status)
+                tick(1)
 
     variables, coordinates = grid.arrays()
     for name in axes.keys() & variables.keys():
