@@ -120,7 +120,9 @@ def times(alphas: Any, begin: Any) -> Any:
     """The times to record: not empty, sorted, and none before the clock's reading `begin`."""
     alphas = numbers("alphas", alphas)
     if alphas.ndim != 1 or alphas.size == 0:
-        raise ValueError(f"alphas must be a list of one or more times, got shape {alphas.shape}")
+        raise ValueError(
+            f"alphas must be a list of one or more times, like [0, 400], got shape {alphas.shape}"
+        )
     if is_traced(alphas):
         return alphas
     for i in np.flatnonzero(~NONNEGATIVE.holds(alphas))[:1]:

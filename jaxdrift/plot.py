@@ -63,7 +63,7 @@ def curves(
 
 
 def overlaps(*results: Curve | Runs, ax: Axes | None = None, which: str = "R") -> Axes:
-    """Each R_im, or with `which="Q"` each Q_ik, over time. Runs are aligned and then averaged."""
+    """Each R_im, or with `which="Q"` each Q_ik, over time. Runs, aligned and averaged, are dots."""
     choice("which", which, ["R", "Q"])
     _series(results, None)
     ax = _axes(ax)
@@ -113,6 +113,8 @@ def sweep(
     else:
         for row in values if outer else [values]:
             label = f"{_symbol(outer[0])} = {_text(row[outer[0]].item())}" if outer else None
+            if label and row.isnull().all():
+                label += " (no finite value)"
             ax.plot(x, row.values, label=label, **_line(len(ax.lines)))[0].set(**style)
     if _geometric(x):
         ax.set_xscale("log")

@@ -79,7 +79,9 @@ def fig3() -> Study:
     none, some, much = ends.error.values
     claims = [
         claim(
-            "LVQ1's best error is 0.158 at δ = 0", f"{error[0]:.5f}", abs(error[0] - 0.158) < 1e-3
+            "LVQ1's best error is about 0.158 at δ = 0",
+            f"{error[0]:.5f}",
+            abs(error[0] - 0.158) < 1e-3,
         ),
         claim(
             "LVQ1's best error grows as 0.166 √δ",

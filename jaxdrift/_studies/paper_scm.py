@@ -55,9 +55,10 @@ def fig5() -> Study:
     def draw(left: Axes, right: Axes) -> None:
         for (name, field), grid in grids.items():
             jd.plot.sweep(grid, ax=left if field == "delta" else right, label=name)
-        right.locator_params("x", nbins=5)
-        left.set_title(r"$\eta = 0.5$, $\gamma = 0$")
-        right.set_title(r"$\eta = 0.5$, $\delta = 0.015$")
+        for ax in left, right:
+            ax.locator_params("x", nbins=5)
+        left.set_title(r"erf, $\eta = 0.5$, $\gamma = 0$")
+        right.set_title(r"erf, $\eta = 0.5$, $\delta = 0.015$")
 
     small = grids["asymptote", "delta"].error[1:5]
     exponent = np.polyfit(np.log(small.delta), np.log(small), 1)[0]

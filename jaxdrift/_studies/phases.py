@@ -79,7 +79,12 @@ def _draw_plane(ax: Axes, field: str, plane: xarray.Dataset, line: xarray.Datase
     ax.legend(
         handles=[*shown, dots, *ax.plot([], color="0.35", lw=0.5, label=r"$\epsilon_g^\infty$")],
         fontsize="x-small",
-        loc="upper right",
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.15),
+        ncols=5,
+        frameon=False,
+        columnspacing=1,
+        handlelength=1.2,
     )
     ax.set(xlabel=r"$\delta$", ylabel=rf"$\{field}$")
 

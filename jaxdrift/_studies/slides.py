@@ -47,7 +47,12 @@ def slides_curves() -> Study:
             jd.plot.curves(*curves[name], *runs[name], ax=ax, labels=labels)
             top = 1.45 * float(curves[name][-1].error[-1])
             ax.set(xlabel=_ALPHA, ylim=(-top / 40, top))
-            ax.set_title(rf"{_NAMES[name]}; dots: 10 runs, $N = 500$, $\eta = {eta}$")
+            ax.set_title(
+                rf"{_NAMES[name]}. Lines: $N \to \infty$. "
+                rf"Dots: 10 runs at $N = 500$, $\eta = {eta}$,"
+                "\nwith their deviation; noise ends their plateau early",
+                fontsize="medium",
+            )
             ax.legend(fontsize="small", ncols=3, loc="upper right")
 
     series, claims = [], []
