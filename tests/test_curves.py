@@ -67,6 +67,11 @@ def test_accuracy_through_the_escape_and_down_to_zero(model, end):
     assert abs(found[-1] / found[20] - 1) > 0.01, "the curve must leave its plateau"
 
 
+def test_the_stiff_solver_reaches_far_times():
+    curve = integrate(jd.SCM(0.5, delta=0.005), [400, 1e9], solver="stiff", max_steps=5000)
+    np.testing.assert_allclose(curve.error[-2:], [0.0132852411, 0.011044235028], rtol=1e-6)
+
+
 def test_an_exact_symmetry_is_not_broken_by_rounding():
     curve = integrate(jd.SCM(0.5), [20_000], start=SYMMETRIC)
     assert curve.error[-1] == approx(0.01464485, abs=1e-8)

@@ -66,7 +66,10 @@ def _draw_plane(ax: Axes, field: str, plane: xarray.Dataset, line: xarray.Datase
     levels = ax.contour(
         plane.delta, plane[field], plane.error, _levels(plane), colors="0.35", linewidths=0.5
     )
-    ax.clabel(levels, fontsize="x-small", fmt="%g")
+    # Matplotlib's own choice of places can cut a label at the frame.
+    longest = [max(segments, key=len) for segments in levels.allsegs]
+    places = [segment[np.argsort(segment[:, 1])[len(segment) * 2 // 3]] for segment in longest]
+    ax.clabel(levels, fontsize="x-small", fmt="%g", manual=places)
     # Dots, since the optimum jumps where it changes phase.
     (dots,) = ax.plot(
         line.delta, line[f"best_{field}"], "o", ms=3.5, color="#B22200", label=rf"best $\{field}$"

@@ -6,6 +6,7 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optimistix
 from jaxtyping import Array, Float
 
 from .._checks import POSITIVE, integer, numbers, require_float64, times, times_valid
@@ -19,7 +20,7 @@ from .chart import Chart, Point, rate
 _ADVICE = {
     Status.diverged: "the students grow without bound; lower eta or add weight decay (gamma)",
     Status.not_converged: (
-        "the solver ran out of steps; raise max_steps, pass solver=diffrax.Kvaerno5() if the "
+        "the solver ran out of steps; raise max_steps, pass solver='stiff' if the "
         "time scales are far apart, or use asymptote for the end of the curve"
     ),
 }
@@ -38,11 +39,12 @@ class Solver(eqx.Module):
 def make_solver(
     rtol: Any, atol: Any, max_steps: Any, method: Any, adjoint: Any = Solver.adjoint
 ) -> Solver:
-    if not isinstance(method, diffrax.AbstractAdaptiveSolver):
-        raise TypeError(
-            f"solver must be an adaptive Diffrax solver such as Tsit5(), got {method!r}"
-        )
     rtol, atol = float(POSITIVE.scalar("rtol", rtol)), float(POSITIVE.scalar("atol", atol))
+    if method == "stiff":
+        # Diffrax's default root finder takes rounding errors for divergence once the flow rests.
+        method = diffrax.Kvaerno5(root_finder=optimistix.Chord(rtol / 10, atol / 10))
+    if not isinstance(method, diffrax.AbstractAdaptiveSolver):
+        raise TypeError(f"solver must be 'stiff' or an adaptive Diffrax solver, got {method!r}")
     return Solver(rtol, atol, integer("max_steps", max_steps, 1), method, adjoint)
 
 
@@ -55,7 +57,7 @@ def integrate(
     rtol: float = Solver.rtol,
     atol: float = Solver.atol,
     max_steps: int = Solver.max_steps,
-    solver: diffrax.AbstractSolver = Solver.method,
+    solver: diffrax.AbstractSolver | str = Solver.method,
     adjoint: diffrax.AbstractAdjoint = Solver.adjoint,
 ) -> Curve:
     """The exact learning curve for N → ∞ at the times `alphas` (α = examples / N).

@@ -25,7 +25,7 @@ _FRACTION = Range(0, 1, open_low=True)
 _ADVICE = ADVICE | {
     Status.not_converged: (
         "the plateau is too long for the solver, as it is very near a transition; raise "
-        "max_steps or pass solver=diffrax.Kvaerno5()"
+        "max_steps or pass solver='stiff'"
     )
 }
 
@@ -38,7 +38,7 @@ def escape_time(
     start: Any = None,
     throw: bool = True,
     max_steps: int = Solver.max_steps,
-    solver: diffrax.AbstractSolver = Solver.method,
+    solver: diffrax.AbstractSolver | str = Solver.method,
 ) -> Number:
     """The α at which specialisation first reaches that fraction of the asymptote's.
 
