@@ -1,7 +1,7 @@
 """The objective's shape around a point: its Hessian, and whether the point is a minimum.
 
 The Hessian comes from differences of exact gradients. That serves objectives that have only
-reverse-mode derivatives, as those of `integrate` do, and is good to about 10⁻⁷.
+reverse-mode derivatives, as those of `integrate` do, and is good to 10⁻⁵.
 """
 
 from typing import NamedTuple
