@@ -5,6 +5,7 @@ from ._models.state import RandomStart as RandomStart
 from ._models.state import State as State
 from ._results.curve import Curve as Curve
 from ._results.fixed_point import FixedPoint as FixedPoint
+from ._results.moments import Moments as Moments
 from ._results.optimum import Optimum as Optimum
 from ._results.runs import Runs as Runs
 from ._results.runs import Stream as Stream

@@ -1,5 +1,6 @@
 """The machine's side of long jobs: cores, memory and a progress bar."""
 
+import collections
 import contextlib
 import functools
 import threading
@@ -51,16 +52,28 @@ def check_memory(what: str, needed: float, advice: str) -> None:
 
 
 def in_parallel(
-    work: Callable[[T, threading.Event], None], items: Iterable[T], workers: int
+    work: Callable[[T, threading.Event], Any],
+    items: Iterable[T],
+    workers: int,
+    collect: Callable[[T, Any], None] = lambda item, result: None,
 ) -> None:
-    """Calls `work` for each item. After a failure or Ctrl-C the event asks the others to stop."""
-    cancelled = threading.Event()
-    with ThreadPoolExecutor(workers) as pool:
-        try:
-            for _ in pool.map(lambda item: work(item, cancelled), items):
-                pass
-        finally:
-            cancelled.set()
+    """Calls `work` for each item, and `collect` with the results in order.
+
+    After a failure or Ctrl-C the event asks the others to stop.
+    """
+    cancelled, pending = threading.Event(), collections.deque()
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for item in items:
+            pending.append((item, pool.submit(work, item, cancelled)))
+            if len(pending) > 4 * workers:
+                oldest, future = pending.popleft()
+                collect(oldest, future.result())
+        for item, future in pending:
+            collect(item, future.result())
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)
 
 
 @contextlib.contextmanager

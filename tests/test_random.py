@@ -24,6 +24,16 @@ def test_threefry_gives_jaxs_own_bits():
     np.testing.assert_array_equal(np.concatenate(ours), threefry_2x32(key, WORDS))
 
 
+def test_a_table_holds_the_normals_of_its_counters():
+    """Among so many words, some have the bits of a NaN or a subnormal while they are stored."""
+    key = tuple(WORDS[:2])
+    words = random.threefry(
+        key, (np.array([[3], [4]], np.uint32), np.arange(2000, dtype=np.uint32))
+    )
+    table = jax.jit(lambda key: random.table(key, 3, 2, 3999, np.float64))(key)
+    np.testing.assert_allclose(table, np.hstack(random.normals(words, float))[:, :3999], atol=1e-14)
+
+
 @pytest.mark.parametrize(("dtype", "within"), [(np.float64, 1e-14), (np.float32, 3e-5)])
 def test_normals_are_box_and_mullers(dtype, within):
     u, v = (WORDS + 0.5) / 2**32, (WORDS[::-1] + 0.5) / 2**32

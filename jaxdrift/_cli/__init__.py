@@ -9,7 +9,7 @@ import typer
 from .._checks import choice, require_float64
 from .._studies import STUDIES
 from .._version import __version__
-from .compiler import compile_quickly
+from .compiler import compile_quickly, keep_programs
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -47,6 +47,7 @@ def reproduce(
         typer.echo(f"jaxdrift: {error}", err=True)
         raise typer.Exit(2) from None
     compile_quickly()
+    keep_programs()
     from .reproduce import run_studies
 
     run_studies(chosen, out)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .state import State
 
@@ -22,6 +22,10 @@ class Diffusion(NamedTuple):
     """Teachers that diffuse and stay orthonormal, forgetting their past in a time 1/δ."""
 
     delta: Float[Array, ""]
+
+    @property
+    def moves(self) -> Bool[Array, ""]:
+        return self.delta > 0
 
     def flow(self, state: State) -> State:
         return State(-self.delta * state.R, jnp.zeros_like(state.Q))

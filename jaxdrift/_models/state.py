@@ -79,12 +79,12 @@ def show(value: Any) -> str:
     return " ".join(text.split())
 
 
-def specialization(R: Float[Array, "*batch K M"]) -> Float[Array, "*batch"]:
+def specialization(R: Float[Array, "*batch K M"], xp: Any = jnp) -> Float[Array, "*batch"]:
     """The mean over students of the largest overlap less the second largest. NaN if M = 1."""
     if R.shape[-1] == 1:
-        return jnp.full(R.shape[:-2], jnp.nan, R.dtype)
-    ordered = jnp.sort(R, axis=-1)
-    return jnp.mean(ordered[..., -1] - ordered[..., -2], axis=-1)
+        return xp.full(R.shape[:-2], xp.nan, R.dtype)
+    ordered = xp.sort(R, axis=-1)
+    return xp.mean(ordered[..., -1] - ordered[..., -2], axis=-1)
 
 
 def _defects(xp: Any, R: Any, Q: Any) -> tuple[Any, Any, Any]:

@@ -98,20 +98,20 @@ class AbstractOverlaps(AbstractResult):
         return specialization(self.R)
 
     def overlap_variables(self, *dims: str) -> Variables:
-        extra = self.model.observable_dims
-        return {
-            "error": (dims, self.error),
-            "R": ((*dims, "student", "teacher"), self.R),
-            "Q": ((*dims, "student", "other_student"), self.Q),
-            "specialization": (dims, self.specialization),
-            **{k: ((*dims, *extra.get(k, ())), v) for k, v in self.observables.items()},
-        }
+        values = {"error": self.error, "R": self.R, "Q": self.Q}
+        values |= {"specialization": self.specialization, **self.observables}
+        return {k: ((*dims, *quantity_dims(self.model, k)), v) for k, v in values.items()}
 
     def __getattr__(self, name: str) -> Any:
         try:
             return object.__getattribute__(self, "observables")[name]
         except KeyError:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}") from None
+
+
+def quantity_dims(model: AbstractModel, name: str) -> tuple[str, ...]:
+    own = {"R": ("student", "teacher"), "Q": ("student", "other_student")}
+    return (own | model.observable_dims).get(name, ())
 
 
 def model_attributes(model: AbstractModel) -> dict[str, Any]:

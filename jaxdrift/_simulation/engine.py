@@ -1,7 +1,8 @@
 """What the two engines have in common."""
 
 import abc
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,7 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from .._models.base import AbstractModel, Inputs
 from .._models.state import State
+from .._trees import select
 from .random import Words
+
+_BURST = 32
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class AbstractEngine(abc.ABC):
 
     N: int
     dtype: np.dtype
+    # Whether the loops are shaped for a GPU or TPU. The runs are the same either way.
+    accelerator: bool = field(default_factory=lambda: jax.default_backend() != "cpu")
 
     @abc.abstractmethod
     def realise(self, keys: Words, start: State) -> Any:
@@ -35,6 +41,11 @@ class AbstractEngine(abc.ABC):
     def state(self, carry: Any) -> State:
         """The order parameters."""
 
+    @property
+    @abc.abstractmethod
+    def narrowest(self) -> int:
+        """The fewest runs that keep a core busy."""
+
     @abc.abstractmethod
     def cost(self, model: AbstractModel) -> int:
         """Roughly the nanoseconds that one example of one run takes on a CPU."""
@@ -48,6 +59,35 @@ class AbstractEngine(abc.ABC):
 
     def alpha(self, example: Int[Array, ""]) -> Float[Array, ""]:
         return example / float(self.N)
+
+    def loop(self, first: Array, last: Array, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+        """`fori_loop`. An accelerator asks the host at each turn of a loop of unknown length, so
+        there the turns come in bursts of a fixed number, of which the spare ones change nothing.
+        """
+        if not self.accelerator:
+            return jax.lax.fori_loop(first, last, body, carry)
+
+        def burst(index: Array, carry: Any) -> Any:
+            def turn(offset: Array, carry: Any) -> Any:
+                at = first + index * _BURST + offset
+                return select(at < last, body(at, carry), carry)
+
+            return jax.lax.fori_loop(0, _BURST, turn, carry)
+
+        return jax.lax.fori_loop(0, -((first - last) // _BURST), burst, carry)
+
+    def store(self, example: Array) -> Callable[[Any], Any]:
+        """A function that makes XLA keep arrays, and not repeat their work for each consumer."""
+        if self.accelerator:
+            return lambda arrays: arrays
+        if not jax.__version__.startswith("0.10."):
+            return jax.lax.optimization_barrier
+
+        # JAX 0.10 drops barriers before it fuses, but cannot see that this loop never runs.
+        def never(loop: Any) -> Any:
+            return jnp.array(False), jax.tree.map(jnp.negative, loop[1])
+
+        return lambda arrays: jax.lax.while_loop(lambda c: c[0], never, (example < 0, arrays))[1]
 
 
 def cluster(inputs: Inputs, u: Float[Array, ""]) -> tuple[Array, Float[Array, " M"], Array]:

@@ -5,7 +5,6 @@ and S = Q − RRᵀ, the Gram matrix of the students' parts outside the teachers
 adds an increment, so that small rates survive rounding. docs/simulation.md has the derivation.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,11 +18,12 @@ from .._models.drift import Rotation
 from .._models.state import State
 from . import random
 from .engine import AbstractEngine, cluster
-from .small_matrices import Matrix, cholesky, inner, outer, times, transposed, whiten
-from .unroll import unrolled
+from .forms import MatrixForm, ScalarForm
+from .small_matrices import Matrix, cholesky, inner, outer, symmetric, times, transposed, whiten
 
 # Up to this K (K + M) the step is unrolled into scalars. Beyond it that compiles too slowly.
 _UNROLL = 18
+_STORE = 16  # runs from which a step keeps its intermediate results
 _DRAW = 128  # the least number of runs times examples for which numbers are drawn at once
 
 
@@ -49,6 +49,10 @@ class OverlapsEngine(AbstractEngine):
         R, S = (x.astype(float) for x in carry)
         return State(R, S + jnp.sum(R[:, :, None] * R[:, None], axis=-1))
 
+    @property
+    def narrowest(self) -> int:
+        return 64
+
     def cost(self, model: AbstractModel) -> int:
         return 50 + sum(model.shape) ** 3
 
@@ -62,74 +66,54 @@ class OverlapsEngine(AbstractEngine):
         normals = frame_normals(K, M) + K + M + 1 + model.noises
         labelled = len(model.inputs().priors) > 1
         pairs, runs = (normals + 1) // 2, len(keys[0])
-        constants = self.rounded((model, model.drift.rotation(self.N)))
+        rounded = self.rounded(model)
+        form = (ScalarForm if K * (K + M) <= _UNROLL else MatrixForm)()
 
         # The numbers are drawn as one flat array, for several examples at once if runs are few.
         # Short rows would not be vectorised.
-        block = max(1, _DRAW >> (runs - 1).bit_length())
-        shape = pairs + labelled, block, runs
-        slot, offset, _ = np.indices(shape, np.uint32).reshape(3, -1)
+        block = 1 if self.accelerator else max(1, _DRAW >> (runs - 1).bit_length())
+        shape, size = (pairs + labelled, block, runs), block * runs
+        slot, offset, _ = (jax.lax.broadcasted_iota(np.uint32, shape, i).ravel() for i in range(3))
         flat_keys = jax.tree.map(lambda key: jnp.broadcast_to(key, shape).ravel(), keys)
+        slot, offset, flat_keys = self.store(first)((slot, offset, flat_keys))
 
-        def hashed(index: Array) -> random.Words:
-            return random.threefry(flat_keys, random.counter(index * block, slot, offset))
+        def draw(_: None, numbers: Any) -> Any:
+            x, y, u = numbers
+            return form.split(_draw(self.N, K, M, jnp.concatenate([x, y])[:normals], u))
 
-        def drawn(words: random.Words) -> list[Array]:
-            size = block * runs
+        def step(constants: Any, both: Any) -> Any:
+            return form.split(_step(self.N, *constants, *form.join(both)))
+
+        def learn_block(index: Array, state: Any) -> Any:
+            store = self.store(index)
+            counters = random.counter(index * block, slot, offset)
+            words = random.stored(random.threefry(flat_keys, counters), store)
             x, y = random.normals((words[0][: pairs * size], words[1][: pairs * size]), self.dtype)
-            return [x, y, random.uniform(words[0][-size:], self.dtype)]
-
-        form = self._scalar_form if K * (K + M) <= _UNROLL else self._matrix_form
-        pack, step, unpack = form(K, M)
-
-        def learn_block(index: Array, loop: Any) -> Any:
-            # The next blocks' numbers are carried round the loop. That makes XLA store them;
-            # otherwise it repeats the hash in every kernel that needs one.
-            state, numbers, words = loop
+            x, y = (z.reshape(pairs, size) for z in store((x, y)))
+            u = random.uniform(words[0][-size:], self.dtype)
+            numbers = store(form.over_runs(draw, store)(None, (x, y, u)))
+            # With few runs a kernel's call costs more than its arithmetic.
+            advance = form.over_runs(step, store if runs >= _STORE else lambda arrays: arrays)
 
             def learn(example: Array, state: Any) -> Any:
-                row = example - index * block
-                x, y, u = (z.reshape(-1, block, runs)[:, row if block > 1 else 0] for z in numbers)
-                return step(constants, self.alpha(example).astype(self.dtype), state, x, y, u[0])
+                def row(x: Array) -> Array:
+                    at = (example - index * block) * runs
+                    return x if block == 1 else jax.lax.dynamic_slice_in_dim(x, at, runs, -1)
+
+                rotation = self.rounded(model.drift.rotation(self.N))
+                constants = rounded, rotation, self.alpha(example).astype(self.dtype)
+                return advance(constants, (state, jax.tree.map(row, numbers)))
 
             if block == 1:
-                state = learn(index, state)
-            else:
-                span = jnp.maximum(index * block, first), jnp.minimum((index + 1) * block, last)
-                state = jax.lax.fori_loop(*span, learn, state)
-            return state, drawn(words), hashed(index + 2)
+                return learn(index, state)
+            span = jnp.maximum(index * block, first), jnp.minimum((index + 1) * block, last)
+            return jax.lax.fori_loop(*span, learn, state)
 
-        state, begin = pack(Overlaps(*(jnp.moveaxis(x, 0, -1) for x in carry))), first // block
-        loop = state, drawn(hashed(begin)), hashed(begin + 1)
-        state = jax.lax.fori_loop(begin, -(-last // block), learn_block, loop)[0]
-        return Overlaps(*(jnp.moveaxis(x, -1, 0) for x in unpack(state)))
-
-    def _matrix_form(self, K: int, M: int) -> tuple[Callable[..., Any], ...]:
-        def step(
-            constants: Any, alpha: Array, state: Overlaps, x: Array, y: Array, u: Array
-        ) -> Any:
-            model, rotation = constants
-            return _step(self.N, model, rotation, alpha, state, jnp.concatenate([x, y]), u)
-
-        return lambda state: state, step, lambda state: state
-
-    def _scalar_form(self, K: int, M: int) -> tuple[Callable[..., Any], ...]:
-        """The loop holds one row of runs for each entry of R and of S's lower triangle."""
-        matrix_step = self._matrix_form(K, M)[1]
-
-        def pack(state: Overlaps) -> Any:
-            R = [[state.R[i, m] for m in range(M)] for i in range(K)]
-            return R, [[state.S[i, k] for k in range(i + 1)] for i in range(K)]
-
-        def unpack(rows: Any) -> Overlaps:
-            R, lower = rows
-            S = [[lower[max(i, k)][min(i, k)] for k in range(K)] for i in range(K)]
-            return Overlaps(*(jnp.stack([jnp.stack(row) for row in A]) for A in (R, S)))
-
-        def step(constants: Any, alpha: Array, rows: Any, x: Array, y: Array, u: Array) -> Any:
-            return pack(matrix_step(constants, alpha, unpack(rows), x, y, u))
-
-        return pack, jax.vmap(unrolled(step), (None, None, 0, 1, 1, 0)), unpack
+        state = Overlaps(*(jnp.moveaxis(x, 0, -1) for x in carry))
+        state = self.loop(
+            first // block, -(-last // block), learn_block, form.split(state, runs=True)
+        )
+        return Overlaps(*(jnp.moveaxis(x, -1, 0) for x in form.join(state)))
 
 
 def frame_normals(K: int, M: int) -> int:
@@ -151,30 +135,35 @@ def frame(z: Array, K: int, M: int, dimensions: int) -> Matrix:
     return whiten(Z, inner(Z, Z) + inner(A, A))
 
 
-def _step(
-    N: int,
-    model: AbstractModel,
-    rotation: Rotation,
-    alpha: Array,
-    state: Overlaps,
-    z: Array,
-    u: Array,
-) -> Overlaps:
-    """One example, from standard normals z and a uniform u. Any last axis is the runs."""
-    K, M = model.shape
-    (R, S), (loss, s) = state, rotation
+class _Draw(NamedTuple):
+    """What one example needs that does not depend on the state. Any last axis is the runs."""
+
+    H: Matrix  # the directions in which the teachers move, along the students' own
+    z_b: Array  # the input along the teachers,
+    z_e: Array  # along the students' own directions,
+    outside: Array  # and its squared length outside the teachers' span
+    noise: Array
+    u: Array  # picks the label
+
+
+def _draw(N: int, K: int, M: int, z: Array, u: Array) -> _Draw:
     used = frame_normals(K, M)
+    z_b, z_e, rest = z[used : used + M], z[used + M : used + M + K], z[used + M + K :]
+    outside = jnp.sum(z_e**2, axis=0) + random.chi(rest[0], N - K - M) ** 2
+    return _Draw(frame(z[:used], K, M, N - M), z_b, z_e, outside, rest[1:], u)
+
+
+def _step(
+    N: int, model: AbstractModel, rotation: Rotation, alpha: Array, state: Overlaps, draw: _Draw
+) -> Overlaps:
+    """One example. Any last axis is the runs."""
+    (R, S), (loss, s), (H, z_b, z_e, outside, noise, u) = state, rotation, draw
 
     # Drift. P holds the students' overlaps with the directions in which the teachers move.
-    P = inner(cholesky(S)[0], frame(z[:used], K, M, N - M))
+    P = jax.lax.optimization_barrier(inner(cholesky(S)[0], H))
     cross = inner(P, R)
     S += s**2 * (inner(R, R) - inner(P, P)) - s * (1 - loss) * (cross + transposed(cross))
     R += s * P - loss * R
-
-    # The input has the parts z_b along the teachers, z_e along the students' own directions, and
-    # a length χ in all the others.
-    z_b, z_e, z = z[used : used + M], z[used + M : used + M + K], z[used + M + K :]
-    outside = jnp.sum(z_e**2, axis=0) + random.chi(z[0], N - K - M) ** 2
 
     def learn(R: Array, Q: Array, z_b: Array, field: Array, noise: Array, u: Array) -> Any:
         label, mean, deviation = cluster(model.inputs(alpha), u)
@@ -190,11 +179,11 @@ def _step(
 
     learn_all = learn if u.ndim == 0 else jax.vmap(learn, -1, -1)
     field = times(cholesky(S)[0], z_e)
-    b, p, variance, gain, decay = learn_all(
-        R, S + inner(R, R), z_b, field, z[1 : 1 + model.noises], u
+    b, p, variance, gain, decay = jax.lax.optimization_barrier(
+        learn_all(R, S + inner(R, R), z_b, field, noise, u)
     )
     cross = outer((1 - decay) * p, gain)
     shrink = outer(decay, decay) - (decay[:, None] + decay[None])
     S += shrink * S + (cross + transposed(cross)) + variance * outside * outer(gain, gain)
     R += outer(gain, b) - decay[:, None] * R
-    return Overlaps(R, S)
+    return Overlaps(R, symmetric(S))

@@ -22,6 +22,8 @@ Words = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
 ORIENTATION, DIRECTIONS, LABEL = range(3)
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_BARRIER = jax.lax.optimization_barrier
+_QUARTER = np.uint32(2**30)
 _LARGEST_NORMAL = math.sqrt(2 * 33 * math.log(2))
 
 
@@ -49,10 +51,16 @@ def most_examples() -> int:
     return min(2**47, jnp.iinfo(jnp.result_type(int)).max - 2)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def run_keys(seed: Any, first_run: Any, runs: int) -> Words:
-    """The runs' keys. They differ, since Threefry permutes its counters."""
-    return threefry(_halves(seed), _halves(first_run + jnp.arange(runs)))
+def run_keys(seed: Any, runs: Array) -> Words:
+    """The keys of the runs with these numbers. They differ, as Threefry permutes its counters."""
+    return threefry(_halves(seed), _halves(runs))
+
+
+def stored(words: Words, store: Any) -> Words:
+    """Both words, hashed once. XLA's CPU kernels have one output, and this one vectorises."""
+    pair = store(jax.lax.complex(*(jax.lax.bitcast_convert_type(x, np.float32) for x in words)))
+    first, second = (jax.lax.bitcast_convert_type(x, np.uint32) for x in (pair.real, pair.imag))
+    return first, second
 
 
 def counter(example: Array, slot: Any, offset: Any = 0) -> Words:
@@ -74,18 +82,23 @@ def _halves(number: Any) -> Words:
     return (number >> 16 >> 16).astype(np.uint32), number.astype(np.uint32)
 
 
-def table(key: Words, first_row: int, rows: int, columns: int, dtype: Any) -> Array:
+def table(
+    key: Words, first_row: int, rows: int, columns: int, dtype: Any, store: Any = _BARRIER
+) -> Array:
     """Standard normals. A row does not depend on which other rows are asked for."""
     row = np.arange(first_row, first_row + rows, dtype=np.uint32)[:, None]
-    words = threefry(key, (jnp.asarray(row), jnp.arange((columns + 1) // 2, dtype=np.uint32)))
-    pairs = jax.lax.optimization_barrier(normals(jax.lax.optimization_barrier(words), dtype))
-    return jnp.concatenate(pairs, axis=1)[:, :columns]
+    half = (columns + 1) // 2
+    words = stored(threefry(key, (jnp.asarray(row), jnp.arange(half, dtype=np.uint32))), store)
+    # The cosines and then the sines, from one kernel.
+    turns = words[1][:, None] + np.array([[_QUARTER], [0]], np.uint32)
+    pairs = store(radius(words[0], dtype))[:, None] * sine(turns, dtype)
+    return store(pairs).reshape(rows, 2 * half)[:, :columns]
 
 
 def normals(words: Words, dtype: Any) -> tuple[Array, Array]:
     """Two independent standard normals, by Box and Muller's method."""
-    length, (cosine, sine) = radius(words[0], dtype), direction(words[1], dtype)
-    return length * cosine, length * sine
+    length = radius(words[0], dtype)
+    return length * sine(words[1] + _QUARTER, dtype), length * sine(words[1], dtype)
 
 
 def uniform(word: UInt32[Array, "..."], dtype: Any) -> Array:
@@ -97,29 +110,23 @@ def radius(word: UInt32[Array, "..."], dtype: Any) -> Array:
     """√(−2 log u), the length of a pair of standard normals."""
     info = np.finfo(dtype)
     signed = np.dtype(f"int{info.bits}")
-    # u = 2^e m with m in [√½, √2), and log m = 2 atanh((m − 1)/(m + 1)).
+    # u = 2^e m with m in [√½, √2). A longer series for log m is faster than a division.
     bits = jax.lax.bitcast_convert_type(uniform(word, dtype), signed)
     e = (bits - np.sqrt(np.array(0.5, dtype)).view(signed)) >> info.nmant
     m = jax.lax.bitcast_convert_type(bits - (e << info.nmant), dtype)
-    t = (m - 1) / (m + 1)
-    series = fit(lambda x: np.arctanh(np.sqrt(x)) / np.sqrt(x), 0, 0.0295, info.eps)
-    return jnp.sqrt(
-        -2 * math.log(2) * e.astype(np.int32).astype(dtype) - 4 * t * horner(series, t * t)
-    )
+    series = fit(lambda x: -2 * np.log1p(x) / x, 0.5**0.5 - 1, 2**0.5 - 1, info.eps)
+    whole = -2 * math.log(2) * e.astype(np.int32).astype(dtype)
+    return jnp.sqrt(whole + (m - 1) * horner(series, m - 1))
 
 
-def direction(word: UInt32[Array, "..."], dtype: Any) -> tuple[Array, Array]:
-    """The cosine and the sine of a uniformly random angle."""
+def sine(word: UInt32[Array, "..."], dtype: Any) -> Array:
+    """Of the angle of which 2³² is a whole turn."""
     series = fit(lambda x: np.sinc(np.sqrt(x) / 2) * np.pi / 2, 0, 1, np.finfo(dtype).eps)
-
-    def sine(word: Array) -> Array:
-        # Folds the turn, as a signed integer, into [−¼, ¼].
-        turn = jax.lax.bitcast_convert_type(word, np.int32)
-        turn = jnp.where((turn ^ (turn << 1)) < 0, np.int32(2**31 - 1) - turn, turn)
-        x = (turn.astype(dtype) + 0.5) * 2.0**-30
-        return x * horner(series, x * x)
-
-    return sine(word + np.uint32(2**30)), sine(word)
+    # Folds the turn, as a signed integer, into [−¼, ¼].
+    turn = jax.lax.bitcast_convert_type(word, np.int32)
+    turn = jnp.where((turn ^ (turn << 1)) < 0, np.int32(2**31 - 1) - turn, turn)
+    x = (turn.astype(dtype) + 0.5) * 2.0**-30
+    return x * horner(series, x * x)
 
 
 def chi(z: Array, dof: int) -> Array:

@@ -41,11 +41,10 @@ def sample(model: AbstractModel, *, N: int, examples: int, seed: Any = 0) -> Str
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _sample(engine: WeightsEngine, model: AbstractModel, examples: int, seed: Array) -> Stream:
-    first, second = random.run_keys(seed, 0, 1)
-    key = first[0], second[0]
+    key = random.run_keys(seed, jnp.array(0))
 
     def draw(B: Array, example: Array) -> tuple[Array, tuple[Array, Array]]:
-        B, xi, seen = engine.present(model, key, B, example)
+        B, xi, seen = engine.present(model, key, B, example, True)
         return B, (xi, model.target(seen, engine.alpha(example)))
 
     B, (inputs, targets) = jax.lax.scan(

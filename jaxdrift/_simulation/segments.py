@@ -24,18 +24,17 @@ class Records(NamedTuple):
     observables: dict[str, Any]
 
 
-def begin(engine: AbstractEngine, M: int, keys: random.Words, start: Any) -> Any:
+def begin(engine: AbstractEngine, model: AbstractModel, keys: random.Words, start: Any) -> Any:
     """The carry for a batch of states, a `RandomStart`, or an earlier carry."""
     if isinstance(start, RandomStart):
-        K, runs = start.Q.shape[-1], len(keys[0])
+        K, M = model.shape
 
         def overlaps(key: random.Words, Q: Array) -> Array:
             key = random.subkey(key, random.DIRECTIONS)
             z = random.table(key, 0, 1, frame_normals(K, M), np.dtype(float))[0]
             return jnp.sum(square_root(Q)[:, None] * frame(z, K, M, engine.N), axis=-1)
 
-        Q = jnp.broadcast_to(start.Q, (runs, K, K))
-        start = State(jax.vmap(overlaps)(keys, Q), Q)
+        start = State(jax.vmap(overlaps)(keys, start.Q), start.Q)
     return engine.realise(keys, start) if isinstance(start, State) else start
 
 

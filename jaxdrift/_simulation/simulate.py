@@ -1,27 +1,30 @@
 """The verb that simulates runs at finite N."""
 
-import functools
+import os
 import warnings
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from .._checks import flag, integer, is_traced, times, times_valid, under_transformation
-from .._host import check_memory, cores
+from .._checks import flag, integer, is_traced, times, under_transformation
+from .._host import check_memory
 from .._models.base import AbstractModel, check_model
-from .._models.state import EndOfRuns, RandomStart, State, realisable
+from .._models.state import EndOfRuns, RandomStart, State
+from .._results.moments import Moments, Statistic
 from .._results.runs import Resume, Runs
 from .._results.starts import resolve_start
 from .._results.status import Status, first_of
-from .._trees import select
-from . import random
-from .engine import AbstractEngine
-from .limits import check_rates, choose_engine, rates_valid
-from .segments import Records, begin, segment
-from .tiles import run_tiles, tile_width
+from . import devices, random
+from .checkpoint import check_path
+from .collectors import quantities
+from .limits import check_rates, choose_engine
+from .one_loop import in_one_loop
+from .tiles import Job, run_tiles, tile_width
+
+_MEAN, _DEVIATION = partial(jnp.mean, axis=0), partial(jnp.std, axis=0, ddof=1)
 
 
 def simulate(
@@ -36,8 +39,10 @@ def simulate(
     start: Any = None,
     first_run: Any = None,
     keep_weights: bool = False,
+    keep_runs: bool = True,
     progress: bool | None = None,
-) -> Runs:
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Any:
     """Independent runs in N dimensions, recorded after round(αN) examples.
 
     Unless given, runs = 1 (or one for each of a batch of starts), seed = 0, dtype = float64 and
@@ -49,12 +54,19 @@ def simulate(
     does not depend on N, or "weights", which holds real vectors and can return them
     (`keep_weights=True`). Both sample the same law. A run that diverges is NaN from there on.
 
+    The result is `Runs`, or with `keep_runs=False` just their `Moments`, in bounded memory. With
+    `checkpoint=path` the same call resumes after Ctrl-C or a kill.
+
     >>> simulate(jd.LVQ(eta=1, delta=1), [0, 5], N=100, runs=64).error.shape
     (64, 2)
     """
     check_model(model)
     model.check_simulable()
+    check_path(checkpoint)
+    keep_runs = flag("keep_runs", keep_runs)
     if flag("keep_weights", keep_weights):
+        if not keep_runs:
+            raise ValueError("keep_weights=True needs keep_runs=True")
         if engine == "overlaps":
             raise ValueError("keep_weights=True needs engine='weights', got engine='overlaps'")
         engine = "weights" if engine == "auto" else engine
@@ -87,33 +99,49 @@ def simulate(
             f"got {alphas[-1]:g} * {N}"
         )
 
-    keep = keep_weights or name == "overlaps"
-    traced = under_transformation(model, alphas, origin, clock, seed, first_run)
-    _check_size(model, stepper, runs, len(alphas), keep, traced)
     if batch is None:
-        spread = jnp.broadcast_to if traced else np.broadcast_to
-        origin = jax.tree.map(lambda x: spread(x, (runs, *x.shape)), origin)
-    keys = random.run_keys(seed, first_run, runs)
+        origin = jax.tree.map(lambda x: x[None], origin)
+    keep = keep_runs and (keep_weights or name == "overlaps")
+    job = Job(stepper, model, seed, first_run, runs, origin, None, keep_runs, keep)
+    traced = under_transformation(model, alphas, origin, clock, seed, first_run)
+    _check_size(job, len(alphas), traced)
 
     if traced:
-        marks, valid, carry, records = _in_one_loop(stepper, model, keys, origin, clock, alphas)
+        if checkpoint is not None:
+            raise TypeError("checkpoint cannot be used under jit or vmap")
+        keys = random.run_keys(seed, first_run + jnp.arange(runs))
+        marks, valid, carry, found = in_one_loop(stepper, model, keys, origin, clock, alphas)
+        if not keep_runs:
+            values = {name: x.astype(float) for name, x in quantities(found, jnp).items()}
+            found = [{k: f(x) for k, x in values.items()} for f in (_MEAN, _DEVIATION)]
     else:
         marks, valid = np.round(np.append(clock, alphas) * stepper.N).astype(int), True
-        carry, records = run_tiles(stepper, model, keys, origin, marks, keep, progress)
-    dead = jnp.isnan(records.error[:, -1])
-    code = first_of((jnp.logical_not(valid), Status.invalid_input), (dead, Status.diverged))
-    if not traced and dead.any():
+        carry, found = run_tiles(job._replace(marks=marks), progress, checkpoint)
+    shared = {"model": model, "N": stepper.N, "engine": name}
+    shared |= {"alpha": jnp.asarray(alphas), "examples": jnp.asarray(marks[1:])}
+    seed, first_run, carry, found = jax.tree.map(jnp.asarray, (seed, first_run, carry, found))
+    if keep_runs:
+        dead = jnp.isnan(found.error[:, -1])
+        code = first_of((jnp.logical_not(valid), Status.invalid_input), (dead, Status.diverged))
+        _warn_of(dead.sum(), runs, "are NaN from there on (see .ok)")
+        resume = Resume(seed, first_run, carry if keep else None)
+        return Runs(code=code, resume=resume, **shared, **found._asdict())
+    dead = jnp.round(runs * found[0].pop("diverged")).astype(int)
+    del found[1]["diverged"]
+    code = first_of((~jnp.all(valid), Status.invalid_input), (dead[-1] > 0, Status.diverged))
+    _warn_of(dead[-1], runs, "make the moments NaN from there on (see .diverged)")
+    shared |= {"mean": Statistic(found[0]), "std": Statistic(found[1]), "diverged": dead}
+    return Moments(code=code, seed=seed, first_run=first_run, runs=runs, **shared)
+
+
+def _warn_of(diverged: Any, runs: int, consequence: str) -> None:
+    if not is_traced(diverged) and diverged:
         warnings.warn(
-            f"{dead.sum()} of {runs} runs diverged and are NaN from there on (see .ok); "
+            f"{diverged} of {runs} runs diverged and {consequence}; "
             "lower eta or add weight decay (gamma)",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
-    resume = Resume(seed, first_run, carry if keep else None)
-    arrays = {"alpha": alphas, "examples": marks[1:], "resume": resume, **records._asdict()}
-    return Runs(
-        model=model, code=code, N=stepper.N, engine=name, **jax.tree.map(jnp.asarray, arrays)
-    )
 
 
 def _origin(model: AbstractModel, start: Any) -> tuple[State | RandomStart, Any]:
@@ -139,47 +167,16 @@ def _check_continuation(model: AbstractModel, start: Runs, N: Any, engine: Any, 
         raise ValueError(f"start has no weights to go on from: use keep_weights=True, or {fresh}")
 
 
-def _check_size(
-    model: AbstractModel, engine: AbstractEngine, runs: int, T: int, keep: bool, traced: bool
-) -> None:
-    K, M = model.shape
+def _check_size(job: Job, T: int, traced: bool) -> None:
+    (K, M), engine, runs = job.model.shape, job.engine, job.runs
+    record, footprint = (K * (K + M) + 4) * engine.dtype.itemsize, engine.footprint(job.model)
+    at_once = devices.threads() * jax.local_device_count() * tile_width(engine, job.model, runs)
     # A result is held twice while it moves to the device.
-    returned = 2 * runs * (T * (K * (K + M) + 3) * engine.dtype.itemsize + 16)
-    kept = keep * runs * engine.footprint(model) // 3
-    at_once = runs if traced else min(runs, cores() * tile_width(engine, model, runs))
+    returned = 2 * (T * record + 16) * (runs if job.keep_runs or traced else 8)
     check_memory(
         f"{runs:,} runs at N = {engine.N:,} with {T:,} recorded times",
-        returned + kept + at_once * engine.footprint(model),
-        "record fewer times, split the runs with first_run=, or use the overlaps engine",
+        returned
+        + job.keep_carry * runs * footprint // 3
+        + (runs if traced else at_once) * footprint,
+        "record fewer times, pass keep_runs=False, or use the overlaps engine",
     )
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=0)
-def _in_one_loop(
-    engine: AbstractEngine,
-    model: AbstractModel,
-    keys: random.Words,
-    origin: Any,
-    clock: Any,
-    alphas: Array,
-) -> tuple[Array, Array, Any, Records]:
-    valid = times_valid(alphas, clock) & (alphas[-1] * engine.N <= random.most_examples())
-    marks = jnp.round(jnp.where(valid, jnp.append(clock, alphas), 0) * engine.N).astype(int)
-    valid &= model.valid() & rates_valid(model, engine)
-    if isinstance(origin, RandomStart):
-        valid &= realisable(State(jnp.zeros_like(origin.Q), origin.Q))
-    elif isinstance(origin, State):
-        valid &= realisable(origin)
-    carry = begin(engine, model.shape[1], keys, origin)
-    carry = jax.vmap(lambda ok, one: select(ok, one, jax.tree.map(lambda x: x * jnp.nan, one)))(
-        jnp.broadcast_to(valid, keys[0].shape), carry
-    )
-    carry, records = segment(engine, model, keys, carry, marks, len(alphas))
-    return marks, valid, carry, jax.tree.map(lambda x: x.swapaxes(0, 1), records)
-
-
-@_in_one_loop.defjvp
-def _refuse_derivative(*_: Any) -> Any:
-    # Along one run, a rule with a jump has a derivative whose mean is not the mean's derivative.
-    raise TypeError("simulate has no derivatives; differentiate integrate or asymptote instead")

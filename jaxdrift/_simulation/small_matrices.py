@@ -56,3 +56,9 @@ def whiten(X: Matrix, gram: Matrix) -> Matrix:
             row -= G[j, l] * rows[l]
         rows.append(row * reciprocals[j])
     return jnp.stack(rows)
+
+
+def symmetric(A: Matrix) -> Matrix:
+    """A's lower triangle and its mirror image."""
+    below = np.tri(len(A), dtype=bool).reshape(len(A), len(A), *(1,) * (A.ndim - 2))
+    return jnp.where(below, A, transposed(A))

@@ -1,99 +1,184 @@
 """Drives a simulation from Python, in tiles of runs and segments of time.
 
-A tile fits the cache and has a core to itself. A segment lasts a fraction of a second, so that
-Ctrl-C is heard and progress is seen. Neither changes any run.
+A tile fits the caches of its devices. A segment lasts a fraction of a second, so that Ctrl-C is
+heard, progress is seen and checkpoints are written. Neither changes any run.
 """
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from .._host import compiler_options, cores, in_parallel, progress_bar
+from .._host import in_parallel, progress_bar
 from .._models.base import AbstractModel
-from . import random
+from . import devices, random
+from .checkpoint import Checkpoint, fingerprint, opened, program_text
+from .collectors import Arrays, EveryRun, RunningMoments
+from .devices import FIRST_AXIS, SECOND_AXIS, SHARED
 from .engine import AbstractEngine
-from .segments import Records, begin, segment
+from .segments import begin, segment
 
 _SLOTS = 32  # records in a segment
 _SEGMENT_NANOSECONDS = 2e8
+_CHECKPOINT_SECONDS = 2.0
+
+
+class Job(NamedTuple):
+    engine: AbstractEngine
+    model: AbstractModel
+    seed: Any
+    first_run: Any
+    runs: int
+    # With an axis of runs, whose length is 1 if they all start alike.
+    start: Any
+    # The number of examples at the start and at each record.
+    marks: Any
+    keep_runs: bool
+    keep_carry: bool
 
 
 def tile_width(engine: AbstractEngine, model: AbstractModel, runs: int) -> int:
-    """A power of two, so that few programs are compiled."""
-    on_cpu = jax.default_backend() == "cpu"
-    widest, room = (128, 2**20) if on_cpu else (2**20, 2**30)
+    """The runs on one device: a power of two, so that few programs are compiled."""
+    widest, room = (2**22, 2**32) if engine.accelerator else (128, 2**20)
     fits = max(1, room // engine.footprint(model))
-    return min(widest, 1 << (fits.bit_length() - 1), 1 << (runs - 1).bit_length())
+    each = -(-runs // jax.device_count())
+    # Threads share the runs, as long as each has enough of them to be efficient.
+    each = min(each, max(-(-each // devices.threads()), engine.narrowest))
+    return min(widest, 1 << (fits.bit_length() - 1), 1 << (each - 1).bit_length())
 
 
-def run_tiles(
-    engine: AbstractEngine,
-    model: AbstractModel,
-    keys: random.Words,
-    start: Any,
-    marks: np.ndarray,
-    keep: bool,
-    progress: bool | None,
-) -> tuple[Any, Records]:
-    """The last carries, if kept, and the records at marks[1:]. `start` has an axis of runs."""
-    runs = len(keys[0])
-    width = tile_width(engine, model, runs)
-    keys, start = jax.tree.map(np.asarray, (keys, start))
-    begin_tile, advance_tile = _programs(engine, model.shape[1])
-    stride = max(1, int(_SEGMENT_NANOSECONDS / (min(width, 128) * engine.cost(model))))
+def run_tiles(job: Job, progress: bool | None, path: Any) -> tuple[Any, Any]:
+    """The last carries, if kept, and the records at marks[1:] or their moments."""
+    job = job._replace(start=jax.tree.map(np.asarray, job.start))
+    share = devices.own_share(job.runs, job)
+    collector = EveryRun(share, job.runs) if job.keep_runs else RunningMoments()
+    total = len(share) * int(job.marks[-1] - job.marks[0])
+    with (
+        opened(path, lambda: _identity(job)) as checkpoint,
+        progress_bar("simulating", total, progress) as tick,
+    ):
+        size = tile_width(job.engine, job.model, job.runs) * jax.local_device_count()
+        tiles = _Tiles(job, checkpoint.settle("runs in a tile", size), collector, checkpoint, tick)
+        shapes = tiles.carry_shapes if job.keep_carry else None
+        carries = jax.tree.map(lambda s: np.empty((len(share), *s.shape[1:]), s.dtype), shapes)
 
-    def tile(first: int) -> tuple[random.Words, Any]:
-        # The last tile is filled up with copies of the last run.
-        index = np.minimum(np.arange(first, first + width), runs - 1)
-        return jax.tree.map(lambda x: x[index], (keys, start))
+        def collect(tile: range, found: tuple[Arrays, Arrays]) -> None:
+            collector.add(tile, found[1])
+            for whole, part in zip(jax.tree.leaves(carries), found[0], strict=True):
+                whole[tile.start - share.start : tile.stop - share.start] = part
 
-    carry_shapes = jax.eval_shape(begin_tile, *tile(0))
-    slots = np.zeros(_SLOTS + 1, int)
-    shapes = jax.eval_shape(advance_tile, model, tile(0)[0], carry_shapes, slots, 0)[1]
-    records = jax.tree.map(
-        lambda s: np.empty((runs, len(marks) - 1, *s.shape[2:]), s.dtype), shapes
-    )
-    carries = jax.tree.map(
-        lambda s: np.empty((runs, *s.shape[1:]), s.dtype), carry_shapes if keep else None
-    )
+        pieces = (share[first : first + tiles.size] for first in range(0, len(share), tiles.size))
+        in_parallel(tiles.finish, pieces, devices.threads(), collect)
+    return jax.tree.map(lambda x: devices.joined(x, job.runs), carries), collector.result()
 
-    def work(first: int, cancelled: threading.Event) -> None:
-        rows, count = slice(first, first + width), min(width, runs - first)
-        tile_keys, tile_start = tile(first)
-        carry = begin_tile(tile_keys, tile_start)
-        for stops, done, new in _segments(marks, stride):
-            if cancelled.is_set():
-                return
+
+class _Tiles:
+    """Takes one tile of `size` runs after another to its end. Several threads may do so at once."""
+
+    def __init__(
+        self, job: Job, size: int, collector: Any, checkpoint: Checkpoint, tick: Any
+    ) -> None:
+        self.job, self.size, self.collector = job, size, collector
+        self.checkpoint, self.tick = checkpoint, tick
+        width = -(-size // jax.local_device_count())
+        self.slots = np.arange(width * jax.local_device_count())
+        self.stride = max(
+            1, int(_SEGMENT_NANOSECONDS / (min(width, 128) * job.engine.cost(job.model)))
+        )
+        self.begin, self.advance = _programs(job.engine)
+        arguments = self._arguments(range(1))
+        keys, self.carry_shapes = self.begin.eval_shape(*arguments)
+        marks = np.zeros(_SLOTS + 1, int)
+        shapes = self.advance.eval_shape(job.model, keys, self.carry_shapes, marks, 0)[1]
+        collector.prepare(shapes, len(job.marks) - 1)
+
+    def finish(self, tile: range, cancelled: threading.Event) -> tuple[Arrays, Arrays]:
+        """The last carry, if it is kept, and the collector's digest of the records."""
+        job, key = self.job, f"tile {tile.start}"
+        position, done, carry, digests = job.marks[0], 0, None, []
+        if saved := self.checkpoint.get(key):
+            position, done, held = saved[0]
+            carry, digests = saved[1 : 1 + held], [saved[1 + held :]]
+            self.tick(len(tile) * int(position - job.marks[0]))
+            if done == len(job.marks) - 1:
+                return carry, digests[0]
+        keys, first = self.begin(*self._arguments(tile))
+        if carry is not None:
+            carry = [self._padded(x) for x in carry]
+        carry = first if carry is None else jax.tree.unflatten(jax.tree.structure(first), carry)
+
+        def save(with_carry: bool) -> tuple[Arrays, Arrays]:
+            held = [np.asarray(x)[: len(tile)] for x in jax.tree.leaves(carry) if with_carry]
+            digests[:] = [[np.concatenate(parts) for parts in zip(*digests, strict=True)]]
+            self.checkpoint.put(key, [[position, done, len(held)], *held, *digests[0]])
+            return held, digests[0]
+
+        due = time.monotonic() + _CHECKPOINT_SECONDS
+        for stops, new in _segments(job.marks, position, done, self.stride):
             padded = np.pad(stops, (0, _SLOTS + 1 - len(stops)), mode="edge")
-            carry, found = advance_tile(model, tile_keys, carry, padded, len(stops) - 1)
-            for whole, part in zip(*map(jax.tree.leaves, (records, found)), strict=True):
-                whole[rows, done : done + new] = np.asarray(part)[:new, :count].swapaxes(0, 1)
-            tick(count * int(stops[-1] - stops[0]))
-        if keep:
-            for whole, part in zip(carries, carry, strict=True):
-                whole[rows] = np.asarray(part)[:count]
+            carry, found = self.advance(job.model, keys, carry, padded, len(stops) - 1)
+            found = jax.tree.map(lambda x, new=new: np.asarray(x)[:new, : len(tile)].copy(), found)
+            if new or not digests:
+                digests.append(self.collector.digest(found))
+            position, done = stops[-1], done + new
+            self.tick(len(tile) * int(stops[-1] - stops[0]))
+            if done < len(job.marks) - 1 and cancelled.is_set():
+                return save(with_carry=True)
+            if done < len(job.marks) - 1 and self.checkpoint and time.monotonic() >= due:
+                save(with_carry=True)
+                due = time.monotonic() + _CHECKPOINT_SECONDS
+        return save(job.keep_carry)
 
-    with progress_bar("simulating", runs * int(marks[-1] - marks[0]), progress) as tick:
-        in_parallel(work, range(0, runs, width), cores())
-    return carries, records
+    def _padded(self, rows: np.ndarray) -> np.ndarray:
+        """The last tile is filled up with copies of its last run."""
+        return rows[np.minimum(self.slots, len(rows) - 1)]
+
+    def _arguments(self, tile: range) -> tuple[Any, ...]:
+        job = self.job
+        start = jax.tree.map(
+            lambda x: self._padded(x[tile.start : tile.stop] if len(x) > 1 else x), job.start
+        )
+        return job.model, job.seed, self._padded(job.first_run + np.array(tile)), start
+
+
+def _begin(engine: AbstractEngine, model: AbstractModel, seed: Any, run: Any, start: Any) -> Any:
+    keys = random.run_keys(seed, run)
+    return keys, begin(engine, model, keys, start)
 
 
 @functools.cache
-def _programs(engine: AbstractEngine, M: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    advance = jax.jit(functools.partial(segment, engine), compiler_options=compiler_options())
-    return jax.jit(functools.partial(begin, engine, M)), advance
+def _programs(engine: AbstractEngine) -> tuple[Any, Any]:
+    first = functools.partial(_begin, engine)
+    later = functools.partial(segment, engine)
+    return (
+        devices.sharded(first, (SHARED, SHARED, FIRST_AXIS, FIRST_AXIS), FIRST_AXIS),
+        devices.sharded(
+            later, (SHARED, FIRST_AXIS, FIRST_AXIS, SHARED, SHARED), (FIRST_AXIS, SECOND_AXIS)
+        ),
+    )
 
 
-def _segments(marks: np.ndarray, stride: int) -> Iterator[tuple[np.ndarray, int, int]]:
-    """Each segment's marks, the number of records before it, and the number that it adds."""
-    position, done = marks[0], 0
+def _identity(job: Job) -> str:
+    """The job's numbers and its program, which holds whatever a user's functions compute."""
+
+    def one_run(model: AbstractModel, start: Any, marks: Any) -> Any:
+        return segment(job.engine, model, *_begin(job.engine, model, 0, marks[:1], start), marks, 1)
+
+    start = jax.tree.map(lambda x: x[:1], job.start)
+    return fingerprint(job, program_text(one_run, job.model, start, job.marks[:2]))
+
+
+def _segments(
+    marks: np.ndarray, position: int, done: int, stride: int
+) -> Iterator[tuple[np.ndarray, int]]:
+    """Each further segment's marks, and the number of records that it adds."""
     while done < len(marks) - 1:
         ahead = marks[done + 1 : done + 1 + _SLOTS]
         new = int(np.searchsorted(ahead, position + stride, side="right"))
         stops = np.concatenate([[position], ahead[:new] if new else [position + stride]])
-        yield stops, done, new
+        yield stops, new
         position, done = stops[-1], done + new

@@ -16,6 +16,7 @@ from jax.extend import core
 
 # An array of objects, each a NumPy scalar (known while tracing) or a traced scalar.
 Entries = np.ndarray
+Store = Callable[[Any], Any]
 
 _ELEMENTWISE = frozenset(
     """abs add and atan2 clamp convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow
@@ -55,18 +56,21 @@ _RULES: dict[str, Callable[..., Entries]] = {
 }
 
 
-def unrolled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same function. An operation without a rule here is left as it is, on whole arrays."""
+def unrolled(function: Callable[..., Any], store: Store = lambda x: x) -> Callable[..., Any]:
+    """The same function. An operation without a rule here is left as it is, on whole arrays.
+
+    At each `optimization_barrier` the scalars pass through `store`.
+    """
 
     def rewritten(*args: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        results = _evaluate(jaxpr, [_split(leaf) for leaf in jax.tree.leaves(args)])
+        results = _evaluate(jaxpr, [_split(leaf) for leaf in jax.tree.leaves(args)], store)
         return jax.tree.unflatten(jax.tree.structure(shapes), map(_join, results))
 
     return rewritten
 
 
-def _evaluate(closed: Any, args: list[Entries]) -> list[Entries]:
+def _evaluate(closed: Any, args: list[Entries], store: Store) -> list[Entries]:
     jaxpr = closed.jaxpr
     values = dict(zip(jaxpr.constvars, map(_split, closed.consts), strict=True))
     values.update(zip(jaxpr.invars, args, strict=True))
@@ -80,7 +84,9 @@ def _evaluate(closed: Any, args: list[Entries]) -> list[Entries]:
     for equation in jaxpr.eqns:
         primitive, params, inputs = equation.primitive, equation.params, map(read, equation.invars)
         if primitive.name in _CALLS:
-            outputs = _evaluate(params[_CALLS[primitive.name]], list(inputs))
+            outputs = _evaluate(params[_CALLS[primitive.name]], list(inputs), store)
+        elif primitive.name == "optimization_barrier":
+            outputs = _stored(list(inputs), store)
         elif primitive.name in _ELEMENTWISE:
             outputs = [_each(primitive, params, *inputs)]
         elif primitive.name in _RULES:
@@ -90,6 +96,16 @@ def _evaluate(closed: Any, args: list[Entries]) -> list[Entries]:
             outputs = map(_split, whole if primitive.multiple_results else [whole])
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(variable) for variable in jaxpr.outvars]
+
+
+def _stored(arrays: list[Entries], store: Store) -> list[Entries]:
+    traced = {id(x): x for array in arrays for x in array.flat if not isinstance(x, np.generic)}
+    kept = dict(zip(traced, store(list(traced.values())), strict=True))
+    results = [np.empty(array.shape, object) for array in arrays]
+    for array, result in zip(arrays, results, strict=True):
+        for index in np.ndindex(array.shape):
+            result[index] = kept.get(id(array[index]), array[index])
+    return results
 
 
 def _each(primitive: Any, params: dict[str, Any], *inputs: Entries) -> Entries:

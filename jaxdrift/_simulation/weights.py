@@ -1,6 +1,7 @@
 """Exact finite-N steps on real N-dimensional vectors."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,14 +10,17 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._models.base import AbstractModel, Example
+from .._models.drift import Rotation
 from .._models.state import State
 from . import random
 from .engine import AbstractEngine, cluster
+from .small_matrices import inner, whiten
 
 Vectors = Float[Array, "n N"]
 
 # Rows of the table of normals that each example's key opens; the teachers' follow these.
 _INPUT, _EXTRAS, _DRIFT = 0, 1, 2
+_LONG = 128  # dimensions
 
 
 class Weights(NamedTuple):
@@ -44,6 +48,10 @@ class WeightsEngine(AbstractEngine):
         W, B = (x.astype(float) for x in carry)
         return State(jax.vmap(_overlaps)(W, B), jax.vmap(_overlaps)(W, W))
 
+    @property
+    def narrowest(self) -> int:
+        return 1 if self._one_by_one else 64
+
     def cost(self, model: AbstractModel) -> int:
         return self.N * (10 + sum(model.shape) ** 2)
 
@@ -53,18 +61,39 @@ class WeightsEngine(AbstractEngine):
     def advance(
         self, model: AbstractModel, keys: random.Words, carry: Weights, first: Array, last: Array
     ) -> Weights:
-        def step(example: Array, key: random.Words, weights: Weights) -> Weights:
-            W = weights.W
-            B, xi, seen = self.present(model, key, weights.B, example)
+        def step(drifts: Any, key: random.Words, example: Array, weights: Weights) -> Weights:
+            W, store = weights.W, self.store(example)
+            B, xi, seen = self.present(model, key, weights.B, example, drifts)
             rounded, alpha = self.rounded((model, self.alpha(example)))
-            state = State(_overlaps(W, B), _overlaps(W, W))
-            a, c = rounded.step(seen._replace(h=_overlaps(W, xi[None])[:, 0]), state, alpha)
+            state = State(self.overlaps(W, B), self.overlaps(W, W))
+            a, c = rounded.step(seen._replace(h=self.overlaps(W, xi[None])[:, 0]), state, alpha)
             gain = rounded.eta / float(self.N) * a
             decay = (rounded.gamma + rounded.eta * c) / float(self.N)
+            gain, decay = store((gain, decay))
             return Weights(W + (gain[:, None] * xi - decay[:, None] * W), B)
 
-        step_all = jax.vmap(step, (None, 0, 0))
-        return jax.lax.fori_loop(first, last, lambda t, carry: step_all(t, keys, carry), carry)
+        def learn(drifts: bool) -> Weights:
+            if self._one_by_one:
+                return jax.lax.map(
+                    lambda run: self.loop(first, last, partial(step, drifts, run[0]), run[1]),
+                    (keys, carry),
+                )
+            every = jax.vmap(partial(step, drifts), (0, None, 0))
+            return self.loop(first, last, partial(every, keys), carry)
+
+        # Without drift a step needs a third of the random numbers.
+        return jax.lax.cond(model.drift.moves, partial(learn, True), partial(learn, False))
+
+    @property
+    def _one_by_one(self) -> bool:
+        """A long run's vectors fill a core's registers and stay in its cache."""
+        return self.N >= _LONG and not self.accelerator
+
+    def overlaps(self, X: Vectors, Y: Vectors) -> Array:
+        """X Yᵀ. A CPU's fastest form is matrix times vector; a GPU would call a library for it."""
+        if self._one_by_one:
+            return jnp.stack([X @ y for y in Y], axis=1)
+        return _overlaps(X, Y)
 
     def basis(self, key: random.Words, count: int) -> Vectors:
         """A run's random orthonormal vectors, of which the first are its teachers."""
@@ -74,24 +103,33 @@ class WeightsEngine(AbstractEngine):
         return _orthonormal(table, table[:0])
 
     def present(
-        self, model: AbstractModel, key: random.Words, B: Vectors, example: Array
+        self, model: AbstractModel, key: random.Words, B: Vectors, example: Array, drifts: bool
     ) -> tuple[Vectors, Float[Array, " N"], Example]:
         """Moves the teachers and draws an input. The example has no students' fields yet."""
-        key = random.threefry(key, random.counter(example, np.uint32(0)))
-        loss, s = self.rounded(model.drift.rotation(self.N))
-
-        def drift(B: Vectors) -> Vectors:
-            U = _orthonormal(random.table(key, _DRIFT, len(B), self.N, self.dtype), B)
-            return B + (s * U - loss * B)
-
-        B = jax.lax.cond(loss > 0, drift, lambda B: B, B)
+        store = self.store(example)
+        key = store(random.threefry(key, random.counter(example, np.uint32(0))))
+        if drifts:
+            B = store(self._turned(B, key, _DRIFT, model.drift.rotation(self.N), store))
         u = random.uniform(random.subkey(key, random.LABEL)[0], self.dtype)
         label, mean, deviation = cluster(self.rounded(model.inputs(self.alpha(example))), u)
-        z = random.table(key, _INPUT, 1, self.N, self.dtype)[0]
-        xi = _combine(mean[None], B)[0] + deviation * z
-        b = _overlaps(B, xi[None])[:, 0]
+        xi = deviation * random.table(key, _INPUT, 1, self.N, self.dtype, store)[0]
+        xi = store(xi + _combine(store(mean[None]), B)[0])
+        b = self.overlaps(B, xi[None])[:, 0]
         noise = random.table(key, _EXTRAS, 1, model.noises, self.dtype)[0]
         return B, xi, Example(b[:0], b, label, noise)
+
+    def _turned(
+        self, B: Vectors, key: random.Words, row: int, rotation: Rotation, store: Any
+    ) -> Vectors:
+        loss, s = self.rounded(rotation)
+        Z = random.table(key, row, len(B), self.N, self.dtype, store)
+        if max(_LONG, 32 * len(B)) > self.N:
+            return B + (s * _orthonormal(Z, B) - loss * B)
+        # Long random vectors are nearly orthogonal, and their Gram matrix gives the same frame.
+        along, eye = self.overlaps(Z, B), jnp.eye(len(B), dtype=self.dtype)
+        gram = self.overlaps(Z, Z) - inner(along, along)
+        new, old = jnp.split(store(s * whiten(jnp.hstack([eye, along]), gram)), 2, axis=1)
+        return B + (_combine(new, Z) - _combine(old + loss * eye, B))
 
 
 def square_root(S: Float[Array, "K K"]) -> Float[Array, "K K"]:
@@ -101,7 +139,7 @@ def square_root(S: Float[Array, "K K"]) -> Float[Array, "K K"]:
 
 
 def _overlaps(X: Vectors, Y: Vectors) -> Array:
-    return jnp.matmul(X, Y.T, precision=jax.lax.Precision.HIGHEST)
+    return jnp.sum(X[:, None] * Y, axis=-1)
 
 
 def _combine(weights: Array, X: Vectors) -> Any:

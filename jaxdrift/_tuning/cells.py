@@ -14,8 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._host import check_memory, compiler_options, cores, in_parallel
+from .._host import check_memory, in_parallel
 from .._models.base import AbstractModel
+from .._simulation import devices
+from .._simulation.checkpoint import Checkpoint
+from .._simulation.devices import FIRST_AXIS
 
 _CHUNK_BYTES = 2**25
 _CHUNK_SECONDS = 0.2
@@ -25,70 +28,96 @@ class Untraceable(Exception):
     """The function needs concrete numbers."""
 
 
-def compiled_cells(
-    fn: Callable[..., Any],
-    model: AbstractModel,
-    columns: dict[str, np.ndarray],
-    arguments: dict[str, Any],
-    tick: Callable[[float], None],
-) -> Any:
-    """The results of all cells, stacked. `columns` has each field's value in each cell."""
-    cells = len(next(iter(columns.values()), [None]))
-    # Every field gets a column, so that one program serves whichever of them vary.
-    fixed = model.parameters()
-    table = [np.broadcast_to(columns.get(name, fixed[name]), cells) for name in fixed]
-    models = model.with_leaves(dict(zip(fixed, table, strict=True)))
-    lockstep = jax.default_backend() != "cpu"
-    # Only our own verbs are remembered. A user's function may read globals that have changed.
-    ours = getattr(fn, "__module__", "").startswith("jaxdrift._") and not arguments
-    one, chunk = (_programs if ours else _programs.__wrapped__)(fn, lockstep, **arguments)
+class Cells:
+    """fn(model, **arguments), compiled for any values of the model's real fields."""
 
-    try:
-        shapes = one.eval_shape(model)
-    except Exception as error:  # a real fault comes again when fn is called plainly
-        raise Untraceable from error
-    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
-    check_memory(
-        f"the results of {cells:,} cells", 3 * cells * size, "return less, or use fewer values"
-    )
-    width = int(np.clip(_CHUNK_BYTES // max(size, 1), 1, min(cells, 2**14) if lockstep else 256))
-    results = jax.tree.map(lambda leaf: np.empty((cells, *leaf.shape), leaf.dtype), shapes)
+    def __init__(
+        self, fn: Callable[..., Any], model: AbstractModel, arguments: dict[str, Any]
+    ) -> None:
+        self._model, self._lockstep = model, jax.default_backend() != "cpu"
+        # Only our own verbs are remembered. A user's function may read globals that have changed.
+        ours = getattr(fn, "__module__", "").startswith("jaxdrift._") and not arguments
+        make = _programs if ours else _programs.__wrapped__
+        self._one, self._chunk = make(fn, self._lockstep, **arguments)
+        try:
+            self._shapes = self._one.eval_shape(model)
+        except Exception as error:  # a real fault comes again when fn is called plainly
+            raise Untraceable from error
 
-    def inputs(first: int) -> AbstractModel:
-        index = np.minimum(np.arange(first, first + width), cells - 1)
-        return jax.tree.map(lambda column: column[index], models)
+    def text(self) -> str:
+        """What a cell computes, with every number that the function reads from elsewhere."""
+        return self._one.lower(self._model).as_text()
 
-    program = chunk.lower(inputs(0), 1).compile()
-    lock, taken = threading.Lock(), 0
+    def solve(
+        self,
+        columns: dict[str, np.ndarray],
+        tick: Callable[[float], None],
+        checkpoint: Checkpoint,
+        name: str,
+    ) -> Any:
+        """The results of all cells, stacked. `columns` has each field's value in each cell."""
+        cells, lanes = len(next(iter(columns.values()), [None])), jax.local_device_count()
+        # Every field gets a column, so that one program serves whichever of them vary.
+        models = jax.tree.map(lambda x: np.broadcast_to(x, (cells, *x.shape)), self._model)
+        models = models.with_leaves(columns)
+        shapes, structure = jax.tree.flatten(self._shapes)
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in shapes)
+        check_memory(
+            f"the results of {cells:,} cells", 3 * cells * size, "return less, or use fewer values"
+        )
+        widest = min(-(-cells // jax.device_count()), 2**14) if self._lockstep else 256
+        width = int(np.clip(_CHUNK_BYTES // max(size, 1), 1, widest))
 
-    def work(_: int, cancelled: threading.Event) -> None:
-        nonlocal taken
-        wanted = width if lockstep else 1
-        while not cancelled.is_set():
-            with lock:
-                first, count = taken, min(wanted, cells - taken)
-                taken += count
-            if not count:
-                return
-            began = time.perf_counter()
-            found = program(inputs(first), count)
-            for whole, part in zip(*map(jax.tree.leaves, (results, found)), strict=True):
-                whole[first : first + count] = np.asarray(part)[:count]
-            tick(count)
-            if not lockstep:
-                fitting = count * _CHUNK_SECONDS / (time.perf_counter() - began)
-                wanted = int(np.clip(fitting, 1, min(width, 4 * count)))
+        share = devices.own_share(cells, self._model, columns)
+        results = [np.empty((len(share), *leaf.shape), leaf.dtype) for leaf in shapes]
+        missing = np.ones(len(share), bool)
 
-    in_parallel(work, range(cores()), cores())
-    return results
+        def keep(index: np.ndarray, *found: np.ndarray) -> None:
+            for whole, part in zip(results, found, strict=True):
+                whole[index] = part
+            missing[index] = False
+            tick(len(index) * cells / len(share))
+
+        for saved in checkpoint.under(f"{name} "):
+            keep(*saved)
+        todo, lock = np.flatnonzero(missing), threading.Lock()
+
+        def inputs(index: np.ndarray) -> tuple[AbstractModel, np.ndarray]:
+            """Deals the cells out to the devices in turn."""
+            slots = np.arange(width * lanes).reshape(width, lanes).T.ravel()
+            dealt = share.start + index[np.minimum(slots, len(index) - 1)]
+            counts = -((np.arange(lanes) - len(index)) // lanes)
+            return jax.tree.map(lambda column: column[dealt], models), counts
+
+        def work(_: int, cancelled: threading.Event) -> None:
+            nonlocal todo
+            wanted = width if self._lockstep else 1
+            while not cancelled.is_set():
+                with lock:
+                    index, todo = np.split(todo, [wanted * lanes])
+                if not len(index):
+                    return
+                began, turn = time.perf_counter(), np.arange(len(index))
+                found = jax.tree.leaves(program(*inputs(index)))
+                found = [np.asarray(x)[turn % lanes * width + turn // lanes] for x in found]
+                checkpoint.put(f"{name} {index[0]}", [index, *found])
+                keep(index, *found)
+                if not self._lockstep:
+                    fitting = wanted * _CHUNK_SECONDS / (time.perf_counter() - began)
+                    wanted = int(np.clip(fitting, 1, min(width, 4 * wanted)))
+
+        if len(todo):
+            program = self._chunk.lower(*inputs(todo[:1])).compile()
+            in_parallel(work, range(devices.threads()), devices.threads())
+        return jax.tree.unflatten(structure, [devices.joined(x, cells) for x in results])
 
 
 @functools.lru_cache(maxsize=16)
 def _programs(fn: Callable[..., Any], lockstep: bool, /, **arguments: Any) -> tuple[Any, Any]:
     one = jax.jit(lambda model: fn(model, **arguments))
 
-    @functools.partial(jax.jit, compiler_options=compiler_options())
-    def chunk(models: AbstractModel, count: Any) -> Any:
+    def chunk(models: AbstractModel, counts: Any) -> Any:
+        width = len(jax.tree.leaves(models)[0])
         if lockstep:
             return jax.vmap(one)(models)
 
@@ -98,8 +127,8 @@ def _programs(fn: Callable[..., Any], lockstep: bool, /, **arguments: Any) -> tu
         def store(i: Any, results: Any) -> Any:
             return jax.tree.map(lambda whole, part: whole.at[i].set(part), results, cell(i))
 
-        shapes, width = jax.eval_shape(cell, 0), len(models.eta)
+        shapes = jax.eval_shape(cell, 0)
         empty = jax.tree.map(lambda leaf: jnp.zeros((width, *leaf.shape), leaf.dtype), shapes)
-        return jax.lax.fori_loop(0, count, store, empty)
+        return jax.lax.fori_loop(0, counts[0], store, empty)
 
-    return one, chunk
+    return one, devices.sharded(chunk, FIRST_AXIS, FIRST_AXIS)

@@ -9,6 +9,33 @@ from .._results.base import AbstractResult, Variables
 from .._results.status import Status
 
 Index = tuple[int, ...]
+Block = tuple[Variables, Variables]  # the variables and their coordinates
+
+
+def named(output: Any, batch: int) -> Block:
+    """What a function returned, whose leaves have `batch` axes of the grid in front."""
+    variables, coordinates = {}, {}
+    parts = jax.tree.leaves_with_path(output, is_leaf=lambda x: isinstance(x, AbstractResult))
+    for path, part in parts:
+        name = jax.tree_util.keystr(path, simple=True, separator="_")
+        name = f"value_{name}" if name[:1].isdigit() else name
+        if isinstance(part, AbstractResult):
+            prefix = f"{name}_" if name else ""
+            own = part.coordinates()
+            # Results share a dimension, such as alpha, only if they agree on its values.
+            apart = {
+                key: prefix + key
+                for key, (_, values) in own.items()
+                if key in coordinates and not np.array_equal(values, coordinates[key][1])
+            }
+            for key, (dims, values) in own.items():
+                coordinates[apart.get(key, key)] = tuple(apart.get(d, d) for d in dims), values
+            for key, (dims, values) in part.variables().items():
+                variables[prefix + key] = tuple(apart.get(d, d) for d in dims), values
+        else:
+            name = name or "value"
+            variables[name] = tuple(f"{name}_{i}" for i in range(np.ndim(part) - batch)), part
+    return variables, coordinates
 
 
 class Grid:
@@ -17,31 +44,9 @@ class Grid:
         self._blocks: list[tuple[Index, Variables, Variables]] = []
         self._failures: dict[Index, Status] = {}
 
-    def add(self, index: Index, output: Any) -> None:
-        """The output for the block at `index`, whose leaves begin with the grid's other axes."""
-        batch = len(self._shape) - len(index)
-        variables, coordinates = {}, {}
-        parts = jax.tree.leaves_with_path(output, is_leaf=lambda x: isinstance(x, AbstractResult))
-        for path, part in parts:
-            name = jax.tree_util.keystr(path, simple=True, separator="_")
-            name = f"value_{name}" if name[:1].isdigit() else name
-            if isinstance(part, AbstractResult):
-                prefix = f"{name}_" if name else ""
-                own = part.coordinates()
-                # Results share a dimension, such as alpha, only if they agree on its values.
-                apart = {
-                    key: prefix + key
-                    for key, (_, values) in own.items()
-                    if key in coordinates and not np.array_equal(values, coordinates[key][1])
-                }
-                for key, (dims, values) in own.items():
-                    coordinates[apart.get(key, key)] = tuple(apart.get(d, d) for d in dims), values
-                for key, (dims, values) in part.variables().items():
-                    variables[prefix + key] = tuple(apart.get(d, d) for d in dims), values
-            else:
-                name = name or "value"
-                variables[name] = tuple(f"{name}_{i}" for i in range(np.ndim(part) - batch)), part
-        self._blocks.append((index, variables, coordinates))
+    def add(self, index: Index, block: Block) -> None:
+        """The block at `index`, whose arrays begin with the grid's other axes."""
+        self._blocks.append((index, *block))
 
     def fail(self, index: Index, status: Status) -> None:
         self._failures[index] = status

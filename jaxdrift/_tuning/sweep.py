@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +15,11 @@ from .._host import check_memory, progress_bar
 from .._models.base import AbstractModel, check_model
 from .._results.base import dataset, model_attributes
 from .._results.number import with_status
-from .._results.status import SolveError
-from .cells import Untraceable, compiled_cells
-from .grid import Grid
+from .._results.status import Status
+from .._simulation.checkpoint import check_path, fingerprint, opened
+from .cells import Cells, Untraceable
+from .grid import Grid, named
+from .plain_cells import PlainCells
 
 if TYPE_CHECKING:
     import xarray
@@ -28,6 +31,7 @@ def sweep(
     over: Mapping[str, Any],
     *,
     progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> "xarray.Dataset":
     """The fields of `fn(model)` for every combination of the values in `over`.
@@ -35,7 +39,7 @@ def sweep(
     `fn` is a verb or your own function, and returns a result, an array (named "value") or a dict
     of those. An axis that is no field of the model, such as N, goes to `fn` by keyword, as do
     `keywords`. A cell that fails is NaN, and `status` says why. A function that JAX cannot trace
-    is called cell by cell.
+    is called cell by cell. With `checkpoint=path` the same call resumes after Ctrl-C or a kill.
 
     >>> grid = sweep(jd.asymptote, jd.SCM(eta=0.5), {"delta": [0.005, 0.015], "gamma": [0, 0.001]})
     >>> grid.error.dims
@@ -48,6 +52,7 @@ def sweep(
         )
     if is_traced(model, over):
         raise TypeError("sweep cannot run under jit, vmap or grad; use jax.vmap there")
+    check_path(checkpoint)
     axes = _axes(fn, model, over, keywords)
     cells = math.prod(map(len, axes.values()))
     check_memory(f"a grid of {cells:,} cells", cells * 8 * (len(axes) + 32), "use fewer values")
@@ -61,25 +66,31 @@ def sweep(
     )
     grid, function = Grid((*map(len, static.values()), *shape)), with_status(fn)
 
-    with progress_bar("sweeping", cells, progress) as tick:
-        for index in itertools.product(*(range(len(values)) for values in static.values())):
-            chosen = {name: static[name][i] for name, i in zip(static, index, strict=True)}
-            variant = model.replace(**{k: v for k, v in chosen.items() if k in model.settings()})
-            arguments = keywords | {k: v for k, v in chosen.items() if k not in model.settings()}
-            try:
-                batch = compiled_cells(function, variant, columns, arguments, tick)
-            except Untraceable:
-                pass
-            else:
-                grid.add(index, jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), batch))
+    blocks = []
+    for index in itertools.product(*(range(len(values)) for values in static.values())):
+        chosen = {name: static[name][i] for name, i in zip(static, index, strict=True)}
+        variant = model.replace(**{k: v for k, v in chosen.items() if k in model.settings()})
+        arguments = keywords | {k: v for k, v in chosen.items() if k not in model.settings()}
+        try:
+            blocks.append((index, Cells(function, variant, arguments)))
+        except Untraceable:
+            blocks.append((index, PlainCells(function, variant, arguments, checkpoint)))
+
+    def study() -> str:
+        return fingerprint(model, list(axes.items()), [block.text() for _, block in blocks])
+
+    with opened(checkpoint, study) as saved, progress_bar("sweeping", cells, progress) as tick:
+        for index, block in blocks:
+            found = block.solve(columns, tick, saved, str(index))
+            if isinstance(block, Cells):
+                found = jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), found)
+                grid.add(index, named(found, len(shape)))
                 continue
-            for cell, place in enumerate(np.ndindex(shape)):
-                one = variant.replace(**{name: values[cell] for name, values in columns.items()})
-                try:
-                    grid.add((*index, *place), function(one, **arguments))
-                except SolveError as error:
-                    grid.fail((*index, *place), error.status)
-                tick(1)
+            for place, cell in zip(np.ndindex(shape), found, strict=True):
+                if isinstance(cell, Status):
+                    grid.fail((*index, *place), cell)
+                else:
+                    grid.add((*index, *place), cell)
 
     variables, coordinates = grid.arrays()
     for name in axes.keys() & variables.keys():

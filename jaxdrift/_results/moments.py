@@ -1,0 +1,64 @@
+"""Statistics over runs that were not kept."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, Int
+
+from .base import AbstractResult, Variables, quantity_dims, short
+
+
+class Statistic(eqx.Module):
+    """`error` (T), `R` (T, K, M), `Q`, `specialization` and the model's other quantities."""
+
+    values: dict[str, Array]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return object.__getattribute__(self, "values")[name]
+        except KeyError:
+            raise AttributeError(f"there is no quantity {name!r}") from None
+
+
+class Moments(AbstractResult):
+    """The `mean`, the deviation between runs `std` and the mean's standard error `sem`.
+
+    Each has the fields of a `Curve`, as in `.mean.error`. They are NaN from the time at which the
+    first run diverged, and `diverged` (T) counts such runs. R and Q are not aligned.
+    """
+
+    alpha: Float[Array, " T"]
+    examples: Int[Array, " T"]
+    mean: Statistic
+    std: Statistic
+    diverged: Int[Array, " T"]
+    seed: Int[Array, ""]
+    first_run: Int[Array, ""]
+    runs: int = eqx.field(static=True)
+    N: int = eqx.field(static=True)
+    engine: str = eqx.field(static=True)
+
+    @property
+    def sem(self) -> Statistic:
+        return jax.tree.map(lambda x: x / self.runs**0.5, self.std)
+
+    def variables(self) -> Variables:
+        return {
+            f"{name}_{kind}": (("alpha", *quantity_dims(self.model, name)), value)
+            for kind, statistic in (("mean", self.mean), ("std", self.std))
+            for name, value in statistic.values.items()
+        } | {"diverged": (("alpha",), self.diverged), "status": ((), self.code)}
+
+    def coordinates(self) -> Variables:
+        return {"alpha": (("alpha",), self.alpha)}
+
+    def attributes(self) -> dict[str, Any]:
+        own = {"N": self.N, "engine": self.engine, "runs": self.runs, "seed": self.seed.tolist()}
+        return super().attributes() | own
+
+    def summary(self) -> str:
+        return (
+            f"{self.runs} runs at N = {self.N}, up to α = {short(self.alpha[-1])}, "
+            f"last error {short(self.mean.error[-1])} ± {self.sem.error[-1]:.2g}"
+        )

@@ -1,0 +1,57 @@
+"""Two layouts for small arrays over many runs. A step is written once and runs in either."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .unroll import Store, unrolled
+
+
+class MatrixForm:
+    """Whole arrays whose last axis is the runs. It compiles quickly at any size."""
+
+    def split(self, tree: Any, runs: bool = False) -> Any:
+        return tree
+
+    def join(self, tree: Any) -> Any:
+        return tree
+
+    def over_runs(self, function: Callable[[Any, Any], Any], store: Store) -> Callable[..., Any]:
+        return function
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Rows:
+    entries: list[jax.Array]
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    dtype: np.dtype = field(metadata={"static": True})
+
+
+class ScalarForm:
+    """One row of runs for each entry of an array. It runs several times as fast."""
+
+    def split(self, tree: Any, runs: bool = False) -> Any:
+        """`runs` says that the arrays have their axis of runs, as outside `over_runs`."""
+
+        def rows(x: jax.Array) -> _Rows:
+            shape = x.shape[: x.ndim - runs]
+            return _Rows([x[index] for index in np.ndindex(shape)], shape, x.dtype)
+
+        return jax.tree.map(rows, tree)
+
+    def join(self, tree: Any) -> Any:
+        def whole(rows: _Rows) -> Any:
+            if not rows.entries:
+                return np.zeros(rows.shape, rows.dtype)
+            return jnp.stack(rows.entries).reshape(rows.shape + rows.entries[0].shape)
+
+        return jax.tree.map(whole, tree, is_leaf=lambda x: isinstance(x, _Rows))
+
+    def over_runs(self, function: Callable[[Any, Any], Any], store: Store) -> Callable[..., Any]:
+        """function(shared, own) for each run's own."""
+        return jax.vmap(unrolled(function, store), (None, -1), -1)
