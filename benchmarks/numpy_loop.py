@@ -1,21 +1,13 @@
-"""One run on real vectors as a plain NumPy loop: the baseline of simulate.py."""
+"""One run on real vectors as a plain NumPy loop."""
 
 import numpy as np
 from scipy.special import erf
+from setting import Setting, first_vectors
 
-import jaxdrift as jd
 
-
-def run(model: jd.LVQ | jd.SCM, N: int, examples: int, seed: int) -> jd.State:
-    rng, (K, M), start = np.random.default_rng(seed), model.shape, model.start()
-    eta, delta, gamma = float(model.eta), float(model.delta), float(model.gamma)
-    priors, means, variances = map(np.asarray, model.inputs())
-    kind = getattr(model, "activation", "lvq")
-    basis = np.linalg.qr(rng.standard_normal((N, K + M)))[0].T
-    B, W = (
-        basis[:M],
-        np.hstack([start.R, np.linalg.cholesky(start.Q - start.R @ start.R.T)]) @ basis,
-    )
+def run(setting: Setting, examples: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    rng, (W, B) = np.random.default_rng(seed), first_vectors(setting)
+    (M, N), kind, (eta, delta, gamma) = B.shape, setting.kind, setting.rates
     c = 1 - delta / N
     s = np.sqrt(1 - c**2)
 
@@ -25,9 +17,9 @@ def run(model: jd.LVQ | jd.SCM, N: int, examples: int, seed: int) -> jd.State:
             U -= U @ B.T @ B
             B = c * B + s * np.linalg.inv(np.linalg.cholesky(U @ U.T)) @ U
         xi = rng.standard_normal(N)
-        if kind == "lvq":
-            label = int(rng.random() > priors[0])
-            towards = means[label] @ B + np.sqrt(variances[label]) * xi - W
+        if kind == "lvq1":
+            label = int(rng.random() > 0.5)
+            towards = B[label] + np.sqrt(0.5) * xi - W
             winner = np.argmin(np.einsum("kn,kn->k", towards, towards))
             W *= 1 - gamma / N
             W[winner] += (eta if winner == label else -eta) / N * towards[winner]
@@ -39,4 +31,4 @@ def run(model: jd.LVQ | jd.SCM, N: int, examples: int, seed: int) -> jd.State:
             else:
                 a = (np.maximum(b, 0).sum() - np.maximum(h, 0).sum()) * (h > 0)
             W = (1 - gamma / N) * W + (eta / N * a)[:, None] * xi
-    return jd.State(W @ B.T, W @ W.T)
+    return W, B

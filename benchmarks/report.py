@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -15,15 +16,21 @@ from rich.console import Console
 from rich.table import Table
 
 
-def options(description: str | None, name: str, **choices: list[str]) -> argparse.Namespace:
+def options(
+    description: str | None, name: str, pinned: bool = True, **choices: list[str]
+) -> argparse.Namespace:
     """Parses the command line and pins the process to its cores. Call it before using JAX."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--cores", type=int, default=1, help="how many cores to use (default 1)")
+    if pinned:
+        parser.add_argument(
+            "--cores", type=int, default=1, help="how many cores to use (default 1)"
+        )
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name(f"{name}.json"))
     for option, allowed in choices.items():
         parser.add_argument(f"--{option}", choices=allowed, default=allowed[0])
     args = parser.parse_args()
-    pin(args.cores)
+    if pinned:
+        pin(args.cores)
     return args
 
 
@@ -50,14 +57,17 @@ def timed(call: Callable[[], Any], repeats: int = 5) -> tuple[Any, float, float]
 def report(rows: list[dict[str, Any]], args: argparse.Namespace) -> None:
     import jax
 
+    import jaxdrift  # noqa: F401
+
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    packages = "jaxdrift", "jax", "numpy", "scipy", "numba"
     setting = {
         "cpu": names[0] if names else platform.processor(),
         "devices": [device.device_kind for device in jax.devices()],
         "python": platform.python_version(),
-        **{package: version(package) for package in ("jaxdrift", "jax", "numpy", "scipy")},
+        **{package: version(package) for package in packages if package in sys.modules},
         **{name: value for name, value in vars(args).items() if name != "out"},
     }
     columns = list({name: None for row in rows for name in row})

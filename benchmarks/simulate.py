@@ -1,57 +1,89 @@
-"""Examples per second of the engines beside a NumPy loop, at N = 1000 with drift and 256 runs."""
+"""The engines beside three baselines: the time of one example in one run, at N = 1000."""
 
-import time
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax_loop
+import numba_loop
 import numpy as np
 import numpy_loop
 from report import options, report, timed
+from setting import Setting
 
 import jaxdrift as jd
 
 N, RUNS = 1000, 256
+ERF = jd.SCM(0.5, delta=0.01)
+MODELS = {"LVQ1": jd.LVQ(1, delta=1), "erf": ERF, "ReLU": ERF.replace(activation="relu")}
+
+# Takes the setting and the numbers of examples and of runs, and returns every run's W and B.
+Baseline = Callable[[Setting, int, int], Any]
 
 
-def numpy_seconds(model: jd.LVQ | jd.SCM) -> float:
-    """The time of one example, from runs that are checked to follow the flow."""
-    times, ends = [], []
-    for seed in range(8):
-        began = time.perf_counter()
-        end = numpy_loop.run(model, N, 3 * N, seed)
-        times.append((time.perf_counter() - began) / (3 * N))
-        ends.append(np.append(end.R, end.Q))
-    flow = jd.integrate(model, [3]).final
-    stderr = np.std(ends, axis=0, ddof=1) / len(ends) ** 0.5
-    assert np.all(abs(np.mean(ends, axis=0) - np.append(flow.R, flow.Q)) < 6 * stderr)
-    return min(times)
+def in_threads(run: Callable[..., Any], threads: int) -> Baseline:
+    def runs(setting: Setting, examples: int, count: int) -> Any:
+        with ThreadPoolExecutor(threads) as pool:
+            found = pool.map(functools.partial(run, setting, examples), range(count))
+            return tuple(map(np.stack, zip(*found, strict=True)))
+
+    return runs
 
 
-def measure(name: str, model: jd.LVQ | jd.SCM) -> list[dict[str, Any]]:
-    baseline = numpy_seconds(model)
-    rows: list[dict[str, Any]] = [
-        {"model": name, "simulator": "NumPy loop", "ns an example": 1e9 * baseline}
-    ]
-    for engine, runs, alpha in ("overlaps", RUNS, 20), ("overlaps", 1, 200), ("weights", RUNS, 0.1):
-        _, seconds, compiling = timed(
-            lambda engine=engine, runs=runs, alpha=alpha: jd.simulate(
-                model, [alpha], N=N, runs=runs, engine=engine
-            )
-        )
+def check(model: jd.LVQ | jd.SCM, R: Any, Q: Any, alpha: float) -> None:
+    """The runs must follow the flow, and be sharp enough to tell it from one 20% slower."""
+    ends = np.hstack([np.reshape(x, (len(x), -1)) for x in (R, Q)])
+    curve = jd.integrate(model, [0.8 * alpha, alpha])
+    flows = np.hstack([curve.R.reshape(2, -1), curve.Q.reshape(2, -1)])
+    stderr = ends.std(axis=0, ddof=1) / len(ends) ** 0.5
+    slower, right = (abs(ends.mean(axis=0) - flows) / stderr).max(axis=1)
+    assert right < 6 < slower, (right, slower)
+
+
+def baseline_rows(model: jd.LVQ | jd.SCM, cores: int) -> tuple[list[dict[str, Any]], dict]:
+    """The rows, and the fastest time for many runs and for one."""
+    baselines = {
+        "NumPy": in_threads(numpy_loop.run, 1),
+        "Numba": in_threads(numba_loop.run, cores),
+        "plain JAX": jax_loop.runs,
+    }
+    setting, rows, best = Setting.of(model, N), [], {RUNS: np.inf, 1: np.inf}
+    for name, runs in baselines.items():
+        # The loops' time for an example does not depend on the number of runs; JAX's may.
+        sizes = [(32, N), (1, 2 * N)] + [(RUNS, 40)] * (name == "plain JAX")
+        found = [timed(functools.partial(runs, setting, n, count), 2) for count, n in sizes]
+        W, B = map(np.asarray, found[0][0])
+        check(model, W @ B.mT, W @ W.mT, 1)
+        each = [t / (count * n) for (count, n), (_, t, _) in zip(sizes, found, strict=True)]
+        best = {RUNS: min(best[RUNS], *each), 1: min(best[1], each[1])}
+        rows.append({"simulator": name, "ns": 1e9 * min(each), "compilation (s)": found[0][2]})
+    return rows, best
+
+
+def measure(name: str, model: jd.LVQ | jd.SCM, cases: list[tuple], cores: int) -> list[dict]:
+    rows, best = baseline_rows(model, cores)
+    for engine, runs, alpha in cases:
+        call = functools.partial(jd.simulate, model, [alpha], N=N, runs=runs, engine=engine)
+        result, seconds, compiling = timed(call, 3)
+        if alpha == 1:
+            check(model, result.R[:, 0], result.Q[:, 0], alpha)
         each = seconds / (runs * alpha * N)
-        rows.append(
-            {
-                "model": name,
-                "simulator": f"{engine}, runs={runs}",
-                "ns an example": 1e9 * each,
-                "ratio": baseline / each,
-                "compilation (s)": compiling,
-            }
-        )
-    return rows
+        row = {"simulator": f"{engine}, runs={runs}", "ns": 1e9 * each}
+        rows.append(row | {"compilation (s)": compiling, "over the fastest": best[runs] / each})
+    return [{"model": name} | row for row in rows]
 
 
 if __name__ == "__main__":
-    args = options(__doc__, "simulate")
-    erf = jd.SCM(0.5, delta=0.01)
-    models = {"LVQ1": jd.LVQ(1, delta=1), "erf": erf, "ReLU": erf.replace(activation="relu")}
-    report([row for name, model in models.items() for row in measure(name, model)], args)
+    args = options(__doc__, "simulate", model=["all", *MODELS, "K=M=8"])
+    weights, rows = ("weights", RUNS, 1), []
+    for name, model in MODELS.items():
+        if args.model in ("all", name):
+            cases = [("overlaps", RUNS, 40), ("overlaps", 1, 1000), weights]
+            rows += measure(name, model, cases, args.cores)
+            rows += measure(f"{name}, δ = 0", model.replace(delta=0), [weights], args.cores)
+    if args.model in ("all", "K=M=8"):
+        rows += measure(
+            "erf, K = M = 8", ERF.replace(K=8, M=8), [("overlaps", RUNS, 1)], args.cores
+        )
+    report(rows, args)
