@@ -3,15 +3,16 @@
 The public names are listed in `__init__.pyi`, and each is loaded when it is first used.
 """
 
-import os
+import sys
+from pathlib import Path
 
-import jax
 import lazy_loader
 
+from ._precision import enable_float64
 from ._version import __version__ as __version__
 
-# Plateaus grow from asymmetries of 10⁻⁵, which float32 cannot follow.
-if "JAX_ENABLE_X64" not in os.environ:
-    jax.config.update("jax_enable_x64", True)
+# The command line does this when a command runs, so that --help need not wait for JAX.
+if "jax" in sys.modules or Path(*sys.argv[:1]).stem != "jaxdrift":
+    enable_float64()
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,14 +1,29 @@
 from . import plot as plot
+from . import schedules as schedules
+from ._io.netcdf import load as load
+from ._io.netcdf import load_model as load_model
+from ._io.netcdf import save as save
+from ._models.base import AbstractModel as AbstractModel
 from ._models.lvq import LVQ as LVQ
+from ._models.rules import RSLVQ as RSLVQ
 from ._models.scm import SCM as SCM
 from ._models.state import RandomStart as RandomStart
 from ._models.state import State as State
+from ._models.step import Averages as Averages
+from ._models.step import Example as Example
+from ._models.step import Inputs as Inputs
+from ._models.step import Step as Step
+from ._models.timeline import Switch as Switch
+from ._results.coarseness import QuadratureWarning as QuadratureWarning
 from ._results.curve import Curve as Curve
+from ._results.fit import Fit as Fit
 from ._results.fixed_point import FixedPoint as FixedPoint
+from ._results.fluctuations import Fluctuations as Fluctuations
 from ._results.moments import Moments as Moments
 from ._results.optimum import Optimum as Optimum
 from ._results.runs import Runs as Runs
 from ._results.runs import Stream as Stream
+from ._results.schedule_optimum import ScheduleOptimum as ScheduleOptimum
 from ._results.status import SolveError as SolveError
 from ._results.status import Status as Status
 from ._simulation.sample import sample as sample
@@ -19,7 +34,10 @@ from ._theory.escape import escape_time as escape_time
 from ._theory.fixed_points import asymptote as asymptote
 from ._theory.fixed_points import fixed_point as fixed_point
 from ._theory.fixed_points import plateau as plateau
+from ._theory.fluctuations import fluctuations as fluctuations
+from ._tuning.fit import fit as fit
 from ._tuning.optimize import optimize as optimize
+from ._tuning.optimize_schedule import optimize_schedule as optimize_schedule
 from ._tuning.sweep import sweep as sweep
 
 __version__: str

@@ -1,8 +1,12 @@
 """Checks of plain arguments. Concrete values raise here; traced ones become a status later."""
 
+import contextlib
+import contextvars
 import difflib
+import inspect
 import math
-from collections.abc import Collection
+import warnings
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,20 +43,27 @@ class Range:
     low: float = -math.inf
     high: float = math.inf
     open_low: bool = False
+    open_high: bool = False
 
     def holds(self, value: Any) -> Any:
         above = value > self.low if self.open_low else value >= self.low
-        return above & (value <= self.high) & (abs(value) < math.inf)
+        below = value < self.high if self.open_high else value <= self.high
+        return above & below & (abs(value) < math.inf)
 
     def scalar(self, name: str, value: Any) -> Any:
+        return self.array(name, value, ())
+
+    def array(self, name: str, value: Any, shape: tuple[int, ...]) -> Any:
         array = numbers(name, value)
-        if array.ndim:
+        if array.shape != shape:
             raise ValueError(
-                f"{name} must be a single number, got shape {array.shape}; "
+                f"{name} must have shape {shape}, got {array.shape}"
+                if shape
+                else f"{name} must be a single number, got shape {array.shape}; "
                 "use jaxdrift.sweep or jax.vmap for several values"
             )
-        if not is_traced(array) and not self.holds(array):
-            raise ValueError(f"{name} must be {self}, got {float(array)!r}")
+        if not is_traced(array) and not (holds := self.holds(array)).all():
+            raise ValueError(f"{name} must be {self}, got {float(array[~holds][0])!r}")
         return array
 
     def interval(self, name: str, given: Any, low: Any, high: Any) -> tuple[Any, Any]:
@@ -73,12 +84,14 @@ class Range:
 
     def __str__(self) -> str:
         if self.high < math.inf:
-            return f"in {'(' if self.open_low else '['}{self.low:g}, {self.high:g}]"
+            left, right = "[("[self.open_low], "])"[self.open_high]
+            return f"in {left}{self.low:g}, {self.high:g}{right}"
         if self.low > -math.inf:
             return f"finite and {'>' if self.open_low else '>='} {self.low:g}"
         return "finite"
 
 
+FINITE = Range()
 NONNEGATIVE = Range(0)
 POSITIVE = Range(0, open_low=True)
 PROBABILITY = Range(0, 1)
@@ -106,7 +119,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> str:
-    listed = ", ".join(map(repr, allowed))
+    listed = ", ".join(map(repr, list(allowed)[:30])) + ", …" * (len(allowed) > 30)
     if not isinstance(value, str):
         raise TypeError(f"{name} must be one of {listed}, got {value!r}")
     if value not in allowed:
@@ -143,6 +156,37 @@ def times(alphas: Any, begin: Any) -> Any:
 def times_valid(alphas: Float[Array, " T"], begin: Any) -> Bool[Array, ""]:
     """The traced twin of `times`."""
     return jnp.all(jnp.diff(alphas, prepend=begin) >= 0) & jnp.isfinite(alphas[-1])
+
+
+class Checked(Exception):
+    """Ends a verb that was called only to check its input."""
+
+
+ONLY_CHECKING = contextvars.ContextVar("only_checking", default=False)
+
+
+def checks_passed() -> None:
+    """Every verb calls this between its checks and its work."""
+    if ONLY_CHECKING.get():
+        raise Checked
+
+
+def check_only(verb: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Raises what the verb would raise for bad input, without doing its work."""
+    token = ONLY_CHECKING.set(True)
+    try:
+        with contextlib.suppress(Checked):
+            verb(*args, **kwargs)
+    finally:
+        ONLY_CHECKING.reset(token)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the line of the user's own code."""
+    ours, level, frame = {"jaxdrift", "equinox", "jax"}, 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ours:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, level)
 
 
 def require_float64(what: str) -> None:

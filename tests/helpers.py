@@ -1,9 +1,13 @@
 """Independent checks that several test files use."""
 
+import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import jaxdrift as jd
+from jaxdrift._cli import app
 
 # Every real field differs from its default, so that a wrong factor on any of them shows.
 LVQ = jd.LVQ(eta=1, delta=0.2, gamma=0.05, offset=1.5, variances=(0.64, 1.44), prior=0.4)
@@ -14,6 +18,25 @@ MODELS = {"lvq": LVQ, "erf": ERF, "relu": RELU}
 SYMMETRIC = jd.State(np.zeros((2, 2)), np.eye(2))
 IDENTICAL = jd.State(np.zeros((2, 2)), np.ones((2, 2)))
 ZERO = jd.State(np.zeros((2, 2)), np.zeros((2, 2)))
+
+
+class Perceptron(jd.AbstractModel):
+    hebbian: bool = eqx.field(static=True, default=False)
+
+    def start(self):
+        return jd.State([[0]], [[1]])
+
+    def step(self, example, state, alpha=0):
+        target = jnp.sign(example.b)
+        return jd.Step(a=target if self.hebbian else target * (example.h * target <= 0))
+
+    def error(self, state, alpha=0):
+        return jnp.arccos(state.R[0, 0] / jnp.sqrt(state.Q[0, 0])) / jnp.pi
+
+
+def run(*arguments):
+    """The command line."""
+    return CliRunner().invoke(app, [str(argument) for argument in arguments])
 
 
 def approx(expected, **tolerances):

@@ -1,14 +1,9 @@
 import pandas
 import pytest
-from typer.testing import CliRunner
+from helpers import run
 
 import jaxdrift as jd
-from jaxdrift._cli import app
 from jaxdrift._studies.study import claim
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments])
 
 
 def test_reproduce_writes_figures_numbers_and_claims(tmp_path):

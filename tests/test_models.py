@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 import jaxdrift as jd
-from jaxdrift._models.base import Example
 from jaxdrift._models.erf import Erf
 from jaxdrift._models.relu_i4 import distinct_I4
+from jaxdrift._models.step import Example
 
 flow = jax.jit(lambda model, state: model.flow(state))
 averaged = jax.jit(lambda model, state: model.averages(state))

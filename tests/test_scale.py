@@ -169,7 +169,7 @@ def accelerated(name, model, N):
 
     def simulation(model):
         keys = random.run_keys(0, np.arange(8))
-        return in_one_loop(engine, model, keys, start, 0.0, np.array([0, 1, 3.0]))[3].Q
+        return in_one_loop(engine, model, keys, start, 0.0, 0.0, np.array([0, 1, 3.0]))[3].Q
 
     return jax.jit(simulation)
 

@@ -1,15 +1,18 @@
-"""The command line. A command loads what it needs only when it runs."""
+"""The command line. A command loads what it needs, JAX too, only when it runs."""
 
+import contextlib
+import enum
 import tempfile
+import warnings
+from collections.abc import Iterator
+from importlib import resources
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .._checks import choice, require_float64
 from .._studies import STUDIES
 from .._version import __version__
-from .compiler import compile_quickly, keep_programs
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -30,6 +33,87 @@ def main(
     """On-line learning under concept drift: exact curves, finite-N runs and optimal rates."""
 
 
+@contextlib.contextmanager
+def _in_one_line() -> Iterator[None]:
+    """Mistakes and warnings are told without a traceback or a line of our code."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            typer.echo(f"jaxdrift: {error}", err=True)
+            raise typer.Exit(2) from None
+
+
+def _check_writable(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+
+
+class Kind(enum.StrEnum):
+    lvq = "lvq"
+    scm = "scm"
+
+
+@app.command()
+def init(kind: Annotated[Kind, typer.Argument(help="The model.", case_sensitive=False)]) -> None:
+    """Print a commented experiment file, as in: jaxdrift init scm > experiment.toml"""
+    typer.echo((resources.files(__name__) / f"{kind}.toml").read_text("ascii"), nl=False)
+
+
+@app.command()
+def run(
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="See jaxdrift init.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the files go; by default ./FILE.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in model.delta=0.1."),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace another experiment's results in DIR.")
+    ] = False,
+) -> None:
+    """Run an experiment file: VERB.nc and VERB.csv for each table, figure.png and summary.json."""
+    with _in_one_line():
+        from .compiler import prepare
+
+        prepare()
+        from .._io.experiment import read
+
+        experiment = read(file, overrides or ())
+        out = out or Path(file.stem if file.suffix else f"{file.name}-results")
+        _check_writable(out)
+        from .run import run_experiment
+
+        solved = run_experiment(experiment, out, force)
+    raise typer.Exit(0 if solved else 1)
+
+
+@app.command()
+def plot(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE.nc...", help="Saved results.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A .png, .pdf or .svg; by default the first FILE.png."),
+    ] = None,
+) -> None:
+    """Draw saved results in one figure."""
+    with _in_one_line():
+        from .compiler import prepare
+
+        prepare()
+        from .._checks import choice
+        from .._io.netcdf import load
+        from .figures import draw
+
+        out = out or files[0].with_suffix(".png")
+        choice("the ending of --out", out.suffix.lower(), [".png", ".pdf", ".svg"])
+        draw([load(file) for file in files], out)
+        typer.echo(out)
+
+
 @app.command(epilog="\n\n".join(f"{name}: {about}" for name, (_, about) in STUDIES.items()))
 def reproduce(
     names: Annotated[
@@ -37,17 +121,15 @@ def reproduce(
     ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")] = Path("figures"),
 ) -> None:
-    """Draw the published studies as NAME.png and NAME.pdf, with their numbers in NAME.csv."""
-    try:
-        chosen = [choice("NAME", name, STUDIES) for name in dict.fromkeys(names or STUDIES)]
-        require_float64("reproduce")
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except (ValueError, OSError) as error:
-        typer.echo(f"jaxdrift: {error}", err=True)
-        raise typer.Exit(2) from None
-    compile_quickly()
-    keep_programs()
-    from .reproduce import run_studies
+    """Draw the studies as NAME.png and NAME.pdf, with their numbers in NAME.csv."""
+    with _in_one_line():
+        from .compiler import prepare
 
-    run_studies(chosen, out)
+        prepare()
+        from .._checks import choice
+
+        chosen = [choice("NAME", name, STUDIES) for name in dict.fromkeys(names or STUDIES)]
+        _check_writable(out)
+        from .reproduce import run_studies
+
+        run_studies(chosen, out)

@@ -30,6 +30,10 @@ class Diffusion(NamedTuple):
     def flow(self, state: State) -> State:
         return State(-self.delta * state.R, jnp.zeros_like(state.Q))
 
+    def covariance(self, state: State) -> Float[Array, "K K"]:
+        """N times the rate at which it adds covariance between R_im and R_km."""
+        return 2 * self.delta * (state.Q - state.R @ state.R.T)
+
     def rotation(self, N: int) -> Rotation:
         loss = self.delta / float(N)
         return Rotation(loss, jnp.sqrt(loss * (2 - loss)))

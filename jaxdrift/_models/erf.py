@@ -10,14 +10,14 @@ from jaxtyping import Array, Float
 
 from .._polynomial import fit, horner
 from .._trees import product
-from .activation import AbstractActivation
+from .closed_form import AbstractClosedForm
 from .guards import arcsin
 
 # erfc(x/√2) exp(x²/2) in t = (x − 4)/(x + 4), up to x = 9. Beyond that erf is 1.
 _TAIL = fit(lambda t: scipy.special.erfcx(4 * (1 + t) / (1 - t) / math.sqrt(2)), -1, 5 / 13, 0)
 
 
-class Erf(AbstractActivation):
+class Erf(AbstractClosedForm):
     def g(self, x: Array) -> Array:
         if x.dtype != np.float64:
             return jax.lax.erf(x / math.sqrt(2))

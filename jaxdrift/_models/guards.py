@@ -1,6 +1,7 @@
 """Functions that stay finite, with finite derivatives, at the edge of their domain."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,6 @@ def _arcsin_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
     return arcsin(x), ratio(jnp.ones_like(x), root((1 - x) * (1 + x))) * dx
 
 
-def not_negative(x: Array) -> Array:
-    """Lifts a rounding error below zero and keeps the derivative, which need not vanish there."""
-    return x - jax.lax.stop_gradient(jnp.minimum(x, 0))
+def at_least(x: Array, low: Any) -> Array:
+    """Lifts a rounding error below `low` and keeps the derivative, which need not vanish there."""
+    return jax.lax.stop_gradient(jnp.maximum(x, low)) + (x - jax.lax.stop_gradient(x))

@@ -1,6 +1,5 @@
 """Learning vector quantisation: two prototypes for two Gaussian clusters."""
 
-import math
 from typing import Any, ClassVar
 
 import jax
@@ -8,30 +7,40 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import NONNEGATIVE, POSITIVE, PROBABILITY, choice, numbers
-from .base import AbstractModel, Averages, Example, Inputs, Step, real, static
+from .._checks import NONNEGATIVE, POSITIVE, PROBABILITY
+from .base import AbstractModel
+from .fields import optional, real
 from .guards import ratio, root
+from .kinks import check_kinks, declared_kinks
+from .quadrature import cumulative, density, factor, flattened, split
+from .rules import TABLES, check_rule
 from .state import State
+from .step import Averages, Example, Inputs, Nodes, Step
 
 _SIDE = np.array([1.0, -1.0])
-_PSI = np.outer(_SIDE, _SIDE)  # Ψ[σ, k]: +1 if prototype k has the label σ
+_ORDER = 32
 
 
 class LVQ(AbstractModel):
-    """LVQ1 on clusters N(offset · B_σ, variances[σ]) whose centres drift.
+    """Two prototypes on clusters N(offset · B_σ, variances[σ]) whose centres drift.
 
     Labels are 0 and 1, and `prior` is the probability of label 0. `eta` is the learning rate,
     `delta` the drift and `gamma` the weight decay. The default start is R = 0, Q = I.
+
+    `rule` is "lvq1", "lvq+", "lvq+-", "lfm", "vq", an `RSLVQ`, or a function f(gap, label) that
+    gives both prototypes' f for gap = d_1 − d_2. A function is averaged with `order` nodes between
+    any two of its jumps or kinks: at 0, and at the gaps in `kinks` or in its own `.kinks`.
 
     >>> model = LVQ(eta=1, delta=0.2, prior=0.4)
     >>> float(model.error(model.start()))
     0.5
     """
 
-    offset: Float[Array, ""] = real(NONNEGATIVE)
-    variances: tuple[Float[Array, ""], ...] = real(POSITIVE)
-    prior: Float[Array, ""] = real(PROBABILITY)
-    rule: str = static()
+    offset: Any = real(NONNEGATIVE)
+    variances: tuple[Any, ...] = real(POSITIVE, several=True)
+    prior: Any = real(PROBABILITY)
+    rule: Any
+    kinks: tuple[float, ...] | None = optional(None, static=True)
 
     observable_dims: ClassVar[dict[str, tuple[str, ...]]] = {"class_errors": ("label",)}
 
@@ -44,17 +53,19 @@ class LVQ(AbstractModel):
         offset: Any = 1,
         variances: Any = (0.5, 0.5),
         prior: Any = 0.5,
-        rule: str = "lvq1",
+        rule: Any = "lvq1",
+        switches: Any = (),
+        kinks: Any = None,
+        order: int | None = None,
     ) -> None:
-        if numbers("variances", variances).shape != (2,):
+        if not isinstance(variances, list | tuple | np.ndarray | Array) or not (
+            getattr(variances, "ndim", 1) == 1 and len(variances) == 2
+        ):
             raise ValueError(f"variances must be two numbers, one a label, got {variances!r}")
-        self.eta = self.number("eta", eta)
-        self.delta = self.number("delta", delta)
-        self.gamma = self.number("gamma", gamma)
-        self.offset = self.number("offset", offset)
-        self.variances = tuple(self.number(f"variances.{i}", v) for i, v in enumerate(variances))
-        self.prior = self.number("prior", prior)
-        self.rule = choice("rule", rule, ["lvq1"])
+        self.eta, self.delta, self.gamma, self.switches = eta, delta, gamma, switches
+        self.offset, self.variances, self.prior = offset, tuple(variances), prior
+        self.kinks, self.order = check_kinks(kinks), order
+        self.rule = check_rule(rule, self.kinks)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -63,37 +74,63 @@ class LVQ(AbstractModel):
     def start(self) -> State:
         return State(np.zeros((2, 2)), np.eye(2))
 
+    def quadrature_order(self, state: State) -> int | None:
+        return self.order or _ORDER if callable(self.rule) else None
+
     def inputs(self, alpha: Any = 0) -> Inputs:
-        means = self.offset * jnp.eye(2, dtype=self.offset.dtype)
-        return Inputs(jnp.stack([self.prior, 1 - self.prior]), means, jnp.stack(self.variances))
+        now = self.at(alpha)
+        means = now.offset * jnp.eye(2, dtype=now.offset.dtype)
+        return Inputs(jnp.stack([now.prior, 1 - now.prior]), means, jnp.stack(now.variances))
 
     def target(self, example: Example, alpha: Any = 0) -> Array:
         return example.label
 
     def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
-        h, Q, k = example.h, state.Q, jnp.arange(2)
-        gap = (Q[0, 0] - 2 * h[0]) - (Q[1, 1] - 2 * h[1])
-        # A tie goes to prototype 0, so that identical prototypes part, as they do in the flow.
-        wins = (gap > 0) == (k == 1)
-        f = jnp.where(wins, jnp.where(k == example.label, 1, -1), 0).astype(h.dtype)
+        h, Q = example.h, state.Q
+        f = self._f((Q[0, 0] - 2 * h[0]) - (Q[1, 1] - 2 * h[1]), example.label)
         return Step(a=f, c=f)
 
     def averages(self, state: State, alpha: Any = 0) -> Averages:
         p, means, v = self.inputs(alpha)
         C = state.covariance
         z, t = self._margin(state, alpha)
-        wins = _Phi(z[:, None] * _SIDE)  # ⟨Θ_k⟩_σ
-        weight = p[:, None] * _PSI * wins
-        # Of ⟨x Θ_k⟩_σ, the part from the border between the prototypes; Ψ s_k is _SIDE[σ].
-        border = jnp.sum(p * _SIDE * v * ratio(jnp.exp(-(z**2) / 2), t)) / math.sqrt(2 * math.pi)
-        ax = weight.T @ means @ C[2:] + border * 2 * (C[0] - C[1])
-        return Averages(ax, jnp.sum(weight, axis=0), jnp.diag((p * v) @ wins))
+        # For each label: the rule's values, their weights, and ⟨ζ f⟩, where d_2 − d_1 = t (z + ζ).
+        if callable(self.rule):
+            zeta, weights = self._split(z, t)
+            gaps = jnp.where(t[:, None] > 0, -t[:, None] * (z[:, None] + zeta), 0)
+            f = jax.vmap(jax.vmap(self._f, (0, None)))(gaps, np.int32([0, 1]))
+            along = jnp.sum((weights * zeta)[..., None] * f, axis=1)
+        else:
+            f, weights = TABLES[self.rule], cumulative(z[:, None] * _SIDE)
+            along = density(z)[:, None] * (f[:, 0] - f[:, 1])
+        weighted = (p[:, None] * weights)[..., None] * f
+        mean = jnp.sum(weighted, axis=1)
+        border = jnp.sum(ratio(p * v, t)[:, None] * along, axis=0)
+        ax = mean.T @ means @ C[2:] + border[:, None] * 2 * (C[0] - C[1])
+        aa = jnp.sum((v[:, None, None] * weighted)[..., None] * f[:, :, None], axis=(0, 1))
+        return Averages(ax, jnp.sum(mean, axis=0), aa)
+
+    def nodes(self, state: State, alpha: Any = 0) -> Nodes:
+        """At a fixed gap a step is affine in the fields, so two points on each axis are exact."""
+        p, means, v = self.inputs(alpha)
+        zeta, weights = self._split(*self._margin(state, alpha))
+        F = factor(state.covariance)
+        normal = (F[0] - F[1]) / jnp.linalg.norm(F[0] - F[1])
+        across = 2 * np.vstack([np.eye(4), -np.eye(4)]) @ (jnp.eye(4) - jnp.outer(normal, normal))
+        x = jnp.sqrt(v)[:, None, None, None] * (zeta[..., None, None] * normal + across) @ F.T
+        x += (means @ state.covariance[2:])[:, None, None]
+
+        def spread(y: Any) -> Array:
+            return jnp.broadcast_to(y.reshape(2, -1, 1), x.shape[:-1])
+
+        examples = Example(x[..., :2], x[..., 2:], spread(np.int32([0, 1])), x[..., :0])
+        return flattened(Nodes(spread(p[:, None] * weights / 8), examples, spread(v)))
 
     def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
         return jnp.sum(self.inputs(alpha).priors * self.observables(state, alpha)["class_errors"])
 
     def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
-        return {"class_errors": _Phi(-self._margin(state, alpha)[0] * _SIDE)}
+        return {"class_errors": cumulative(-self._margin(state, alpha)[0] * _SIDE)}
 
     def _margin(self, state: State, alpha: Any) -> tuple[Float[Array, "2"], Float[Array, "2"]]:
         """For each label, d_2 − d_1 has the mean z t and the deviation t."""
@@ -103,6 +140,15 @@ class LVQ(AbstractModel):
         t = 2 * root(v * ((Q[0, 0] - Q[0, 1]) + (Q[1, 1] - Q[1, 0])))
         return ratio(2 * means @ (R[0] - R[1]) - (Q[0, 0] - Q[1, 1]), t), t
 
+    def _f(self, gap: Array, label: Array) -> Float[Array, "2"]:
+        if callable(self.rule):
+            return jnp.asarray(self.rule(gap, label)).astype(gap.dtype)
+        # A tie goes to prototype 0, so that identical prototypes part, as they do in the flow.
+        table = TABLES[self.rule].astype(gap.dtype)
+        f = jnp.where(gap > 0, table[:, 1], table[:, 0])
+        return jnp.where(label == 0, f[0], f[1])
 
-def _Phi(z: Array) -> Array:
-    return jax.lax.erfc(-z / math.sqrt(2)) / 2
+    def _split(self, z: Array, t: Array) -> tuple[Array, Array]:
+        """For each label, nodes in ζ and their weights."""
+        kinks = jnp.sort(-jnp.append(declared_kinks(self.rule, self.kinks), 0))
+        return split(ratio(kinks, t[:, None]) - z[:, None], self.order or _ORDER)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._trees import product
-from .activation import AbstractActivation
+from .closed_form import AbstractClosedForm
 from .guards import arcsin, ratio, root
 from .relu_i4 import distinct_I4
 
@@ -35,7 +35,7 @@ def _angles(C: Float[Array, "n n"]) -> _Angles:
     return _Angles(length, r, root((1 - inside) * (1 + inside)), arcsin(inside))
 
 
-class ReLU(AbstractActivation):
+class ReLU(AbstractClosedForm):
     def g(self, x: Array) -> Array:
         return jnp.maximum(x, 0)
 

@@ -1,5 +1,7 @@
 """The order parameters, and which of their values real vectors can have."""
 
+import functools
+from collections.abc import Collection
 from typing import Any
 
 import equinox as eqx
@@ -16,6 +18,9 @@ RUNAWAY = 1e12
 class State(eqx.Module):
     """The order parameters R = W Bᵀ, of shape (K, M), and Q = W Wᵀ, of shape (K, K).
 
+    Further numbers of each student, of shape (K,), are given by keyword and kept in `extras`: the
+    SCM's `readout` and `thresholds`, or those of your own learner.
+
     Leading axes make a batch. A verb checks that vectors with these overlaps exist; the
     constructor does not, since a flow's derivative is a `State` too.
 
@@ -25,14 +30,41 @@ class State(eqx.Module):
 
     R: Float[Array, "*batch K M"]
     Q: Float[Array, "*batch K K"]
+    extras: dict[str, Float[Array, "*batch K"]]
 
-    def __init__(self, R: Any, Q: Any) -> None:
+    def __init__(
+        self, R: Any, Q: Any, readout: Any = None, thresholds: Any = None, **extras: Any
+    ) -> None:
         R, Q = _floats("R", R), _floats("Q", Q)
         if R.ndim < 2 or Q.shape != (*R.shape[:-1], R.shape[-2]):
             raise ValueError(
                 f"R must have shape (K, M) and Q shape (K, K), got {R.shape} and {Q.shape}"
             )
         self.R, self.Q = jnp.asarray(R), jnp.asarray(Q)
+        extras |= {"readout": readout, "thresholds": thresholds}
+        extras = {name: _floats(name, x) for name, x in sorted(extras.items()) if x is not None}
+        for name, value in extras.items():
+            if value.shape != R.shape[:-1]:
+                raise ValueError(
+                    f"{name} must have one number for each student, shape {R.shape[:-1]}, "
+                    f"got {value.shape}"
+                )
+        self.extras = {name: jnp.asarray(value) for name, value in extras.items()}
+
+    @property
+    def readout(self) -> Float[Array, "*batch K"] | None:
+        return self.extras.get("readout")
+
+    @property
+    def thresholds(self) -> Float[Array, "*batch K"] | None:
+        return self.extras.get("thresholds")
+
+    def with_defaults(self, defaults: dict[str, Array], allowed: Collection[str]) -> "State":
+        """Adds the extras that it lacks. It may have no others than these and those `allowed`."""
+        for name in self.extras.keys() - {*defaults, *allowed}:
+            raise ValueError(f"the state holds {name!r}, which this model does not know")
+        spread = {k: jnp.broadcast_to(x, self.R.shape[:-1]) for k, x in defaults.items()}
+        return State(self.R, self.Q, **spread | self.extras) if defaults else self
 
     @property
     def covariance(self) -> Float[Array, "K+M K+M"]:
@@ -40,7 +72,18 @@ class State(eqx.Module):
         return jnp.block([[self.Q, self.R], [self.R.T, jnp.eye(self.R.shape[1])]])
 
     def __repr__(self) -> str:
-        return f"State(R={show(self.R)}, Q={show(self.Q)})"
+        parts = {"R": self.R, "Q": self.Q, **self.extras}
+        return f"State({', '.join(f'{name}={show(x)}' for name, x in parts.items())})"
+
+
+class StateAt(State):
+    """A state with the clock's reading `alpha`: what a result began from, and can again."""
+
+    alpha: Float[Array, ""]
+
+    def __init__(self, state: State, alpha: Any) -> None:
+        self.R, self.Q, self.extras = state.R, state.Q, state.extras
+        self.alpha = jnp.asarray(alpha, float)
 
 
 class EndOfRuns(State):
@@ -98,7 +141,8 @@ def _defects(xp: Any, R: Any, Q: Any) -> tuple[Any, Any, Any]:
 
 def realisable(state: State) -> Bool[Array, "*batch"]:
     asymmetric, indefinite, _ = _defects(jnp, state.R, state.Q)
-    return ~asymmetric & ~indefinite
+    finite = [jnp.isfinite(x).all(axis=-1) for x in state.extras.values()]
+    return functools.reduce(jnp.logical_and, finite, ~asymmetric & ~indefinite)
 
 
 def check_realisable(name: str, R: Any, Q: Any) -> None:

@@ -11,8 +11,9 @@ from jaxtyping import Array, Int
 
 from .._checks import is_traced
 from .._models.base import AbstractModel
-from .._models.state import show, specialization
+from .._models.state import State, show, specialization
 from .._version import __version__
+from .coarseness import warn_if_coarse
 from .status import SolveError, Status
 
 if TYPE_CHECKING:
@@ -43,6 +44,15 @@ class AbstractResult(eqx.Module):
     def summary(self) -> str:
         """The gist of one concrete result, in a line."""
 
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The shape that `vmap` or `sweep` has put in front of every array."""
+        alpha = getattr(self, "alpha", None)
+        return self.code.shape if alpha is None else alpha.shape[:-1]
+
+    def check_quadrature(self) -> None:
+        """Warns if the model's averages are too coarse for this result."""
+
     def coordinates(self) -> Variables:
         return {}
 
@@ -52,15 +62,16 @@ class AbstractResult(eqx.Module):
     def to_xarray(self) -> "xarray.Dataset":
         """The result with named dimensions, and its model and the version as attributes."""
         variables = self.variables()
-        if self._batched():
-            variables |= {path: ((), value) for path, value in self.model.parameters().items()}
-        batch = tuple(f"batch_{i}" for i in range(np.ndim(self.model.eta)))
+        for path, value in self.model.parameters().items() if self.batch else ():
+            variables[path] = (f"{path}_index",) * (value.ndim - len(self.batch)), value
+        batch = tuple(f"batch_{i}" for i in range(len(self.batch)))
         return dataset(variables, self.coordinates(), batch, self.attributes())
 
     def raise_if_failed(self, throw: bool, advice: Mapping[Status, str], model: Any = None) -> Self:
         """Raises for the first failure, unless a JAX transformation is at work."""
-        if throw and not is_traced(self):
-            for code in np.unique(self.code):
+        if not is_traced(self):
+            self.check_quadrature()
+            for code in np.unique(self.code) if throw else ():
                 if status := Status(code):
                     raise SolveError(
                         f"{status} for {model or self.model}: "
@@ -70,27 +81,44 @@ class AbstractResult(eqx.Module):
                     )
         return self
 
-    def _batched(self) -> bool:
-        return np.ndim(self.model.eta) > 0
-
     def __repr__(self) -> str:
         name = type(self).__name__
         if is_traced(self) or not all(isinstance(x, jax.Array) for x in jax.tree.leaves(self.code)):
             return f"{name}(...)"
-        if self._batched():
+        if self.batch:
             good = f"{np.sum(self.ok)} of {self.code.size} ok"
-            return f"{name}: a batch of shape {self.model.eta.shape}, {good}\n  {self.model}"
+            return f"{name}: a batch of shape {self.batch}, {good}\n  {self.model}"
         failed = self.code.ndim == 0 and not self.ok
         return f"{name}: {self.status if failed else self.summary()}\n  {self.model}"
 
 
-class AbstractOverlaps(AbstractResult):
-    """A result that holds order parameters. The model's observables are attributes too."""
+class AbstractQuantities(AbstractResult):
+    """A result with numbers for the error and the state. Extras and observables are attributes."""
 
     error: Array
     R: Array
     Q: Array
     observables: dict[str, Array]
+    extras: dict[str, Array]
+
+    def quantity_variables(self, *dims: str, **more: Array) -> Variables:
+        values = {"error": self.error, "R": self.R, "Q": self.Q, **more}
+        values |= self.observables | self.extras
+        lead = self.error.ndim
+        return {
+            name: ((*dims, *quantity_dims(self.model, name, x.shape[lead:])), x)
+            for name, x in values.items()
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        for field in "observables", "extras":
+            if name in (values := object.__getattribute__(self, field)):
+                return values[name]
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+
+class AbstractOverlaps(AbstractQuantities):
+    """A result that holds states."""
 
     @property
     def specialization(self) -> Array:
@@ -98,20 +126,28 @@ class AbstractOverlaps(AbstractResult):
         return specialization(self.R)
 
     def overlap_variables(self, *dims: str) -> Variables:
-        values = {"error": self.error, "R": self.R, "Q": self.Q}
-        values |= {"specialization": self.specialization, **self.observables}
-        return {k: ((*dims, *quantity_dims(self.model, k)), v) for k, v in values.items()}
+        return self.quantity_variables(*dims, specialization=self.specialization)
 
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return object.__getattribute__(self, "observables")[name]
-        except KeyError:
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}") from None
+    def check_quadrature(self, flow: bool = True) -> None:
+        states, alpha = State(self.R, self.Q, **self.extras), getattr(self, "alpha", None)
+        if alpha is not None:
+            alpha = np.expand_dims(alpha, list(range(len(self.batch), self.error.ndim - 1)))
+        warn_if_coarse(
+            self.model, len(self.batch), states, np.inf if alpha is None else alpha, flow
+        )
+
+    def _last(self) -> dict[str, Array]:
+        """The state's parts at the last time."""
+        extras = {name: x[..., -1, :] for name, x in self.extras.items()}
+        return {"R": self.R[..., -1, :, :], "Q": self.Q[..., -1, :, :], **extras}
 
 
-def quantity_dims(model: AbstractModel, name: str) -> tuple[str, ...]:
-    own = {"R": ("student", "teacher"), "Q": ("student", "other_student")}
-    return (own | model.observable_dims).get(name, ())
+def quantity_dims(model: AbstractModel, name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
+    """The names of the axes of one value of a quantity."""
+    known = {"R": ("student", "teacher"), "Q": ("student", "other_student")} | model.observable_dims
+    if name not in known and shape == model.shape[:1]:
+        return ("student",)
+    return known.get(name, tuple(f"{name}_{i}" for i in range(len(shape))))
 
 
 def model_attributes(model: AbstractModel) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """The learning curve for N → ∞."""
 
+from typing import Any
+
+import equinox as eqx
 from jaxtyping import Array, Float
 
-from .._models.state import State
+from .._models.state import State, StateAt
 from .base import AbstractOverlaps, Variables, short
 
 
@@ -13,13 +16,16 @@ class Curve(AbstractOverlaps):
     """
 
     alpha: Float[Array, " T"]
+    # With the model, these repeat it: what it began from, and the solver's options.
+    start: StateAt
+    options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
 
     @property
     def final(self) -> State:
-        return State(self.R[..., -1, :, :], self.Q[..., -1, :, :])
+        return State(**self._last())
 
     def variables(self) -> Variables:
-        runs = ("run",) * (self.code.ndim - self.model.eta.ndim)
+        runs = ("run",) * (self.code.ndim - len(self.batch))
         return self.overlap_variables(*runs, "alpha") | {"status": (runs, self.code)}
 
     def coordinates(self) -> Variables:

@@ -1,8 +1,9 @@
 """A state at which the flow rests."""
 
+import equinox as eqx
 from jaxtyping import Array, Bool, Complex, Float
 
-from .._models.state import State
+from .._models.state import State, StateAt
 from .base import AbstractOverlaps, Variables, short
 
 
@@ -17,13 +18,20 @@ class FixedPoint(AbstractOverlaps):
     eigenvalues: Complex[Array, " n"]
     escape_rate: Float[Array, ""]
     stable: Bool[Array, ""]
+    # With the model, these repeat it.
+    start: StateAt
+    verb: str = eqx.field(static=True)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.start.alpha.shape
 
     @property
     def state(self) -> State:
-        return State(self.R, self.Q)
+        return State(self.R, self.Q, **self.extras)
 
     def variables(self) -> Variables:
-        runs = ("run",) * (self.code.ndim - self.model.eta.ndim)
+        runs = ("run",) * (self.code.ndim - len(self.batch))
         return self.overlap_variables(*runs) | {
             "eigenvalues": ((*runs, "mode"), self.eigenvalues),
             "escape_rate": (runs, self.escape_rate),

@@ -35,6 +35,8 @@ class Moments(AbstractResult):
     diverged: Int[Array, " T"]
     seed: Int[Array, ""]
     first_run: Int[Array, ""]
+    start: Any
+    dtype: str = eqx.field(static=True)
     runs: int = eqx.field(static=True)
     N: int = eqx.field(static=True)
     engine: str = eqx.field(static=True)
@@ -45,7 +47,10 @@ class Moments(AbstractResult):
 
     def variables(self) -> Variables:
         return {
-            f"{name}_{kind}": (("alpha", *quantity_dims(self.model, name)), value)
+            f"{name}_{kind}": (
+                ("alpha", *quantity_dims(self.model, name, value.shape[self.alpha.ndim :])),
+                value,
+            )
             for kind, statistic in (("mean", self.mean), ("std", self.std))
             for name, value in statistic.values.items()
         } | {"diverged": (("alpha",), self.diverged), "status": ((), self.code)}

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
+import equinox as eqx
 from jaxtyping import Array, Float
 
 from .base import AbstractResult, Variables, short
@@ -12,13 +13,18 @@ P = ParamSpec("P")
 
 
 class Number(AbstractResult):
+    """What `escape_time` or `critical` found."""
+
     value: Float[Array, ""]
+    # With the model, these repeat it: the verb, and its start and other arguments.
+    verb: str = eqx.field(static=True)
+    arguments: dict[str, Any]
 
     def variables(self) -> Variables:
         return {"value": ((), self.value), "status": ((), self.code)}
 
     def summary(self) -> str:
-        return short(self.value)
+        return f"{self.verb} = {short(self.value)}"
 
 
 _WITH_STATUS: dict[Any, Callable[..., Number]] = {}

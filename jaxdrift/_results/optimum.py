@@ -1,12 +1,14 @@
 """The best values of some of a model's fields."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .._checks import is_traced
 from .base import AbstractResult, Variables, short
 
 
@@ -20,6 +22,17 @@ class History(NamedTuple):
     value: Float[Array, " steps"]
 
 
+class Search(eqx.Module):
+    """What an optimum was asked for. With the model and `over` it repeats the search."""
+
+    guess: Float[Array, " n"]
+    low: Float[Array, " n"]
+    high: Float[Array, " n"]
+    start: Any
+    objective: str = eqx.field(static=True)
+    options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+
+
 class Optimum(AbstractResult):
     """The best `model`, its objective `value`, and `params` and `at_bound` by field.
 
@@ -28,16 +41,24 @@ class Optimum(AbstractResult):
 
     value: Float[Array, ""]
     at_bound: dict[str, Bool[Array, ""]]
-    hessian: Float[Array, "n n"]
+    hessian: Any
     history: History
     # Unit rows along which the objective is flat, and rows of zeros.
-    flat: Float[Array, "n n"]
+    flat: Any
+    search: Search
     over: tuple[str, ...] = eqx.field(static=True)
 
     @property
     def params(self) -> dict[str, Array]:
-        parameters = self.model.parameters()
-        return {path: parameters[path] for path in self.over}
+        return {path: self.model.value(path) for path in self.over}
+
+    def trimmed(self) -> Self:
+        """Without the NaN at the end of its history, unless a transformation is at work."""
+        if is_traced(self):
+            return self
+        steps = np.isfinite(self.history.value).sum()
+        history = jax.tree.map(lambda x: jax.device_put(np.asarray(x)[:steps]), self.history)
+        return eqx.tree_at(lambda result: result.history, self, history)
 
     def flat_directions(self) -> np.ndarray:
         """Unit vectors, of shape (n, len(over)), along which the optimum is not unique."""

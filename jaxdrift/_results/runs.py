@@ -23,6 +23,18 @@ class Resume(NamedTuple):
     carry: Any
 
 
+class Paused(eqx.Module):
+    """Earlier runs' own state at the time `alpha`, from which later ones went on."""
+
+    alpha: Float[Array, ""]
+    resume: Resume
+    N: int = eqx.field(static=True)
+    engine: str = eqx.field(static=True)
+    dtype: str = eqx.field(static=True)
+    shape: tuple[int, int] = eqx.field(static=True)
+    runs: int = eqx.field(static=True)
+
+
 class Runs(AbstractOverlaps):
     """`error` (runs, T), `R` (runs, T, K, M), `Q` and `specialization` at the times `alpha`.
 
@@ -33,13 +45,28 @@ class Runs(AbstractOverlaps):
     alpha: Float[Array, " T"]
     examples: Int[Array, " T"]
     resume: Resume
+    # What they began from. With the model, `seed`, `N` and `engine` it repeats them.
+    start: Any
     N: int = eqx.field(static=True)
     engine: str = eqx.field(static=True)
 
     @property
+    def seed(self) -> Int[Array, ""]:
+        return self.resume.seed
+
+    @property
+    def first_run(self) -> Int[Array, ""]:
+        return self.resume.first_run
+
+    @property
+    def paused(self) -> Paused:
+        own = self.N, self.engine, self.error.dtype.name, self.model.shape, self.code.shape[-1]
+        return Paused(self.alpha[..., -1], self.resume, *own)
+
+    @property
     def final(self) -> State:
         """The last state of each run, as a batch. Simulate from it with a new seed."""
-        return EndOfRuns(self.R[..., -1, :, :], self.Q[..., -1, :, :])
+        return EndOfRuns(**self._last())
 
     @property
     def W(self) -> Float[Array, "runs K N"] | None:
@@ -69,6 +96,10 @@ class Runs(AbstractOverlaps):
         carry = None if carry is None else carry.renumber(order)
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
         changes = {"R": R, "Q": Q, "resume": self.resume._replace(carry=carry)}
+        changes["extras"] = {
+            name: jnp.take_along_axis(x, order[..., None, :], axis=-1)
+            for name, x in self.extras.items()
+        }
         return type(self)(**fields | changes)
 
     def escape_time(self, threshold: Any) -> Float[Array, " runs"]:
@@ -87,6 +118,10 @@ class Runs(AbstractOverlaps):
         uncrossed = jnp.where(S[..., -1] >= threshold, alpha[..., 0], jnp.inf)
         time = jnp.where(rises.any(axis=-1), crossings.max(axis=-1), uncrossed)
         return jnp.where(jnp.isnan(S[..., -1] + threshold), jnp.nan, time)
+
+    def check_quadrature(self, flow: bool = False) -> None:
+        # The steps are exact, and only the recorded error is an average.
+        super().check_quadrature(flow)
 
     def variables(self) -> Variables:
         variables = self.overlap_variables("run", "alpha") | {"status": (("run",), self.code)}
@@ -126,6 +161,7 @@ class Stream(AbstractResult):
     inputs: Float[Array, "examples N"]
     targets: Array
     B: Float[Array, "M N"]
+    seed: Int[Array, ""]
 
     def variables(self) -> Variables:
         return {

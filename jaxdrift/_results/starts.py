@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from .._checks import FINITE
 from .._models.base import AbstractModel
-from .._models.state import RandomStart, State, check_realisable
+from .._models.state import RandomStart, State, StateAt, check_realisable
 from .curve import Curve
 from .fixed_point import FixedPoint
 from .runs import Runs
@@ -23,6 +24,8 @@ def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> tupl
     clock = 0.0
     if isinstance(start, Curve | Runs):
         start, clock = start.final, start.alpha[..., -1]
+    elif isinstance(start, StateAt):
+        clock = start.alpha
     elif isinstance(start, FixedPoint):
         start = start.state
     elif isinstance(start, RandomStart):
@@ -40,4 +43,7 @@ def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> tupl
             f"more axis for a batch, got {R.shape} and {Q.shape}"
         )
     check_realisable(name, R, Q)
-    return State(R.astype(float), Q.astype(float)), clock
+    for extra, values in start.extras.items():
+        FINITE.array(f"the {extra} of {name}", values, R.shape[:-1])
+    parts = {"R": R, "Q": Q, **start.extras}
+    return model.complete(State(**{k: x.astype(float) for k, x in parts.items()})), clock

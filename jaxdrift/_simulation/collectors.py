@@ -47,6 +47,7 @@ def quantities(records: Records, xp: Any) -> dict[str, Any]:
         "specialization": specialization(records.R, xp),
         "diverged": xp.isnan(records.error),
         **records.observables,
+        **records.extras,
     }
 
 

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._models.base import AbstractModel, Inputs
+from .._models.base import AbstractModel
+from .._models.drift import Rotation
 from .._models.state import State
+from .._models.step import Inputs
 from .._trees import select
 from .random import Words
 
@@ -38,6 +40,10 @@ class AbstractEngine(abc.ABC):
         """Learns from the examples first, …, last − 1."""
 
     @abc.abstractmethod
+    def turn(self, keys: Words, carry: Any, rotation: Rotation) -> Any:
+        """Moves the teachers once. The keys serve no other purpose."""
+
+    @abc.abstractmethod
     def state(self, carry: Any) -> State:
         """The order parameters."""
 
@@ -56,6 +62,11 @@ class AbstractEngine(abc.ABC):
 
     def rounded(self, tree: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf.astype(self.dtype), tree)
+
+    def present_model(self, model: AbstractModel, example: Array) -> tuple[Any, Rotation, Array]:
+        """The model, its drift and α at that example, in the engine's dtype."""
+        now = model.at(self.alpha(example))
+        return self.rounded((now, now.drift.rotation(self.N), self.alpha(example)))
 
     def alpha(self, example: Int[Array, ""]) -> Float[Array, ""]:
         return example / float(self.N)
@@ -88,6 +99,14 @@ class AbstractEngine(abc.ABC):
             return jnp.array(False), jax.tree.map(jnp.negative, loop[1])
 
         return lambda arrays: jax.lax.while_loop(lambda c: c[0], never, (example < 0, arrays))[1]
+
+
+def gained(extras: dict[str, Array], changes: dict[str, Array], N: int) -> dict[str, Array]:
+    return {name: x + changes[name] / float(N) for name, x in extras.items()}
+
+
+def renumbered(extras: dict[str, Array], order: Array) -> dict[str, Array]:
+    return {name: jnp.take_along_axis(x, order, axis=-1) for name, x in extras.items()}
 
 
 def cluster(inputs: Inputs, u: Float[Array, ""]) -> tuple[Array, Float[Array, " M"], Array]:

@@ -17,6 +17,7 @@ ENGINES: dict[str, type[AbstractEngine]] = {"overlaps": OverlapsEngine, "weights
 
 # The least rate / N that float32 resolves. The drift's own noise dithers its rounding errors.
 _FLOAT32_LEAST = {"eta": 1e-6, "gamma": 1e-6, "delta": 1.2e-7}
+_FLOAT32_LEAST |= {"readout_eta": 1e-6, "threshold_eta": 1e-6}
 
 
 def choose_engine(
@@ -43,37 +44,35 @@ def float_type(dtype: Any) -> np.dtype:
 _FLOAT_TYPES = float, "float64", "float32", np.float64, np.float32, jnp.float64, jnp.float32
 
 
-def check_rates(model: AbstractModel, engine: AbstractEngine) -> None:
-    for name, holds, requirement in _conditions(model, engine):
-        if not is_traced(holds) and not holds:
-            raise ValueError(f"{name} = {float(getattr(model, name))!r} {requirement}")
+def check_rates(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) -> None:
+    for name, values, holds, requirement in _conditions(model, engine, t0, t1):
+        if not is_traced(holds) and not holds.all():
+            raise ValueError(f"{name} = {float(values[~holds][0])!r} {requirement}")
 
 
-def rates_valid(model: AbstractModel, engine: AbstractEngine) -> Bool[Array, ""]:
+def rates_valid(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) -> Bool[Array, ""]:
     """The traced twin of `check_rates`."""
-    return jnp.all(jnp.array([holds for _, holds, _ in _conditions(model, engine)]))
+    return jnp.all(jnp.hstack([holds for _, _, holds, _ in _conditions(model, engine, t0, t1)]))
 
 
-def _conditions(model: AbstractModel, engine: AbstractEngine) -> Iterator[tuple[str, Any, str]]:
+def _conditions(
+    model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any
+) -> Iterator[tuple[str, Any, Any, str]]:
+    """Names, the values that they take from t0 to t1, which of those are allowed, and why."""
     N, M = engine.N, model.shape[1]
-    rates = {name: getattr(model, name) for name in _FLOAT32_LEAST}
-    rates = {name: rate if is_traced(rate) else float(rate) for name, rate in rates.items()}
+    rates = model.parameters() | {path: x for path, x, _ in model.timeline.values(t0, t1)}
+    rates = {name: x if is_traced(x) else np.asarray(x) for name, x in rates.items()}
     for name in "delta", "gamma":
-        yield (
-            name,
-            rates[name] <= float(N),
-            f"needs N >= {name}, as 1 - {name}/N must not be negative; got N = {N}",
-        )
-    yield (
-        "delta",
-        (rates["delta"] == 0) | (N >= 2 * M),
-        f"needs N >= 2M = {2 * M}, for the teachers to have room to drift; got N = {N}",
-    )
-    if engine.dtype == np.float32:
-        for name, least in _FLOAT32_LEAST.items():
-            yield (
-                name,
-                (rates[name] == 0) | (rates[name] >= least * N),
-                f"is lost in float32's rounding at N = {N}: {name}/N must be at least "
-                f"{least:g}; use dtype=float64",
+        why = f"needs N >= {name}, as 1 - {name}/N must not be negative; got N = {N}"
+        yield name, rates[name], rates[name] <= float(N), why
+    why = f"needs N >= 2M = {2 * M}, for the teachers to have room to drift; got N = {N}"
+    yield "delta", rates["delta"], (rates["delta"] == 0) | (N >= 2 * M), why
+    if model.switches and N < 2 * M:
+        raise ValueError(f"a switch {why}")
+    for name, least in _FLOAT32_LEAST.items() if engine.dtype == np.float32 else ():
+        if name in rates:
+            why = (
+                f"is lost in float32's rounding at N = {N}: {name}/N must be at least {least:g}; "
+                "use dtype=float64"
             )
+            yield name, rates[name], (rates[name] == 0) | (rates[name] >= least * N), why

@@ -25,12 +25,13 @@ def in_one_loop(
     keys: random.Words,
     origin: Any,
     clock: Any,
+    since: Any,
     alphas: Array,
 ) -> tuple[Array, Array, Any, Records]:
     """The marks, whether each run's input was valid, the last carry and the records."""
     valid = times_valid(alphas, clock) & (alphas[-1] * engine.N <= random.most_examples())
     marks = jnp.round(jnp.where(valid, jnp.append(clock, alphas), 0) * engine.N).astype(int)
-    valid &= model.valid() & rates_valid(model, engine)
+    valid &= model.valid(clock, alphas[-1]) & rates_valid(model, engine, clock, alphas[-1])
     origin = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(keys[0]), *x.shape[1:])), origin)
     if isinstance(origin, RandomStart):
         valid &= realisable(State(jnp.zeros_like(origin.Q), origin.Q))
@@ -40,7 +41,7 @@ def in_one_loop(
     carry = jax.vmap(lambda ok, one: select(ok, one, jax.tree.map(lambda x: x * jnp.nan, one)))(
         valid, begin(engine, model, keys, origin)
     )
-    carry, records = segment(engine, model, keys, carry, marks, len(alphas))
+    carry, records = segment(engine, model, keys, carry, marks, len(alphas), since)
     return marks, valid, carry, jax.tree.map(lambda x: x.swapaxes(0, 1), records)
 
 

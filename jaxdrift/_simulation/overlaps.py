@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._models.base import AbstractModel, Example
+from .._models.base import AbstractModel
 from .._models.drift import Rotation
 from .._models.state import State
+from .._models.step import Example
 from . import random
-from .engine import AbstractEngine, cluster
+from .engine import AbstractEngine, cluster, gained, renumbered
 from .forms import MatrixForm, ScalarForm
 from .small_matrices import Matrix, cholesky, inner, outer, symmetric, times, transposed, whiten
 
@@ -30,10 +31,13 @@ _DRAW = 128  # the least number of runs times examples for which numbers are dra
 class Overlaps(NamedTuple):
     R: Float[Array, "runs K M"]
     S: Float[Array, "runs K K"]
+    extras: dict[str, Float[Array, "runs K"]]
 
     def renumber(self, order: Array) -> "Overlaps":
-        R, S = (jnp.take_along_axis(x, order[..., None], axis=-2) for x in self)
-        return Overlaps(R, jnp.take_along_axis(S, order[..., None, :], axis=-1))
+        R, S = (jnp.take_along_axis(x, order[..., None], axis=-2) for x in self[:2])
+        return Overlaps(
+            R, jnp.take_along_axis(S, order[..., None, :], axis=-1), renumbered(self.extras, order)
+        )
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,20 @@ class OverlapsEngine(AbstractEngine):
         # A start may be indefinite by a rounding error, which would upset a Cholesky factor.
         lowest = jnp.linalg.eigvalsh(S)[:, :1, None]
         lift = jnp.where(lowest < -1e-15 * jnp.max(S, (1, 2), keepdims=True), -lowest, 0)
-        return self.rounded(Overlaps(start.R, S + lift * jnp.eye(S.shape[1])))
+        return self.rounded(Overlaps(start.R, S + lift * jnp.eye(S.shape[1]), start.extras))
 
     def state(self, carry: Overlaps) -> State:
-        R, S = (x.astype(float) for x in carry)
-        return State(R, S + jnp.sum(R[:, :, None] * R[:, None], axis=-1))
+        R, S, extras = jax.tree.map(lambda x: x.astype(float), carry)
+        return State(R, S + jnp.sum(R[:, :, None] * R[:, None], axis=-1), **extras)
+
+    def turn(self, keys: random.Words, carry: Overlaps, rotation: Rotation) -> Overlaps:
+        K, M = carry.R.shape[1:]
+
+        def one(key: random.Words, R: Matrix, S: Matrix) -> tuple[Matrix, Matrix]:
+            z = random.table(key, 0, 1, frame_normals(K, M), self.dtype)[0]
+            return _turned(R, S, frame(z, K, M, self.N - M), self.rounded(rotation))
+
+        return Overlaps(*jax.vmap(one)(keys, carry.R, carry.S), carry.extras)
 
     @property
     def narrowest(self) -> int:
@@ -64,9 +77,8 @@ class OverlapsEngine(AbstractEngine):
     ) -> Overlaps:
         K, M = model.shape
         normals = frame_normals(K, M) + K + M + 1 + model.noises
-        labelled = len(model.inputs().priors) > 1
+        labelled = len(model.mixture().priors) > 1
         pairs, runs = (normals + 1) // 2, len(keys[0])
-        rounded = self.rounded(model)
         form = (ScalarForm if K * (K + M) <= _UNROLL else MatrixForm)()
 
         # The numbers are drawn as one flat array, for several examples at once if runs are few.
@@ -100,8 +112,7 @@ class OverlapsEngine(AbstractEngine):
                     at = (example - index * block) * runs
                     return x if block == 1 else jax.lax.dynamic_slice_in_dim(x, at, runs, -1)
 
-                rotation = self.rounded(model.drift.rotation(self.N))
-                constants = rounded, rotation, self.alpha(example).astype(self.dtype)
+                constants = self.present_model(model, example)
                 return advance(constants, (state, jax.tree.map(row, numbers)))
 
             if block == 1:
@@ -109,11 +120,11 @@ class OverlapsEngine(AbstractEngine):
             span = jnp.maximum(index * block, first), jnp.minimum((index + 1) * block, last)
             return jax.lax.fori_loop(*span, learn, state)
 
-        state = Overlaps(*(jnp.moveaxis(x, 0, -1) for x in carry))
+        state = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry)
         state = self.loop(
             first // block, -(-last // block), learn_block, form.split(state, runs=True)
         )
-        return Overlaps(*(jnp.moveaxis(x, -1, 0) for x in form.join(state)))
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), form.join(state))
 
 
 def frame_normals(K: int, M: int) -> int:
@@ -153,37 +164,37 @@ def _draw(N: int, K: int, M: int, z: Array, u: Array) -> _Draw:
     return _Draw(frame(z[:used], K, M, N - M), z_b, z_e, outside, rest[1:], u)
 
 
+def _turned(R: Matrix, S: Matrix, H: Matrix, rotation: Rotation) -> tuple[Matrix, Matrix]:
+    loss, s = rotation
+    # The students' overlaps with the directions in which the teachers move.
+    P = jax.lax.optimization_barrier(inner(cholesky(S)[0], H))
+    cross = inner(P, R)
+    S += s**2 * (inner(R, R) - inner(P, P)) - s * (1 - loss) * (cross + transposed(cross))
+    return R + (s * P - loss * R), S
+
+
 def _step(
     N: int, model: AbstractModel, rotation: Rotation, alpha: Array, state: Overlaps, draw: _Draw
 ) -> Overlaps:
     """One example. Any last axis is the runs."""
-    (R, S), (loss, s), (H, z_b, z_e, outside, noise, u) = state, rotation, draw
+    H, z_b, z_e, outside, noise, u = draw
+    R, S = _turned(state.R, state.S, H, rotation)
 
-    # Drift. P holds the students' overlaps with the directions in which the teachers move.
-    P = jax.lax.optimization_barrier(inner(cholesky(S)[0], H))
-    cross = inner(P, R)
-    S += s**2 * (inner(R, R) - inner(P, P)) - s * (1 - loss) * (cross + transposed(cross))
-    R += s * P - loss * R
-
-    def learn(R: Array, Q: Array, z_b: Array, field: Array, noise: Array, u: Array) -> Any:
-        label, mean, deviation = cluster(model.inputs(alpha), u)
-        b, p = mean + deviation * z_b, deviation * field
-        a, c = model.step(Example(times(R, b) + p, b, label, noise), State(R, Q), alpha)
-        return (
-            b,
-            p,
-            deviation**2,
-            model.eta / float(N) * a,
-            (model.gamma + model.eta * c) / float(N),
-        )
+    def learn(R: Array, Q: Array, extras: Any, z_b: Array, p: Array, noise: Array, u: Array) -> Any:
+        label, mean, deviation = cluster(model.mixture(alpha), u)
+        b, p = mean + deviation * z_b, deviation * p
+        example = Example(times(R, b) + p, b, label, noise)
+        a, c, changes = model.learn(example, State(R, Q, **extras), alpha)
+        gain, decay = model.eta / float(N) * a, (model.gamma + model.eta * c) / float(N)
+        return b, p, deviation**2, gain, decay, gained(extras, changes, N)
 
     learn_all = learn if u.ndim == 0 else jax.vmap(learn, -1, -1)
     field = times(cholesky(S)[0], z_e)
-    b, p, variance, gain, decay = jax.lax.optimization_barrier(
-        learn_all(R, S + inner(R, R), z_b, field, noise, u)
+    b, p, variance, gain, decay, extras = jax.lax.optimization_barrier(
+        learn_all(R, S + inner(R, R), state.extras, z_b, field, noise, u)
     )
     cross = outer((1 - decay) * p, gain)
     shrink = outer(decay, decay) - (decay[:, None] + decay[None])
     S += shrink * S + (cross + transposed(cross)) + variance * outside * outer(gain, gain)
     R += outer(gain, b) - decay[:, None] * R
-    return Overlaps(R, symmetric(S))
+    return Overlaps(R, symmetric(S), extras)

@@ -19,7 +19,7 @@ from .._polynomial import chebyshev, fit, horner
 
 Words = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
 
-ORIENTATION, DIRECTIONS, LABEL = range(3)
+ORIENTATION, DIRECTIONS, LABEL, SWITCH = range(4)
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _BARRIER = jax.lax.optimization_barrier
@@ -32,7 +32,7 @@ def threefry(key: Words, counter: Words) -> Words:
     x, y = counter[0] + keys[0], counter[1] + keys[1]
     for group in range(1, 6):
         for bits in _ROTATIONS[(group - 1) % 2]:
-            x += y
+            x = x + y
             y = x ^ (y << bits | y >> (32 - bits))
         x, y = x + keys[group % 3], y + (keys[(group + 1) % 3] + np.uint32(group))
     return x, y
@@ -75,6 +75,11 @@ def counter(example: Array, slot: Any, offset: Any = 0) -> Words:
 def subkey(key: Words, purpose: int) -> Words:
     """A key for one of the purposes above. No example and no row of a table has its counter."""
     return threefry(key, (jnp.asarray(np.uint32(2**32 - 1)), jnp.asarray(np.uint32(purpose))))
+
+
+def switch_key(key: Words, example: Array, rank: Array) -> Words:
+    """A key for one of the switches that come after that many examples."""
+    return threefry(subkey(key, SWITCH), counter(example, rank.astype(np.uint32)))
 
 
 def _halves(number: Any) -> Words:

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._checks import integer
+from .._checks import checks_passed, integer
 from .._host import check_memory
 from .._models.base import AbstractModel, check_model
 from .._results.runs import Stream
 from .._results.status import Status, first_of
 from . import random
 from .limits import check_rates, float_type, rates_valid
+from .segments import Switches
 from .weights import WeightsEngine
 
 
@@ -30,27 +31,44 @@ def sample(model: AbstractModel, *, N: int, examples: int, seed: Any = 0) -> Str
     check_model(model)
     engine = WeightsEngine(integer("N", N, model.shape[1]), float_type(jnp.result_type(float)))
     examples = integer("examples", examples, 1)
-    check_rates(model, engine)
+    model.timeline.check(0, examples / engine.N)
+    check_rates(model, engine, 0, examples / engine.N)
     check_memory(
         f"{examples:,} examples at N = {engine.N:,}",
         np.float64().itemsize * examples * engine.N + engine.footprint(model),
         "ask for fewer",
     )
-    return _sample(engine, model, examples, random.index("seed", seed))
+    seed = random.index("seed", seed)
+    checks_passed()
+    return _sample(engine, model, examples, seed)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _sample(engine: WeightsEngine, model: AbstractModel, examples: int, seed: Array) -> Stream:
     key = random.run_keys(seed, jnp.array(0))
 
+    def switched(B: Array, example: Any) -> Array:
+        if not model.switches:
+            return B
+        switches = Switches.of(model, engine.N)
+
+        def one(index: Array, B: Array) -> Array:
+            own, rotation = switches.made(index, key)
+            return engine.turned(rotation, own, B)
+
+        due = jnp.sum(switches.examples < example), jnp.sum(switches.examples <= example)
+        return jax.lax.fori_loop(*due, one, B)
+
     def draw(B: Array, example: Array) -> tuple[Array, tuple[Array, Array]]:
-        B, xi, seen = engine.present(model, key, B, example, True)
-        return B, (xi, model.target(seen, engine.alpha(example)))
+        now, _, alpha = engine.present_model(model, example)
+        B, xi, seen = engine.present(model, key, switched(B, example), example, True)
+        return B, (xi, jnp.asarray(now.target(seen, alpha)))
 
     B, (inputs, targets) = jax.lax.scan(
         draw, engine.basis(key, model.shape[1]), jnp.arange(examples)
     )
-    valid = model.valid() & rates_valid(model, engine)
+    B, end = switched(B, examples), examples / engine.N
+    valid = model.valid(0.0, end) & rates_valid(model, engine, 0.0, end)
     missing = jnp.nan if jnp.issubdtype(targets.dtype, jnp.floating) else -1
     return Stream(
         model=model,
@@ -58,4 +76,5 @@ def _sample(engine: WeightsEngine, model: AbstractModel, examples: int, seed: Ar
         inputs=jnp.where(valid, inputs, jnp.nan),
         targets=jnp.where(valid, targets, missing),
         B=jnp.where(valid, B, jnp.nan),
+        seed=seed,
     )

@@ -1,7 +1,6 @@
 """The verb that simulates runs at finite N."""
 
 import os
-import warnings
 from functools import partial
 from typing import Any
 
@@ -9,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import flag, integer, is_traced, times, under_transformation
+from .._checks import checks_passed, flag, integer, is_traced, times, under_transformation, warn
 from .._host import check_memory
 from .._models.base import AbstractModel, check_model
-from .._models.state import EndOfRuns, RandomStart, State
+from .._models.state import EndOfRuns, RandomStart, StateAt
 from .._results.moments import Moments, Statistic
-from .._results.runs import Resume, Runs
+from .._results.runs import Paused, Resume, Runs
 from .._results.starts import resolve_start
 from .._results.status import Status, first_of
 from . import devices, random
@@ -72,27 +71,32 @@ def simulate(
         engine = "weights" if engine == "auto" else engine
 
     if isinstance(start, EndOfRuns) and seed is None:
-        warnings.warn(
+        warn(
             "start=runs.final begins again at α = 0, where the default seed repeats the random "
             "numbers that led to it and so biases the result. "
             "Pass start=runs to go on, or a new seed",
-            stacklevel=2,
         )
-    if isinstance(start, Runs):
+    start = start.paused if isinstance(start, Runs) else start
+    if isinstance(start, Paused):
         _check_continuation(model, start, N, engine, dtype)
-        engine, dtype, clock = start.engine, start.error.dtype, start.alpha[-1]
-        (old_seed, old_first, origin), batch = start.resume, len(start.code)
+        engine, dtype, clock, since = start.engine, start.dtype, start.alpha, np.inf
+        (old_seed, old_first, origin), batch = start.resume, start.runs
     else:
-        origin, clock = _origin(model, start)
-        old_seed, old_first, batch = 0, 0, len(origin.Q) if origin.Q.ndim == 3 else None
+        start = _fresh_start(model, start)
+        origin, clock = (
+            (start, 0.0) if isinstance(start, RandomStart) else resolve_start(model, start)
+        )
+        old_seed, old_first, since = 0, 0, clock
+        batch = len(origin.Q) if origin.Q.ndim == 3 else None
     runs = integer("runs", (batch or 1) if runs is None else runs, 1)
     if batch not in (None, runs):
         raise ValueError(f"runs must be {batch}, the number of runs in start, got {runs}")
     seed = random.index("seed", old_seed if seed is None else seed)
     first_run = random.index("first_run", old_first if first_run is None else first_run)
     name, stepper = choose_engine(model, engine, N, np.float64 if dtype is None else dtype)
-    check_rates(model, stepper)
     alphas = times(alphas, clock)
+    model.timeline.check(clock, alphas[-1])
+    check_rates(model, stepper, clock, alphas[-1])
     if not is_traced(alphas) and alphas[-1] * N > random.most_examples():
         raise ValueError(
             f"alphas[-1] * N must be at most {random.most_examples():.3g} examples, "
@@ -102,22 +106,23 @@ def simulate(
     if batch is None:
         origin = jax.tree.map(lambda x: x[None], origin)
     keep = keep_runs and (keep_weights or name == "overlaps")
-    job = Job(stepper, model, seed, first_run, runs, origin, None, keep_runs, keep)
+    job = Job(stepper, model, seed, first_run, runs, origin, None, since, keep_runs, keep)
     traced = under_transformation(model, alphas, origin, clock, seed, first_run)
     _check_size(job, len(alphas), traced)
+    checks_passed()
 
     if traced:
         if checkpoint is not None:
             raise TypeError("checkpoint cannot be used under jit or vmap")
         keys = random.run_keys(seed, first_run + jnp.arange(runs))
-        marks, valid, carry, found = in_one_loop(stepper, model, keys, origin, clock, alphas)
+        marks, valid, carry, found = in_one_loop(stepper, model, keys, origin, clock, since, alphas)
         if not keep_runs:
             values = {name: x.astype(float) for name, x in quantities(found, jnp).items()}
             found = [{k: f(x) for k, x in values.items()} for f in (_MEAN, _DEVIATION)]
     else:
         marks, valid = np.round(np.append(clock, alphas) * stepper.N).astype(int), True
         carry, found = run_tiles(job._replace(marks=marks), progress, checkpoint)
-    shared = {"model": model, "N": stepper.N, "engine": name}
+    shared = {"model": model, "N": stepper.N, "engine": name, "start": start}
     shared |= {"alpha": jnp.asarray(alphas), "examples": jnp.asarray(marks[1:])}
     seed, first_run, carry, found = jax.tree.map(jnp.asarray, (seed, first_run, carry, found))
     if keep_runs:
@@ -125,39 +130,43 @@ def simulate(
         code = first_of((jnp.logical_not(valid), Status.invalid_input), (dead, Status.diverged))
         _warn_of(dead.sum(), runs, "are NaN from there on (see .ok)")
         resume = Resume(seed, first_run, carry if keep else None)
-        return Runs(code=code, resume=resume, **shared, **found._asdict())
+        result = Runs(code=code, resume=resume, **shared, **found._asdict())
+        return result.raise_if_failed(False, {})
     dead = jnp.round(runs * found[0].pop("diverged")).astype(int)
     del found[1]["diverged"]
     code = first_of((~jnp.all(valid), Status.invalid_input), (dead[-1] > 0, Status.diverged))
     _warn_of(dead[-1], runs, "make the moments NaN from there on (see .diverged)")
     shared |= {"mean": Statistic(found[0]), "std": Statistic(found[1]), "diverged": dead}
-    return Moments(code=code, seed=seed, first_run=first_run, runs=runs, **shared)
+    return Moments(
+        code=code, seed=seed, first_run=first_run, runs=runs, dtype=stepper.dtype.name, **shared
+    )
 
 
 def _warn_of(diverged: Any, runs: int, consequence: str) -> None:
     if not is_traced(diverged) and diverged:
-        warnings.warn(
+        warn(
             f"{diverged} of {runs} runs diverged and {consequence}; "
             "lower eta or add weight decay (gamma)",
             RuntimeWarning,
-            stacklevel=3,
         )
 
 
-def _origin(model: AbstractModel, start: Any) -> tuple[State | RandomStart, Any]:
+def _fresh_start(model: AbstractModel, start: Any) -> StateAt | RandomStart:
     if not isinstance(start, RandomStart):
-        return resolve_start(model, start)
+        return StateAt(*resolve_start(model, start))
     if start.Q.shape != (model.shape[0],) * 2:
         raise ValueError(f"start must have Q of shape {(model.shape[0],) * 2}, got {start.Q.shape}")
-    return start, 0.0
+    return start
 
 
-def _check_continuation(model: AbstractModel, start: Runs, N: Any, engine: Any, dtype: Any) -> None:
+def _check_continuation(
+    model: AbstractModel, start: Paused, N: Any, engine: Any, dtype: Any
+) -> None:
     given = {
         "N": (N, start.N),
-        "the model's (K, M)": (model.shape, start.model.shape),
+        "the model's (K, M)": (model.shape, start.shape),
         "engine": (start.engine if engine == "auto" else engine, start.engine),
-        "dtype": (start.error.dtype if dtype is None else dtype, start.error.dtype),
+        "dtype": (start.dtype if dtype is None else dtype, np.dtype(start.dtype)),
     }
     fresh = "pass start.final and a new seed to begin anew from its order parameters"
     for name, (new, old) in given.items():
@@ -165,6 +174,8 @@ def _check_continuation(model: AbstractModel, start: Runs, N: Any, engine: Any, 
             raise ValueError(f"{name} must be {old} to go on from start, got {new}; {fresh}")
     if start.resume.carry is None:
         raise ValueError(f"start has no weights to go on from: use keep_weights=True, or {fresh}")
+    if missing := model.start().extras.keys() - start.resume.carry.extras.keys():
+        raise ValueError(f"start holds no {missing.pop()}, which this model trains; {fresh}")
 
 
 def _check_size(job: Job, T: int, traced: bool) -> None:

@@ -37,6 +37,8 @@ class Job(NamedTuple):
     start: Any
     # The number of examples at the start and at each record.
     marks: Any
+    # Switches up to this α have been made.
+    since: Any
     keep_runs: bool
     keep_carry: bool
 
@@ -93,7 +95,7 @@ class _Tiles:
         arguments = self._arguments(range(1))
         keys, self.carry_shapes = self.begin.eval_shape(*arguments)
         marks = np.zeros(_SLOTS + 1, int)
-        shapes = self.advance.eval_shape(job.model, keys, self.carry_shapes, marks, 0)[1]
+        shapes = self.advance.eval_shape(job.model, keys, self.carry_shapes, marks, 0, 0.0)[1]
         collector.prepare(shapes, len(job.marks) - 1)
 
     def finish(self, tile: range, cancelled: threading.Event) -> tuple[Arrays, Arrays]:
@@ -120,7 +122,8 @@ class _Tiles:
         due = time.monotonic() + _CHECKPOINT_SECONDS
         for stops, new in _segments(job.marks, position, done, self.stride):
             padded = np.pad(stops, (0, _SLOTS + 1 - len(stops)), mode="edge")
-            carry, found = self.advance(job.model, keys, carry, padded, len(stops) - 1)
+            since = float(job.since if position == job.marks[0] and not done else np.inf)
+            carry, found = self.advance(job.model, keys, carry, padded, len(stops) - 1, since)
             found = jax.tree.map(lambda x, new=new: np.asarray(x)[:new, : len(tile)].copy(), found)
             if new or not digests:
                 digests.append(self.collector.digest(found))
@@ -157,7 +160,7 @@ def _programs(engine: AbstractEngine) -> tuple[Any, Any]:
     return (
         devices.sharded(first, (SHARED, SHARED, FIRST_AXIS, FIRST_AXIS), FIRST_AXIS),
         devices.sharded(
-            later, (SHARED, FIRST_AXIS, FIRST_AXIS, SHARED, SHARED), (FIRST_AXIS, SECOND_AXIS)
+            later, (SHARED, FIRST_AXIS, FIRST_AXIS, *[SHARED] * 3), (FIRST_AXIS, SECOND_AXIS)
         ),
     )
 
@@ -166,7 +169,9 @@ def _identity(job: Job) -> str:
     """The job's numbers and its program, which holds whatever a user's functions compute."""
 
     def one_run(model: AbstractModel, start: Any, marks: Any) -> Any:
-        return segment(job.engine, model, *_begin(job.engine, model, 0, marks[:1], start), marks, 1)
+        return segment(
+            job.engine, model, *_begin(job.engine, model, 0, marks[:1], start), marks, 1, 0.0
+        )
 
     start = jax.tree.map(lambda x: x[:1], job.start)
     return fingerprint(job, program_text(one_run, job.model, start, job.marks[:2]))

@@ -19,7 +19,8 @@ Entries = np.ndarray
 Store = Callable[[Any], Any]
 
 _ELEMENTWISE = frozenset(
-    """abs add and atan2 clamp convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow
+    """abs add add_any and atan atan2 copy copy_p cosh exp2 floor
+    rem round sinh clamp convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow
     is_finite le log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign sin sqrt
     square stop_gradient sub tanh xor""".split()  # noqa: SIM905
 )
@@ -46,6 +47,7 @@ _RULES: dict[str, Callable[..., Entries]] = {
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "iota": lambda dtype, shape, dimension, **_: _split(np.indices(shape, dtype)[dimension]),
     "reduce_sum": _sum,
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
     "reshape": lambda x, new_sizes, dimensions, **_: (
         x if dimensions is None else x.transpose(dimensions)
     ).reshape(new_sizes),

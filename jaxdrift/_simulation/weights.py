@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._models.base import AbstractModel, Example
+from .._models.base import AbstractModel
 from .._models.drift import Rotation
 from .._models.state import State
+from .._models.step import Example
 from . import random
-from .engine import AbstractEngine, cluster
+from .engine import AbstractEngine, cluster, gained, renumbered
 from .small_matrices import inner, whiten
 
 Vectors = Float[Array, "n N"]
@@ -26,9 +27,14 @@ _LONG = 128  # dimensions
 class Weights(NamedTuple):
     W: Float[Array, "runs K N"]
     B: Float[Array, "runs M N"]
+    extras: dict[str, Float[Array, "runs K"]]
 
     def renumber(self, order: Array) -> "Weights":
-        return Weights(jnp.take_along_axis(self.W, order[..., None], axis=-2), self.B)
+        return Weights(
+            jnp.take_along_axis(self.W, order[..., None], axis=-2),
+            self.B,
+            renumbered(self.extras, order),
+        )
 
 
 @dataclass(frozen=True)
@@ -36,17 +42,19 @@ class WeightsEngine(AbstractEngine):
     def realise(self, keys: random.Words, start: State) -> Weights:
         K, M = start.R.shape[1:]
 
-        def one(key: random.Words, R: Array, Q: Array) -> Weights:
+        def one(key: random.Words, R: Array, Q: Array) -> tuple[Vectors, Vectors]:
             basis = self.basis(key, M + K)
-            return Weights(
-                _combine(jnp.hstack([R, square_root(Q - _overlaps(R, R))]), basis), basis[:M]
-            )
+            W = _combine(jnp.hstack([R, square_root(Q - _overlaps(R, R))]), basis)
+            return W, basis[:M]
 
-        return self.rounded(jax.vmap(one)(keys, start.R, start.Q))
+        return self.rounded(Weights(*jax.vmap(one)(keys, start.R, start.Q), start.extras))
 
     def state(self, carry: Weights) -> State:
-        W, B = (x.astype(float) for x in carry)
-        return State(jax.vmap(_overlaps)(W, B), jax.vmap(_overlaps)(W, W))
+        W, B, extras = jax.tree.map(lambda x: x.astype(float), carry)
+        return State(jax.vmap(_overlaps)(W, B), jax.vmap(_overlaps)(W, W), **extras)
+
+    def turn(self, keys: random.Words, carry: Weights, rotation: Rotation) -> Weights:
+        return carry._replace(B=jax.vmap(partial(self.turned, rotation))(keys, carry.B))
 
     @property
     def narrowest(self) -> int:
@@ -64,13 +72,14 @@ class WeightsEngine(AbstractEngine):
         def step(drifts: Any, key: random.Words, example: Array, weights: Weights) -> Weights:
             W, store = weights.W, self.store(example)
             B, xi, seen = self.present(model, key, weights.B, example, drifts)
-            rounded, alpha = self.rounded((model, self.alpha(example)))
-            state = State(self.overlaps(W, B), self.overlaps(W, W))
-            a, c = rounded.step(seen._replace(h=self.overlaps(W, xi[None])[:, 0]), state, alpha)
-            gain = rounded.eta / float(self.N) * a
-            decay = (rounded.gamma + rounded.eta * c) / float(self.N)
+            now, _, alpha = self.present_model(model, example)
+            state = State(self.overlaps(W, B), self.overlaps(W, W), **weights.extras)
+            seen = seen._replace(h=self.overlaps(W, xi[None])[:, 0])
+            a, c, changes = now.learn(seen, state, alpha)
+            gain, decay = now.eta / float(self.N) * a, (now.gamma + now.eta * c) / float(self.N)
             gain, decay = store((gain, decay))
-            return Weights(W + (gain[:, None] * xi - decay[:, None] * W), B)
+            W += gain[:, None] * xi - decay[:, None] * W
+            return Weights(W, B, gained(weights.extras, changes, self.N))
 
         def learn(drifts: bool) -> Weights:
             if self._one_by_one:
@@ -81,6 +90,8 @@ class WeightsEngine(AbstractEngine):
             every = jax.vmap(partial(step, drifts), (0, None, 0))
             return self.loop(first, last, partial(every, keys), carry)
 
+        if callable(model.delta):
+            return learn(True)
         # Without drift a step needs a third of the random numbers.
         return jax.lax.cond(model.drift.moves, partial(learn, True), partial(learn, False))
 
@@ -108,23 +119,25 @@ class WeightsEngine(AbstractEngine):
         """Moves the teachers and draws an input. The example has no students' fields yet."""
         store = self.store(example)
         key = store(random.threefry(key, random.counter(example, np.uint32(0))))
+        now, rotation, alpha = self.present_model(model, example)
         if drifts:
-            B = store(self._turned(B, key, _DRIFT, model.drift.rotation(self.N), store))
+            B = store(self.turned(rotation, key, B, store))
         u = random.uniform(random.subkey(key, random.LABEL)[0], self.dtype)
-        label, mean, deviation = cluster(self.rounded(model.inputs(self.alpha(example))), u)
+        label, mean, deviation = cluster(now.mixture(alpha), u)
         xi = deviation * random.table(key, _INPUT, 1, self.N, self.dtype, store)[0]
         xi = store(xi + _combine(store(mean[None]), B)[0])
         b = self.overlaps(B, xi[None])[:, 0]
         noise = random.table(key, _EXTRAS, 1, model.noises, self.dtype)[0]
         return B, xi, Example(b[:0], b, label, noise)
 
-    def _turned(
-        self, B: Vectors, key: random.Words, row: int, rotation: Rotation, store: Any
+    def turned(
+        self, rotation: Rotation, key: random.Words, B: Vectors, store: Any = lambda x: x
     ) -> Vectors:
         loss, s = self.rounded(rotation)
-        Z = random.table(key, row, len(B), self.N, self.dtype, store)
+        Z = random.table(key, _DRIFT, len(B), self.N, self.dtype, store)
         if max(_LONG, 32 * len(B)) > self.N:
-            return B + (s * _orthonormal(Z, B) - loss * B)
+            # Teachers that have no room to move are allowed as long as they rest.
+            return B + (jnp.where(s > 0, s * _orthonormal(Z, B), 0) - loss * B)
         # Long random vectors are nearly orthogonal, and their Gram matrix gives the same frame.
         along, eye = self.overlaps(Z, B), jnp.eye(len(B), dtype=self.dtype)
         gram = self.overlaps(Z, Z) - inner(along, along)

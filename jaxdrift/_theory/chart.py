@@ -17,22 +17,29 @@ Point = Float[Array, " n"]
 
 @dataclass(frozen=True)
 class Chart:
-    """R and one triangle of Q as a vector; or, held unspecialised, just (R_im, Q_ii, Q_ik)."""
+    """R, one triangle of Q and the extras as a vector; or, held unspecialised, one of each kind."""
 
     K: int
     M: int
+    extras: tuple[str, ...] = ()
     unspecialised: bool = False
 
+    @classmethod
+    def of(cls, state: State, unspecialised: bool = False) -> "Chart":
+        K, M = state.R.shape[-2:]
+        return cls(K, M, tuple(state.extras), unspecialised)
+
     @functools.cached_property
-    def _index(self) -> tuple[np.ndarray, np.ndarray]:
-        """Which coordinate each entry of R and of Q is."""
-        K, M = self.K, self.M
+    def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Which coordinate each entry of R, of Q and of the extras is."""
+        K, M, n = self.K, self.M, len(self.extras)
         if self.unspecialised:
-            return np.zeros((K, M), int), np.where(np.eye(K), 1, 2)
+            Q = np.where(np.eye(K), 1, 2)
+            return np.zeros((K, M), int), Q, Q.max() + 1 + np.indices((n, K))[0]
         i, k = np.triu_indices(K)
         Q = np.zeros((K, K), int)
         Q[i, k] = Q[k, i] = K * M + np.arange(len(i))
-        return np.arange(K * M).reshape(K, M), Q
+        return np.arange(K * M).reshape(K, M), Q, Q.max() + 1 + np.arange(n * K).reshape(n, K)
 
     @functools.cached_property
     def _entries(self) -> np.ndarray:
@@ -42,13 +49,20 @@ class Chart:
     def is_R(self) -> np.ndarray:
         return np.arange(self._entries.max() + 1) <= self._index[0].max()
 
+    @functools.cached_property
+    def _is_extra(self) -> np.ndarray:
+        return np.arange(len(self.is_R)) > self._index[1].max()
+
     def state(self, x: Point) -> State:
-        R, Q = self._index
-        return State(x[R], x[Q])
+        R, Q, extras = self._index
+        return State(
+            x[R], x[Q], **{name: x[i] for name, i in zip(self.extras, extras, strict=True)}
+        )
 
     def point(self, state: State) -> Point:
         """The nearest point of the chart."""
-        entries = jnp.concatenate([state.R.ravel(), state.Q.ravel()])
+        extras = (state.extras[name] for name in self.extras)
+        entries = jnp.concatenate([state.R.ravel(), state.Q.ravel(), *extras])
         if not self.unspecialised:
             return entries[np.unique(self._entries, return_index=True)[1]]
         return jnp.stack([jnp.mean(entries[self._entries == j]) for j in range(len(self.is_R))])
@@ -61,10 +75,22 @@ class Chart:
         """The largest Q_ii."""
         return jnp.maximum(jnp.max(x[np.diag(self._index[1])]), 1e-60)
 
+    def extent(self, x: Point) -> Float[Array, ""]:
+        """The largest Q_ii or square of an extra, which shows whether the state runs away."""
+        return (
+            jnp.maximum(self.size(x), self._largest_extra(x) ** 2) if self.extras else self.size(x)
+        )
+
+    def _largest_extra(self, x: Point) -> Float[Array, ""]:
+        return jnp.max(abs(x[self._is_extra]))
+
     def scale(self, x: Point) -> Point:
         """The natural unit of each coordinate. Strong decay makes all of them tiny."""
         size = self.size(x)
-        return jnp.where(self.is_R, jnp.sqrt(size), size)
+        scale = jnp.where(self.is_R, jnp.sqrt(size), size)
+        return (
+            jnp.where(self._is_extra, 1 + self._largest_extra(x), scale) if self.extras else scale
+        )
 
     def terms(self, model: AbstractModel, x: Point) -> Point:
         """How large the terms are whose sum is the flow. Its rounding errors go with this."""
@@ -72,13 +98,12 @@ class Chart:
         length = jnp.sqrt(size)
         R = eta * (1 + length) + (model.delta + model.gamma) * abs(x)
         Q = eta * length * (1 + length) + eta**2 * (1 + size) + 2 * model.gamma * size
-        return jnp.where(self.is_R, R, Q) + 1e-100
+        terms = jnp.where(self.is_R, R, Q) + 1e-100
+        if not self.extras:
+            return terms
+        terms = jnp.where(self._is_extra, model.rate() * (1 + size), terms)
+        return terms * jnp.maximum(1, self._largest_extra(x)) ** 2
 
     def noise(self, model: AbstractModel, x: Point) -> Point:
         """A bound on the flow's rounding errors."""
         return 5e-16 * (self.K + self.M) * self.terms(model, x)
-
-
-def rate(model: AbstractModel) -> Float[Array, ""]:
-    """The order of magnitude of the flow's fastest rates."""
-    return model.eta * (1 + model.eta) + model.delta + 2 * model.gamma + 1e-100

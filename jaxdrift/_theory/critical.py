@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._checks import choice, require_float64
+from .._checks import checks_passed, choice, require_float64
 from .._models.base import AbstractModel
-from .._models.state import State, show
+from .._models.functions import Name
+from .._models.state import State, StateAt, show
 from .._results.number import Number, bare
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
@@ -40,9 +41,15 @@ def critical(
     require_float64("The theory")
     check_has_plateau(model)
     check_can_specialise(model)
-    choice("field", field, model.parameters())
-    low, high = model.range(field).interval("between", between, 1e-6 if field == "eta" else 0, 1e3)
-    result = _critical(model, field, single_start(model, start)[0], *map(jnp.float64, (low, high)))
+    model.timeline.check_settles()
+    model = model.exposing([field])
+    choice("field", field, model.paths())
+    allowed = model.range(field)
+    low = 1e-6 if field == "eta" or allowed.open_low else 0
+    low, high = allowed.interval("between", between, low, min(allowed.high, 1e3))
+    start = StateAt(*single_start(model, start))
+    checks_passed()
+    result = _critical(model, field, start, *map(jnp.float64, (low, high)))
     searched = f"for {field} from {show(low)} to {show(high)}"
     advice = f"there is no crossing: the plateau's escape rate does not change sign {searched}"
     return result.raise_if_failed(throw, {Status.not_converged: advice})
@@ -55,7 +62,7 @@ def _critical(model: AbstractModel, field: str, start: State, low: Scalar, high:
 
     valid = model.with_leaves({field: low}).valid() & (low < high) & jnp.isfinite(high)
     fixed_model, fixed_start, bottom, top = jax.lax.stop_gradient((model, start, low, high))
-    first_step = jnp.maximum(0 if field == "eta" else 1e-3 * fixed_model.eta, 1e-9)
+    first_step = jnp.maximum(0 if field == "eta" else 1e-3 * fixed_model.at(jnp.inf).eta, 1e-9)
     found = _first_zero(
         functools.partial(escape_rate, fixed_model, fixed_start), bottom, top, first_step, valid
     )
@@ -69,9 +76,9 @@ def _critical(model: AbstractModel, field: str, start: State, low: Scalar, high:
         ),
     )
     code = first_of((~valid, Status.invalid_input), (~found.closed, Status.not_converged))
-    return Number(
-        model=model, code=code, value=nan_unless(code == Status.ok, value, (model, start))
-    )
+    value = nan_unless(code == Status.ok, value, (model, start))
+    arguments = {"field": Name(field), "between": (low, high), "start": start}
+    return Number(model, code, value, "critical", arguments)
 
 
 class _March(NamedTuple):

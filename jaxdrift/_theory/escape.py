@@ -11,17 +11,17 @@ import optimistix
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .._checks import Range, is_traced, require_float64
+from .._checks import Range, checks_passed, require_float64
 from .._models.base import AbstractModel, check_model
-from .._models.state import State, specialization
+from .._models.state import State, StateAt, specialization
 from .._results.number import Number, bare
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
 from .chart import Chart, Point
-from .curves import Solver, follow, make_solver
 from .fixed_points import ADVICE, at_asymptote
+from .path import Solver, follow, make_solver
 
-_FRACTION = Range(0, 1, open_low=True)
+_FRACTION = Range(0, 1, open_low=True, open_high=True)
 _ADVICE = ADVICE | {
     Status.not_converged: (
         "the plateau is too long for the solver, as it is very near a transition; raise "
@@ -52,10 +52,10 @@ def escape_time(
     check_model(model)
     check_can_specialise(model)
     fraction = _FRACTION.scalar("fraction", fraction)
-    if not is_traced(fraction) and fraction == 1:
-        raise ValueError("fraction must be below 1, which is reached only in the limit; got 1")
+    model.timeline.check_settles()
     state, begin = single_start(model, start)
     settings = make_solver(Solver.rtol, Solver.atol, max_steps, solver)
+    checks_passed()
     result = _escape_time(model, state, jnp.asarray(begin, float), jnp.asarray(fraction), settings)
     return result.raise_if_failed(throw, _ADVICE)
 
@@ -71,11 +71,11 @@ def check_can_specialise(model: AbstractModel) -> None:
 def _escape_time(
     model: AbstractModel, start: State, begin: Array, fraction: Array, solver: Solver
 ) -> Number:
-    chart = Chart(*model.shape)
-    final, located = at_asymptote(lambda _, state: specialization(state.R), model, start)
-    code = first_of(
-        (~_FRACTION.holds(fraction) | (fraction == 1), Status.invalid_input), otherwise=located.code
+    chart = Chart.of(start)
+    final, located = at_asymptote(
+        lambda _, state: specialization(state.R), model, StateAt(start, begin)
     )
+    code = first_of((~_FRACTION.holds(fraction), Status.invalid_input), otherwise=located.code)
     specialises = (code == Status.ok) & (final > 1e-7 * jnp.max(abs(chart.state(located.root.x).R)))
     at_once = specialization(start.R) >= fraction * final
     waits = specialises & ~at_once
@@ -83,30 +83,29 @@ def _escape_time(
     problem = model, chart.point(start), fraction * final
     end = begin + jnp.where(waits, located.horizon, 0)
     crossing = diffrax.Event(
-        lambda t, y, args, **_: _excess(chart, y, jax.lax.stop_gradient(problem[2])),
+        lambda t, y, args, **_: _excess(chart, y[0], jax.lax.stop_gradient(problem[2])),
         optimistix.Newton(rtol=1e-13, atol=1e-13),
     )
-    fixed = jax.lax.stop_gradient((*problem[:2], begin, end))
-    solution = follow(*fixed, diffrax.SaveAt(t1=True), solver, crossing)
-    assert solution.ts is not None and solution.ys is not None
+    fixed, x0, t0, t1 = jax.lax.stop_gradient((*problem[:2], begin, end))
+    path = follow(fixed, chart, x0, t0, t1[None], solver, crossing)
     # The root finder's own verdict is no guide: rounding can keep it from its tolerance.
-    crossed = waits & (abs(_excess(chart, solution.ys[0], problem[2])) < 1e-7 * final)
-    ended = solution.result == diffrax.RESULTS.successful
-    code = first_of((waits & ~crossed & ~ended, Status.not_converged), otherwise=code)
+    crossed = waits & (abs(_excess(chart, path.last, problem[2])) < 1e-7 * final)
+    code = first_of((waits & ~crossed & ~path.solved, Status.not_converged), otherwise=code)
 
-    time = _moving(solver, problem, begin, jnp.where(crossed, solution.ts[0], begin))
+    time = _moving(chart, solver, problem, begin, jnp.where(crossed, path.end, begin))
     time = jnp.where(crossed, time, begin)
     inputs = model, start, fraction
     finite = nan_unless(crossed | (specialises & at_once), time, inputs)
     never = (code == Status.ok) & ~crossed & ~(specialises & at_once)
-    return Number(model=model, code=code, value=_infinite_where(never, finite))
+    arguments = {"fraction": fraction, "start": StateAt(start, begin)}
+    return Number(model, code, _infinite_where(never, finite), "escape_time", arguments)
 
 
 def _excess(chart: Chart, x: Point, target: Array) -> Array:
     return specialization(chart.state(x).R) - target
 
 
-def _moving(solver: Solver, problem: Any, begin: Array, time: Array) -> Array:
+def _moving(chart: Chart, solver: Solver, problem: Any, begin: Array, time: Array) -> Array:
     """The crossing's time, with the derivatives that keep the excess there zero."""
 
     @jax.custom_jvp
@@ -116,19 +115,20 @@ def _moving(solver: Solver, problem: Any, begin: Array, time: Array) -> Array:
     @crossing.defjvp
     def crossing_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         problem, begin, _ = primals
-        time, chart = crossing(*primals), Chart(*problem[0].shape)
+        time = crossing(*primals)
 
-        def excess(problem: Any) -> tuple[Array, Point]:
+        def excess(problem: Any, begin: Array) -> tuple[Array, Point]:
             model, x0, target = problem
-            ys = follow(model, x0, begin, time, diffrax.SaveAt(t1=True), solver).ys
-            assert ys is not None
-            return _excess(chart, ys[0], target), ys[0]
+            x = follow(model, chart, x0, begin, time[None], solver).last
+            return _excess(chart, x, target), x
 
-        gradient, x = jax.grad(excess, has_aux=True)(problem)
+        gradient, x = jax.grad(excess, (0, 1), has_aux=True)(problem, begin)
         along = functools.partial(_excess, chart, target=problem[2])
         speed = jax.jvp(along, (x,), (chart.flow(problem[0], x, time),))[1]
         response = jnp.where(time > begin, -ravel_pytree(gradient)[0] / speed, 0)
-        return time, response @ ravel_pytree(tangents[0])[0] + tangents[1]
+        return time, response @ ravel_pytree(tangents[:2])[0] + jnp.where(
+            time > begin, 0, tangents[1]
+        )
 
     return crossing(problem, begin, time)
 

@@ -4,23 +4,25 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._checks import require_float64
+from .._checks import checks_passed, require_float64
 from .._models.base import AbstractModel, check_model
-from .._models.state import State
+from .._models.state import State, StateAt, realisable
 from .._results.fixed_point import FixedPoint
 from .._results.starts import resolve_start
 from .._results.status import Status, first_of, nan_unless
-from .chart import Chart, Point
+from . import curves
+from .chart import Chart
 from .implicit import known_jacobian, measure_at
 from .locate import Located, attractor, nearest
+from .path import Solver, follow
 from .spectrum import spectrum
 
-ADVICE = {
-    Status.diverged: "the students grow without bound; lower eta or add weight decay (gamma)",
+ADVICE = curves.ADVICE | {
     Status.oscillates: "the flow ends on a cycle, not at a point; follow it with integrate",
     Status.not_converged: "the flow has not come to rest; look at it with integrate",
 }
@@ -31,11 +33,12 @@ def asymptote(model: AbstractModel, *, start: Any = None, throw: bool = True) ->
 
     A saddle is never the answer: where a symmetry leads to one, it is broken, as any finite N
     would break it. Derivatives in the model's fields are implicit, in both modes and to any order.
+    Schedules and switches are followed to their end first.
 
     >>> round(float(asymptote(jd.SCM(eta=0.5, delta=0.015)).error), 8)
     0.02705488
     """
-    return _solve(attractor, model, start, "start").raise_if_failed(throw, ADVICE)
+    return _solve("asymptote", model, start).raise_if_failed(throw, ADVICE)
 
 
 def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> FixedPoint:
@@ -47,8 +50,8 @@ def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> F
     0.031618
     """
     check_has_plateau(model)
-    result = _solve(attractor, model, start, "start", unspecialised=True)
-    return result.raise_if_failed(throw, ADVICE)
+    advice = {Status.invalid_input: "its teachers differ, so no unspecialised state is at rest"}
+    return _solve("plateau", model, start).raise_if_failed(throw, ADVICE | advice)
 
 
 def check_has_plateau(model: AbstractModel) -> None:
@@ -65,71 +68,93 @@ def fixed_point(model: AbstractModel, guess: Any, *, throw: bool = True) -> Fixe
     if guess is None:
         raise TypeError("guess must be a State, got None")
     advice = {Status.not_converged: "no fixed point was found near the guess; try asymptote"}
-    return _solve(nearest, model, guess, "guess").raise_if_failed(throw, advice)
+    return _solve("fixed_point", model, guess).raise_if_failed(throw, advice)
 
 
 def at_asymptote(
-    measure: Callable[[AbstractModel, State], Array], model: AbstractModel, start: State
+    measure: Callable[[AbstractModel, State], Array], model: AbstractModel, start: StateAt
 ) -> tuple[Array, Located]:
     """One number of the asymptote, unchecked. It compiles faster than a whole result."""
-    chart = Chart(*model.shape)
-    located = attractor(chart, *jax.lax.stop_gradient((model, start)))
-    value = measure_at(lambda model, x: measure(model, chart.state(x)), model, chart, located)
-    return nan_unless(located.code == Status.ok, value, (model, start)), located
+    chart = Chart.of(start)
+    located = _locate(chart, *jax.lax.stop_gradient((model, start)))
+    value = measure_at(
+        lambda now, x: measure(now, chart.state(x)), model.at(jnp.inf), chart, located
+    )
+    return nan_unless(located.code == Status.ok, value, (model, start.R, start.Q)), located
 
 
-def _solve(
-    find: Callable[[Chart, AbstractModel, State], Located],
-    model: AbstractModel,
-    start: Any,
-    name: str,
-    unspecialised: bool = False,
-) -> FixedPoint:
+def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
+    state = State(start.R, start.Q, **start.extras)
+    if not model.timeline:
+        return attractor(chart, model, state)
+    state, settled, code = _settled(chart, model, state, start.alpha)
+    located = attractor(chart, model.at(jnp.inf), state)
+    return located._replace(
+        code=first_of((code != Status.ok, code), otherwise=located.code),
+        horizon=located.horizon + settled - start.alpha,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _settled(chart: Chart, model: AbstractModel, start: State, begin: Array) -> Any:
+    """The state after the model's last change, the time of that, and the status."""
+    valid = model.valid() & realisable(start)
+    end = jnp.where(valid, jnp.max(jnp.append(model.timeline.breaks()[0], begin)), begin)
+    path = follow(model, chart, chart.point(start), begin, end[None], Solver())
+    return (
+        chart.state(path.last),
+        end,
+        first_of((~valid, Status.invalid_input), otherwise=path.code),
+    )
+
+
+def _solve(verb: str, model: AbstractModel, start: Any) -> FixedPoint:
     require_float64("The theory")
     check_model(model)
-    state, _ = resolve_start(model, start, name)
-    chart = Chart(*model.shape, unspecialised)
+    model.timeline.check_settles()
+    state, begin = resolve_start(model, start, "guess" if verb == "fixed_point" else "start")
+    checks_passed()
+    chart = Chart.of(state, verb == "plateau")
 
-    def one(state: State) -> FixedPoint:
+    def one(state: State) -> dict[str, Any]:
         # Two programs, so that the long one is compiled once for values and for all derivatives.
-        located = find(chart, *jax.lax.stop_gradient((model, state)))
-        return _describe(model, chart, located, state, find is attractor and not unspecialised)
+        fixed, origin = jax.lax.stop_gradient((model, state))
+        if verb == "fixed_point":
+            located = nearest(chart, fixed.at(jnp.inf), origin)
+        else:
+            located = _locate(chart, fixed, StateAt(origin, jax.lax.stop_gradient(begin)))
+        values = _describe(model.at(jnp.inf), chart, located, state, verb == "asymptote")
+        return _spoilt(values, model) if model.timeline else values
 
-    if state.R.ndim == 2:
-        return one(state)
-    return jax.vmap(one, out_axes=_BATCH)(state)
+    found = (one if state.R.ndim == 2 else jax.vmap(one))(state)
+    return FixedPoint(model=model, start=StateAt(state, begin), verb=verb, **found)
 
 
-_BATCH = FixedPoint(None, 0, 0, 0, 0, 0, 0, 0, 0)  # pyright: ignore[reportArgumentType]
+def _spoilt(values: dict[str, Any], model: AbstractModel) -> dict[str, Any]:
+    """A failure's derivatives are NaN in the schedules' earlier values too."""
+    numbers, rest = eqx.partition(values, eqx.is_inexact_array)
+    return eqx.combine(nan_unless(values["code"] == Status.ok, numbers, model), rest)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 4))
 def _describe(
     model: AbstractModel, chart: Chart, located: Located, start: State, attracts: bool
-) -> FixedPoint:
-    def measure(model: AbstractModel, x: Point) -> dict[str, Any]:
-        state = chart.state(x)
-        return {
-            "error": model.error(state),
-            "R": state.R,
-            "Q": state.Q,
-            "observables": model.observables(state),
-        }
-
-    values = measure_at(measure, model, chart, located)
-    state, full = State(values["R"], values["Q"]), Chart(*model.shape)
+) -> dict[str, Any]:
+    values = measure_at(lambda model, x: model.measure(chart.state(x)), model, chart, located)
+    state, full = State(values["R"], values["Q"], **values["extras"]), Chart.of(start)
+    x, rests = full.point(state), jnp.array(True)
     if chart == full:
-        J = known_jacobian(full, model, full.point(state), located.jacobian)
+        J = known_jacobian(full, model, x, located.jacobian)
     else:
-        J = jax.jacfwd(full.flow, 1)(model, full.point(state))
+        J, slope = jax.jacfwd(lambda x: (full.flow(model, x),) * 2, has_aux=True)(x)
+        rests = jnp.all(abs(slope) <= 1e-6 * full.terms(model, x))
     values["eigenvalues"], values["escape_rate"] = spectrum(state, J)
     code = first_of(
         (located.code != Status.ok, located.code),
         (~jnp.isfinite(values["error"]), Status.not_converged),
+        (~rests, Status.invalid_input),
     )
     ok = code == Status.ok
     # An asymptote has passed the stricter test of coming back after a kick.
     stable = ok & (attracts | (values["eigenvalues"][0].real <= 1e-10 * model.eta))
-    return FixedPoint(
-        model=model, code=code, stable=stable, **nan_unless(ok, values, (model, start))
-    )
+    return nan_unless(ok, values, (model, start)) | {"code": code, "stable": stable}

@@ -19,6 +19,7 @@ from .._models.base import AbstractModel
 from .chart import Chart, Point
 from .locate import Located
 from .polish import SINGULAR, equation, equation_jacobian
+from .relax import VANISHED
 
 Matrix = Float[Array, "n n"]
 
@@ -105,7 +106,7 @@ def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> t
 
     def is_loose(value: Array, gradient: Array) -> Array:
         along, whole = (jnp.linalg.norm(g, axis=-1) for g in (gradient @ null.right, gradient))
-        return jnp.where(kinked, abs(value) > 1e-13, along > 1e-6 * jnp.maximum(1, whole))
+        return jnp.where(kinked, abs(value) > VANISHED, along > 1e-6 * jnp.maximum(1, whole))
 
     # Without learning every Q is a fixed point, and the least η picks one, if only at second order.
     frozen = fixed.eta == 0

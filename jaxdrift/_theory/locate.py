@@ -114,4 +114,5 @@ def _kick(chart: Chart, x: Point, size: Array, count: Array) -> Point:
     irregular = jnp.sin((1 + count) * np.arange(1, K * (M + 1) + 1) ** 2).reshape(K, M + 1)
     push = size * length * (jnp.eye(K, M) + 0.4 * irregular[:, :M])
     across = size * length**2 * jnp.diag(1 + 0.4 * irregular[:, M])
-    return chart.point(State(push, push @ state.R.T + state.R @ push.T + push @ push.T + across))
+    Q = push @ state.R.T + state.R @ push.T + push @ push.T + across
+    return chart.point(State(push, Q, **dict.fromkeys(chart.extras, jnp.zeros(K))))

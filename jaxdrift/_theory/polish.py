@@ -27,7 +27,8 @@ class Root(NamedTuple):
 def separations(state: State) -> Float[Array, "K K"]:
     """The squared distances between students, relative to the longest one."""
     lengths = jnp.diagonal(state.Q)
-    return (lengths[:, None] + lengths - 2 * state.Q) / jnp.maximum(jnp.max(lengths), 1e-60)
+    apart = (lengths[:, None] + lengths - 2 * state.Q) / jnp.maximum(jnp.max(lengths), 1e-60)
+    return sum(((x[:, None] - x) ** 2 for x in state.extras.values()), apart)
 
 
 def equation(model: AbstractModel, chart: Chart, root: Root, y: Point) -> Point:
@@ -96,4 +97,6 @@ def polish(model: AbstractModel, chart: Chart, x0: Point) -> Polished:
 
 def _merged(chart: Chart, merge: Float[Array, "K K"], x: Point) -> Point:
     state = chart.state(x)
-    return chart.point(State(product(merge, state.R), product(product(merge, state.Q), merge.T)))
+    extras = {name: jnp.sum(merge * values, axis=1) for name, values in state.extras.items()}
+    Q = product(product(merge, state.Q), merge.T)
+    return chart.point(State(product(merge, state.R), Q, **extras))

@@ -18,7 +18,7 @@ from .._models.base import AbstractModel
 from .._models.guards import ratio
 from .._results.status import Status, first_of
 from .._trees import product, select
-from .chart import Chart, Point, rate
+from .chart import Chart, Point
 from .rosenbrock import Rodas4
 
 _SHARE = 1e-2  # of a step's length
@@ -28,6 +28,7 @@ _MAX_STEPS = 100 * _ROUND
 _WATCH = 100  # steps of an e-fold each, after which a mode that has not shown itself is absent
 _STALL = 200  # steps; a smooth flow reaches perfect learning in fewer
 _RUNNING = -1
+VANISHED = 1e-13  # an error below this is a rounding error
 
 Scalar = Float[Array, ""]
 
@@ -98,7 +99,7 @@ def is_perfect(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bo
     Spare ReLU students then close their last angles like 1/α, on a kink of the flow where no solver
     can follow them to the end.
     """
-    return (model.error(chart.state(x)) < 1e-13) & jnp.all(
+    return (model.error(chart.state(x)) < VANISHED) & jnp.all(
         abs(slope) < 1e-7 * chart.terms(model, x)
     )
 
@@ -135,9 +136,9 @@ class Rest(NamedTuple):
 def relax(model: AbstractModel, chart: Chart, x0: Point) -> Rest:
     """Where the flow from x0 rests, which may be a saddle."""
     solver, term = Rodas4(), diffrax.ODETerm(lambda _, x, __: chart.flow(model, x))
-    _, means, variances = model.inputs()
+    _, means, variances = model.mixture()
     natural = (1 + model.eta) * (1 + jnp.max(variances) + jnp.max(means**2))
-    limit = _RUNAWAY * jnp.maximum(chart.size(x0), natural)
+    limit = _RUNAWAY * jnp.maximum(chart.extent(x0), natural)
 
     def step(walk: _Walk) -> _Walk:
         x, h = walk.x, walk.h
@@ -172,14 +173,14 @@ def relax(model: AbstractModel, chart: Chart, x0: Point) -> Rest:
         stalled = jax.lax.cond(
             steps > _STALL, lambda: is_perfect(model, chart, x1, slope), lambda: jnp.array(False)
         )
-        grows = chart.size(x1) > chart.size(x)
+        grows = chart.extent(x1) > chart.extent(x)
         code = first_of(
-            (chart.size(new.x) > limit, Status.diverged),
+            (chart.extent(new.x) > limit, Status.diverged),
             (quiet & pace.steady & grows, Status.diverged),
             ((quiet | timeless) & pace.halted, Status.ok),
             (accepted & stalled, Status.ok),
             (looks & cycles, Status.oscillates),
-            ((steps >= _MAX_STEPS) | ~(h * rate(model) > 1e-40), Status.not_converged),
+            ((steps >= _MAX_STEPS) | ~(h * model.rate() > 1e-40), Status.not_converged),
             otherwise=_RUNNING,
         )
         h, watched = h * jnp.nan_to_num(factor, nan=0.2), walk.watched + (growth > 1.3)
@@ -187,10 +188,10 @@ def relax(model: AbstractModel, chart: Chart, x0: Point) -> Rest:
             h=h, watched=watched, orbit=select(looks, orbit, new.orbit), steps=steps, code=code
         )
 
-    h, zero, inf = 0.1 / rate(model), jnp.zeros(()), jnp.full((), jnp.inf)
+    h, zero, inf = 0.1 / model.rate(), jnp.zeros(()), jnp.full((), jnp.inf)
     count = jnp.zeros((), int)
     pace, orbit = _Pace(zero, inf, inf, inf, h), _Orbit(x0, x0, zero, zero)
     first = _Walk(x0, h, h, h, pace, orbit, count, count, first_of(otherwise=_RUNNING))
     last = jax.lax.while_loop(lambda walk: walk.code == _RUNNING, step, first)
-    kinked = (last.steps > _STALL) & (model.error(chart.state(last.x)) < 1e-13)
+    kinked = (last.steps > _STALL) & (model.error(chart.state(last.x)) < VANISHED)
     return Rest(last.x, last.busy_until, kinked, last.code)

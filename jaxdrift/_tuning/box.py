@@ -26,8 +26,7 @@ class Box(eqx.Module):
     over: tuple[str, ...] = eqx.field(static=True)
 
     def read(self, model: AbstractModel) -> Vector:
-        parameters = model.parameters()
-        return jnp.stack([parameters[path] for path in self.over])
+        return jnp.stack([model.value(path) for path in self.over])
 
     def write(self, model: AbstractModel, values: Vector) -> AbstractModel:
         return model.with_leaves(dict(zip(self.over, values, strict=True)))
@@ -54,35 +53,45 @@ class Box(eqx.Module):
         """Where the objective falls out of the box."""
         return ((values <= self.low) & (gradient > 0)) | ((values >= self._top) & (gradient < 0))
 
-    def grid(self) -> Float[Array, "points n"]:
+    def grid(self, points: int = 64) -> Float[Array, "points n"]:
         """Coordinates for a coarse scan: over the bounds, or where rates usually lie."""
         n, (low, high) = len(self.over), self.ends
-        is_eta = np.array(self.over) == "eta"
-        usual = jnp.maximum(self.coordinates(jnp.where(is_eta, 30, 100 * self.unit)), low + 5)
+        is_eta = np.array([_is_eta(path) for path in self.over])
+        usual = jnp.maximum(
+            self.coordinates(jnp.where(is_eta, 30, 100 * self.unit)), jnp.maximum(low, 0) + 5
+        )
         high = jnp.where(jnp.isfinite(self.high), high, usual)
-        low = jnp.where(is_eta, jnp.maximum(low, high - 10), low)
-        side = min(16, max(2, round(64 ** (1 / n))))
+        low = jnp.where(is_eta, jnp.maximum(low, high - 10), jnp.maximum(low, -abs(high) - 1))
+        side = min(16, max(2, round(points ** (1 / n))))
         return low + (high - low) * np.indices((side,) * n).reshape(n, -1).T / (side - 1)
 
     def valid(self, model: AbstractModel) -> Bool[Array, ""]:
         """The traced twin of the checks in `make_box`."""
-        inside = [self.write(model, end).valid() for end in (self.low, self._top)]
-        return inside[0] & inside[1] & jnp.all(self.low < self.high)
+        ends = jnp.stack([self.low, self._top], axis=1)
+        inside = [model.range(path).holds(own) for path, own in zip(self.over, ends, strict=True)]
+        return jnp.all(jnp.stack(inside)) & jnp.all(self.low < self.high)
 
     @property
     def _top(self) -> Vector:
         return jnp.where(jnp.isfinite(self.high), self.high, LARGEST * jnp.maximum(self.low, 1))
 
 
-def make_box(model: AbstractModel, over: Any, bounds: Any) -> Box:
-    parameters = model.parameters()
+def names(over: Any) -> tuple[str, ...]:
     if not isinstance(over, str | list | tuple):
         raise TypeError(f"over must be a field's name or a list of names, got {over!r}")
     over = (over,) if isinstance(over, str) else tuple(over)
-    for path in over:
-        choice("each of over", path, parameters)
-    if not over or len(set(over)) < len(over):
+    if not over or len(set(map(str, over))) < len(over):
         raise ValueError(f"over must name one or more fields, each once, got {over!r}")
+    return over
+
+
+def _is_eta(path: str) -> bool:
+    return path == "eta" or path.startswith(("eta.values", "eta.mean"))
+
+
+def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any) -> Box:
+    for path in over:
+        choice("each of over", path, model.paths())
     bounds = {} if bounds is None else bounds
     if not isinstance(bounds, Mapping):
         raise TypeError(f"bounds must be like {{'eta': (low, high)}}, got {bounds!r}")
@@ -90,10 +99,10 @@ def make_box(model: AbstractModel, over: Any, bounds: Any) -> Box:
         choice("each key of bounds", path, over)
 
     def unit(path: str) -> Any:
-        if path == "eta":
+        if _is_eta(path):
             return SMALLEST
         # Decay is worth having at about the rate of the drift.
-        size = model.delta / 2 if path == "gamma" else parameters[path]
+        size = model.at(0).delta / 2 if path == "gamma" else abs(model.value(path))
         return jnp.where(size > 0, size, 0.1)
 
     low, high = zip(*(_bounds(model, path, bounds.get(path)) for path in over), strict=True)
@@ -103,5 +112,5 @@ def make_box(model: AbstractModel, over: Any, bounds: Any) -> Box:
 
 def _bounds(model: AbstractModel, path: str, given: Any) -> tuple[Any, Any]:
     allowed = model.range(path)
-    low = SMALLEST if path == "eta" or allowed.open_low else allowed.low
+    low = SMALLEST if _is_eta(path) or allowed.open_low else max(allowed.low, -LARGEST)
     return allowed.interval(f"bounds[{path!r}]", given, low, allowed.high)

@@ -59,7 +59,7 @@ class Cells:
         cells, lanes = len(next(iter(columns.values()), [None])), jax.local_device_count()
         # Every field gets a column, so that one program serves whichever of them vary.
         models = jax.tree.map(lambda x: np.broadcast_to(x, (cells, *x.shape)), self._model)
-        models = models.with_leaves(columns)
+        models = jax.tree.map(np.asarray, models.with_leaves(columns))
         shapes, structure = jax.tree.flatten(self._shapes)
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in shapes)
         check_memory(

@@ -15,9 +15,14 @@ from jaxtyping import Array, Bool, Float, Int
 from .._trees import select
 from .box import Box, Vector
 
-MAX_STEPS = 100
-_MAX_TRIALS = 300
 _LONGEST = 2.0  # step, in coordinates
+
+
+class Effort(NamedTuple):
+    steps: int = 100
+    memory: int = 6
+    # It stops after a few steps in a row that promise less than this share of the value.
+    tolerance: float = 0.0
 
 
 class Descent(NamedTuple):
@@ -25,7 +30,7 @@ class Descent(NamedTuple):
     value: Float[Array, ""]
     gradient: Vector  # in the fields themselves
     # The coordinates and then the value after each step; NaN after the last.
-    path: Float[Array, "MAX_STEPS n+1"]
+    path: Float[Array, "steps n+1"]
 
 
 class _Loop(NamedTuple):
@@ -35,12 +40,11 @@ class _Loop(NamedTuple):
     memory: Any
     step: Vector
     steps: Int[Array, ""]
+    idle: Int[Array, ""]
 
 
-def nowhere(u: Vector) -> Descent:
-    return Descent(
-        u, jnp.full((), jnp.inf), u * jnp.nan, jnp.full((MAX_STEPS, len(u) + 1), jnp.nan)
-    )
+def nowhere(u: Vector, steps: int = Effort().steps) -> Descent:
+    return Descent(u, jnp.full((), jnp.inf), u * jnp.nan, jnp.full((steps, len(u) + 1), jnp.nan))
 
 
 def rounding(value: Array) -> Array:
@@ -48,9 +52,19 @@ def rounding(value: Array) -> Array:
     return 1e-14 * abs(value) + 1e-16
 
 
-def descend(objective: Callable[[Vector], Array], box: Box, u0: Vector, stay: Array) -> Descent:
-    """Its value is `inf` if the objective is NaN at u0. With `stay` it only evaluates there."""
-    lbfgs = optax.scale_by_lbfgs(memory_size=6)
+def descend(
+    objective: Callable[[Vector], Array],
+    box: Box,
+    u0: Vector,
+    stay: Array,
+    effort: Effort = Effort(),  # noqa: B008
+    allowed: Callable[[Vector], Vector] = lambda gradient: gradient,
+) -> Descent:
+    """Its value is `inf` if the objective is NaN at u0. With `stay` it only evaluates there.
+
+    `allowed` projects a gradient on the directions in which it may move.
+    """
+    lbfgs = optax.scale_by_lbfgs(memory_size=effort.memory)
     forgotten = lbfgs.init(u0)
 
     def trial(carry: tuple[_Loop, Array, Array]) -> tuple[_Loop, Array, Array]:
@@ -58,6 +72,7 @@ def descend(objective: Callable[[Vector], Array], box: Box, u0: Vector, stay: Ar
         u = jnp.clip(old.at.u + old.step, *box.ends)
         moved, values = u - old.at.u, box.values(u)
         value, slope = jax.value_and_grad(objective)(values)
+        slope = allowed(slope)
         free, gradient = ~box.pressed(values, slope), slope * box.stretch(values)
         expected = jnp.minimum(old.gradient @ moved, 0)
         accepted = value <= old.at.value + 1e-4 * expected + rounding(value)
@@ -72,11 +87,20 @@ def descend(objective: Callable[[Vector], Array], box: Box, u0: Vector, stay: Ar
         step *= jnp.minimum(jnp.where(curved, length, wanted), _LONGEST) / length
 
         at = Descent(u, value, slope, old.at.path.at[old.steps].set(jnp.append(u, value)))
-        ahead = _Loop(at, gradient, free, memory, step, old.steps + 1)
+        idle = jnp.where(-gradient @ step < effort.tolerance * abs(value), old.idle + 1, 0)
+        ahead = _Loop(at, gradient, free, memory, step, old.steps + 1, idle)
         new = select(accepted, ahead, old._replace(step=old.step / 3))
-        promising = ~stay & (-new.gradient @ new.step > rounding(new.at.value))
-        return new, trials + 1, promising & (new.steps < MAX_STEPS) & (trials < _MAX_TRIALS)
+        promising = ~stay & (new.idle < 5) & (-new.gradient @ new.step > rounding(new.at.value))
+        return new, trials + 1, promising & (new.steps < effort.steps) & (trials < 3 * effort.steps)
 
     zero, count = jnp.zeros_like(u0), jnp.zeros((), int)
-    first = _Loop(nowhere(jnp.clip(u0, *box.ends)), zero, zero == 0, forgotten, zero, count)
+    first = _Loop(
+        nowhere(jnp.clip(u0, *box.ends), effort.steps),
+        zero,
+        zero == 0,
+        forgotten,
+        zero,
+        count,
+        count,
+    )
     return jax.lax.while_loop(lambda carry: carry[2], trial, (first, count, jnp.array(True)))[0].at

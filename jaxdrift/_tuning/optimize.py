@@ -6,17 +6,17 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from .._checks import flag, is_traced, require_float64
+from .._checks import checks_passed, flag, is_traced, require_float64
 from .._models.base import AbstractModel, check_model
-from .._models.state import State
-from .._results.optimum import History, Optimum
+from .._models.functions import name_of
+from .._models.state import StateAt
+from .._results.optimum import History, Optimum, Search
 from .._results.starts import single_start
 from .._results.status import Status, nan_unless
-from .._theory.fixed_points import at_asymptote
-from .box import Box, make_box
+from .._theory.fixed_points import asymptote, at_asymptote
+from .box import Box, make_box, names
 from .search import Found, Objective, search
 from .sensitivity import differentiable
 
@@ -33,7 +33,7 @@ _ADVICE = {
 
 
 class _AsymptoticError(eqx.Module):
-    start: State
+    start: StateAt
 
     def __call__(self, model: AbstractModel) -> Array:
         return at_asymptote(lambda model, state: model.error(state), model, self.start)[0]
@@ -62,41 +62,50 @@ def optimize(
     """
     require_float64("The theory")
     check_model(model)
+    scan = flag("scan", scan)
+    model = model.exposing(over := names(over))
     box = make_box(model, over, bounds)
+    if objective is None:
+        model.timeline.check_settles()
+    elif start is not None:
+        raise ValueError("start is for the default objective; pass it on within your own")
     function = (
-        _AsymptoticError(single_start(model, start)[0])
+        _AsymptoticError(StateAt(*single_start(model, start)))
         if objective is None
-        else _traced(objective, model, start)
+        else as_objective(objective, model)
     )
+    checks_passed()
     arrays, static = eqx.partition((function, model, box), eqx.is_array)
     fixed = eqx.combine(jax.lax.stop_gradient(arrays), static)
-    found = search(fixed[0], fixed[1], fixed[2], flag("scan", scan))
-    result = _describe(function, model, box, found)
-    if not is_traced(result):
-        steps = np.isfinite(result.history.value).sum()
-        trimmed = jax.tree.map(lambda x: jax.device_put(np.asarray(x)[:steps]), result.history)
-        result = eqx.tree_at(lambda result: result.history, result, trimmed)
+    found = search(fixed[0], fixed[1], fixed[2], scan)
+    start = function.start if isinstance(function, _AsymptoticError) else None
+    goal = "asymptote" if objective is None else name_of(objective)
+    search_began = Search(box.read(model), box.low, box.high, start, goal, (("scan", scan),))
+    result = _describe(function, model, box, found, search_began).trimmed()
+    checked = start is not None and model.quadrature_order(start) and not is_traced(result)
+    if checked and result.ok:
+        asymptote(result.model, start=start, throw=False)  # warns of a coarse quadrature
     return result.raise_if_failed(throw, _ADVICE, model)
 
 
-def _traced(objective: Any, model: AbstractModel, start: Any) -> Objective:
+def as_objective(objective: Any, *example: Any) -> Objective:
     """The objective as a pytree of the arrays that it closes over."""
     if not callable(objective):
         raise TypeError(f"objective must be a function of the model, got {objective!r}")
-    if start is not None:
-        raise ValueError("start is for the default objective; pass it on within your own")
 
-    def scalar(model: AbstractModel) -> Array:
-        value = objective(model)
+    def scalar(*args: Any) -> Array:
+        value = objective(*args)
         if not isinstance(value, float | Array) or jnp.ndim(value):
             raise TypeError(f"objective must return one real number, such as .error, got {value!r}")
         return jnp.asarray(value, float)
 
-    return eqx.filter_closure_convert(scalar, model)
+    return eqx.filter_closure_convert(scalar, *example)
 
 
 @eqx.filter_jit
-def _describe(objective: Objective, model: AbstractModel, box: Box, found: Found) -> Optimum:
+def _describe(
+    objective: Objective, model: AbstractModel, box: Box, found: Found, search: Search
+) -> Optimum:
     at, value, (hessian, path) = differentiable(objective, model, box, found)
     ok, inputs = found.code == Status.ok, eqx.filter((objective, model), eqx.is_inexact_array)
     at, value, hessian = nan_unless(ok, (at, value, hessian), inputs)
@@ -109,4 +118,5 @@ def _describe(objective: Objective, model: AbstractModel, box: Box, found: Found
         history=History(dict(zip(box.over, path.T[:-1], strict=True)), path[:, -1]),
         flat=jnp.where(ok, found.shape.flat, 0),
         over=box.over,
+        search=search,
     )

@@ -1,7 +1,9 @@
 """The verb that evaluates a function of a model over a grid."""
 
+import functools
 import inspect
 import itertools
+import json
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -10,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from .._checks import choice, is_traced, numbers
+from .._checks import ONLY_CHECKING, check_only, checks_passed, choice, is_traced, numbers
 from .._host import check_memory, progress_bar
+from .._io.codec import encode
 from .._models.base import AbstractModel, check_model
-from .._results.base import dataset, model_attributes
+from .._models.functions import describe, name_of
+from .._results.base import AbstractResult, dataset, model_attributes
 from .._results.number import with_status
 from .._results.status import Status
 from .._simulation.checkpoint import check_path, fingerprint, opened
@@ -58,7 +62,7 @@ def sweep(
     check_memory(f"a grid of {cells:,} cells", cells * 8 * (len(axes) + 32), "use fewer values")
 
     # Real-valued fields share one compiled program. Each value of another axis has its own.
-    real = {name: values for name, values in axes.items() if name in model.parameters()}
+    real = {name: values for name, values in axes.items() if isinstance(values, np.ndarray)}
     static = {name: values for name, values in axes.items() if name not in real}
     shape = tuple(map(len, real.values()))
     columns = dict(
@@ -69,12 +73,18 @@ def sweep(
     blocks = []
     for index in itertools.product(*(range(len(values)) for values in static.values())):
         chosen = {name: static[name][i] for name, i in zip(static, index, strict=True)}
-        variant = model.replace(**{k: v for k, v in chosen.items() if k in model.settings()})
-        arguments = keywords | {k: v for k, v in chosen.items() if k not in model.settings()}
+        fields = {k: v for k, v in chosen.items() if k in model.__dataclass_fields__}
+        variant = model.replace(**fields).exposing(real)
+        arguments = keywords | {k: v for k, v in chosen.items() if k not in fields}
+        if ONLY_CHECKING.get():
+            check_only(function, variant, **arguments)
+            continue
         try:
             blocks.append((index, Cells(function, variant, arguments)))
         except Untraceable:
             blocks.append((index, PlainCells(function, variant, arguments, checkpoint)))
+
+    checks_passed()
 
     def study() -> str:
         return fingerprint(model, list(axes.items()), [block.text() for _, block in blocks])
@@ -85,6 +95,9 @@ def sweep(
             if isinstance(block, Cells):
                 found = jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), found)
                 grid.add(index, named(found, len(shape)))
+                for part in jax.tree.leaves(found, is_leaf=lambda x: isinstance(x, AbstractResult)):
+                    if isinstance(part, AbstractResult):
+                        part.check_quadrature()
                 continue
             for place, cell in zip(np.ndindex(shape), found, strict=True):
                 if isinstance(cell, Status):
@@ -95,10 +108,21 @@ def sweep(
     variables, coordinates = grid.arrays()
     for name in axes.keys() & variables.keys():
         variables[f"{name}_value"] = variables.pop(name)
-    result = dataset(variables, coordinates, (*static, *real), model_attributes(model))
-    return result.assign_coords(
-        {name: np.asarray(values) for name, values in axes.items()}
-    ).transpose(*axes, ...)
+    partial = fn.keywords if isinstance(fn, functools.partial) else {}
+    call = {"fn": name_of(fn), "model": model, "keywords": partial | keywords, "over": static}
+    call["axes"] = list(axes)
+    attributes = model_attributes(model) | {"jaxdrift_sweep": json.dumps(encode(call))}
+    result = dataset(variables, coordinates, (*static, *real), attributes)
+    return result.assign_coords({name: _labels(values) for name, values in axes.items()}).transpose(
+        *axes, ...
+    )
+
+
+def _labels(values: Any) -> np.ndarray:
+    """Functions, schedules and the like appear by name."""
+    if all(isinstance(x, int | float) for x in values):
+        return np.asarray(values)
+    return np.array([x if isinstance(x, str) else describe(x) for x in values])
 
 
 def _axes(fn: Any, model: AbstractModel, over: Any, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -106,21 +130,26 @@ def _axes(fn: Any, model: AbstractModel, over: Any, keywords: dict[str, Any]) ->
         raise TypeError(f"over must be like {{'delta': [0, 0.1]}}, got {over!r}")
     _, *parameters = list(inspect.signature(fn).parameters.values()) or [None]
     takes_any = any(p is not None and p.kind is p.VAR_KEYWORD for p in parameters)
-    known = [*model.parameters(), *model.settings(), *(p.name for p in parameters if p)]
+    paths = model.exposing(over).paths()
+    known = [*paths, *model.__dataclass_fields__, *(p.name for p in parameters if p)]
     axes = {}
     for name, values in over.items():
         if not takes_any:
             choice("each axis of over", name, known)
         if name in keywords:
             raise ValueError(f"{name} is given twice, as an axis and as a keyword")
-        if np.ndim(values) != 1 or not len(values):
+        listed = isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) == 1
+        if not listed or not len(values):
             raise ValueError(f"over[{name!r}] must be a list of one or more values, got {values!r}")
-        if name in model.parameters():
+        values = values if isinstance(values, list | tuple | range) else np.asarray(values)
+        if name in paths and (isinstance(values, np.ndarray) or not any(map(callable, values))):
             axes[name] = numbers(f"over[{name!r}]", values)
-            for value in axes[name].min(), axes[name].max():
-                model.range(name).scalar(name, value)
+            if axes[name].ndim > 1:
+                raise ValueError(f"over[{name!r}] must be a list of numbers, got {values!r}")
+            trials = axes[name].min(), axes[name].max()
         else:
-            axes[name] = np.asarray(values).tolist()
-            for value in axes[name] if name in model.settings() else ():
-                model.replace(**{name: value})
+            axes[name] = [x.item() if isinstance(x, np.generic) else x for x in values]
+            trials = axes[name] if name in model.__dataclass_fields__ else ()
+        for value in trials:
+            model.replace(**{name: value})
     return axes

@@ -1,11 +1,11 @@
-"""What the soft committee machine needs to know of an activation function."""
+"""An activation function whose averages have closed forms."""
 
 import abc
 
 from jaxtyping import Array, Float
 
 
-class AbstractActivation(abc.ABC):
+class AbstractClosedForm(abc.ABC):
     """g, and its averages over x = (h, b) ~ N(0, C), whose first K entries are the students.
 
     With signs s = −1 for students and +1 for teachers, the residual is e = Σ_a s_a g(x_a).

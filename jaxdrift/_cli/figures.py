@@ -1,0 +1,94 @@
+"""One figure for whichever results there are, with a panel for each kind."""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import jaxdrift as jd
+
+from .._io.atomic import replacing
+from .._io.tables import WITHIN
+
+Panel = Callable[..., Any]
+
+
+def draw(results: list[Any], path: Path) -> None:
+    panels = list(_panels(results))
+    rows, columns = -(-len(panels) // 3), min(len(panels), 3) if len(panels) != 4 else 2
+    figure = Figure(figsize=(5.2 * columns, 3.9 * rows), layout="constrained")
+    for number, panel in enumerate(panels):
+        panel(ax=figure.add_subplot(rows, columns, number + 1))
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=150)
+
+
+def _panels(results: list[Any]) -> Iterator[Panel]:
+    def all_of(*kinds: type) -> list[Any]:
+        return [result for result in results if type(result) in kinds and not result.batch]
+
+    curves, ends = all_of(jd.Curve, jd.Runs, jd.Moments), all_of(jd.FixedPoint)
+    if curves:
+        yield functools.partial(jd.plot.curves, *curves, *(x for x in ends if x.error.ndim == 0))
+    if states := all_of(jd.Curve, jd.Runs):
+        same = [x for x in states if repr(x.model) == repr(states[0].model)]
+        yield functools.partial(jd.plot.overlaps, *same)
+    if curves and curves[0].model.timeline.schedules and "<" not in repr(curves[0].model):
+        alphas = np.linspace(0, float(curves[0].alpha[-1]), 501)
+        yield functools.partial(jd.plot.schedules, curves[0].model, alphas)
+    drawn = {id(x) for x in curves + (ends if curves else [])}
+    for result in results:
+        if isinstance(result, xarray.Dataset):
+            yield functools.partial(_sweep, result)
+        elif id(result) not in drawn:
+            plain = result.batch or not np.any(result.ok)
+            yield functools.partial(_text if plain else _OWN.get(type(result), _text), result)
+
+
+def _sweep(grid: xarray.Dataset, ax: Axes) -> None:
+    """Runs are averaged. Of further axes than two, the last values are shown."""
+    name = next((x for x in ("error", "error_mean", "value") if x in grid), next(iter(grid)))
+    values = grid[name].mean("run", skipna=False) if "run" in grid[name].dims else grid[name]
+    spare = [*(dim for dim in values.dims[:-2]), *(dim for dim in values.dims if dim in WITHIN)]
+    values = values.isel(dict.fromkeys(spare, -1))
+    axes = [values[dim].values for dim in values.dims]
+    mapped = all(x.dtype.kind in "if" and len(x) > 6 and np.all(np.diff(x) > 0) for x in axes)
+    jd.plot.sweep(values.to_dataset(), ax=ax, lines=not mapped or "alpha" in values.dims)
+    ax.set_title(
+        ", ".join(f"{dim} = {values[dim].item()}" for dim in spare if dim in values.coords)
+    )
+
+
+def _stream(stream: jd.Stream, ax: Axes) -> None:
+    fields, targets = np.asarray(stream.inputs @ stream.B.T)[-2000:], stream.targets[-2000:]
+    points = ax.scatter(fields[:, 0], fields[:, -1], s=8, c=targets, cmap="cividis")
+    ax.figure.colorbar(points, ax=ax, label="target")
+    ax.set(xlabel=r"$B_1 \cdot \xi$", ylabel=rf"$B_{{{len(stream.B)}}} \cdot \xi$")
+
+
+def _spectrum(point: jd.FixedPoint, ax: Axes) -> None:
+    values = np.ravel(point.eigenvalues)
+    ax.axvline(0, color="grey", linewidth=0.8)
+    ax.plot(values.real, values.imag, "o")
+    ax.set(xlabel=r"Re $\lambda$", ylabel=r"Im $\lambda$")
+    ax.set_title(f"{point.verb}: {point.summary()}", fontsize="small")
+
+
+def _text(result: Any, ax: Axes) -> None:
+    ax.text(0.5, 0.5, repr(result).splitlines()[0], ha="center", wrap=True)
+    ax.set_axis_off()
+
+
+_OWN: dict[type, Panel] = {
+    jd.Stream: _stream,
+    jd.FixedPoint: _spectrum,
+    jd.Optimum: jd.plot.path,
+    jd.ScheduleOptimum: jd.plot.schedules,
+    jd.Fluctuations: jd.plot.curves,
+    jd.Fit: jd.plot.curves,
+}

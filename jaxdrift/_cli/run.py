@@ -1,0 +1,117 @@
+"""Runs an experiment into a folder, which then belongs to it."""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import typer
+import xarray
+
+from .._io import vocabulary
+from .._io.atomic import replacing
+from .._io.experiment import Experiment
+from .._io.netcdf import save
+from .._io.tables import tidy
+from .._io.values import Mistake
+from .._results.status import SolveError, Status
+from .._simulation.checkpoint import fingerprint
+from .._version import __version__
+from .figures import draw
+
+_SUMMARY, _FIGURE = "summary.json", "figure.png"
+
+
+def run_experiment(experiment: Experiment, out: Path, force: bool) -> bool:
+    """Whether every verb had an answer. One that has none does not stop the others."""
+    summary = {
+        "jaxdrift_version": __version__,
+        "fingerprint": _identity(experiment),
+        "experiment": _plain(experiment.tables),
+        "model": repr(experiment.model),
+        "results": {},
+    }
+    _claim(out, summary["fingerprint"], list(experiment.calls), force)
+    _write_summary(out, summary)
+    results = {}
+    for verb, call in experiment.calls.items():
+        began = time.monotonic()
+        try:
+            results[verb] = call()
+        except SolveError as error:
+            message = str(error).replace("throw=False", "throw = false")
+            typer.echo(f"jaxdrift: {verb}: {message}", err=True)
+            summary["results"][verb] = {"status": str(error.status), "message": message}
+        else:
+            summary["results"][verb] = _gist(results[verb]) | {"seconds": time.monotonic() - began}
+            save(results[verb], out / f"{verb}.nc")
+            with replacing(out / f"{verb}.csv") as draft:
+                tidy(results[verb]).to_csv(draft, index=False)
+            typer.echo(f"{out / verb}.nc  {summary['results'][verb]['summary']}")
+        _write_summary(out, summary)
+    if results:
+        draw(list(results.values()), out / _FIGURE)
+        typer.echo(out / _FIGURE)
+    return len(results) == len(experiment.calls)
+
+
+def _identity(experiment: Experiment) -> str:
+    """The tables in any order and spelling of numbers, and the data that they read from files."""
+
+    def canonical(value: Any) -> Any:
+        return float(value) if type(value) is int and abs(value) < 2**53 else value
+
+    tables = json.dumps(jax.tree.map(canonical, experiment.tables), sort_keys=True, default=str)
+    calls: dict[str, Any] = experiment.calls
+    arrays = {
+        verb: [x for x in jax.tree.leaves(call.keywords) if isinstance(x, np.ndarray | jax.Array)]
+        for verb, call in calls.items()
+    }
+    return hashlib.sha256((tables + fingerprint(arrays)).encode()).hexdigest()
+
+
+def _claim(out: Path, identity: str, verbs: list[str], force: bool) -> None:
+    try:
+        earlier = json.loads((out / _SUMMARY).read_bytes())
+        same, listed = earlier["fingerprint"] == identity, list(earlier["results"])
+    except (OSError, ValueError, KeyError, TypeError):
+        same, listed = False, []
+    verbs = [verb for verb in vocabulary.verbs() if verb in verbs or verb in listed]
+    names = [_SUMMARY, _FIGURE, *(f"{verb}.{kind}" for verb in verbs for kind in ("nc", "csv"))]
+    taken = [out / name for name in names if (out / name).exists()]
+    if taken and not same and not force:
+        raise Mistake(
+            f"{out} holds the results of another experiment ({taken[0].name}); give another "
+            "--out, or --force to replace them"
+        )
+    for file in [] if same else taken:
+        file.unlink()
+
+
+def _gist(result: Any) -> dict[str, Any]:
+    """A result's line of text, and its single numbers."""
+    if isinstance(result, xarray.Dataset):
+        failed = sum(int((result[k] != 0).sum()) for k in result if str(k).endswith("status"))
+        sizes = ", ".join(
+            f"{size} {dim}" for dim, size in result.sizes.items() if dim in result.coords
+        )
+        return {"summary": f"Sweep: {sizes}; {failed} failed", "failed": failed}
+    data = result.to_xarray()
+    numbers = {str(k): x.item() for k, x in data.data_vars.items() if not x.ndim and k != "status"}
+    status = str(Status(int(np.max(result.code))))
+    return {"summary": repr(result).splitlines()[0], "status": status, **_plain(numbers)}
+
+
+def _plain(tree: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    return jax.tree.map(
+        lambda x: str(x) if isinstance(x, float) and not np.isfinite(x) else x, tree
+    )
+
+
+def _write_summary(out: Path, summary: dict[str, Any]) -> None:
+    with replacing(out / _SUMMARY) as draft:
+        draft.write_text(json.dumps(summary, indent=2, default=str) + "\n")

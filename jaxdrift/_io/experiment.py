@@ -1,0 +1,119 @@
+"""An experiment file: the Python interface written as TOML."""
+
+import functools
+import json
+import tomllib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._checks import check_only, choice
+from .._models.base import AbstractModel
+from .._results.number import with_status
+from . import vocabulary
+from .values import Mistake, Reader, at
+
+_MOST_BYTES = 2**24
+_MOST_CELLS = 10**7
+
+
+class Experiment(NamedTuple):
+    # The file's tables with the overrides, which tell one experiment from another.
+    tables: dict[str, Any]
+    model: AbstractModel
+    calls: dict[str, Callable[[], Any]]
+
+
+def read(path: Path, overrides: Sequence[str] = ()) -> Experiment:
+    """The experiment, once all its verbs have accepted their arguments. Raises `Mistake`."""
+    try:
+        tables = _tables(path)
+        for override in overrides:
+            with at(f"--set {override}"):
+                _override(tables, override)
+        return _experiment(tables, Reader(path.parent))
+    except RecursionError:
+        raise Mistake(f"{path}: its values are nested too deeply") from None
+    except Mistake as mistake:
+        raise Mistake(f"{path}: {mistake}") from None
+
+
+def _tables(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise Mistake(f"an experiment file may have at most {_MOST_BYTES >> 20} MiB")
+        # Editors on Windows write byte order marks, UTF-16, and comments in a local code page.
+        return tomllib.loads(data.decode(json.detect_encoding(data), "replace"))
+    except OSError as error:
+        raise Mistake(error.strerror) from None
+    except tomllib.TOMLDecodeError as error:
+        raise Mistake(
+            f"is not valid TOML: {error}. Text needs straight quotes, a number a digit on each "
+            "side of its point, and true and false are in lower case"
+        ) from None
+
+
+def _override(tables: dict[str, Any], text: str) -> None:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    *outer, last = key.split(".")
+    if not equals or not outer:
+        raise ValueError("must be like model.delta=0.1")
+    node: Any = tables
+    for name in outer:
+        node = node[_index(node, name)] if isinstance(node, list) else node.setdefault(name, {})
+        if not isinstance(node, dict | list):
+            raise ValueError(f"{name} is {node!r}, which has no keys")
+    try:
+        parsed = tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        parsed = value  # text, whose quotes the shell has taken
+    node[_index(node, last) if isinstance(node, list) else last] = parsed
+
+
+def _index(values: list[Any], name: str) -> int:
+    return int(choice("the index", name, [str(i) for i in range(len(values))]))
+
+
+def _experiment(tables: dict[str, Any], reader: Reader) -> Experiment:
+    verbs = vocabulary.verbs()
+    for name in tables:
+        with at(name):
+            choice("each table", name, ["model", *verbs])
+    kind, fields = reader.chosen("model", tables.get("model"), "kind", vocabulary.models())
+    model = reader.build("model", fields, kind)
+    calls = {}
+    for name, table in tables.items():
+        if name == "sweep":
+            calls[name] = _sweep(table, model, reader)
+        elif name != "model":
+            arguments = reader.arguments(name, table, vocabulary.keys(verbs[name]))
+            calls[name] = functools.partial(with_status(verbs[name]), model, **arguments)
+    if not calls:
+        raise Mistake(f"asks for nothing; add one of the tables {', '.join(verbs)}")
+    for name, call in calls.items():
+        with at(name):
+            check_only(call)
+    return Experiment(tables, model, calls)
+
+
+def _sweep(table: Any, model: AbstractModel, reader: Reader) -> Callable[[], Any]:
+    """Its further keys are those of the verb that it sweeps."""
+    sweep = vocabulary.verbs()["sweep"]
+    with at("sweep"):
+        if not isinstance(table, dict) or "fn" not in table:
+            raise ValueError("must be a table with the key 'fn', such as fn = \"asymptote\"")
+    given = table["fn"] if isinstance(table["fn"], dict) else {"verb": table["fn"]}
+    fn = reader.value("sweep.fn", "fn", given)
+    with at("sweep.fn"):
+        choice("fn", fn.func.__name__, [name for name in vocabulary.verbs() if name != "sweep"])
+    inner, own = vocabulary.keys(fn.func), vocabulary.keys(sweep)
+    arguments = reader.arguments("sweep", table | {"fn": 0}, dict.fromkeys(inner, False) | own)
+    cells = 1
+    for values in arguments["over"].values() if isinstance(arguments["over"], dict) else ():
+        cells *= len(values) if hasattr(values, "__len__") else 1
+    if cells > _MOST_CELLS:
+        raise Mistake(f"sweep.over: may have at most {_MOST_CELLS:,} cells, got {cells:,}")
+    arguments["fn"] = fn if fn.keywords else fn.func
+    return functools.partial(sweep, model=model, **arguments)

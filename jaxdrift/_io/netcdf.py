@@ -1,0 +1,131 @@
+"""Results as NetCDF files. docs/files.md describes the format."""
+
+import json
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._checks import is_traced
+from .._models.base import AbstractModel
+from .._results.base import AbstractResult
+from .._version import __version__
+from .atomic import replacing
+from .codec import FORMAT, decode, encode, inline
+
+if TYPE_CHECKING:
+    import xarray
+
+_INLINE = 64  # numbers
+
+
+def save(result: Any, path: str | os.PathLike[str]) -> None:
+    """Writes a result, or the `Dataset` of a sweep, as NetCDF that plain xarray opens.
+
+    The file holds what is needed to repeat the run. It replaces any file at `path` atomically.
+
+    >>> save(jd.asymptote(jd.LVQ(eta=2, delta=1)), "end.nc")
+    >>> round(float(jd.load("end.nc").error), 6)
+    0.356208
+    """
+    import xarray
+
+    if isinstance(result, xarray.Dataset):
+        data = result.copy()
+    elif not isinstance(result, AbstractResult):
+        raise TypeError(f"result must be what a verb or sweep returned, got {result!r}")
+    elif is_traced(result):
+        raise TypeError("save cannot run under jit, vmap or grad; save the result afterwards")
+    else:
+        data = _with_description(result)
+    versions = {name: version(name) for name in ("jax", "jaxlib", "numpy", "diffrax")}
+    versions |= {"jaxdrift": __version__, "python": platform.python_version()}
+    data.attrs = {"jaxdrift_versions": json.dumps(versions)} | data.attrs
+    data.attrs["jaxdrift_format"] = FORMAT
+    with replacing(Path(path).expanduser()) as draft:
+        without_complex(data).to_netcdf(draft, engine="h5netcdf")
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The result that `save` wrote, with its `.model`; for a sweep, its `Dataset`.
+
+    A user's own function or learner comes back as a named placeholder that raises when called.
+    """
+    data = _read(path)
+    return _decoded(path, data, "jaxdrift_result") if "jaxdrift_result" in data.attrs else data
+
+
+def load_model(path: str | os.PathLike[str]) -> AbstractModel:
+    """The model of a saved result, or the one that a saved sweep varied."""
+    data = _read(path)
+    if "jaxdrift_result" in data.attrs:
+        return _decoded(path, data, "jaxdrift_result").model
+    return _decoded(path, data, "jaxdrift_sweep")["model"]
+
+
+def without_complex(data: "xarray.Dataset") -> "xarray.Dataset":
+    """Neither NetCDF nor CSV has complex numbers."""
+    for name in [name for name in data.data_vars if data[name].dtype.kind == "c"]:
+        parts = {f"{name}_real": data[name].real, f"{name}_imag": data[name].imag}
+        data = data.drop_vars([name]).assign(parts)
+    return data
+
+
+def _with_description(result: AbstractResult) -> "xarray.Dataset":
+    data = result.to_xarray()
+    public = {id(value): name for name, (_, value) in result.variables().items()}
+
+    def store(array: Any) -> Any:
+        if id(array) not in public and np.size(array) <= _INLINE and np.size(array):
+            return inline(array)
+        name = public.setdefault(id(array), f"jaxdrift_{len(public)}")
+        if name not in data:
+            data[name] = [f"{name}_{i}" for i in range(np.ndim(array))], np.asarray(array)
+        return {"variable": name}
+
+    description = json.dumps(encode(result, store), allow_nan=False)
+    return data.assign_attrs(jaxdrift_result=description)
+
+
+def _read(path: Any) -> "xarray.Dataset":
+    import xarray
+
+    file = Path(path).expanduser()
+    file.open("rb").close()  # the system's own error names a missing or forbidden file best
+    try:
+        data = xarray.load_dataset(file, engine="h5netcdf")
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        raise ValueError(f"{path} is no NetCDF-4 file, or is damaged: {error}") from None
+    found = data.attrs.get("jaxdrift_format")
+    if not isinstance(found, int | np.integer):
+        raise ValueError(f"{path} was not written by jaxdrift.save: it has no jaxdrift_format")
+    if found > FORMAT:
+        raise ValueError(
+            f"{path} has format {found}, and jaxdrift {__version__} reads formats up to {FORMAT}; "
+            "upgrade jaxdrift"
+        )
+    for name in [str(name)[:-5] for name in data.data_vars if str(name).endswith("_imag")]:
+        if f"{name}_real" in data:
+            whole = data[f"{name}_real"].astype(complex)
+            whole.values.imag = data[f"{name}_imag"].values
+            data = data.drop_vars([f"{name}_real", f"{name}_imag"]).assign({name: whole})
+    return data
+
+
+def _decoded(path: Any, data: "xarray.Dataset", attribute: str) -> Any:
+    try:
+        found = decode(json.loads(data.attrs[attribute]), lambda name: data[name].values)
+        # A file that was cut down in xarray keeps the attribute, which then no longer fits it.
+        if isinstance(found, AbstractResult):
+            sizes = found.to_xarray().sizes
+            if any(data.sizes.get(dim) != size for dim, size in sizes.items()):
+                raise ValueError("its dimensions have changed")
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise ValueError(
+            f"{path} was changed after it was saved, or is damaged ({error!r}); its numbers can "
+            "still be read with xarray.open_dataset"
+        ) from None
+    return found

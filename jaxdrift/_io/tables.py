@@ -1,0 +1,30 @@
+"""Results as tidy tables: a row for each point, and a column for each number of that point."""
+
+from typing import Any
+
+import numpy as np
+import pandas
+import xarray
+
+from .netcdf import without_complex
+
+# The entries along these belong to one point, and become columns such as R_1_2.
+WITHIN = "student", "other_student", "teacher", "label", "mode", "field", "other_field", "component"
+
+
+def tidy(result: Any) -> pandas.DataFrame:
+    data = without_complex(result if isinstance(result, xarray.Dataset) else result.to_xarray())
+    # Whole vectors are no property of a point.
+    data = data.drop_vars(["W", "B"], errors="ignore")
+    columns = {}
+    for name, values in data.data_vars.items():
+        inner = [dim for dim in values.dims if dim in WITHIN]
+        for index in np.ndindex(*(data.sizes[dim] for dim in inner)):
+            place = dict(zip(inner, index, strict=True))
+            words = [data[d].values[i] if d in data.coords else i + 1 for d, i in place.items()]
+            columns["_".join(map(str, [name, *words]))] = values.isel(place, drop=True)
+    table = xarray.Dataset(columns)
+    if not table.dims:
+        return pandas.DataFrame({name: [x.item()] for name, x in table.items()})
+    order = list(dict.fromkeys(dim for x in columns.values() for dim in x.dims))
+    return table.to_dataframe(order).reset_index()

@@ -1,0 +1,122 @@
+"""The values of an experiment file that TOML has no word for, written as small tables."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._checks import FINITE, POSITIVE, choice, flag, integer
+from .._models.state import RandomStart, State
+from .._models.timeline import Switch
+from . import vocabulary
+from .netcdf import load
+
+
+class Mistake(ValueError):
+    """A fault in an experiment, which already says where it is."""
+
+
+@contextlib.contextmanager
+def at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except Mistake:
+        raise
+    except (ValueError, TypeError, OSError, OverflowError) as error:
+        raise Mistake(f"{place}: {error}") from None
+
+
+class Reader:
+    """Turns tables into arguments. Paths in them are relative to `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def arguments(self, place: str, table: Any, keys: Mapping[str, bool]) -> dict[str, Any]:
+        with at(place):
+            if not isinstance(table, dict):
+                raise TypeError(
+                    f"must be a table, such as [{place}] with keys below, got {table!r}"
+                )
+            for key in table:
+                with at(f"{place}.{key}"):
+                    choice("the key", key, keys)
+            if missing := [key for key, required in keys.items() if required and key not in table]:
+                raise ValueError(f"needs the key {missing[0]!r}")
+        return {key: self.value(f"{place}.{key}", key, x) for key, x in table.items()}
+
+    def build(self, place: str, table: Any, function: Callable[..., Any]) -> Any:
+        arguments = self.arguments(place, table, vocabulary.keys(function))
+        with at(place):
+            return function(**arguments)
+
+    def chosen(self, place: str, table: Any, key: str, kinds: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The kind that the table's `key` names, in any case, and the rest of the table."""
+        with at(f"{place}.{key}"):
+            if not isinstance(table, dict) or key not in table:
+                raise ValueError(f"is missing; it must be one of {', '.join(map(repr, kinds))}")
+            name = table[key].lower() if isinstance(table[key], str) else table[key]
+            return kinds[choice(key, name, kinds)], {k: x for k, x in table.items() if k != key}
+
+    def value(self, place: str, key: str, value: Any) -> Any:
+        with at(place):
+            if isinstance(value, list):
+                return [self.value(place, key, x) for x in value]
+            if isinstance(value, dict):
+                return self._table(place, key, value)
+            if isinstance(value, int | float) and value > vocabulary.LIMITS.get(key, np.inf):
+                raise ValueError(f"must be at most {vocabulary.LIMITS[key]:,}, got {value:,}")
+            if key == "checkpoint" and isinstance(value, str):
+                return self._folder / Path(value).expanduser()
+            return value
+
+    def _table(self, place: str, key: str, table: dict[str, Any]) -> Any:
+        if key in ("over", "bounds"):
+            return {k: self.value(f"{place}.{k}", k, x) for k, x in _dotted(table).items()}
+        if key == "switches":
+            return self.build(place, table, Switch)
+        if key == "fn":
+            verb, rest = self.chosen(place, table, "verb", vocabulary.verbs())
+            optional = dict.fromkeys(vocabulary.keys(verb), False)
+            return functools.partial(verb, **self.arguments(place, rest, optional))
+        if "file" in table:
+            result = load(self._folder / self.arguments(place, table, {"file": True})["file"])
+            # Times and errors are taken from a result; a start is the result itself.
+            field = {"alphas": "alpha", "errors": "error"}.get(key)
+            return np.asarray(getattr(result, field, None)) if field else result
+        if key in ("start", "guess") and table.keys() & {"R", "Q"}:
+            return self.build(place, table, State if table.keys() - {"Q"} else RandomStart)
+        if key in ("start", "guess"):
+            raise ValueError("must be { R = …, Q = … }, { Q = … } or { file = … }")
+        for name, kinds in ("schedule", vocabulary.schedules()), ("kind", vocabulary.modules()):
+            if name in table:
+                kind, rest = self.chosen(place, table, name, kinds)
+                return self.build(place, rest, kind)
+        for own in table:
+            with at(f"{place}.{own}"):
+                choice("the key", own, [*vocabulary.keys(_spaced), "schedule", "kind", "file"])
+        return self.build(place, table, _spaced)
+
+
+def _spaced(stop: Any, num: Any, start: Any = 0, log: Any = False) -> np.ndarray:
+    """NumPy's `linspace`, or with `log` its `geomspace`."""
+    allowed, space = (POSITIVE, np.geomspace) if flag("log", log) else (FINITE, np.linspace)
+    return space(
+        allowed.scalar("start", start), allowed.scalar("stop", stop), integer("num", num, 1)
+    )
+
+
+def _dotted(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads the unquoted key variances.0 as a table within a table."""
+    flat = {}
+    for key, value in table.items():
+        nested = (
+            isinstance(value, dict)
+            and value
+            and all(isinstance(x, list | dict) for x in value.values())
+        )
+        flat |= {f"{key}.{k}": x for k, x in _dotted(value).items()} if nested else {key: value}
+    return flat

@@ -1,0 +1,59 @@
+"""What an experiment file may name. It is read off the public interface, and is no second list."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jaxdrift
+
+from .._models.base import AbstractModel
+
+# Bounds on keys whose large values would take the machine before anything could refuse them.
+LIMITS = {"K": 64, "M": 64, "num": 10**6, "runs": 10**9}
+
+
+@functools.cache
+def _public() -> dict[str, Any]:
+    return {name: getattr(jaxdrift, name) for name in jaxdrift.__all__ if name != "plot"}
+
+
+def models() -> dict[str, Any]:
+    return {
+        name.lower(): kind
+        for name, kind in _public().items()
+        if inspect.isclass(kind)
+        and issubclass(kind, AbstractModel)
+        and not inspect.isabstract(kind)
+    }
+
+
+def verbs() -> dict[str, Callable[..., Any]]:
+    """The functions that take a model."""
+    return {
+        name: verb
+        for name, verb in _public().items()
+        if inspect.isfunction(verb) and "model" in inspect.signature(verb).parameters
+    }
+
+
+def modules() -> dict[str, Any]:
+    """The functions with numbers of their own, such as rules."""
+    return {
+        name.lower(): kind
+        for name, kind in _public().items()
+        if inspect.isclass(kind) and "__call__" in vars(kind)
+    }
+
+
+def schedules() -> dict[str, Any]:
+    return {name: getattr(jaxdrift.schedules, name) for name in jaxdrift.schedules.__all__}
+
+
+def keys(function: Any) -> dict[str, bool]:
+    """The arguments that a file can give, and whether it must."""
+    return {
+        name: parameter.default is parameter.empty
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name not in ("model", "adjoint") and parameter.kind is not parameter.VAR_KEYWORD
+    }

@@ -1,0 +1,146 @@
+"""How a model changes with α: its schedules and its sudden changes of task."""
+
+import abc
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .._checks import POSITIVE, Range, is_traced
+from .drift import Rotation
+from .fields import real
+from .state import show
+
+_SAMPLES = 1025  # times at which a function of α is checked
+OVERLAP = Range(-1, 1)
+
+
+class Switch(eqx.Module):
+    """At `alpha` the teachers jump to new ones, each with that `overlap` with its old self.
+
+    >>> jd.SCM(eta=0.5, switches=[Switch(400, 0.5)]).switches
+    (Switch(alpha=400, overlap=0.5),)
+    """
+
+    alpha: Float[Array, ""] = real(POSITIVE)
+    overlap: Float[Array, ""] = real(OVERLAP)
+
+    def __init__(self, alpha: Any, overlap: Any) -> None:
+        self.alpha = jnp.asarray(POSITIVE.scalar("a switch's alpha", alpha))
+        self.overlap = jnp.asarray(OVERLAP.scalar("a switch's overlap", overlap))
+
+    @property
+    def rotation(self) -> Rotation:
+        return Rotation(1 - self.overlap, jnp.sqrt((1 - self.overlap) * (1 + self.overlap)))
+
+    def __repr__(self) -> str:
+        return f"Switch(alpha={show(self.alpha)}, overlap={show(self.overlap)})"
+
+
+class AbstractSchedule(eqx.Module):
+    """A function of α that knows its own shape."""
+
+    @abc.abstractmethod
+    def __call__(self, alpha: Any) -> Array: ...
+
+    @abc.abstractmethod
+    def extremes(self) -> Array:
+        """Values among which are the least and the largest."""
+
+    @abc.abstractmethod
+    def ordered(self) -> Any:
+        """Whether its times are in order, if it has any."""
+
+    @property
+    def jumps(self) -> Array:
+        """The times at which it or its slope jumps."""
+        return jnp.zeros(0)
+
+    @property
+    def longest_step(self) -> Any:
+        """A longer step between two jumps could miss a feature."""
+        return math.inf
+
+    @property
+    def settles(self) -> bool:
+        """Whether it is constant after its last jump."""
+        return True
+
+
+class Timeline:
+    """The schedules of a model, by dotted path with their ranges, and its switches."""
+
+    def __init__(
+        self, schedules: dict[str, tuple[Any, Range]], switches: tuple[Switch, ...], opaque: bool
+    ) -> None:
+        self.schedules, self._switches = schedules, switches
+        # Whether the model's own methods read α.
+        self._opaque = opaque
+
+    def __bool__(self) -> bool:
+        return bool(self.schedules or self._switches or self._opaque)
+
+    @property
+    def switches(self) -> Switch:
+        """All of them as one batch, in order of time."""
+        batch = jax.tree.map(lambda *each: jnp.stack(each), *self._switches)
+        return jax.tree.map(lambda x: x[jnp.argsort(batch.alpha)], batch)
+
+    def breaks(self) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
+        """The sorted times at which a solver must land, and the teachers' overlap across each."""
+        jumps = [jnp.asarray(getattr(s, "jumps", ()), float).ravel() for s in self._each()]
+        times = jnp.concatenate([jnp.zeros(0), *jumps, *(s.alpha[None] for s in self._switches)])
+        overlaps = [jnp.ones(sum(map(len, jumps))), *(s.overlap[None] for s in self._switches)]
+        order = jnp.argsort(times)
+        return times[order], jnp.concatenate(overlaps)[order]
+
+    def longest_step(self, span: Any) -> Any:
+        """Nothing is known of a plain function, so it is looked at often."""
+        steps = [getattr(s, "longest_step", span / 256) for s in self._each()]
+        return jnp.min(jnp.array([span / 256 if self._opaque else math.inf, *steps]))
+
+    def check_settles(self) -> None:
+        restless = [path for path, (s, _) in self.schedules.items() if not getattr(s, "settles", 0)]
+        if restless or self._opaque:
+            cause = f"{restless[0]} is periodic or a function" if restless else "its methods read α"
+            raise ValueError(
+                f"the model is not known to settle, as {cause}, so it has no fixed point; follow "
+                "it with integrate, or freeze its schedules with model.at(alpha)"
+            )
+
+    def values(self, t0: Any, t1: Any) -> Iterator[tuple[str, Any, Range]]:
+        """For each schedule, values that span what it takes, at least from t0 to t1."""
+        for path, (schedule, allowed) in self.schedules.items():
+            if isinstance(schedule, AbstractSchedule):
+                yield path, schedule.extremes(), allowed
+            else:
+                times = t0 + (t1 - t0) * np.linspace(0, 1, _SAMPLES)
+                yield path, jax.vmap(lambda t, s=schedule: jnp.asarray(s(t), float))(times), allowed
+
+    def check(self, t0: Any, t1: Any) -> None:
+        for path, values, allowed in self.values(t0, t1):
+            if is_traced(values):
+                continue
+            schedule, values = self.schedules[path][0], np.asarray(values)
+            for i in np.flatnonzero(~allowed.holds(values))[:1]:
+                known = isinstance(schedule, AbstractSchedule)
+                at = "" if known else f" at α = {t0 + (t1 - t0) * i / (_SAMPLES - 1):g}"
+                raise ValueError(
+                    f"{path} must be {allowed}, but its schedule reaches {values[i]:g}{at}"
+                )
+            if isinstance(schedule, AbstractSchedule) and not schedule.ordered():
+                raise ValueError(f"the times of {path} must be sorted and distinct: {schedule}")
+
+    def valid(self, t0: Any, t1: Any) -> Bool[Array, ""]:
+        """The traced twin of `check`."""
+        holds = [jnp.all(allowed.holds(values)) for _, values, allowed in self.values(t0, t1)]
+        holds += [s.ordered() for s in self._each() if isinstance(s, AbstractSchedule)]
+        return jnp.all(jnp.array(holds, bool))
+
+    def _each(self) -> list[Any]:
+        return [schedule for schedule, _ in self.schedules.values()]

@@ -1,0 +1,94 @@
+"""Figures over a model's fields: sweeps, and an optimiser's path."""
+
+from typing import Any
+
+import numpy as np
+import xarray
+from matplotlib.axes import Axes
+from matplotlib.ticker import NullFormatter
+
+from .._checks import choice
+from .._results.optimum import Optimum
+from .style import COLOURS, axes_or_new, finish, line, symbol, text
+
+
+def sweep(
+    grid: xarray.Dataset,
+    quantity: str | None = None,
+    *,
+    ax: Axes | None = None,
+    lines: bool = False,
+    **style: Any,
+) -> Axes:
+    """A sweep's `quantity`, by default its error or value: a line for one axis, a map for two.
+
+    The last axis runs to the right. With `lines=True` there is a line for each value of the first
+    of two axes. Failed cells leave gaps. `style` goes to Matplotlib.
+    """
+    if not isinstance(grid, xarray.Dataset):
+        raise TypeError(f"grid must be the Dataset that jaxdrift.sweep returns, got {grid!r}")
+    names = [str(name) for name in grid.data_vars]
+    quantity = choice("quantity", quantity or ("error" if "error" in names else names[0]), names)
+    values = grid[quantity].where(np.isfinite(grid[quantity]))
+    if values.ndim not in (1, 2):
+        raise ValueError(
+            f"{quantity} must have one or two dimensions, got {values.dims}; pick with .sel or "
+            "reduce with .mean first"
+        )
+    ax, (*outer, across) = axes_or_new(ax), map(str, values.dims)
+    x = values[across].values
+    if outer and not lines:
+        y = values[outer[0]].values
+        # Cells are drawn halfway to their neighbours in the scale that the axis has.
+        mesh = ax.pcolormesh(_edges(x), _edges(y), values.values, cmap="cividis")
+        mesh.set(rasterized=True, **style)
+        ax.figure.colorbar(mesh, ax=ax, label=symbol(quantity))
+        ax.set_yscale("log" if _geometric(y) else "linear")
+    else:
+        marked = {"marker": "o", "markersize": 4} if len(x) < 12 else {}
+        for row in values if outer else [values]:
+            label = f"{symbol(outer[0])} = {text(row[outer[0]].item())}" if outer else None
+            if label and row.isnull().all():
+                label += " (no finite value)"
+            ax.plot(x, row.values, label=label, **line(len(ax.lines)))[0].set(**marked | style)
+    if _geometric(x):
+        ax.set_xscale("log")
+        ax.xaxis.set_minor_formatter(NullFormatter())
+    return finish(ax, across, outer[0] if outer and not lines else quantity)
+
+
+def path(optimum: Optimum, *, ax: Axes | None = None) -> Axes:
+    """The optimiser's steps: the objective against one field, or the second against the first.
+
+    For a path on a map, draw the sweep first and pass its axes.
+    """
+    if not isinstance(optimum, Optimum) or optimum.value.ndim:
+        raise TypeError(f"optimum must be one result of jaxdrift.optimize, got {optimum!r}")
+    steps = optimum.history.params | {"objective": optimum.history.value}
+    if optimum.hessian is None:
+        ax = axes_or_new(ax)
+        ax.plot(steps["objective"], "o-", color=COLOURS[1], markersize=3)
+        return finish(ax, "step", "objective")
+    x, y = (*optimum.over, "objective")[:2]
+    ax = axes_or_new(ax)
+    ax.plot(steps[x], steps[y], "o-", color=COLOURS[1], markersize=4, label="steps")
+    best = optimum.params | {"objective": optimum.value}
+    ax.plot(best[x], best[y], "*", color="white", mec="black", markersize=14, label="optimum")
+    return finish(ax, x, y)
+
+
+def _geometric(x: np.ndarray) -> bool:
+    if x.dtype.kind not in "if" or len(x) < 3 or x.min() <= 0 or x.max() < 10 * x.min():
+        return False
+    return bool(np.allclose(x[1:] / x[:-1], x[1] / x[0], rtol=0.05))
+
+
+def _edges(x: np.ndarray) -> np.ndarray:
+    if x.dtype.kind not in "if" or len(x) < 2 or len(set(np.sign(np.diff(x)))) > 1:
+        raise ValueError(
+            f"a map needs axes of two or more sorted numbers, got {x}; pass lines=True"
+        )
+    u = np.log(x) if _geometric(x) else x
+    padded = np.pad(u, 1, mode="reflect", reflect_type="odd")
+    middles = (padded[1:] + padded[:-1]) / 2
+    return np.exp(middles) if _geometric(x) else middles

@@ -1,0 +1,59 @@
+"""Colours, symbols and labels that all figures share."""
+
+from typing import Any
+
+from matplotlib.axes import Axes
+
+# Okabe and Ito's palette for the colour-blind, less its yellow.
+COLOURS = "#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9"
+_DASHES = "-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2))
+MARKERS = "osD^v"
+_SYMBOLS = {
+    "alpha": r"$\alpha$",
+    "eta": r"$\eta$",
+    "delta": r"$\delta$",
+    "gamma": r"$\gamma$",
+    "offset": r"$\lambda$",
+    "prior": "$p_1$",
+    "variances.0": "$v_1$",
+    "variances.1": "$v_2$",
+    "error": r"$\epsilon_g$",
+    "specialization": "specialisation $S$",
+    "escape_rate": "escape rate",
+    "best_eta": r"best $\eta$",
+    "best_gamma": r"best $\gamma$",
+    "error_mean": r"$\epsilon_g$",
+    "class_errors": r"$\epsilon_\sigma$",
+    "noise_std": r"$\sigma_\mathrm{noise}$",
+    "readout_eta": r"$\eta_u$",
+    "threshold_eta": r"$\eta_\theta$",
+    "rule.softness": "softness $s$",
+    **{name: f"${name}$" for name in "KMN"},
+}
+
+
+def line(style: int) -> dict[str, Any]:
+    return {"color": COLOURS[style % len(COLOURS)], "linestyle": _DASHES[style % len(_DASHES)]}
+
+
+def axes_or_new(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def finish(ax: Axes, x: str, y: str) -> Axes:
+    ax.set(xlabel=symbol(x), ylabel=symbol(y))
+    if len(ax.get_legend_handles_labels()[0]) > 1:
+        ax.legend(fontsize="small")
+    return ax
+
+
+def symbol(name: str) -> str:
+    return _SYMBOLS.get(name, name)
+
+
+def text(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else " ".join(str(value).split())

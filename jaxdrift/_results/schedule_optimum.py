@@ -1,0 +1,46 @@
+"""The best schedules for some of a model's fields."""
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from .base import Variables, short
+from .optimum import Optimum
+
+
+class ScheduleOptimum(Optimum):
+    """An `Optimum` whose `model` holds schedules. `params` and `at_bound` are given at the knots.
+
+    The knots lie at `times`. `constants` are the best constant values, with the objective
+    `constant_value`. There is no Hessian, and only `value` has derivatives.
+    """
+
+    times: Float[Array, " knots"]
+    constants: dict[str, Float[Array, ""]]
+    constant_value: Float[Array, ""]
+
+    @property
+    def params(self) -> dict[str, Array]:
+        return {path: self.model.value(f"{path}.values") for path in self.over}
+
+    def flat_directions(self) -> np.ndarray:
+        raise TypeError("an optimum of schedules has no Hessian, and so no flat directions")
+
+    def variables(self) -> Variables:
+        return {
+            "value": ((), self.value),
+            **{f"best_{path}": (("alpha",), x) for path, x in self.params.items()},
+            **{f"{path}_at_bound": (("alpha",), x) for path, x in self.at_bound.items()},
+            "constant_value": ((), self.constant_value),
+            **{f"constant_{path}": ((), x) for path, x in self.constants.items()},
+            "status": ((), self.code),
+        }
+
+    def coordinates(self) -> Variables:
+        return {"alpha": (("alpha",), self.times)}
+
+    def summary(self) -> str:
+        constants = ", ".join(f"{path} = {short(x)}" for path, x in self.constants.items())
+        return (
+            f"{short(self.value)} with {len(self.times)} knots up to α = {short(self.times[-1])}; "
+            f"the best constants, {constants}, give {short(self.constant_value)}"
+        )

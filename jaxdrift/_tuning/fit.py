@@ -1,0 +1,283 @@
+"""The verb that estimates a model's fields from observed error curves.
+
+The estimate is that of least squares on the mean curve. Each run moves it by a linear function of
+the run's whole curve, and the spread of those moves gives the standard errors, whatever the
+correlations along a run are.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._checks import (
+    checks_passed,
+    flag,
+    integer,
+    numbers,
+    require_float64,
+    times,
+    under_transformation,
+    warn,
+)
+from .._models.base import AbstractModel, check_model
+from .._models.state import State, StateAt
+from .._results.fit import Fit
+from .._results.optimum import Search
+from .._results.starts import single_start
+from .._results.status import Status, first_of
+from .._simulation.limits import choose_engine
+from .._simulation.simulate import simulate
+from .._theory.curves import curves, integrate
+from .._theory.path import Solver
+from .box import Box, make_box, names
+
+_SOLVER = Solver(max_steps=100_000, adjoint=diffrax.ForwardMode())
+_MISFIT = 6.0  # standard errors
+
+_ADVICE = {
+    Status.diverged: "the curve, or a run simulated for the standard errors, diverges; set bounds",
+    Status.not_converged: "the least squares did not converge; set bounds or fit fewer fields",
+}
+
+
+def fit(
+    model: AbstractModel,
+    alphas: Any,
+    errors: Any,
+    over: str | Sequence[str] = ("delta",),
+    *,
+    N: int | None = None,
+    bounds: Mapping[str, Any] | None = None,
+    start: Any = None,
+    runs: int | None = None,
+    seed: int = 2**31 - 1,
+    scan: bool = True,
+    throw: bool = True,
+) -> Fit:
+    """The values of the fields `over` that best explain `errors`, of shape (T) or (runs, T).
+
+    Standard errors come from the spread between the runs given. For a single one they come from
+    `runs` that are simulated at its `N`, with that `seed`. Given `N`, the estimate is also
+    corrected where the mean of such runs differs significantly from the curve for N → ∞.
+
+    >>> data = jd.simulate(jd.LVQ(eta=1, delta=0.2), np.arange(20), N=1000, runs=32)
+    >>> low, high = fit(jd.LVQ(eta=1), data.alpha, data.error).interval(0.99)["delta"]
+    >>> low < 0.2 < high
+    True
+    """
+    require_float64("The theory")
+    check_model(model)
+    if under_transformation(model, alphas, errors):
+        raise TypeError("fit cannot run under jit, vmap or grad")
+    model = model.exposing(over := names(over))
+    box, (state, begin) = make_box(model, over, bounds), single_start(model, start)
+    alphas, scan, seed = times(alphas, begin), flag("scan", scan), integer("seed", seed, 0)
+    model.timeline.check(begin, alphas[-1])
+    observed = _checked(errors, len(alphas))
+    runs = integer("runs", max(256, 4 * len(observed)) if runs is None else runs, 2)
+    if N is not None:
+        model.check_simulable()
+        N = choose_engine(model, "auto", N, float)[1].N
+    checks_passed()
+
+    start, mean = StateAt(state, begin), observed.mean(axis=0)
+    theory = _Theory(model, box, state, start.alpha, jnp.asarray(alphas))
+    guess = np.clip(box.read(model), box.low, box.high)
+    best = theory.closest(mean, [box.coordinates(guess), *(box.grid() if scan else [])])
+    spread, extra, bias = observed if len(observed) > 1 else None, None, np.zeros(len(alphas))
+    if N is not None and best.status == Status.ok:
+
+        def simulated(u: np.ndarray) -> np.ndarray:
+            found = simulate(theory.at(u), alphas, N=N, runs=runs, seed=seed, start=start)
+            return np.asarray(found.error)
+
+        best, spread, extra, bias = _at_finite_N(theory, best, mean, spread, simulated)
+
+    covariance = _mean_covariance(best, spread, len(observed))
+    covariance += 0 if extra is None else _mean_covariance(best, extra, len(extra))
+    stderr = np.where(best.undetermined, np.inf, np.sqrt(np.diag(covariance)))
+    failed = np.nan if best.status else 1.0
+    result = Fit(
+        model=box.write(model, box.values(best.u) * failed),
+        code=first_of(otherwise=best.status),
+        alpha=theory.alphas,
+        error=jnp.asarray(best.curve * failed),
+        observed=jnp.asarray(observed),
+        stderr=dict(zip(over, jnp.asarray(stderr * failed), strict=True)),
+        covariance=jnp.asarray(covariance * failed),
+        misfit=jnp.asarray(_misfit(best.curve + bias - mean, spread, len(observed)) * failed),
+        freedom=jnp.asarray(0 if spread is None else len(spread) - 1),
+        search=Search(
+            jnp.asarray(guess),
+            box.low,
+            box.high,
+            start,
+            "least squares",
+            (("N", N), ("runs", runs), ("seed", seed), ("scan", scan)),
+        ),
+        over=over,
+    )
+    if result.ok:
+        if model.quadrature_order(state):
+            integrate(result.model, alphas, start=start)  # warns of a coarse quadrature
+        _warn_of_doubts(result)
+    return result.raise_if_failed(throw, _ADVICE, model)
+
+
+def _checked(errors: Any, T: int) -> np.ndarray:
+    rows = isinstance(errors, list | tuple) and all(hasattr(row, "__len__") for row in errors)
+    if rows and len(lengths := {len(row) for row in errors}) > 1:
+        raise ValueError(f"the curves in errors must have equal lengths, got {sorted(lengths)}")
+    errors = numbers("errors", errors)
+    if errors.ndim not in (1, 2) or errors.shape[-1] != T or not errors.size:
+        raise ValueError(
+            f"errors must have shape ({T},) or (runs, {T}), a value for each of alphas, got "
+            f"{errors.shape}"
+        )
+    for index in np.argwhere(~np.isfinite(errors))[:1]:
+        raise ValueError(
+            f"errors must be finite, without NaN, got errors{index.tolist()} = {errors[*index]}"
+        )
+    return np.atleast_2d(errors)
+
+
+class _Best(NamedTuple):
+    u: np.ndarray
+    curve: np.ndarray
+    # How the fields answer to a change of the data, of shape (fields, T).
+    response: np.ndarray
+    undetermined: np.ndarray
+    status: Status
+
+
+class _Theory(NamedTuple):
+    model: AbstractModel
+    box: Box
+    start: State
+    begin: Array
+    alphas: Array
+
+    def at(self, u: Any) -> AbstractModel:
+        return self.box.write(self.model, self.box.values(u))
+
+    def closest(self, target: np.ndarray, candidates: Sequence[Any]) -> _Best:
+        """Descends from the first of the candidates, and from the two that fit best."""
+        from scipy.optimize import least_squares
+
+        size, seen = np.linalg.norm(target) or 1.0, {}
+
+        def evaluate(u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            if u.tobytes() not in seen:
+                seen[u.tobytes()] = tuple(map(np.asarray, _curve_and_slopes(self, u)))
+            return seen[u.tobytes()]
+
+        def residual(u: np.ndarray) -> np.ndarray:
+            curve, slopes = evaluate(u)
+            return (curve - target) / size + 0 * slopes.sum(axis=1)
+
+        low, high = map(np.asarray, self.box.ends)
+        # Just inside the bounds, where no slope vanishes by symmetry.
+        inside = [np.clip(u, low + 1e-6, high - 1e-6) for u in map(np.asarray, candidates)]
+        costs = np.array([np.sum(residual(u) ** 2) for u in inside])
+        found = [
+            least_squares(
+                residual,
+                inside[i],
+                lambda u: evaluate(u)[1] / size,
+                (low, high),
+                gtol=1e-13,  # pyright: ignore[reportArgumentType]
+            )
+            for i in dict.fromkeys([0, *np.argsort(costs)[:2]])
+            if np.isfinite(costs[i])
+        ]
+        n, T = len(low), len(target)
+        if not found:
+            return _Best(inside[0], target, np.zeros((n, T)), np.zeros(n, bool), Status.diverged)
+        least = min(one.cost for one in found)
+        best = next(one for one in found if one.cost <= least * (1 + 1e-6) + 1e-20)
+        curve, slopes = evaluate(best.x)
+
+        # A direction is flat if the fields' effects cancel along it, or if they have none.
+        lengths = np.linalg.norm(slopes, axis=0)
+        units = np.where(lengths > 1e-9 * size, 1 / np.maximum(lengths, 1e-300), 0)
+        inverse = np.linalg.pinv(slopes * units, rcond=1e-6)
+        undetermined = np.diag(inverse @ (slopes * units)) < 1 - 1e-6
+        stretch = np.asarray(self.box.stretch(self.box.values(best.x)))
+        status = Status.ok if best.success else Status.not_converged
+        return _Best(best.x, curve, (stretch * units)[:, None] * inverse, undetermined, status)
+
+
+@eqx.filter_jit
+def _curve_and_slopes(theory: _Theory, u: Array) -> tuple[Array, Array]:
+    def curve(values: Array) -> tuple[Array, Array]:
+        model = theory.box.write(theory.model, values)
+        error = curves(model, theory.start, theory.begin, theory.alphas, _SOLVER).error
+        return error, error
+
+    values = theory.box.values(u)
+    slopes, error = jax.jacfwd(curve, has_aux=True)(values)
+    return error, slopes * theory.box.stretch(values)
+
+
+def _at_finite_N(
+    theory: _Theory, best: _Best, mean: np.ndarray, spread: np.ndarray | None, simulated: Any
+) -> tuple[_Best, np.ndarray, np.ndarray | None, np.ndarray]:
+    """Moves the estimate until simulated runs, and not the flow, explain the data.
+
+    Also gives the runs for the standard errors, the simulated ones if they had a say, and their
+    mean's distance from the flow.
+    """
+    count, used = 1 if spread is None else len(spread), None
+    for _ in range(6):
+        runs = simulated(best.u)
+        own, bias = runs if spread is None else spread, runs.mean(axis=0) - best.curve
+        if np.isnan(runs).any():
+            return best._replace(status=Status.diverged), own, used, bias
+        stderr, noise = (
+            np.sqrt(np.diag(_mean_covariance(best, *x))) for x in ((own, count), (runs, len(runs)))
+        )
+        # A bias that the simulation's own noise could explain is left alone.
+        least = np.maximum(0.25 * stderr, 3 * noise if used is None else 0)
+        new = theory.closest(mean - bias, [best.u])
+        moved = abs(theory.box.values(new.u) - theory.box.values(best.u))
+        if np.all((moved <= least) | best.undetermined):
+            return best if used is None else new, own, used, bias
+        best, used = new, runs
+    return best._replace(status=Status.not_converged), own, used, bias  # pyright: ignore[reportPossiblyUnboundVariable]
+
+
+def _mean_covariance(best: _Best, runs: np.ndarray | None, count: int) -> np.ndarray:
+    """That of the fields, if they come from the mean of `count` runs like these."""
+    if runs is None:
+        return np.full((len(best.u),) * 2, np.nan)
+    return np.atleast_2d(np.cov(best.response @ runs.T)) / count
+
+
+def _misfit(residual: np.ndarray, runs: np.ndarray | None, count: int) -> float:
+    if runs is None:
+        return np.nan
+    # A few runs can agree by chance at one time, but not at all times.
+    deviations = runs.std(axis=0, ddof=1)
+    deviations = np.maximum(deviations, np.median(deviations) * (1 if len(runs) < 30 else 0.01))
+    return np.max(abs(residual) / (deviations / count**0.5 + 1e-12))
+
+
+def _warn_of_doubts(result: Fit) -> None:
+    if result.undetermined:
+        warn(
+            f"the data cannot determine {', '.join(result.undetermined)}: other values explain "
+            "them as well, so the standard error is infinite"
+        )
+    if not result.freedom:
+        warn("a single curve gives no standard errors, which are NaN; pass its N, or more runs")
+    if result.misfit > _MISFIT and result.freedom > 2:
+        warn(
+            f"the best curve misses the data by up to {result.misfit:.0f} standard errors, so the "
+            "estimate is not to be trusted; check the other fields and the start, or pass N"
+        )

@@ -1,0 +1,246 @@
+"""The verb that finds the best schedules for some of a model's fields."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._checks import POSITIVE, checks_passed, choice, integer, is_traced, require_float64
+from .._models.base import AbstractModel, check_model
+from .._models.fields import with_entry, with_fields
+from .._models.functions import name_of
+from .._models.state import State, StateAt, realisable
+from .._results.optimum import History, Search
+from .._results.schedule_optimum import ScheduleOptimum
+from .._results.starts import single_start
+from .._results.status import Status, first_of, nan_unless
+from .._theory.chart import Chart
+from .._theory.curves import curves, integrate
+from .._theory.path import Rider, Solver, follow
+from .._trees import select
+from ..schedules import Linear
+from .box import Box, make_box, names
+from .descent import Descent, Effort, descend, nowhere
+from .optimize import as_objective
+
+_RECORDS = 500  # intervals of the curve that a user's objective gets
+
+_ADVICE = {
+    Status.diverged: "the objective is NaN for every constant that was tried; set other bounds",
+    Status.not_converged: (
+        "the objective was still falling after max_steps steps; raise max_steps, narrow the "
+        "bounds or use fewer knots"
+    ),
+}
+
+
+def optimize_schedule(
+    model: AbstractModel,
+    over: str | Sequence[str] = ("eta", "gamma"),
+    *,
+    horizon: Any,
+    objective: str | Callable[[Any], Any] = "mean",
+    knots: int = 50,
+    bounds: Mapping[str, Any] | None = None,
+    start: Any = None,
+    max_steps: int = 1000,
+    throw: bool = True,
+) -> ScheduleOptimum:
+    """The piecewise-linear schedules for the fields `over` that are best up to α = `horizon`.
+
+    The objective is the "mean" error, the "final" error, or a function of the `Curve` at 501 even
+    times. The knots are evenly spaced. The descent begins at the best constants, so the result is
+    never worse than those, and it is a local minimum.
+
+    >>> best = optimize_schedule(jd.LVQ(eta=1, delta=0.1), "eta", horizon=50, knots=10)
+    >>> bool(best.value < best.constant_value)
+    True
+    """
+    require_float64("The theory")
+    check_model(model)
+    over, horizon = names(over), jnp.asarray(POSITIVE.scalar("horizon", horizon))
+    state, begin = single_start(model := model.exposing(over), start)
+    if not is_traced(horizon, begin) and horizon <= begin:
+        raise ValueError(f"horizon must lie after {begin}, where start ended, got {horizon}")
+    knots, max_steps = integer("knots", knots, 2, 10_000), integer("max_steps", max_steps, 1)
+    start, first = StateAt(state, begin), model.at(begin)
+    for path in over:
+        choice("each of over", path, [p for p in first.paths() if first.is_schedulable(p)])
+    box = make_box(first, over, bounds)
+    times = jnp.linspace(start.alpha, horizon, knots)
+    model = _scheduled(model, over, times, box.read(first)[:, None] * jnp.ones(knots))
+    model.timeline.check(begin, horizon)
+    if callable(objective):
+        goal = as_objective(functools.partial(_of_curve, objective), model, start, horizon)
+    else:
+        goal = _Error(choice("objective", objective, ["mean", "final"]) == "mean")
+    checks_passed()
+
+    task = _Task(goal, model, start, times, box)
+    numbers, rest = eqx.partition(task, eqx.is_inexact_array)
+    found = _search(eqx.combine(jax.lax.stop_gradient(numbers), rest), max_steps)
+    options = ("knots", knots), ("max_steps", max_steps)
+    name = objective if isinstance(objective, str) else name_of(objective)
+    result = _describe(
+        task, found, Search(box.read(first), box.low, box.high, start, name, options)
+    )
+    if not is_traced(result) and result.ok and model.quadrature_order(state):
+        integrate(result.model, times, start=start, throw=False)  # warns of a coarse quadrature
+    return result.trimmed().raise_if_failed(throw, _ADVICE, first)
+
+
+def _scheduled(model: Any, over: tuple[str, ...], times: Array, values: Array) -> Any:
+    for path, own in zip(over, values, strict=True):
+        (name, _, index), schedule = path.partition("."), Linear(times, own)
+        new = with_entry(getattr(model, name), index, schedule) if index else schedule
+        model = with_fields(model, **{name: new})
+    return model
+
+
+def _of_curve(objective: Any, model: AbstractModel, start: StateAt, horizon: Array) -> Any:
+    state = State(start.R, start.Q, **start.extras)
+    alphas = jnp.linspace(start.alpha, horizon, _RECORDS + 1)
+    return objective(curves(model, state, start.alpha, alphas, Solver()))
+
+
+class _Error(eqx.Module):
+    mean: bool = eqx.field(static=True)
+
+    def __call__(self, model: AbstractModel, start: StateAt, horizon: Array) -> Array:
+        chart = Chart.of(start)
+        # The integral rides along, since no grid of times would resolve every transient.
+        rider = Rider(jnp.zeros(()), lambda now, x, _, alpha: now.error(chart.state(x), alpha))
+        solver = Solver(max_steps=100_000)
+        x0, rider = chart.point(start), rider if self.mean else Rider()
+        path = follow(model, chart, x0, start.alpha, horizon[None], solver, rider=rider)
+        if self.mean:
+            value = path.riders[0] / (horizon - start.alpha)
+        else:
+            value = model.measure(chart.state(path.last), horizon)["error"]
+        return nan_unless(path.code == Status.ok, value, model)
+
+
+class _Task(NamedTuple):
+    goal: Any
+    model: AbstractModel
+    start: StateAt
+    times: Float[Array, " knots"]
+    box: Box
+
+    def scheduled(self, values: Array) -> AbstractModel:
+        return _scheduled(self.model, self.box.over, self.times, self.rows(values))
+
+    def __call__(self, values: Array) -> Array:
+        return self.goal(self.scheduled(values), self.start, self.times[-1])
+
+    def rows(self, values: Array) -> Float[Array, "*batch fields knots"]:
+        return values.reshape(*values.shape[:-1], -1, len(self.times))
+
+    def spread(self, each: Array) -> Array:
+        """A value for every knot, from one for each field."""
+        return jnp.repeat(each, len(self.times), axis=-1)
+
+
+class _Found(NamedTuple):
+    values: Array
+    value: Array
+    constants: Array
+    constant_value: Array
+    path: Array
+    code: Array
+
+
+@eqx.filter_jit
+def _search(task: _Task, max_steps: int) -> _Found:
+    model, start, times = task.model, task.start, task.times
+    valid = model.valid(start.alpha, times[-1]) & realisable(start) & (times[-1] > start.alpha)
+    valid &= task.box.valid(model.at(start.alpha)) & jnp.isfinite(times[-1])
+    task = task._replace(times=jnp.where(valid, times, start.alpha + np.arange(len(times))))
+    box = jax.tree.map(task.spread, task.box)
+    guess = box.coordinates(task.spread(task.box.read(model.at(start.alpha))))
+    grid = task.spread(task.box.grid(36))
+    effort = Effort(max_steps, memory=60, tolerance=1e-8)
+
+    # One loop scans constants, descends among them twice, and then frees the knots. So the curve
+    # and its derivative are compiled once.
+    def job(carry: tuple[Descent, Descent], index: Array) -> tuple[Any, None]:
+        (best, _), turn = carry, index - len(grid)
+        starts = jnp.vstack([grid, best.u, guess, best.u])
+
+        def allowed(gradient: Array) -> Array:
+            return jnp.where(turn < 2, task.spread(task.rows(gradient).mean(axis=1)), gradient)
+
+        new = descend(task, box, starts[index], turn < 0, effort, allowed)
+        return (select((turn < 2) & (new.value < best.value), new, best), new), None
+
+    first = (nowhere(guess, max_steps),) * 2
+    (constant, free), _ = jax.lax.scan(job, first, jnp.arange(len(grid) + 3))
+    best = select(free.value <= constant.value, free, constant)
+    # It has run out of steps, and the last tenth of those still gained.
+    falling = best.path[-1 - max_steps // 10, -1] - best.path[-1, -1] > 1e-4 * abs(best.value)
+    code = first_of(
+        (~valid, Status.invalid_input),
+        (~jnp.isfinite(best.value), Status.diverged),
+        (falling | (jnp.isfinite(best.path[-1, -1]) & (max_steps < 10)), Status.not_converged),
+    )
+    path = best.path.at[:, :-1].set(jax.vmap(box.values)(best.path[:, :-1]))
+    constants = task.rows(box.values(constant.u))[:, 0]
+    return _Found(box.values(best.u), best.value, constants, constant.value, path, code)
+
+
+@eqx.filter_custom_jvp
+def _optimum(task: _Task, found: _Found) -> tuple[Array, Any]:
+    """The value, whose derivative is the envelope theorem's; and the rest, which has none."""
+    return found.value, (found.values, found.constants, found.constant_value)
+
+
+@_optimum.def_jvp
+def _optimum_jvp(primals: Any, tangents: Any) -> Any:
+    task, found = primals
+
+    def value(task: _Task) -> Array:
+        low, high = task.spread(task.box.low), task.spread(task.box.high)
+        at = jax.lax.stop_gradient(found.values)
+        return task(jnp.where(at <= low, low, jnp.where(at >= high, high, at)))
+
+    def dot(slope: Any, change: Any) -> Any:
+        return 0.0 if change is None else jnp.sum(slope * change)
+
+    slopes = eqx.filter_grad(value)(task)
+    change = sum(
+        jax.tree.leaves(jax.tree.map(dot, slopes, tangents[0], is_leaf=lambda x: x is None))
+    )
+    result = _optimum(*primals)
+    return result, (change, jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) * change, result[1]))
+
+
+@eqx.filter_jit
+def _describe(task: _Task, found: _Found, search: Search) -> ScheduleOptimum:
+    box, inputs = task.box, eqx.filter(task._replace(box=None), eqx.is_inexact_array)
+    value, (values, constants, constant_value) = nan_unless(
+        found.code == Status.ok, _optimum(task, found), inputs
+    )
+
+    def by_field(rows: Array) -> dict[str, Array]:
+        return dict(zip(box.over, rows, strict=True))
+
+    rows = task.rows(values)
+    return ScheduleOptimum(
+        model=task.scheduled(values),
+        code=found.code,
+        value=value,
+        at_bound=by_field((rows <= box.low[:, None]) | (rows >= box.high[:, None])),
+        hessian=None,
+        history=History(by_field(task.rows(found.path[:, :-1]).swapaxes(0, 1)), found.path[:, -1]),
+        flat=None,
+        search=search,
+        over=box.over,
+        times=task.times,
+        constants=by_field(constants),
+        constant_value=constant_value,
+    )
