@@ -50,6 +50,11 @@ class Range:
         below = value < self.high if self.open_high else value <= self.high
         return above & below & (abs(value) < math.inf)
 
+    def snapped(self, value: Array) -> Array:
+        """Takes back a rounding error beyond an end, as where a rate is annealed to zero."""
+        inside = jnp.clip(value, self.low, self.high)
+        return jnp.where((inside != value) & (abs(inside - value) < 1e-14), inside, value)
+
     def scalar(self, name: str, value: Any) -> Any:
         return self.array(name, value, ())
 

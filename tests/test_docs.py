@@ -1,10 +1,15 @@
 """The examples of the README and the manual run, and their assertions hold."""
 
+import inspect
+import json
 import re
 from pathlib import Path
 
 import pytest
 from matplotlib import pyplot
+
+import jaxdrift as jd
+from jaxdrift._io.experiment import read
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -12,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if EXAMPLE.search(TEXTS[p])], ids=lambda p: p.name
 )
@@ -31,3 +37,24 @@ def test_links_lead_to_files():
     ]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_the_reference_has_every_public_name_with_its_arguments():
+    text = TEXTS[ROOT / "docs" / "reference.md"]
+    for name in jd.__all__:
+        assert re.search(rf"`{name}[`(]", text), name
+    for name, arguments in re.findall(r"`(\w+)\((.+?)\)`", text):
+        listed = [word.strip("*") for word in arguments.split(", ") if word != "*"]
+        assert listed == list(inspect.signature(getattr(jd, name)).parameters), name
+
+
+def test_the_manuals_experiment_is_valid(tmp_path):
+    (text,) = re.findall(r"```toml\n(.*?)```", TEXTS[ROOT / "docs" / "files.md"], re.DOTALL)
+    (tmp_path / "file.toml").write_text(text)
+    assert list(read(tmp_path / "file.toml").calls) == ["integrate", "sweep"]
+
+
+def test_notebooks_hold_no_outputs():
+    notebooks = [json.loads(file.read_bytes()) for file in ROOT.glob("notebooks/*.ipynb")]
+    assert notebooks
+    assert not any(cell.get("outputs") for notebook in notebooks for cell in notebook["cells"])

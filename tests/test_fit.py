@@ -13,6 +13,7 @@ def errors():
     return np.asarray(jd.simulate(TRUTH, ALPHAS, N=500, runs=1200, seed=3).error)
 
 
+@pytest.mark.filterwarnings("ignore:the best curve misses")  # now and then, among four runs
 def test_intervals_cover_the_truth_as_often_as_they_claim(errors):
     fits = [jd.fit(GUESS, ALPHAS, group, scan=False) for group in errors.reshape(300, 4, -1)]
     for level in 0.68, 0.95:

@@ -210,7 +210,8 @@ class AbstractModel(eqx.Module):
             value = jnp.asarray(schedule(jnp.asarray(alpha, float)), float)
             if not isinstance(schedule, AbstractSchedule):
                 # It may leave its range between the times at which it was checked.
-                value = value * jnp.where(allowed.holds(value), 1, jnp.nan)
+                value = allowed.snapped(value)
+                value *= jnp.where(allowed.holds(value), 1, jnp.nan)
             name, _, i = path.partition(".")
             old = values.get(name, getattr(self, name))
             values[name] = fields.with_entry(old, i, value) if i else value

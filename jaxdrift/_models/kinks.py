@@ -57,7 +57,7 @@ def jumps(function: Any, values: Callable[[Any, Array], Array]) -> list[float]:
 
 
 def adopt(name: str, function: Any, places: list[float]) -> None:
-    """A plain function keeps the places that were found. A module's would go stale as it is tuned."""
+    """A plain function keeps the places found. A module's would go stale as it is tuned."""
     if isinstance(function, Function):
         function.jumps = (*function.jumps, *places)
     elif places:

@@ -120,7 +120,8 @@ class Timeline:
                 yield path, schedule.extremes(), allowed
             else:
                 times = t0 + (t1 - t0) * np.linspace(0, 1, _SAMPLES)
-                yield path, jax.vmap(lambda t, s=schedule: jnp.asarray(s(t), float))(times), allowed
+                values = jax.vmap(lambda t, s=schedule: jnp.asarray(s(t), float))(times)
+                yield path, allowed.snapped(values), allowed
 
     def check(self, t0: Any, t1: Any) -> None:
         for path, values, allowed in self.values(t0, t1):

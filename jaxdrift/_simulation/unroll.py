@@ -67,7 +67,9 @@ def unrolled(function: Callable[..., Any], store: Store = lambda x: x) -> Callab
     def rewritten(*args: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         results = _evaluate(jaxpr, [_split(leaf) for leaf in jax.tree.leaves(args)], store)
-        return jax.tree.unflatten(jax.tree.structure(shapes), map(_join, results))
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), map(_join, results, jax.tree.leaves(shapes))
+        )
 
     return rewritten
 
@@ -94,7 +96,7 @@ def _evaluate(closed: Any, args: list[Entries], store: Store) -> list[Entries]:
         elif primitive.name in _RULES:
             outputs = [_RULES[primitive.name](*inputs, **params)]
         else:
-            whole = primitive.bind(*map(_join, inputs), **params)
+            whole = primitive.bind(*map(_join, inputs, (v.aval for v in equation.invars)), **params)
             outputs = map(_split, whole if primitive.multiple_results else [whole])
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(variable) for variable in jaxpr.outvars]
@@ -140,9 +142,9 @@ def _split(array: Any) -> Entries:
     return entries
 
 
-def _join(entries: Entries) -> jax.Array:
-    return (
-        jnp.stack([jnp.asarray(x) for x in entries.flat]).reshape(entries.shape)
-        if entries.ndim
-        else jnp.asarray(entries[()])
-    )
+def _join(entries: Entries, like: Any) -> jax.Array:
+    if not entries.size:
+        return jnp.zeros(like.shape, like.dtype)
+    if not entries.ndim:
+        return jnp.asarray(entries[()])
+    return jnp.stack([jnp.asarray(x) for x in entries.flat]).reshape(entries.shape)

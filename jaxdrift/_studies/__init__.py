@@ -21,6 +21,10 @@ STUDIES = {
     "slides-drift": ("slides", "erf and ReLU at small η: drift and the plateau"),
     "slides-decay": ("slides", "erf and ReLU at small η: weight decay"),
     "phases": ("phases", "the (η, δ) and (δ, γ) planes of erf and ReLU"),
+    "virtual-drift": ("changing_worlds", "LVQ1 under linear, sudden and periodic changes of prior"),
+    "optimal-schedules": ("changing_worlds", "the best η(α) and γ(α): a plateau, and a switch"),
+    "lvq-rules": ("outlook_rules", "which rule tracks best, each at its best η and γ"),
+    "student-size": ("outlook_sizes", "K below, at and above M, for erf, ReLU and tanh"),
 }
 
 
