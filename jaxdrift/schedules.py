@@ -66,7 +66,7 @@ class Steps(_AbstractKnots):
 
 class Periodic(AbstractSchedule):
     mean: Float[Array, ""] = real(INHERITED)
-    amplitude: Float[Array, ""]
+    amplitude: Float[Array, ""] = real(FINITE)
     period: Float[Array, ""] = real(POSITIVE)
 
     def __call__(self, alpha: Any) -> Array:

@@ -48,7 +48,7 @@ def assert_mean(samples, expected):
 def test_averages_are_those_of_the_models_own_step(model):
     state = random_state(1, *model.shape)
     examples, variance = draw_examples(model, state, 600_000)
-    a, c = map(np.asarray, jax.jit(jax.vmap(lambda one: model.step(one, state)))(examples))
+    a, c = map(np.asarray, jax.jit(jax.vmap(lambda one: model.step(one, state)[:2]))(examples))
     averages = averaged(model, state)
     assert_mean(a[:, :, None] * np.hstack([examples.h, examples.b])[:, None], averages.ax)
     assert_mean(variance[:, None, None] * a[:, :, None] * a[:, None], averages.aa)

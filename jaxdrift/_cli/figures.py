@@ -74,7 +74,7 @@ def _stream(stream: jd.Stream, ax: Axes) -> None:
 def _spectrum(point: jd.FixedPoint, ax: Axes) -> None:
     values = np.ravel(point.eigenvalues)
     ax.axvline(0, color="grey", linewidth=0.8)
-    ax.plot(values.real, values.imag, "o")
+    ax.plot(np.real(values), np.imag(values), "o")
     ax.set(xlabel=r"Re $\lambda$", ylabel=r"Im $\lambda$")
     ax.set_title(f"{point.verb}: {point.summary()}", fontsize="small")
 

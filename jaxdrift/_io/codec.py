@@ -115,9 +115,9 @@ def _field_names(kind: Any) -> list[str]:
 
 def _placeholder(value: Any) -> Any:
     if isinstance(value, Function) or jax.tree_util.all_leaves([value]):
-        return MissingFunction(name_of(getattr(value, "fn", value)), {})
+        return MissingFunction({}, name_of(getattr(value, "fn", value)))
     if not isinstance(value, AbstractModel):
-        return MissingFunction(type(value).__name__, leaves_by_path(value))
+        return MissingFunction(leaves_by_path(value), type(value).__name__)
     shared = {field.name: getattr(value, field.name) for field in dataclasses.fields(AbstractModel)}
     own = [field for field in dataclasses.fields(value) if field.name not in shared]
     settings = {f.name: getattr(value, f.name) for f in own if f.metadata.get("static")}

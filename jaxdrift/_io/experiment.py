@@ -69,7 +69,8 @@ def _override(tables: dict[str, Any], text: str) -> None:
         parsed = tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         parsed = value  # text, whose quotes the shell has taken
-    node[_index(node, last) if isinstance(node, list) else last] = parsed
+    place: Any = _index(node, last) if isinstance(node, list) else last
+    node[place] = parsed
 
 
 def _index(values: list[Any], name: str) -> int:

@@ -19,8 +19,8 @@ def _missing(name: str) -> NoReturn:
 class MissingFunction(eqx.Module):
     """A function, or a module with its numbers."""
 
-    name: str = static()
     _numbers: dict[str, Any]
+    name: str = static()
 
     def __call__(self, *args: Any) -> NoReturn:
         _missing(self.name)

@@ -15,7 +15,7 @@ LIMITS = {"K": 64, "M": 64, "num": 10**6, "runs": 10**9}
 
 @functools.cache
 def _public() -> dict[str, Any]:
-    return {name: getattr(jaxdrift, name) for name in jaxdrift.__all__ if name != "plot"}
+    return {name: getattr(jaxdrift, name) for name in vars(jaxdrift)["__all__"] if name != "plot"}
 
 
 def models() -> dict[str, Any]:

@@ -20,6 +20,11 @@ def static(**options: Any) -> Any:
     return eqx.field(static=True, **options)
 
 
+def part() -> Any:
+    """Declares a field that holds a name, a function, or a module with numbers of its own."""
+    return eqx.field()
+
+
 def real(allowed: Range, several: bool = False, **options: Any) -> Any:
     """Declares a field that holds a number within `allowed`, or a tuple of `several`."""
     return eqx.field(metadata={"range": allowed, "several": several}, **options)
@@ -80,10 +85,10 @@ def write(tree: T, values: dict[str, Any]) -> T:
 
 def range_at(node: Any, path: str) -> Range:
     allowed = FINITE
-    for part in path.split("."):
-        if field := getattr(node, "__dataclass_fields__", {}).get(part):
+    for name in path.split("."):
+        if field := getattr(node, "__dataclass_fields__", {}).get(name):
             own = field.metadata.get("range", FINITE)
-            node, allowed = getattr(node, part, None), allowed if own is INHERITED else own
-        elif isinstance(node, tuple | list) and part.isdigit():
-            node = node[int(part)]
+            node, allowed = getattr(node, name, None), allowed if own is INHERITED else own
+        elif isinstance(node, tuple | list) and name.isdigit():
+            node = node[int(name)]
     return allowed

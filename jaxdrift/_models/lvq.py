@@ -9,11 +9,11 @@ from jaxtyping import Array, Float
 
 from .._checks import NONNEGATIVE, POSITIVE, PROBABILITY
 from .base import AbstractModel
-from .fields import optional, real
+from .fields import optional, part, real
 from .guards import ratio, root
 from .kinks import check_kinks, declared_kinks
 from .quadrature import cumulative, density, factor, flattened, split
-from .rules import TABLES, check_rule
+from .rules import LABELS, TABLES, check_rule
 from .state import State
 from .step import Averages, Example, Inputs, Nodes, Step
 
@@ -39,7 +39,7 @@ class LVQ(AbstractModel):
     offset: Any = real(NONNEGATIVE)
     variances: tuple[Any, ...] = real(POSITIVE, several=True)
     prior: Any = real(PROBABILITY)
-    rule: Any
+    rule: Any = part()
     kinks: tuple[float, ...] | None = optional(None, static=True)
 
     observable_dims: ClassVar[dict[str, tuple[str, ...]]] = {"class_errors": ("label",)}
@@ -98,7 +98,7 @@ class LVQ(AbstractModel):
         if callable(self.rule):
             zeta, weights = self._split(z, t)
             gaps = jnp.where(t[:, None] > 0, -t[:, None] * (z[:, None] + zeta), 0)
-            f = jax.vmap(jax.vmap(self._f, (0, None)))(gaps, np.int32([0, 1]))
+            f = jax.vmap(jax.vmap(self._f, (0, None)))(gaps, LABELS)
             along = jnp.sum((weights * zeta)[..., None] * f, axis=1)
         else:
             f, weights = TABLES[self.rule], cumulative(z[:, None] * _SIDE)
@@ -123,7 +123,7 @@ class LVQ(AbstractModel):
         def spread(y: Any) -> Array:
             return jnp.broadcast_to(y.reshape(2, -1, 1), x.shape[:-1])
 
-        examples = Example(x[..., :2], x[..., 2:], spread(np.int32([0, 1])), x[..., :0])
+        examples = Example(x[..., :2], x[..., 2:], spread(LABELS), x[..., :0])
         return flattened(Nodes(spread(p[:, None] * weights / 8), examples, spread(v)))
 
     def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:

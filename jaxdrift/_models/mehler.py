@@ -79,7 +79,7 @@ class Network(NamedTuple):
         mean, variance = self._moments(self.K - d, means, left, s[rest], *inner)
         mean += sum(s[given, None] * self.student.g(h))
         slopes = self.student.slope(h)
-        return weights @ (slopes[0] * slopes[-1] * (mean**2 + variance + noise))
+        return jnp.dot(weights, slopes[0] * slopes[-1] * (mean**2 + variance + noise))
 
     def _moments(
         self,
@@ -139,7 +139,7 @@ def _series(
     if mean.shape[1] == 1:
         c = jnp.stack([transform @ column for column in smooth.T], axis=1)[..., None]
     else:
-        c = (transform @ smooth).reshape(terms, *mean.shape)
+        c = jnp.dot(transform, smooth).reshape(terms, *mean.shape)
     if not len(bends):
         return c, jnp.zeros((0, mean.shape[1])), jnp.zeros((terms, 0, mean.shape[1]))
 
@@ -200,7 +200,7 @@ def _even_factor(C: Array) -> Array:
     if len(C) == 1:
         return sigma[None]
     r = C[0, 1] / (sigma[0] * sigma[1])
-    halves = jnp.sqrt(at_least((1 + np.array([1, -1]) * r) / 2, LEAST_VARIANCE))
+    halves = jnp.sqrt(at_least(jnp.stack([1 + r, 1 - r]) / 2, LEAST_VARIANCE))
     return sigma[:, None] * np.array([[1, 1], [1, -1]]) * halves
 
 

@@ -26,7 +26,7 @@ TABLES = {
     "lfm": (1 - _SAME)[:, :, None] * _PSI,
     "vq": _WINS,
 }
-_LABELS = np.array([0, 1], np.int32)
+LABELS: Any = np.array([0, 1], np.int32)
 
 
 def check_rule(rule: Any, kinks: Any) -> Any:
@@ -34,7 +34,7 @@ def check_rule(rule: Any, kinks: Any) -> Any:
         return Name(choice("rule", rule, TABLES))
     if isinstance(rule, RSLVQ):
         return rule
-    samples = np.repeat(5 * SAMPLES, 2), np.tile(_LABELS, len(SAMPLES))
+    samples = np.repeat(5 * SAMPLES, 2), np.tile(LABELS, len(SAMPLES))
     function = user_function("rule", rule, "f(gap, label)", (2,), *samples)
     if function is not rule and (places := [x for x in undeclared(function, kinks, _answers) if x]):
         adopt("rule", function, places)
@@ -47,7 +47,7 @@ def check_rule(rule: Any, kinks: Any) -> Any:
 
 def _answers(rule: Any, gaps: Array) -> Array:
     one = jax.vmap(lambda gap, label: jnp.asarray(rule(gap, label), float), (None, 0))
-    return jax.vmap(one, (0, None))(gaps, _LABELS)
+    return jax.vmap(one, (0, None))(gaps, LABELS)
 
 
 class RSLVQ(eqx.Module):

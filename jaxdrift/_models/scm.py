@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from .._checks import FINITE, NONNEGATIVE, flag, integer, is_traced
 from .activations import CLOSED_FORMS, check_activation, unit
 from .base import AbstractModel
-from .fields import optional, real, static
+from .fields import optional, part, real, static
 from .functions import Zero
 from .guards import at_least
 from .kinks import check_kinks
@@ -40,7 +40,7 @@ class SCM(AbstractModel):
 
     K: int = static()
     M: int = static()
-    activation: Any
+    activation: Any = part()
     noise_std: Any = real(NONNEGATIVE)
     small_eta: bool = static()
     teacher_activation: Any = optional(None)

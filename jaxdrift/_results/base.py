@@ -131,12 +131,12 @@ class AbstractOverlaps(AbstractQuantities):
     def check_quadrature(self, flow: bool = True) -> None:
         states, alpha = State(self.R, self.Q, **self.extras), getattr(self, "alpha", None)
         if alpha is not None:
-            alpha = np.expand_dims(alpha, list(range(len(self.batch), self.error.ndim - 1)))
+            alpha = np.expand_dims(alpha, tuple(range(len(self.batch), self.error.ndim - 1)))
         warn_if_coarse(
             self.model, len(self.batch), states, np.inf if alpha is None else alpha, flow
         )
 
-    def _last(self) -> dict[str, Array]:
+    def _last(self) -> dict[str, Any]:
         """The state's parts at the last time."""
         extras = {name: x[..., -1, :] for name, x in self.extras.items()}
         return {"R": self.R[..., -1, :, :], "Q": self.Q[..., -1, :, :], **extras}

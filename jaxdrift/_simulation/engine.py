@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ _BURST = 32
 @dataclass(frozen=True)
 class AbstractEngine(abc.ABC):
     """Takes exact steps at finite N. The first axis of keys, states and carries is the runs."""
+
+    name: ClassVar[str]
 
     N: int
     dtype: np.dtype

@@ -13,16 +13,16 @@ from .engine import AbstractEngine
 from .overlaps import OverlapsEngine
 from .weights import WeightsEngine
 
-ENGINES: dict[str, type[AbstractEngine]] = {"overlaps": OverlapsEngine, "weights": WeightsEngine}
+ENGINES: dict[str, type[AbstractEngine]] = {
+    kind.name: kind for kind in (OverlapsEngine, WeightsEngine)
+}
 
 # The least rate / N that float32 resolves. The drift's own noise dithers its rounding errors.
 _FLOAT32_LEAST = {"eta": 1e-6, "gamma": 1e-6, "delta": 1.2e-7}
 _FLOAT32_LEAST |= {"readout_eta": 1e-6, "threshold_eta": 1e-6}
 
 
-def choose_engine(
-    model: AbstractModel, name: Any, N: Any, dtype: Any
-) -> tuple[str, AbstractEngine]:
+def choose_engine(model: AbstractModel, name: Any, N: Any, dtype: Any) -> AbstractEngine:
     K, M = model.shape
     N = integer("N", N, 1, 10**12)
     if choice("engine", name, ["auto", *ENGINES]) == "auto":
@@ -30,7 +30,7 @@ def choose_engine(
     least, formula = (K + 2 * M, "K + 2M") if name == "overlaps" else (K + M, "K + M")
     if least > N:
         raise ValueError(f"N must be at least {formula} = {least} for the {name} engine, got {N}")
-    return name, ENGINES[name](N, float_type(dtype))
+    return ENGINES[name](N, float_type(dtype))
 
 
 def float_type(dtype: Any) -> np.dtype:

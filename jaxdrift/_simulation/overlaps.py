@@ -42,6 +42,8 @@ class Overlaps(NamedTuple):
 
 @dataclass(frozen=True)
 class OverlapsEngine(AbstractEngine):
+    name = "overlaps"
+
     def realise(self, keys: random.Words, start: State) -> Overlaps:
         S = start.Q - jnp.sum(start.R[:, :, None] * start.R[:, None], axis=-1)
         # A start may be indefinite by a rounding error, which would upset a Cholesky factor.

@@ -1,29 +1,23 @@
 """The verb that simulates runs at finite N."""
 
 import os
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import checks_passed, flag, integer, is_traced, times, under_transformation, warn
-from .._host import check_memory
-from .._models.base import AbstractModel, check_model
-from .._models.state import EndOfRuns, RandomStart, StateAt
+from .._checks import checks_passed, is_traced, warn
+from .._models.base import AbstractModel
 from .._results.moments import Moments, Statistic
-from .._results.runs import Paused, Resume, Runs
-from .._results.starts import resolve_start
+from .._results.runs import Resume, Runs
 from .._results.status import Status, first_of
-from . import devices, random
+from . import random
 from .checkpoint import check_path
 from .collectors import quantities
-from .limits import check_rates, choose_engine
+from .job import Job, make_job
 from .one_loop import in_one_loop
-from .tiles import Job, run_tiles, tile_width
-
-_MEAN, _DEVIATION = partial(jnp.mean, axis=0), partial(jnp.std, axis=0, ddof=1)
+from .tiles import run_tiles
 
 
 def simulate(
@@ -59,87 +53,50 @@ def simulate(
     >>> simulate(jd.LVQ(eta=1, delta=1), [0, 5], N=100, runs=64).error.shape
     (64, 2)
     """
-    check_model(model)
-    model.check_simulable()
     check_path(checkpoint)
-    keep_runs = flag("keep_runs", keep_runs)
-    if flag("keep_weights", keep_weights):
-        if not keep_runs:
-            raise ValueError("keep_weights=True needs keep_runs=True")
-        if engine == "overlaps":
-            raise ValueError("keep_weights=True needs engine='weights', got engine='overlaps'")
-        engine = "weights" if engine == "auto" else engine
-
-    if isinstance(start, EndOfRuns) and seed is None:
-        warn(
-            "start=runs.final begins again at α = 0, where the default seed repeats the random "
-            "numbers that led to it and so biases the result. "
-            "Pass start=runs to go on, or a new seed",
-        )
-    start = start.paused if isinstance(start, Runs) else start
-    if isinstance(start, Paused):
-        _check_continuation(model, start, N, engine, dtype)
-        engine, dtype, clock, since = start.engine, start.dtype, start.alpha, np.inf
-        (old_seed, old_first, origin), batch = start.resume, start.runs
-    else:
-        start = _fresh_start(model, start)
-        origin, clock = (
-            (start, 0.0) if isinstance(start, RandomStart) else resolve_start(model, start)
-        )
-        old_seed, old_first, since = 0, 0, clock
-        batch = len(origin.Q) if origin.Q.ndim == 3 else None
-    runs = integer("runs", (batch or 1) if runs is None else runs, 1)
-    if batch not in (None, runs):
-        raise ValueError(f"runs must be {batch}, the number of runs in start, got {runs}")
-    seed = random.index("seed", old_seed if seed is None else seed)
-    first_run = random.index("first_run", old_first if first_run is None else first_run)
-    name, stepper = choose_engine(model, engine, N, np.float64 if dtype is None else dtype)
-    alphas = times(alphas, clock)
-    model.timeline.check(clock, alphas[-1])
-    check_rates(model, stepper, clock, alphas[-1])
-    if not is_traced(alphas) and alphas[-1] * N > random.most_examples():
-        raise ValueError(
-            f"alphas[-1] * N must be at most {random.most_examples():.3g} examples, "
-            f"got {alphas[-1]:g} * {N}"
-        )
-
-    if batch is None:
-        origin = jax.tree.map(lambda x: x[None], origin)
-    keep = keep_runs and (keep_weights or name == "overlaps")
-    job = Job(stepper, model, seed, first_run, runs, origin, None, since, keep_runs, keep)
-    traced = under_transformation(model, alphas, origin, clock, seed, first_run)
-    _check_size(job, len(alphas), traced)
+    job = make_job(
+        model, alphas, N, runs, seed, engine, dtype, start, first_run, keep_weights, keep_runs
+    )
     checks_passed()
-
-    if traced:
+    if job.traced:
         if checkpoint is not None:
             raise TypeError("checkpoint cannot be used under jit or vmap")
-        keys = random.run_keys(seed, first_run + jnp.arange(runs))
-        marks, valid, carry, found = in_one_loop(stepper, model, keys, origin, clock, since, alphas)
-        if not keep_runs:
-            values = {name: x.astype(float) for name, x in quantities(found, jnp).items()}
-            found = [{k: f(x) for k, x in values.items()} for f in (_MEAN, _DEVIATION)]
+        marks, valid, carry, found = _traced(job)
     else:
-        marks, valid = np.round(np.append(clock, alphas) * stepper.N).astype(int), True
-        carry, found = run_tiles(job._replace(marks=marks), progress, checkpoint)
-    shared = {"model": model, "N": stepper.N, "engine": name, "start": start}
-    shared |= {"alpha": jnp.asarray(alphas), "examples": jnp.asarray(marks[1:])}
-    seed, first_run, carry, found = jax.tree.map(jnp.asarray, (seed, first_run, carry, found))
-    if keep_runs:
+        marks, valid = np.round(np.append(job.clock, job.alphas) * job.engine.N).astype(int), True
+        carry, found = run_tiles(job, marks, progress, checkpoint)
+
+    shared = {"model": model, "N": job.engine.N, "engine": job.engine.name, "start": job.start}
+    shared |= {"alpha": jnp.asarray(job.alphas), "examples": jnp.asarray(marks[1:])}
+    seed, first_run, carry, found = jax.tree.map(
+        jnp.asarray, (job.seed, job.first_run, carry, found)
+    )
+    if job.keep_runs:
         dead = jnp.isnan(found.error[:, -1])
         code = first_of((jnp.logical_not(valid), Status.invalid_input), (dead, Status.diverged))
-        _warn_of(dead.sum(), runs, "are NaN from there on (see .ok)")
-        resume = Resume(seed, first_run, carry if keep else None)
-        result = Runs(code=code, resume=resume, **shared, **found._asdict())
-        return result.raise_if_failed(False, {})
-    dead = jnp.round(runs * found[0].pop("diverged")).astype(int)
-    del found[1]["diverged"]
+        _warn_of(dead.sum(), job.runs, "are NaN from there on (see .ok)")
+        resume = Resume(seed, first_run, carry if job.keep_carry else None)
+        return Runs(code=code, resume=resume, **shared, **found._asdict()).raise_if_failed(
+            False, {}
+        )
+    mean, std = found
+    dead, _ = jnp.round(job.runs * mean.pop("diverged")).astype(int), std.pop("diverged")
     code = first_of((~jnp.all(valid), Status.invalid_input), (dead[-1] > 0, Status.diverged))
-    _warn_of(dead[-1], runs, "make the moments NaN from there on (see .diverged)")
-    shared |= {"mean": Statistic(found[0]), "std": Statistic(found[1]), "diverged": dead}
-    return Moments(
-        code=code, seed=seed, first_run=first_run, runs=runs, dtype=stepper.dtype.name, **shared
+    _warn_of(dead[-1], job.runs, "make the moments NaN from there on (see .diverged)")
+    shared |= {"mean": Statistic(mean), "std": Statistic(std), "diverged": dead, "runs": job.runs}
+    return Moments(code=code, seed=seed, first_run=first_run, dtype=job.engine.dtype.name, **shared)
+
+
+def _traced(job: Job) -> tuple[Any, Any, Any, Any]:
+    keys = random.run_keys(job.seed, job.first_run + jnp.arange(job.runs))
+    marks, valid, carry, found = in_one_loop(
+        job.engine, job.model, keys, job.origin, job.clock, job.since, job.alphas
     )
+    if not job.keep_runs:
+        values = {name: x.astype(float) for name, x in quantities(found, jnp).items()}
+        means = {name: x.mean(axis=0) for name, x in values.items()}
+        found = means, {name: x.std(axis=0, ddof=1) for name, x in values.items()}
+    return marks, valid, carry, found
 
 
 def _warn_of(diverged: Any, runs: int, consequence: str) -> None:
@@ -149,45 +106,3 @@ def _warn_of(diverged: Any, runs: int, consequence: str) -> None:
             "lower eta or add weight decay (gamma)",
             RuntimeWarning,
         )
-
-
-def _fresh_start(model: AbstractModel, start: Any) -> StateAt | RandomStart:
-    if not isinstance(start, RandomStart):
-        return StateAt(*resolve_start(model, start))
-    if start.Q.shape != (model.shape[0],) * 2:
-        raise ValueError(f"start must have Q of shape {(model.shape[0],) * 2}, got {start.Q.shape}")
-    return start
-
-
-def _check_continuation(
-    model: AbstractModel, start: Paused, N: Any, engine: Any, dtype: Any
-) -> None:
-    given = {
-        "N": (N, start.N),
-        "the model's (K, M)": (model.shape, start.shape),
-        "engine": (start.engine if engine == "auto" else engine, start.engine),
-        "dtype": (start.dtype if dtype is None else dtype, np.dtype(start.dtype)),
-    }
-    fresh = "pass start.final and a new seed to begin anew from its order parameters"
-    for name, (new, old) in given.items():
-        if old != new:
-            raise ValueError(f"{name} must be {old} to go on from start, got {new}; {fresh}")
-    if start.resume.carry is None:
-        raise ValueError(f"start has no weights to go on from: use keep_weights=True, or {fresh}")
-    if missing := model.start().extras.keys() - start.resume.carry.extras.keys():
-        raise ValueError(f"start holds no {missing.pop()}, which this model trains; {fresh}")
-
-
-def _check_size(job: Job, T: int, traced: bool) -> None:
-    (K, M), engine, runs = job.model.shape, job.engine, job.runs
-    record, footprint = (K * (K + M) + 4) * engine.dtype.itemsize, engine.footprint(job.model)
-    at_once = devices.threads() * jax.local_device_count() * tile_width(engine, job.model, runs)
-    # A result is held twice while it moves to the device.
-    returned = 2 * (T * record + 16) * (runs if job.keep_runs or traced else 8)
-    check_memory(
-        f"{runs:,} runs at N = {engine.N:,} with {T:,} recorded times",
-        returned
-        + job.keep_carry * runs * footprint // 3
-        + (runs if traced else at_once) * footprint,
-        "record fewer times, pass keep_runs=False, or use the overlaps engine",
-    )

@@ -8,7 +8,7 @@ import functools
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from .checkpoint import Checkpoint, fingerprint, opened, program_text
 from .collectors import Arrays, EveryRun, RunningMoments
 from .devices import FIRST_AXIS, SECOND_AXIS, SHARED
 from .engine import AbstractEngine
+from .job import Job, tile_width
 from .segments import begin, segment
 
 _SLOTS = 32  # records in a segment
@@ -27,44 +28,20 @@ _SEGMENT_NANOSECONDS = 2e8
 _CHECKPOINT_SECONDS = 2.0
 
 
-class Job(NamedTuple):
-    engine: AbstractEngine
-    model: AbstractModel
-    seed: Any
-    first_run: Any
-    runs: int
-    # With an axis of runs, whose length is 1 if they all start alike.
-    start: Any
-    # The number of examples at the start and at each record.
-    marks: Any
-    # Switches up to this α have been made.
-    since: Any
-    keep_runs: bool
-    keep_carry: bool
-
-
-def tile_width(engine: AbstractEngine, model: AbstractModel, runs: int) -> int:
-    """The runs on one device: a power of two, so that few programs are compiled."""
-    widest, room = (2**22, 2**32) if engine.accelerator else (128, 2**20)
-    fits = max(1, room // engine.footprint(model))
-    each = -(-runs // jax.device_count())
-    # Threads share the runs, as long as each has enough of them to be efficient.
-    each = min(each, max(-(-each // devices.threads()), engine.narrowest))
-    return min(widest, 1 << (fits.bit_length() - 1), 1 << (each - 1).bit_length())
-
-
-def run_tiles(job: Job, progress: bool | None, path: Any) -> tuple[Any, Any]:
+def run_tiles(job: Job, marks: np.ndarray, progress: bool | None, path: Any) -> tuple[Any, Any]:
     """The last carries, if kept, and the records at marks[1:] or their moments."""
-    job = job._replace(start=jax.tree.map(np.asarray, job.start))
+    job = job._replace(start=None, origin=jax.tree.map(np.asarray, job.origin))
     share = devices.own_share(job.runs, job)
     collector = EveryRun(share, job.runs) if job.keep_runs else RunningMoments()
-    total = len(share) * int(job.marks[-1] - job.marks[0])
+    total = len(share) * int(marks[-1] - marks[0])
     with (
         opened(path, lambda: _identity(job)) as checkpoint,
         progress_bar("simulating", total, progress) as tick,
     ):
         size = tile_width(job.engine, job.model, job.runs) * jax.local_device_count()
-        tiles = _Tiles(job, checkpoint.settle("runs in a tile", size), collector, checkpoint, tick)
+        tiles = _Tiles(
+            job, marks, checkpoint.settle("runs in a tile", size), collector, checkpoint, tick
+        )
         shapes = tiles.carry_shapes if job.keep_carry else None
         carries = jax.tree.map(lambda s: np.empty((len(share), *s.shape[1:]), s.dtype), shapes)
 
@@ -82,9 +59,15 @@ class _Tiles:
     """Takes one tile of `size` runs after another to its end. Several threads may do so at once."""
 
     def __init__(
-        self, job: Job, size: int, collector: Any, checkpoint: Checkpoint, tick: Any
+        self,
+        job: Job,
+        marks: np.ndarray,
+        size: int,
+        collector: Any,
+        checkpoint: Checkpoint,
+        tick: Any,
     ) -> None:
-        self.job, self.size, self.collector = job, size, collector
+        self.job, self.marks, self.size, self.collector = job, marks, size, collector
         self.checkpoint, self.tick = checkpoint, tick
         width = -(-size // jax.local_device_count())
         self.slots = np.arange(width * jax.local_device_count())
@@ -94,19 +77,19 @@ class _Tiles:
         self.begin, self.advance = _programs(job.engine)
         arguments = self._arguments(range(1))
         keys, self.carry_shapes = self.begin.eval_shape(*arguments)
-        marks = np.zeros(_SLOTS + 1, int)
-        shapes = self.advance.eval_shape(job.model, keys, self.carry_shapes, marks, 0, 0.0)[1]
-        collector.prepare(shapes, len(job.marks) - 1)
+        slots = np.zeros(_SLOTS + 1, int)
+        shapes = self.advance.eval_shape(job.model, keys, self.carry_shapes, slots, 0, 0.0)[1]
+        collector.prepare(shapes, len(marks) - 1)
 
     def finish(self, tile: range, cancelled: threading.Event) -> tuple[Arrays, Arrays]:
         """The last carry, if it is kept, and the collector's digest of the records."""
-        job, key = self.job, f"tile {tile.start}"
-        position, done, carry, digests = job.marks[0], 0, None, []
+        job, marks, key = self.job, self.marks, f"tile {tile.start}"
+        position, done, carry, digests = marks[0], 0, None, []
         if saved := self.checkpoint.get(key):
             position, done, held = saved[0]
             carry, digests = saved[1 : 1 + held], [saved[1 + held :]]
-            self.tick(len(tile) * int(position - job.marks[0]))
-            if done == len(job.marks) - 1:
+            self.tick(len(tile) * int(position - marks[0]))
+            if done == len(marks) - 1:
                 return carry, digests[0]
         keys, first = self.begin(*self._arguments(tile))
         if carry is not None:
@@ -120,18 +103,18 @@ class _Tiles:
             return held, digests[0]
 
         due = time.monotonic() + _CHECKPOINT_SECONDS
-        for stops, new in _segments(job.marks, position, done, self.stride):
+        for stops, new in _segments(marks, position, done, self.stride):
             padded = np.pad(stops, (0, _SLOTS + 1 - len(stops)), mode="edge")
-            since = float(job.since if position == job.marks[0] and not done else np.inf)
+            since = float(job.since if position == marks[0] and not done else np.inf)
             carry, found = self.advance(job.model, keys, carry, padded, len(stops) - 1, since)
             found = jax.tree.map(lambda x, new=new: np.asarray(x)[:new, : len(tile)].copy(), found)
             if new or not digests:
                 digests.append(self.collector.digest(found))
             position, done = stops[-1], done + new
             self.tick(len(tile) * int(stops[-1] - stops[0]))
-            if done < len(job.marks) - 1 and cancelled.is_set():
+            if done < len(marks) - 1 and cancelled.is_set():
                 return save(with_carry=True)
-            if done < len(job.marks) - 1 and self.checkpoint and time.monotonic() >= due:
+            if done < len(marks) - 1 and self.checkpoint and time.monotonic() >= due:
                 save(with_carry=True)
                 due = time.monotonic() + _CHECKPOINT_SECONDS
         return save(job.keep_carry)
@@ -143,7 +126,7 @@ class _Tiles:
     def _arguments(self, tile: range) -> tuple[Any, ...]:
         job = self.job
         start = jax.tree.map(
-            lambda x: self._padded(x[tile.start : tile.stop] if len(x) > 1 else x), job.start
+            lambda x: self._padded(x[tile.start : tile.stop] if len(x) > 1 else x), job.origin
         )
         return job.model, job.seed, self._padded(job.first_run + np.array(tile)), start
 
@@ -168,13 +151,12 @@ def _programs(engine: AbstractEngine) -> tuple[Any, Any]:
 def _identity(job: Job) -> str:
     """The job's numbers and its program, which holds whatever a user's functions compute."""
 
-    def one_run(model: AbstractModel, start: Any, marks: Any) -> Any:
-        return segment(
-            job.engine, model, *_begin(job.engine, model, 0, marks[:1], start), marks, 1, 0.0
-        )
+    def one_run(model: AbstractModel, origin: Any, marks: Any) -> Any:
+        keys, carry = _begin(job.engine, model, 0, marks[:1], origin)
+        return segment(job.engine, model, keys, carry, marks, 1, 0.0)
 
-    start = jax.tree.map(lambda x: x[:1], job.start)
-    return fingerprint(job, program_text(one_run, job.model, start, job.marks[:2]))
+    origin = jax.tree.map(lambda x: x[:1], job.origin)
+    return fingerprint(job, program_text(one_run, job.model, origin, np.arange(2)))
 
 
 def _segments(

@@ -39,6 +39,8 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightsEngine(AbstractEngine):
+    name = "weights"
+
     def realise(self, keys: random.Words, start: State) -> Weights:
         K, M = start.R.shape[1:]
 

@@ -32,9 +32,8 @@ def virtual_drift() -> Study:
     def table(result: jd.Curve | jd.Runs) -> xarray.Dataset:
         errors = np.asarray(result.class_errors).reshape(-1, len(result.alpha), 2).mean(axis=0)
         columns = {f"class_error_{i + 1}": ("alpha", errors[:, i]) for i in (0, 1)}
-        return numbers(result).assign(
-            columns | {"prior": ("alpha", result.model.prior(result.alpha))}
-        )  # pyright: ignore[reportAttributeAccessIssue]
+        prior = result.model.settings()["prior"](result.alpha)
+        return numbers(result).assign(columns | {"prior": ("alpha", prior)})
 
     series = [
         (f"{name}, {kind}", table(result))

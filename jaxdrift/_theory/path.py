@@ -137,7 +137,7 @@ def follow(
         return (select(goes, new, path), value), None
 
     blank = jax.tree.map(lambda x: jnp.zeros((len(ts), *jnp.shape(x))), (x0, rider.first))
-    first = Path(*blank, jnp.asarray(t0, float), x0, jnp.array(False), jnp.array(True))
+    first = Path(blank[0], blank[1], jnp.asarray(t0, float), x0, jnp.array(False), jnp.array(True))
     pieces = jnp.arange(len(begins)), begins, ends, overlaps
     return jax.lax.scan(piece, (first, rider.first), pieces)[0][0]
 
@@ -159,7 +159,7 @@ def _solve(
         value, noise = jax.lax.stop_gradient((slope, chart.noise(now, y[0])))
         same = twins & (abs(value[:, None] - value) <= 10 * noise)
         slope += value[jnp.argmax(same, axis=1)] - value
-        return jax.tree.map(lambda x: speed * x, (slope, rider.rate(now, *y, alpha(t))))
+        return jax.tree.map(lambda x: speed * x, (slope, rider.rate(now, y[0], y[1], alpha(t))))
 
     # Step sizes answer to the state and not to its derivatives, which move even from a start at
     # rest. So steps grow slowly, and from such a start they stay small.

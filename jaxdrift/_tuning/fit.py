@@ -83,12 +83,12 @@ def fit(
     runs = integer("runs", max(256, 4 * len(observed)) if runs is None else runs, 2)
     if N is not None:
         model.check_simulable()
-        N = choose_engine(model, "auto", N, float)[1].N
+        N = choose_engine(model, "auto", N, float).N
     checks_passed()
 
     start, mean = StateAt(state, begin), observed.mean(axis=0)
     theory = _Theory(model, box, state, start.alpha, jnp.asarray(alphas))
-    guess = np.clip(box.read(model), box.low, box.high)
+    guess = jnp.clip(box.read(model), box.low, box.high)
     best = theory.closest(mean, [box.coordinates(guess), *(box.grid() if scan else [])])
     spread, extra, bias = observed if len(observed) > 1 else None, None, np.zeros(len(alphas))
     if N is not None and best.status == Status.ok:
@@ -114,7 +114,7 @@ def fit(
         misfit=jnp.asarray(_misfit(best.curve + bias - mean, spread, len(observed)) * failed),
         freedom=jnp.asarray(0 if spread is None else len(spread) - 1),
         search=Search(
-            jnp.asarray(guess),
+            guess,
             box.low,
             box.high,
             start,
@@ -148,7 +148,7 @@ def _checked(errors: Any, T: int) -> np.ndarray:
 
 
 class _Best(NamedTuple):
-    u: np.ndarray
+    u: Any
     curve: np.ndarray
     # How the fields answer to a change of the data, of shape (fields, T).
     response: np.ndarray
@@ -189,9 +189,9 @@ class _Theory(NamedTuple):
             least_squares(
                 residual,
                 inside[i],
-                lambda u: evaluate(u)[1] / size,
+                lambda u: evaluate(u)[1] / size,  # pyright: ignore[reportArgumentType]
                 (low, high),
-                gtol=1e-13,  # pyright: ignore[reportArgumentType]
+                gtol=1e-13,
             )
             for i in dict.fromkeys([0, *np.argsort(costs)[:2]])
             if np.isfinite(costs[i])
@@ -214,7 +214,7 @@ class _Theory(NamedTuple):
 
 
 @eqx.filter_jit
-def _curve_and_slopes(theory: _Theory, u: Array) -> tuple[Array, Array]:
+def _curve_and_slopes(theory: _Theory, u: Any) -> tuple[Array, Array]:
     def curve(values: Array) -> tuple[Array, Array]:
         model = theory.box.write(theory.model, values)
         error = curves(model, theory.start, theory.begin, theory.alphas, _SOLVER).error

@@ -1,0 +1,157 @@
+"""A simulation's arguments, checked and gathered."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._checks import flag, integer, is_traced, times, under_transformation, warn
+from .._host import check_memory
+from .._models.base import AbstractModel, check_model
+from .._models.state import EndOfRuns, RandomStart, StateAt
+from .._results.runs import Paused, Runs
+from .._results.starts import resolve_start
+from . import devices, random
+from .engine import AbstractEngine
+from .limits import check_rates, choose_engine
+
+
+class Job(NamedTuple):
+    engine: AbstractEngine
+    model: AbstractModel
+    seed: Any
+    first_run: Any
+    runs: int
+    # What the runs begin from, as a result records it, and as the engine takes it. The latter has
+    # an axis of runs, whose length is 1 if they all start alike.
+    start: Any
+    origin: Any
+    clock: Any
+    alphas: Any
+    # Switches up to this α have been made.
+    since: Any
+    keep_runs: bool
+    keep_carry: bool
+
+    @property
+    def traced(self) -> bool:
+        return under_transformation(self)
+
+
+def make_job(
+    model: AbstractModel,
+    alphas: Any,
+    N: Any,
+    runs: Any,
+    seed: Any,
+    engine: Any,
+    dtype: Any,
+    start: Any,
+    first_run: Any,
+    keep_weights: Any,
+    keep_runs: Any,
+) -> Job:
+    check_model(model)
+    model.check_simulable()
+    keep_runs = flag("keep_runs", keep_runs)
+    if flag("keep_weights", keep_weights):
+        if not keep_runs:
+            raise ValueError("keep_weights=True needs keep_runs=True")
+        if engine == "overlaps":
+            raise ValueError("keep_weights=True needs engine='weights', got engine='overlaps'")
+        engine = "weights" if engine == "auto" else engine
+
+    if isinstance(start, EndOfRuns) and seed is None:
+        warn(
+            "start=runs.final begins again at α = 0, where the default seed repeats the random "
+            "numbers that led to it and so biases the result. "
+            "Pass start=runs to go on, or a new seed",
+        )
+    start = start.paused if isinstance(start, Runs) else start
+    if isinstance(start, Paused):
+        _check_continuation(model, start, N, engine, dtype)
+        engine, dtype, clock, since = start.engine, start.dtype, start.alpha, np.inf
+        (old_seed, old_first, origin), batch = start.resume, start.runs
+    else:
+        start = _fresh_start(model, start)
+        origin, clock = (
+            (start, 0.0) if isinstance(start, RandomStart) else resolve_start(model, start)
+        )
+        old_seed, old_first, since = 0, 0, clock
+        batch = len(origin.Q) if origin.Q.ndim == 3 else None
+    runs = integer("runs", (batch or 1) if runs is None else runs, 1)
+    if batch not in (None, runs):
+        raise ValueError(f"runs must be {batch}, the number of runs in start, got {runs}")
+    seed = random.index("seed", old_seed if seed is None else seed)
+    first_run = random.index("first_run", old_first if first_run is None else first_run)
+    stepper = choose_engine(model, engine, N, np.float64 if dtype is None else dtype)
+    alphas = times(alphas, clock)
+    model.timeline.check(clock, alphas[-1])
+    check_rates(model, stepper, clock, alphas[-1])
+    if not is_traced(alphas) and alphas[-1] * N > random.most_examples():
+        raise ValueError(
+            f"alphas[-1] * N must be at most {random.most_examples():.3g} examples, "
+            f"got {alphas[-1]:g} * {N}"
+        )
+
+    if batch is None:
+        origin = jax.tree.map(lambda x: x[None], origin)
+    keep = keep_runs and (keep_weights or stepper.name == "overlaps")
+    job = Job(
+        stepper, model, seed, first_run, runs, start, origin, clock, alphas, since, keep_runs, keep
+    )
+    _check_size(job)
+    return job
+
+
+def tile_width(engine: AbstractEngine, model: AbstractModel, runs: int) -> int:
+    """The runs on one device: a power of two, so that few programs are compiled."""
+    widest, room = (2**22, 2**32) if engine.accelerator else (128, 2**20)
+    fits = max(1, room // engine.footprint(model))
+    each = -(-runs // jax.device_count())
+    # Threads share the runs, as long as each has enough of them to be efficient.
+    each = min(each, max(-(-each // devices.threads()), engine.narrowest))
+    return min(widest, 1 << (fits.bit_length() - 1), 1 << (each - 1).bit_length())
+
+
+def _fresh_start(model: AbstractModel, start: Any) -> StateAt | RandomStart:
+    if not isinstance(start, RandomStart):
+        return StateAt(*resolve_start(model, start))
+    if start.Q.shape != (model.shape[0],) * 2:
+        raise ValueError(f"start must have Q of shape {(model.shape[0],) * 2}, got {start.Q.shape}")
+    return start
+
+
+def _check_continuation(
+    model: AbstractModel, start: Paused, N: Any, engine: Any, dtype: Any
+) -> None:
+    given = {
+        "N": (N, start.N),
+        "the model's (K, M)": (model.shape, start.shape),
+        "engine": (start.engine if engine == "auto" else engine, start.engine),
+        "dtype": (start.dtype if dtype is None else dtype, np.dtype(start.dtype)),
+    }
+    fresh = "pass start.final and a new seed to begin anew from its order parameters"
+    for name, (new, old) in given.items():
+        if old != new:
+            raise ValueError(f"{name} must be {old} to go on from start, got {new}; {fresh}")
+    if start.resume.carry is None:
+        raise ValueError(f"start has no weights to go on from: use keep_weights=True, or {fresh}")
+    if missing := model.start().extras.keys() - start.resume.carry.extras.keys():
+        raise ValueError(f"start holds no {missing.pop()}, which this model trains; {fresh}")
+
+
+def _check_size(job: Job) -> None:
+    T, traced = len(job.alphas), job.traced
+    (K, M), engine, runs = job.model.shape, job.engine, job.runs
+    record, footprint = (K * (K + M) + 4) * engine.dtype.itemsize, engine.footprint(job.model)
+    at_once = devices.threads() * jax.local_device_count() * tile_width(engine, job.model, runs)
+    # A result is held twice while it moves to the device.
+    returned = 2 * (T * record + 16) * (runs if job.keep_runs or traced else 8)
+    check_memory(
+        f"{runs:,} runs at N = {engine.N:,} with {T:,} recorded times",
+        returned
+        + job.keep_carry * runs * footprint // 3
+        + (runs if traced else at_once) * footprint,
+        "record fewer times, pass keep_runs=False, or use the overlaps engine",
+    )
