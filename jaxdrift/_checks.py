@@ -128,7 +128,8 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be one of {listed}, got {value!r}")
     if value not in allowed:
-        near = difflib.get_close_matches(value.lower(), list(allowed), n=1)
+        lower = {str(word).lower(): word for word in allowed}
+        near = [lower[word] for word in difflib.get_close_matches(value.lower(), lower, n=1)]
         hint = f"; did you mean {near[0]!r}?" if near else ""
         raise ValueError(f"{name} must be one of {listed}, got {value!r}{hint}")
     return value

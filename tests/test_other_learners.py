@@ -10,6 +10,7 @@ import pytest
 from helpers import LVQ, Perceptron, approx, random_state
 
 import jaxdrift as jd
+from jaxdrift._models.base import check_model
 
 START = random_state(5, 2, 2)
 
@@ -117,6 +118,63 @@ def test_a_plain_rules_undeclared_jumps_are_found():
         model = LVQ.replace(rule=lambda gap, label: Window(0.7)(gap, label))
     declared = LVQ.replace(rule=Window(0.7))
     np.testing.assert_allclose(model.flow(START).Q, declared.flow(START).Q, atol=1e-9)
+    with pytest.warns(UserWarning, match="gaps"):
+        traced = jax.jit(lambda eta: LVQ.replace(eta=eta, rule=model.rule.fn).flow(START))(1.0)
+    np.testing.assert_allclose(traced.Q, declared.flow(START).Q, atol=1e-9)
+    with pytest.raises(TypeError, match="reads a traced number"):
+        jax.grad(lambda w: jd.LVQ(1, rule=lambda gap, _: (gap < w) * jnp.ones(2)).eta)(1.0)
+
+
+def test_compiled_programs_are_dropped_when_a_users_code_has_changed(monkeypatch):
+    class Global(eqx.Module):
+        def __call__(self, gap, label):
+            return height * jnp.ones(2)
+
+    cleared, model = [], None
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(height))
+    for height in 1.0, 1.0, 2.0, 2.0:  # noqa: B007
+        model = model or jd.LVQ(1, rule=Global())
+        check_model(model)
+    assert cleared == [2]
+
+
+def test_label_flips_are_refused_until_their_border_is_declared():
+    class Flips(Perceptron):
+        level: float = -1.0
+        noises = 1
+
+        def step(self, example, state, alpha=0):
+            return jd.Step(jnp.sign(example.b) * jnp.sign(example.noise - self.level))
+
+    class Declared(Flips):
+        def borders(self, state):
+            return [[], 0, self.level]
+
+    with pytest.raises(ValueError, match=r"jumps at noise\[0\] = -1 .* borders"):
+        check_model(Flips(1))
+    check_model(model := Declared(1))
+    value, slopes = jax.jit(jax.value_and_grad(lambda m: m.flow(m.start()).R[0, 0]))(model)
+    assert value == approx(math.erf(0.5**0.5) * math.sqrt(2 / math.pi), rel=1e-6)
+    assert slopes.level == approx(-2 / math.pi * math.exp(-0.5), rel=1e-5)
+
+
+def test_closed_forms_must_be_those_of_the_step():
+    class Slower(jd.LVQ):
+        def step(self, example, state, alpha=0):
+            return jd.Step(*(0.99 * x for x in super().step(example, state)[:2]))
+
+    class Hebb(Perceptron):
+        factor: float = eqx.field(static=True, default=1)
+
+        def averages(self, state, alpha=0):
+            ax = self.factor * math.sqrt(2 / math.pi) * state.covariance[1:]
+            return jd.Averages(ax, jnp.zeros(1), jnp.ones((1, 1)))
+
+    with pytest.raises(TypeError, match="changes step but inherits"):
+        jd.integrate(Slower(1), [1])
+    check_model(Hebb(1, hebbian=True))
+    with pytest.raises(ValueError, match=r"Hebb\.averages gives ax"):
+        jd.integrate(Hebb(1, hebbian=True, factor=1.1), [1])
 
 
 @pytest.mark.parametrize(

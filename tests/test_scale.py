@@ -94,6 +94,17 @@ def test_an_interrupted_sweep_resumes_and_knows_its_function(convert, interrupt,
     np.testing.assert_allclose(sweep(10).value, np.add.outer([10, 20, 30], GRID["delta"]))
 
 
+@pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "plain"])
+def test_a_sweep_knows_a_large_table_that_its_function_reads(convert, tmp_path):
+    def sweep(table):
+        fn = lambda model: convert(model.delta) * jax.numpy.sum(table)  # noqa: E731
+        return jd.sweep(fn, LVQ, {"delta": [0.2, 0.1, 0]}, checkpoint=tmp_path / "file")
+
+    assert sweep(np.ones(500)).identical(sweep(np.ones(500)))
+    with pytest.raises(ValueError, match="another study"):
+        sweep(np.r_[np.ones(250), 2, np.ones(249)])
+
+
 def test_other_files_are_refused_and_left_alone(tmp_path):
     simulate(checkpoint=tmp_path / "study")
     (tmp_path / "notes").write_text("x")

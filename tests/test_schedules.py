@@ -131,14 +131,21 @@ def test_a_bad_schedule_under_a_transformation_has_a_status():
     assert found.tolist() == [jd.Status.ok, jd.Status.invalid_input]
 
 
-def test_a_function_that_has_changed_is_not_taken_from_the_cache():
-    rate = 1.0
-    eta = lambda alpha: rate + 0 * alpha  # noqa: E731
-    model = LVQ.replace(eta=eta)
-    rate = 2.0
-    assert jax.tree.structure(model) != jax.tree.structure(LVQ.replace(eta=eta))
-    with pytest.raises(ValueError, match="make the model again"):
-        jd.integrate(model, [1])
+@pytest.mark.slow
+def test_an_end_that_depends_on_the_way_has_no_plausible_derivative():
+    def error(first, last):
+        return jd.asymptote(
+            LVQ.replace(eta=steps([3], [first, last]), delta=0, gamma=last), throw=False
+        ).error
+
+    slopes = jax.jit(jax.grad(error))
+    assert slopes(1.0, 0.5) == 0
+    assert np.isnan(slopes(1.0, 0.0))
+
+
+def test_an_entry_of_a_tuple_can_be_swept_over_schedules():
+    over = {"variances.0": [steps([1], [1, 2]), steps([1], [1, 3])]}
+    assert jd.sweep(lambda m, **_: m.at(5).variances[0], LVQ, over).value.values.tolist() == [2, 3]
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,9 @@ def _in_one_line() -> Iterator[None]:
         except (ValueError, OSError) as error:
             typer.echo(f"jaxdrift: {error}", err=True)
             raise typer.Exit(2) from None
+        except KeyboardInterrupt:
+            typer.echo("jaxdrift: interrupted; a table with a checkpoint resumes from it", err=True)
+            raise typer.Exit(130) from None
 
 
 def _check_writable(folder: Path) -> None:
@@ -98,6 +101,7 @@ def plot(
         Path | None,
         typer.Option(metavar="FILE", help="A .png, .pdf or .svg; by default the first FILE.png."),
     ] = None,
+    log: Annotated[bool, typer.Option("--log", help="A logarithmic axis for the error.")] = False,
 ) -> None:
     """Draw saved results in one figure."""
     with _in_one_line():
@@ -110,7 +114,10 @@ def plot(
 
         out = out or files[0].with_suffix(".png")
         choice("the ending of --out", out.suffix.lower(), [".png", ".pdf", ".svg"])
-        draw([load(file) for file in files], out)
+        for file in files:
+            if file.is_dir() or file.suffix in (".csv", ".toml", ".json"):
+                raise ValueError(f"{file} is no saved result; give the .nc files that run wrote")
+        draw([load(file) for file in files], out, log)
         typer.echo(out)
 
 

@@ -1,6 +1,7 @@
 """One figure for whichever results there are, with a panel for each kind."""
 
 import functools
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,20 @@ import jaxdrift as jd
 
 from .._io.atomic import replacing
 from .._io.tables import WITHIN
+from .._models.functions import Missing
 
 Panel = Callable[..., Any]
 
 
-def draw(results: list[Any], path: Path) -> None:
+def draw(results: list[Any], path: Path, log: bool = False) -> None:
+    """`log` is for the first panel's vertical axis."""
     panels = list(_panels(results))
     rows, columns = -(-len(panels) // 3), min(len(panels), 3) if len(panels) != 4 else 2
     figure = Figure(figsize=(5.2 * columns, 3.9 * rows), layout="constrained")
     for number, panel in enumerate(panels):
         panel(ax=figure.add_subplot(rows, columns, number + 1))
+    if log:
+        figure.axes[0].set_yscale("log")
     with replacing(path) as draft:
         figure.savefig(draft, dpi=150)
 
@@ -37,8 +42,10 @@ def _panels(results: list[Any]) -> Iterator[Panel]:
         yield functools.partial(jd.plot.curves, *curves, *(x for x in ends if x.error.ndim == 0))
     if states := all_of(jd.Curve, jd.Runs):
         same = [x for x in states if repr(x.model) == repr(states[0].model)]
-        yield functools.partial(jd.plot.overlaps, *same)
-    if curves and curves[0].model.timeline.schedules and "<" not in repr(curves[0].model):
+        title = "of the first model" * (len(same) < len(states))
+        yield lambda ax: jd.plot.overlaps(*same, ax=ax).set_title(title)
+    schedules = [s for s, _ in curves[0].model.schedules().values()] if curves else []
+    if schedules and not any(isinstance(schedule, Missing) for schedule in schedules):
         alphas = np.linspace(0, float(curves[0].alpha[-1]), 501)
         yield functools.partial(jd.plot.schedules, curves[0].model, alphas)
     drawn = {id(x) for x in curves + (ends if curves else [])}
@@ -59,8 +66,11 @@ def _sweep(grid: xarray.Dataset, ax: Axes) -> None:
     axes = [values[dim].values for dim in values.dims]
     mapped = all(x.dtype.kind in "if" and len(x) > 6 and np.all(np.diff(x) > 0) for x in axes)
     jd.plot.sweep(values.to_dataset(), ax=ax, lines=not mapped or "alpha" in values.dims)
+    verb = json.loads(grid.attrs.get("jaxdrift_sweep", "{}")).get("dict", {}).get("fn", "")
     ax.set_title(
-        ", ".join(f"{dim} = {values[dim].item()}" for dim in spare if dim in values.coords)
+        verb
+        + " "
+        + ", ".join(f"{dim} = {values[dim].item()}" for dim in spare if dim in values.coords)
     )
 
 

@@ -1,7 +1,9 @@
 """Runs an experiment into a folder, which then belongs to it."""
 
+import functools
 import hashlib
 import json
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 import typer
 import xarray
 
+from .._fingerprint import fingerprint
 from .._io import vocabulary
 from .._io.atomic import replacing
 from .._io.experiment import Experiment
@@ -18,7 +21,6 @@ from .._io.netcdf import save
 from .._io.tables import tidy
 from .._io.values import Mistake
 from .._results.status import SolveError, Status
-from .._simulation.checkpoint import fingerprint
 from .._version import __version__
 from .figures import draw
 
@@ -27,14 +29,35 @@ _SUMMARY, _FIGURE = "summary.json", "figure.png"
 
 def run_experiment(experiment: Experiment, out: Path, force: bool) -> bool:
     """Whether every verb had an answer. One that has none does not stop the others."""
+    identity = _identity(experiment)
+    others = _anothers_files(out, identity, list(experiment.calls))
+    if not others:
+        return _run(experiment, identity, out, out)
+    if not force:
+        raise Mistake(
+            f"{out} holds the results of another experiment ({others[0].name}); give another "
+            "--out, or --force to replace them"
+        )
+    # The earlier results stay until the new ones are complete.
+    with tempfile.TemporaryDirectory(prefix=".jaxdrift-", dir=out) as staging:
+        solved = _run(experiment, identity, Path(staging), out)
+        new = list(Path(staging).iterdir())
+        if len(new) > 1:
+            for file in others:
+                file.unlink()
+            for file in new:
+                file.replace(out / file.name)
+    return solved
+
+
+def _run(experiment: Experiment, identity: str, out: Path, shown: Path) -> bool:
     summary = {
         "jaxdrift_version": __version__,
-        "fingerprint": _identity(experiment),
+        "fingerprint": identity,
         "experiment": _plain(experiment.tables),
         "model": repr(experiment.model),
         "results": {},
     }
-    _claim(out, summary["fingerprint"], list(experiment.calls), force)
     _write_summary(out, summary)
     results = {}
     for verb, call in experiment.calls.items():
@@ -50,11 +73,11 @@ def run_experiment(experiment: Experiment, out: Path, force: bool) -> bool:
             save(results[verb], out / f"{verb}.nc")
             with replacing(out / f"{verb}.csv") as draft:
                 tidy(results[verb]).to_csv(draft, index=False)
-            typer.echo(f"{out / verb}.nc  {summary['results'][verb]['summary']}")
+            typer.echo(f"{shown / verb}.nc  {summary['results'][verb]['summary']}")
         _write_summary(out, summary)
     if results:
         draw(list(results.values()), out / _FIGURE)
-        typer.echo(out / _FIGURE)
+        typer.echo(shown / _FIGURE)
     return len(results) == len(experiment.calls)
 
 
@@ -65,15 +88,17 @@ def _identity(experiment: Experiment) -> str:
         return float(value) if type(value) is int and abs(value) < 2**53 else value
 
     tables = json.dumps(jax.tree.map(canonical, experiment.tables), sort_keys=True, default=str)
-    calls: dict[str, Any] = experiment.calls
-    arrays = {
-        verb: [x for x in jax.tree.leaves(call.keywords) if isinstance(x, np.ndarray | jax.Array)]
-        for verb, call in calls.items()
-    }
+
+    def arrays_in(value: Any) -> list[Any]:
+        if isinstance(value, functools.partial):
+            return [x for leaf in jax.tree.leaves(value.keywords) for x in arrays_in(leaf)]
+        return [value] if isinstance(value, np.ndarray | jax.Array) else []
+
+    arrays = {verb: arrays_in(call) for verb, call in experiment.calls.items()}
     return hashlib.sha256((tables + fingerprint(arrays)).encode()).hexdigest()
 
 
-def _claim(out: Path, identity: str, verbs: list[str], force: bool) -> None:
+def _anothers_files(out: Path, identity: str, verbs: list[str]) -> list[Path]:
     try:
         earlier = json.loads((out / _SUMMARY).read_bytes())
         same, listed = earlier["fingerprint"] == identity, list(earlier["results"])
@@ -81,14 +106,7 @@ def _claim(out: Path, identity: str, verbs: list[str], force: bool) -> None:
         same, listed = False, []
     verbs = [verb for verb in vocabulary.verbs() if verb in verbs or verb in listed]
     names = [_SUMMARY, _FIGURE, *(f"{verb}.{kind}" for verb in verbs for kind in ("nc", "csv"))]
-    taken = [out / name for name in names if (out / name).exists()]
-    if taken and not same and not force:
-        raise Mistake(
-            f"{out} holds the results of another experiment ({taken[0].name}); give another "
-            "--out, or --force to replace them"
-        )
-    for file in [] if same else taken:
-        file.unlink()
+    return [] if same else [out / name for name in names if (out / name).exists()]
 
 
 def _gist(result: Any) -> dict[str, Any]:

@@ -35,6 +35,7 @@ from .._simulation.weights import Weights
 from .placeholders import MissingFunction, MissingModel
 
 FORMAT = 1
+_NUMERIC = "bool", "int", "uint", "float", "complex"
 
 _TYPES: dict[str, Any] = {
     kind.__name__: kind
@@ -50,14 +51,14 @@ _TYPES: dict[str, Any] = {
 def inline(array: Any) -> Any:
     """An array in the JSON itself. Text is exact, and JSON has no NaN."""
     array = np.asarray(array)
-    values = array if np.isfinite(array).all() else array.astype(str)
+    values = array if np.isfinite(array).all() and array.dtype.kind != "c" else array.astype(str)
     return {"array": values.tolist(), "dtype": array.dtype.name}
 
 
 def encode(value: Any, store: Callable[[Any], Any] = inline) -> Any:
     """`store` says what stands for an array. Those of a model are always inline."""
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return store(value)
+        return store(value) if str(value.dtype).startswith(_NUMERIC) else repr(value)
     if isinstance(value, Zero | Name):
         return {type(value).__name__.lower(): value}
     if value is None or isinstance(value, bool | int | float | str):

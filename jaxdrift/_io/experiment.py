@@ -50,8 +50,8 @@ def _tables(path: Path) -> dict[str, Any]:
         raise Mistake(error.strerror) from None
     except tomllib.TOMLDecodeError as error:
         raise Mistake(
-            f"is not valid TOML: {error}. Text needs straight quotes, a number a digit on each "
-            "side of its point, and true and false are in lower case"
+            f"is not valid TOML: {error}. Common causes are a key that stands twice, text "
+            "without straight quotes, a decimal comma, .5 for 0.5, and True for true"
         ) from None
 
 

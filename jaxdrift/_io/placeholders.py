@@ -6,6 +6,7 @@ import equinox as eqx
 
 from .._models.base import AbstractModel
 from .._models.fields import static
+from .._models.functions import Missing
 from .._models.state import State, show
 
 
@@ -16,7 +17,7 @@ def _missing(name: str) -> NoReturn:
     )
 
 
-class MissingFunction(eqx.Module):
+class MissingFunction(eqx.Module, Missing):
     """A function, or a module with its numbers."""
 
     _numbers: dict[str, Any]
@@ -24,9 +25,6 @@ class MissingFunction(eqx.Module):
 
     def __call__(self, *args: Any) -> NoReturn:
         _missing(self.name)
-
-    def check_unchanged(self, field: str) -> NoReturn:
-        _missing(f"{field} = {self.name}")
 
     def __getattr__(self, name: str) -> Any:
         return _number(self, name)
@@ -36,7 +34,7 @@ class MissingFunction(eqx.Module):
         return f"<{self.name}({numbers})>" if numbers else f"<{self.name}>"
 
 
-class MissingModel(AbstractModel):
+class MissingModel(AbstractModel, Missing):
     """A user's own learner."""
 
     name: str = static(kw_only=True)

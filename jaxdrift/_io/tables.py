@@ -21,7 +21,11 @@ def tidy(result: Any) -> pandas.DataFrame:
         inner = [dim for dim in values.dims if dim in WITHIN]
         for index in np.ndindex(*(data.sizes[dim] for dim in inner)):
             place = dict(zip(inner, index, strict=True))
-            words = [data[d].values[i] if d in data.coords else i + 1 for d, i in place.items()]
+            # Students and teachers count from 1, as in the papers, and the labels are 0 and 1.
+            words = [
+                data[d].values[i] if d in data.coords else i + (d != "label")
+                for d, i in place.items()
+            ]
             columns["_".join(map(str, [name, *words]))] = values.isel(place, drop=True)
     table = xarray.Dataset(columns)
     if not table.dims:

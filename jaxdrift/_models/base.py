@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from . import contract, quadrature
 from .configured import AbstractConfigured
 from .drift import Diffusion
+from .staleness import forget_if_changed
 from .state import State
 from .step import Averages, Example, Inputs, Nodes, Step
 
@@ -61,15 +62,22 @@ class AbstractModel(AbstractConfigured):
 
     def averages(self, state: State, alpha: Any = 0) -> Averages:
         """The averages of `step` over `inputs`; by default from a quadrature of `step` itself."""
-        weights, examples, v = self._nodes(state, alpha, self._default_order(), quadrature.nested)
+        return self.averaged(state, alpha, self._default_order(), quadrature.nested)
+
+    def averaged(self, state: State, alpha: Any, size: int, rule: Any) -> Averages:
+        """The averages of `step` by one of the rules in `quadrature`."""
+        weights, examples, v = self._nodes(state, alpha, size, rule)
         a, c, extras = jax.vmap(self.learn, (0, None, None))(examples, state, alpha)
         ax = (a.T * weights) @ jnp.hstack([examples.h, examples.b])
         extras = {name: weights @ change for name, change in extras.items()}
         return Averages(ax, weights @ c, (a.T * (weights * v)) @ a, extras)
 
-    def borders(self, state: State) -> list[Array]:
-        """For each field of (h, b), the sorted values at which `step` jumps or has a kink."""
-        return [jnp.zeros(1)] * sum(self.shape)
+    def borders(self, state: State) -> list[Any]:
+        """Where `step` jumps or has a kink, for each entry of h, of b and, if wanted, of the noise.
+
+        Each is a number, a list of numbers, or a function that gives those from earlier entries.
+        """
+        return [0.0] * sum(self.shape)
 
     def nodes(self, state: State, alpha: Any = 0) -> Nodes:
         """Examples that give the covariance of a step, and its derivatives."""
@@ -178,8 +186,5 @@ def check_model(model: Any) -> None:
     if not isinstance(model, AbstractModel):
         raise TypeError(f"model must be a model such as jaxdrift.SCM(eta=0.5), got {model!r}")
     model.check_values()
-    schedules = {path: schedule for path, (schedule, _) in model.schedules().items()}
-    for name, value in (model.settings() | schedules).items():
-        if hasattr(value, "check_unchanged"):
-            value.check_unchanged(name)
     contract.check(model)
+    forget_if_changed(model)

@@ -72,10 +72,8 @@ class AbstractConfigured(eqx.Module):
                 # It may leave its range between the times at which it was checked.
                 value = allowed.snapped(value)
                 value *= jnp.where(allowed.holds(value), 1, jnp.nan)
-            name, _, i = path.partition(".")
-            old = values.get(name, getattr(self, name))
-            values[name] = fields.with_entry(old, i, value) if i else value
-        return fields.with_fields(self, **values)
+            values[path] = value
+        return fields.with_values(self, values)
 
     @property
     def timeline(self) -> Timeline:

@@ -8,19 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._checks import is_traced
-from .functions import traced_shape
+from .consistency import check_averages
+from .functions import Function, Missing, traced_shape
+from .quadrature import places
 from .state import State, check_realisable
 from .step import Example, Inputs, Step
 
 _RESERVED = {"alpha", "error", "R", "Q", "specialization", "diverged", "status", "model", "final"}
 
 
-def _is_ours(model: Any) -> bool:
-    return type(model).__module__.startswith("jaxdrift._models.")
+def is_ours(part: Any) -> bool:
+    """Whether it is a built-in model, rule or schedule."""
+    return type(part).__module__.startswith("jaxdrift.") and not isinstance(
+        part, Function | Missing
+    )
 
 
 def check(model: Any) -> None:
-    if _is_ours(model):
+    if is_ours(model):
         return
     name, start, now = type(model).__name__, model.start(), model.at(0.0)
     if not isinstance(start, State) or start.R.ndim != 2:
@@ -29,9 +34,11 @@ def check(model: Any) -> None:
     (K, M), examples = model.shape, _examples(model)
     example = jax.tree.map(lambda x: x[0], examples)
 
-    def shapes(method: str, *args: Any) -> Any:
+    def shapes(method: str, *args: Any, given: str = "") -> Any:
         function = functools.partial(_as_arrays, getattr(now, method))
-        return traced_shape(f"{name}.{method} must be a method that", function, *args, array=False)
+        return traced_shape(
+            f"{name}.{method} must be a method that{given}", function, *args, array=False
+        )
 
     inputs = shapes("inputs", 0.0)
     found = [x.shape for x in inputs] if isinstance(inputs, Inputs) else None
@@ -40,7 +47,7 @@ def check(model: Any) -> None:
             f"{name}.inputs must return jaxdrift.Inputs of shapes (S,), (S, {M}) and (S,) for S "
             f"clusters, got {found or inputs}"
         )
-    step = shapes("step", example, start, 0.0)
+    step = shapes("step", example, start, 0.0, given=f", given noises = {model.noises},")
     if not isinstance(step, Step):
         raise TypeError(f"{name}.step must return a jaxdrift.Step, got {step!r}")
     for part, value in {"a": step.a, "c": step.c, **(step.extras or {})}.items():
@@ -66,22 +73,28 @@ def check(model: Any) -> None:
             f"{name}.inputs must have priors that sum to 1 and positive variances, got {priors} "
             f"and {variances}"
         )
+    check_averages(model)
+
+
+def stated(model: Any, alpha: Any) -> Any:
+    """Calls all of a user's code in a model."""
+    now, example = model.at(alpha), jax.tree.map(lambda x: x[0], _examples(model))
+    start = now.start()
+    values = now.inputs(alpha), now.step(example, start, alpha), now.parameters()
+    if is_ours(model):
+        return values
+    own = not type(model).averages.__module__.startswith("jaxdrift.")
+    fields = jnp.zeros(sum(model.shape) + model.noises)
+    borders = [places(border, fields[:j]) for j, border in enumerate(now.borders(start))]
+    return values, now.measure(start, alpha), borders, own and now.averages(start, alpha)
 
 
 def reads_alpha(model: Any) -> bool:
-    """Whether the inputs or the step depend on α other than through schedules."""
-    if type(model).__module__.startswith("jaxdrift."):
+    """Whether its methods depend on α other than through schedules."""
+    if is_ours(model) or isinstance(model, Missing):
         return False
-    now, example = model.at(0.0), jax.tree.map(lambda x: x[0], _examples(model))
-
-    def stated(alpha: Any) -> Any:
-        return (
-            now.inputs(alpha),
-            now.step(example, now.start(), alpha),
-            now.error(now.start(), alpha),
-        )
-
-    jaxpr = jax.make_jaxpr(stated)(0.0).jaxpr
+    now = model.at(0.0)
+    jaxpr = jax.make_jaxpr(lambda alpha: stated(now, alpha))(0.0).jaxpr
     read = [*jaxpr.outvars, *(variable for equation in jaxpr.eqns for variable in equation.invars)]
     return any(variable is jaxpr.invars[0] for variable in read)
 

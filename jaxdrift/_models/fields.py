@@ -50,6 +50,15 @@ def with_entry(entries: tuple[Any, ...], index: str, value: Any) -> tuple[Any, .
     return (*entries[: int(index)], value, *entries[int(index) + 1 :])
 
 
+def with_values(module: T, values: dict[str, Any]) -> T:
+    """`with_fields`, where a name may also be that of a tuple's entry, as "variances.0" is."""
+    for path, value in values.items():
+        name, _, index = path.partition(".")
+        value = with_entry(getattr(module, name), index, value) if index else value
+        module = with_fields(module, **{name: value})
+    return module
+
+
 def leaves_by_path(tree: Any) -> dict[str, Any]:
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").replace("._numbers", ""): leaf

@@ -1,8 +1,7 @@
 """Users' functions and modules as parts of a model, which must be a pytree of float64 arrays."""
 
-import hashlib
-import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -23,14 +22,12 @@ class Zero(float):
 
 
 @jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
 class Function:
-    """A plain function. Programs are compiled for the function and for what it computed then."""
+    """A plain function, and the arguments at which a scan has found it not to be smooth."""
 
-    def __init__(self, fn: Callable[..., Any], *example: Any) -> None:
-        self.fn, self._example = fn, example
-        self._digest = self._traced()
-        # Where it, or an activation's slope, has been found to jump.
-        self.jumps: tuple[float, ...] = ()
+    fn: Callable[..., Any]
+    found: tuple[float, ...] = ()
 
     def __call__(self, *args: Any) -> Any:
         return self.fn(*args)
@@ -38,31 +35,17 @@ class Function:
     def __eq__(self, other: Any) -> bool:
         if not isinstance(other, Function):
             return self.fn == other
-        return self.fn is other.fn and (self._digest, self.jumps) == (other._digest, other.jumps)
+        return self.fn is other.fn and self.found == other.found
 
     def __hash__(self) -> int:
-        return hash((id(self.fn), self._digest))
+        return hash((id(self.fn), self.found))
 
     def __repr__(self) -> str:
         return name_of(self.fn)
 
-    def check_unchanged(self, name: str) -> None:
-        """A compiled program would go on using the old value."""
-        if self._traced() != self._digest:
-            raise ValueError(
-                f"{name} = {self!r} no longer computes what it did when the model was made, as a "
-                "variable that it reads has changed; make the model again"
-            )
 
-    def _traced(self) -> str:
-        if not self._example:
-            return ""
-        # A new lambda, since JAX remembers a function's trace.
-        jaxpr = jax.make_jaxpr(lambda *args: self.fn(*args))(*self._example)
-        digest = hashlib.sha256(re.sub(r"0x\w+", "", str(jaxpr)).encode())
-        for constant in jaxpr.consts:
-            digest.update(b"" if is_traced(constant) else np.asarray(constant).tobytes())
-        return digest.hexdigest()
+class Missing:
+    """Marks what stands for a user's code in a loaded result."""
 
 
 def name_of(function: Any) -> str:
@@ -105,7 +88,7 @@ def user_function(
     finite: bool = True,
 ) -> Any:
     """`value` as a pytree, once JAX can trace it and it gives finite numbers of that shape."""
-    if hasattr(value, "check_unchanged"):  # it has been here before
+    if isinstance(value, Function | Missing):  # it has been here before
         return value
     if isinstance(value, type):
         raise TypeError(f"{name} must be an instance of {value.__name__}, not the class itself")
@@ -120,8 +103,15 @@ def user_function(
             f"{found.shape}"
         )
     if finite:
-        check_finite(name, jax.vmap(lambda *args: jnp.asarray(function(*args)))(*samples), samples)
-    return Function(value, *example) if plain else function
+        if plain and is_traced(jax.make_jaxpr(lambda *args: value(*args))(*example).consts):
+            raise TypeError(
+                f"{name} reads a traced number, whose effect on its jumps and kinks cannot be "
+                "known; make it an equinox.Module with that number as a field"
+            )
+        with jax.ensure_compile_time_eval():
+            values = jax.vmap(lambda *args: jnp.asarray(function(*args)))(*samples)
+        check_finite(name, values, samples)
+    return Function(value) if plain else function
 
 
 def traced_shape(what: str, function: Callable[..., Any], *args: Any, array: bool = True) -> Any:
@@ -132,10 +122,9 @@ def traced_shape(what: str, function: Callable[..., Any], *args: Any, array: boo
         return jax.eval_shape(call, *args)
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
-        raise TypeError(
-            f"{what} JAX can trace: write it with jax.numpy, and with jnp.where in place of if. "
-            f"Tracing it raised {cause}"
-        ) from error
+        how = ": write it with jax.numpy, and with jnp.where in place of if"
+        how = how if isinstance(error, jax.errors.JAXTypeError) else ""
+        raise TypeError(f"{what} JAX can trace{how}. Tracing it raised {cause}") from error
 
 
 def check_finite(name: str, values: Any, samples: Any) -> None:

@@ -1,6 +1,5 @@
 """Where a user's rule or activation is not smooth, which its quadrature must know."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import FINITE, numbers, under_transformation
+from .._checks import FINITE, numbers
 from .functions import Function
 
 # Where a function is tried when a model is made. None is a round number, where 0/0 may lurk.
@@ -26,16 +25,15 @@ def check_kinks(kinks: Any) -> tuple[float, ...] | None:
 
 def declared_kinks(function: Any, kinks: tuple[float, ...] | None) -> Float[Array, " n"]:
     """Those given to the model, those found, and a module's, which may move with its numbers."""
-    fixed = sorted({*(kinks or ()), *(function.jumps if isinstance(function, Function) else ())})
+    fixed = sorted({*(kinks or ()), *(function.found if isinstance(function, Function) else ())})
     own = getattr(getattr(function, "fn", function), "kinks", ())
     return jnp.concatenate([jnp.asarray(x, float).ravel() for x in (fixed, own)])
 
 
 def undeclared(function: Any, kinks: Any, values: Callable[[Any, Array], Array]) -> list[float]:
     """Where values(function, x) jumps, other than at the kinks that are known."""
-    known = declared_kinks(function, kinks)
-    if under_transformation(function, known):
-        return []
+    with jax.ensure_compile_time_eval():
+        known = declared_kinks(function, kinks)
     return [x for x in jumps(function, values) if not np.any(abs(np.asarray(known) - x) < 1e-8)]
 
 
@@ -43,7 +41,9 @@ def jumps(function: Any, values: Callable[[Any, Array], Array]) -> list[float]:
     """The first few, from a scan that zooms in on each step that stands out from its neighbours."""
 
     def steps(x: np.ndarray) -> np.ndarray:
-        return abs(np.diff(_evaluate(values, function, x), axis=0)).reshape(len(x) - 1, -1).max(1)
+        with jax.ensure_compile_time_eval():
+            y = np.asarray(values(function, jnp.asarray(x)))
+        return abs(np.diff(y, axis=0)).reshape(len(x) - 1, -1).max(axis=1)
 
     size, found = steps(_SCAN), []
     around = np.maximum(np.roll(size, 1), np.roll(size, -1))
@@ -56,17 +56,13 @@ def jumps(function: Any, values: Callable[[Any, Array], Array]) -> list[float]:
     return found
 
 
-def adopt(name: str, function: Any, places: list[float]) -> None:
+def adopted(name: str, function: Any, places: list[float]) -> Any:
     """A plain function keeps the places found. A module's would go stale as it is tuned."""
     if isinstance(function, Function):
-        function.jumps = (*function.jumps, *places)
-    elif places:
+        return Function(function.fn, tuple(places))
+    if places:
         raise ValueError(
             f"{name} is not smooth at {', '.join(f'{x:g}' for x in places)}; give "
             f"{type(function).__name__} a property kinks that returns such places from its fields"
         )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _evaluate(values: Callable[[Any, Array], Array], function: Any, x: Array) -> Array:
-    return values(function, x)
+    return function

@@ -60,17 +60,30 @@ def factor(C: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return jnp.stack(columns, axis=1)
 
 
-def nested(F: Array, kinks: Sequence[Array], order: int) -> tuple[Array, Array]:
+def _cuts(F: Array, kinks: Any, z: Float[Array, "nodes j"]) -> Float[Array, "nodes kinks"]:
+    """Where z_j meets the kinks of entry j of F z, which may be a function of the earlier ones."""
+    j = z.shape[1]
+    if callable(kinks):
+        kinks = jax.vmap(kinks)(z @ F[:j, :j].T)
+    return (kinks - jnp.sum(z * F[j, :j], axis=1, keepdims=True)) / F[j, j]
+
+
+def places(border: Any, earlier: Array | None = None) -> Array:
+    """A border as sorted values. It may be a number, a list, or a function of earlier fields."""
+    return jnp.sort(jnp.asarray(border(earlier) if callable(border) else border, float).ravel())
+
+
+def nested(F: Array, kinks: Sequence[Any], order: int) -> tuple[Array, Array]:
     """Nodes z, of shape (nodes, n), and weights, split wherever an entry of F z has a kink."""
     z, weights = jnp.zeros((1, 0)), jnp.ones(1)
-    for j, own in enumerate(kinks):
-        new, w = split((own - jnp.sum(z * F[j, :j], axis=1, keepdims=True)) / F[j, j], order)
+    for own in kinks:
+        new, w = split(_cuts(F, own, z), order)
         z = jnp.hstack([jnp.repeat(z, w.shape[1], axis=0), new.reshape(-1, 1)])
         weights = (weights[:, None] * w).ravel()
     return z, weights
 
 
-def scattered(F: Array, kinks: Sequence[Array], points: int) -> tuple[Array, Array]:
+def scattered(F: Array, kinks: Sequence[Any], points: int) -> tuple[Array, Array]:
     """The same from Sobol's points, for any dimension.
 
     Each point is moved by nothing, but with the derivative that keeps it on its side of every
@@ -84,9 +97,9 @@ def scattered(F: Array, kinks: Sequence[Array], points: int) -> tuple[Array, Arr
         return jax.jvp(lambda z: z + jnp.interp(z, fixed, shifts), (z,), (jnp.ones(()),))
 
     for j, own in enumerate(kinks):
-        if len(own):
-            centre = sum((z[l] * F[j, l] for l in range(j)), jnp.zeros(points))
-            new, stretch = jax.vmap(moved)(z[j], (own - centre[:, None]) / F[j, j])
+        if callable(own) or len(own):
+            earlier = jnp.stack(z, axis=1)[:, :j]
+            new, stretch = jax.vmap(moved)(z[j], _cuts(F, own, earlier))
             z[j], weights = new, weights * stretch * jnp.exp((z[j] ** 2 - new**2) / 2)
     return jnp.stack(z, axis=1), weights
 
@@ -99,16 +112,29 @@ def _sobol(dimensions: int, points: int) -> np.ndarray:
 
 
 def over_mixture(
-    inputs: Inputs, C: Array, K: int, noises: int, kinks: Sequence[Array], rule: Any
+    inputs: Inputs, C: Array, K: int, noises: int, borders: Sequence[Any], rule: Any
 ) -> Nodes:
-    """The nodes of rule(F, kinks) for each cluster. `kinks` has those of each field of (h, b)."""
+    """The nodes of rule(F, kinks) for each cluster. `borders` are those of h, b and the noises."""
     n = len(C)
+    borders = [*borders, *[()] * (n + noises - len(borders))]
 
     def cluster(label: Array, prior: Array, mean: Array, variance: Array) -> Nodes:
         centre = jnp.sum(mean[:, None] * C[K:], axis=0)
         F = jax.scipy.linalg.block_diag(jnp.sqrt(variance) * factor(C), jnp.eye(noises))
+        centres = jnp.append(centre, jnp.zeros(noises))
+
+        def centred(j: int, earlier: Any = None) -> Array:
+            return (
+                places(borders[j], earlier if earlier is None else earlier + centres[:j])
+                - centres[j]
+            )
+
         z, w = rule(
-            F, [own - c for own, c in zip(kinks, centre, strict=True)] + [jnp.zeros(0)] * noises
+            F,
+            [
+                functools.partial(centred, j) if callable(x) else centred(j)
+                for j, x in enumerate(borders)
+            ],
         )
         x = centre + sum(z[:, j, None] * F[:n, j] for j in range(n))
         example = Example(x[:, :K], x[:, K:], jnp.full(len(w), label), z[:, n:])

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import POSITIVE, choice, warn
+from .._checks import POSITIVE, choice, is_traced, warn
 from .fields import real
 from .functions import Name, user_function
-from .kinks import SAMPLES, adopt, undeclared
+from .kinks import SAMPLES, adopted, undeclared
 from .state import show
 
 _SAME = np.eye(2)
@@ -36,8 +36,10 @@ def check_rule(rule: Any, kinks: Any) -> Any:
         return rule
     samples = np.repeat(5 * SAMPLES, 2), np.tile(LABELS, len(SAMPLES))
     function = user_function("rule", rule, "f(gap, label)", (2,), *samples)
-    if function is not rule and (places := [x for x in undeclared(function, kinks, _answers) if x]):
-        adopt("rule", function, places)
+    if function is rule or is_traced(function):
+        return function
+    if places := [x for x in undeclared(function, kinks, _answers) if x]:
+        function = adopted("rule", function, places)
         warn(
             f"rule jumps at the gaps {places}. They were found by a scan and are allowed for; "
             "declare all its jumps with kinks=, since a scan can miss a narrow window"

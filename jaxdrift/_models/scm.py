@@ -171,7 +171,8 @@ class SCM(AbstractModel):
                 "a model with small_eta=True cannot be simulated, since real steps have the η² "
                 "term. Rescale it by a small factor such as f = 0.05: simulate "
                 "model.replace(small_eta=False, eta=f * model.eta, delta=f * model.delta, "
-                "gamma=f * model.gamma) at the times alphas / f"
+                "gamma=f * model.gamma) at the times alphas / f. Scale readout_eta and "
+                "threshold_eta by f too, and the times of schedules and switches by 1 / f"
             )
 
     def _trained(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ RUNAWAY = 1e12
 class State(eqx.Module):
     """The order parameters R = W Bᵀ, of shape (K, M), and Q = W Wᵀ, of shape (K, K).
 
-    Further numbers of each student, of shape (K,), are given by keyword and kept in `extras`: the
+    Further numbers of each student, of shape (K,), are keywords, attributes and `extras`: the
     SCM's `readout` and `thresholds`, or those of your own learner.
 
     Leading axes make a batch. A verb checks that vectors with these overlaps exist; the
@@ -58,6 +58,12 @@ class State(eqx.Module):
     @property
     def thresholds(self) -> Float[Array, "*batch K"] | None:
         return self.extras.get("thresholds")
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return object.__getattribute__(self, "extras")[name]
+        except KeyError:
+            raise AttributeError(f"the state has no attribute {name!r}") from None
 
     def with_defaults(self, defaults: dict[str, Array], allowed: Collection[str]) -> "State":
         """Adds the extras that it lacks. It may have no others than these and those `allowed`."""

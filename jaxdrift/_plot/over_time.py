@@ -47,7 +47,7 @@ def curves(
         elif isinstance(result, Fluctuations):
             _band(ax, result, centres.get(style), quantity, style, label)
         elif isinstance(result, Fit):
-            ax.plot(result.alpha, result.error, label=result.summary(), **line(style))
+            ax.plot(result.alpha, result.error, label=_estimates(result), **line(style))
             _dots(ax, result.alpha, *_moments(result.observed), style, "observed", errorbars)
         else:
             entries = np.shape(_values(result, quantity)[0])[1 + _has_runs(result) :]
@@ -145,11 +145,8 @@ def _series(
         key = next(key for key in keys if type(result) not in taken.get(key, ()))
         taken.setdefault(key, []).append(type(result))
         styles.append(list(taken).index(key))
-        differing = [k for k in own if any(other.get(k, own[k]) != own[k] for other in fields)]
-        words = [
-            f"{symbol(k)} = {own[k] if len(own[k]) < 24 else own[k].partition('(')[0]}"
-            for k in differing
-        ]
+        differing = [k for k in sorted(own) if any(x.get(k, own[k]) != own[k] for x in fields)]
+        words = [_setting(name, own[name]) for name in differing]
         if isinstance(result, Runs | Moments):
             runs = len(result.code) if isinstance(result, Runs) else result.runs
             words.append(f"{runs} run{'s' * (runs > 1)}, $N$ = {result.N}")
@@ -161,6 +158,12 @@ def _series(
     return styles, names if labels is None else list(labels)
 
 
+def _setting(name: str, value: str) -> str:
+    if name == "switches":
+        return f"{value.count('Switch')} switch{'es' * (value.count('Switch') != 1)}"
+    return f"{symbol(name)} = {value if len(value) < 24 else value.partition('(')[0] or value}"
+
+
 def _quantities(result: Any) -> list[str]:
     if isinstance(result, Fit | Fluctuations):
         return ["error"]
@@ -168,6 +171,10 @@ def _quantities(result: Any) -> list[str]:
         own = result.mean.values if isinstance(result, Moments) else ["error", "specialization"]
         return [name for name in own if name not in ("R", "Q")]
     return ["error", "specialization", *result.observables, *result.extras]
+
+
+def _estimates(fit: Fit) -> str:
+    return ", ".join(f"{symbol(k)} = {x:.4g} ± {fit.stderr[k]:.2g}" for k, x in fit.params.items())
 
 
 def _entry(name: str, entry: tuple[int, ...]) -> str:

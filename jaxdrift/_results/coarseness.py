@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._checks import warn
+from .._checks import under_transformation, warn
 from .._models.base import AbstractModel
 from .._models.fields import with_fields
 from .._models.state import State
@@ -44,9 +44,19 @@ def warn_if_coarse(
         warn(
             f"the quadrature of order {order} is too coarse: a finer one changes the averages by "
             f"{worst:.1g} of their size. Give the model a higher order=, and declare its "
-            "function's jumps and kinks with kinks=",
+            "jumps and kinks with kinks= or, in a model of your own, in borders(state)",
             QuadratureWarning,
         )
+
+
+def warn_if_coarse_from(model: AbstractModel, start: State, alpha: Any, flow: bool = True) -> None:
+    """For verbs that keep no states: looks at the start, and at students that have learnt."""
+    if model.quadrature_order(start) is None or under_transformation(model, start, alpha):
+        return
+    K, M = model.shape
+    first = jax.tree.map(lambda x: np.asarray(x)[(0,) * (start.R.ndim - 2)], start)
+    learnt = State(0.9 * np.eye(K, M), np.eye(K), **first.extras)
+    warn_if_coarse(model, 0, jax.tree.map(lambda *x: np.stack(x), first, learnt), alpha, flow)
 
 
 @jax.jit(static_argnums=(3, 4))

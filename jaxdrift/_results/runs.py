@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from .._checks import NONNEGATIVE
 from .._models.state import EndOfRuns, State
-from .base import AbstractOverlaps, AbstractResult, Variables, short
+from .base import AbstractOverlaps, AbstractResult, Variables, quantity_dims, short
 
 
 class Resume(NamedTuple):
@@ -88,18 +88,22 @@ class Runs(AbstractOverlaps):
         if not self.model.exchangeable:
             return self
         order = jnp.vectorize(_matching, signature="(k,m)->(k)")(self.R[..., -1, :, :])
-        rows = order[..., None, :, None]
-        R = jnp.take_along_axis(self.R, rows, axis=-2)
-        Q = jnp.take_along_axis(self.Q, rows, axis=-2)
-        Q = jnp.take_along_axis(Q, order[..., None, None, :], axis=-1)
+
+        def renumbered(name: str, x: Array) -> Array:
+            dims = quantity_dims(self.model, name, x.shape[self.error.ndim :])
+            for axis in (i for i, dim in enumerate(dims) if dim in ("student", "other_student")):
+                shape = [order.shape[-1] if i == axis else 1 for i in range(len(dims))]
+                index = order.reshape(*order.shape[:-1], 1, *shape)
+                x = jnp.take_along_axis(x, index, axis=axis - len(dims))
+            return x
+
         carry = self.resume.carry
         carry = None if carry is None else carry.renumber(order)
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        changes = {"R": R, "Q": Q, "resume": self.resume._replace(carry=carry)}
-        changes["extras"] = {
-            name: jnp.take_along_axis(x, order[..., None, :], axis=-1)
-            for name, x in self.extras.items()
-        }
+        changes: dict[str, Any] = {name: renumbered(name, fields[name]) for name in ("R", "Q")}
+        for name in "observables", "extras":
+            changes[name] = {key: renumbered(key, x) for key, x in fields[name].items()}
+        changes["resume"] = self.resume._replace(carry=carry)
         return type(self)(**fields | changes)
 
     def escape_time(self, threshold: Any) -> Float[Array, " runs"]:

@@ -1,10 +1,8 @@
 """The finished pieces of a long job, kept in an SQLite file, whose commits survive any kill."""
 
 import contextlib
-import hashlib
 import io
 import os
-import re
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -93,20 +91,3 @@ def opened(path: Any, study: Callable[[], str]) -> Iterator[Checkpoint]:
         if checkpoint.settle("study", identity) != identity:
             raise another_study(path)
         yield checkpoint
-
-
-def fingerprint(*trees: Any) -> str:
-    """A digest of the values, which is the same in every process."""
-    digest = hashlib.sha256()
-    for path, leaf in jax.tree.leaves_with_path(trees):
-        digest.update(jax.tree_util.keystr(path).encode())
-        if isinstance(leaf, np.ndarray | jax.Array):
-            digest.update(f"{leaf.dtype}{leaf.shape}".encode() + np.asarray(leaf).tobytes())
-        else:
-            digest.update(re.sub(r" at 0x\w+", "", repr(leaf)).encode())
-    return digest.hexdigest()
-
-
-def program_text(function: Callable[..., Any], *args: Any) -> str:
-    """What a function computes, with every number that it reads from elsewhere."""
-    return jax.jit(function).lower(*args).as_text()

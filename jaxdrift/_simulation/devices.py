@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
+from .._fingerprint import fingerprint
 from .._host import compiler_options, cores
-from .checkpoint import fingerprint
 
 SHARED, FIRST_AXIS, SECOND_AXIS = PartitionSpec(), PartitionSpec("d"), PartitionSpec(None, "d")
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._checks import checks_passed, is_traced, warn
 from .._models.base import AbstractModel
+from .._results.coarseness import warn_if_coarse_from
 from .._results.moments import Moments, Statistic
 from .._results.runs import Resume, Runs
 from .._results.status import Status, first_of
@@ -79,6 +80,7 @@ def simulate(
         return Runs(code=code, resume=resume, **shared, **found._asdict()).raise_if_failed(
             False, {}
         )
+    warn_if_coarse_from(model, model.start(), job.clock, flow=False)
     mean, std = found
     dead, _ = jnp.round(job.runs * mean.pop("diverged")).astype(int), std.pop("diverged")
     code = first_of((~jnp.all(valid), Status.invalid_input), (dead[-1] > 0, Status.diverged))

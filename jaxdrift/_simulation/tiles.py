@@ -13,10 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._fingerprint import computation, fingerprint
 from .._host import in_parallel, progress_bar
 from .._models.base import AbstractModel
 from . import devices, random
-from .checkpoint import Checkpoint, fingerprint, opened, program_text
+from .checkpoint import Checkpoint, opened
 from .collectors import Arrays, EveryRun, RunningMoments
 from .devices import FIRST_AXIS, SECOND_AXIS, SHARED
 from .engine import AbstractEngine
@@ -156,7 +157,7 @@ def _identity(job: Job) -> str:
         return segment(job.engine, model, keys, carry, marks, 1, 0.0)
 
     origin = jax.tree.map(lambda x: x[:1], job.origin)
-    return fingerprint(job, program_text(one_run, job.model, origin, np.arange(2)))
+    return fingerprint(job, computation(one_run, job.model, origin, np.arange(2)))
 
 
 def _segments(

@@ -12,9 +12,10 @@ from .study import Study
 
 
 def lvq_rules() -> Study:
-    rules = ["lvq1", "lvq+", "lvq+-", "lfm", "vq", jd.RSLVQ(1)]
-    tuned = functools.partial(jd.optimize, bounds={"eta": (1e-3, 30), "gamma": (0, 30)})
-    over = {"rule": rules, "prior": [0.5, 0.7], "delta": np.geomspace(0.003, 1, 11)}
+    rules = ["lvq1", "lvq+", "lvq+-", "lfm", jd.RSLVQ(1)]
+    # At γ = 0 some rules have a continuum of fixed points, and no derivative in γ.
+    tuned = functools.partial(jd.optimize, bounds={"eta": (1e-2, 10), "gamma": (1e-4, 10)})
+    over = {"rule": rules, "prior": [0.5, 0.7], "delta": np.geomspace(0.003, 1, 8)}
     best = jd.sweep(tuned, jd.LVQ(eta=1, gamma=0.1), over).rename(value="error")
     best = best.assign_coords(rule=[*rules[:-1], "RSLVQ, s = 1"])
     table = best[["error", "best_eta", "best_gamma", "status"]]

@@ -11,6 +11,7 @@ from .._checks import checks_passed, choice, require_float64
 from .._models.base import AbstractModel
 from .._models.functions import Name
 from .._models.state import State, StateAt, show
+from .._results.coarseness import warn_if_coarse_from
 from .._results.number import Number, bare
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
@@ -47,9 +48,10 @@ def critical(
     allowed = model.range(field)
     low = 1e-6 if field == "eta" or allowed.open_low else 0
     low, high = allowed.interval("between", between, low, min(allowed.high, 1e3))
-    start = StateAt(*single_start(model, start))
+    state, begin = single_start(model, start)
     checks_passed()
-    result = _critical(model, field, start, *map(jnp.float64, (low, high)))
+    warn_if_coarse_from(model, state, begin)
+    result = _critical(model, field, StateAt(state, begin), *map(jnp.float64, (low, high)))
     searched = f"for {field} from {show(low)} to {show(high)}"
     advice = f"there is no crossing: the plateau's escape rate does not change sign {searched}"
     return result.raise_if_failed(throw, {Status.not_converged: advice})

@@ -14,11 +14,10 @@ from .._checks import (
     require_float64,
     times,
     times_valid,
-    under_transformation,
 )
 from .._models.base import AbstractModel, check_model
 from .._models.state import State, StateAt, realisable
-from .._results.coarseness import warn_if_coarse
+from .._results.coarseness import warn_if_coarse_from
 from .._results.curve import Curve
 from .._results.starts import resolve_start
 from .._results.status import Status, first_of, nan_unless
@@ -63,9 +62,8 @@ def integrate(
     model.timeline.check(begin, alphas[-1])
     settings = make_solver(rtol, atol, max_steps, solver, adjoint)
     checks_passed()
-    if not under_transformation(model, state, begin):
-        # An undeclared jump makes the flow rough and the solver slow, so this is said beforehand.
-        warn_if_coarse(model, 0, state, begin, True)
+    # An undeclared jump makes the flow rough and the solver slow, so this is said beforehand.
+    warn_if_coarse_from(model, state, begin)
     name = solver if isinstance(solver, str) else type(solver).__name__
     options = {"rtol": settings.rtol, "atol": settings.atol, "max_steps": settings.max_steps}
     options |= {} if solver is Solver.method else {"solver": name}

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from .._checks import Range, checks_passed, require_float64
 from .._models.base import AbstractModel, check_model
 from .._models.state import State, StateAt, specialization
+from .._results.coarseness import warn_if_coarse_from
 from .._results.number import Number, bare
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
@@ -56,6 +57,7 @@ def escape_time(
     state, begin = single_start(model, start)
     settings = make_solver(Solver.rtol, Solver.atol, max_steps, solver)
     checks_passed()
+    warn_if_coarse_from(model, state, begin)
     result = _escape_time(model, state, jnp.asarray(begin, float), jnp.asarray(fraction), settings)
     return result.raise_if_failed(throw, _ADVICE)
 

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -78,7 +77,11 @@ def at_asymptote(
     chart = Chart.of(start)
     located = _locate(chart, *jax.lax.stop_gradient((model, start)))
     value = measure_at(
-        lambda now, x: measure(now, chart.state(x)), model.at(jnp.inf), chart, located
+        lambda now, x: measure(now, chart.state(x)),
+        model.at(jnp.inf),
+        chart,
+        located,
+        _past(model, start),
     )
     return nan_unless(located.code == Status.ok, value, (model, start.R, start.Q)), located
 
@@ -123,25 +126,25 @@ def _solve(verb: str, model: AbstractModel, start: Any) -> FixedPoint:
             located = nearest(chart, fixed.at(jnp.inf), origin)
         else:
             located = _locate(chart, fixed, StateAt(origin, jax.lax.stop_gradient(begin)))
-        values = _describe(model.at(jnp.inf), chart, located, state, verb == "asymptote")
-        return _spoilt(values, model) if model.timeline else values
+        return _describe(
+            model.at(jnp.inf), chart, located, _past(model, state), verb == "asymptote"
+        )
 
     found = (one if state.R.ndim == 2 else jax.vmap(one))(state)
     return FixedPoint(model=model, start=StateAt(state, begin), verb=verb, **found)
 
 
-def _spoilt(values: dict[str, Any], model: AbstractModel) -> dict[str, Any]:
-    """A failure's derivatives are NaN in the schedules' earlier values too."""
-    numbers, rest = eqx.partition(values, eqx.is_inexact_array)
-    return eqx.combine(nan_unless(values["code"] == Status.ok, numbers, model), rest)
+def _past(model: AbstractModel, start: State) -> tuple[State, Any]:
+    """What leads to a fixed point: the start, and a model's schedules and switches."""
+    return State(start.R, start.Q, **start.extras), model if model.timeline else None
 
 
 @functools.partial(jax.jit, static_argnums=(1, 4))
 def _describe(
-    model: AbstractModel, chart: Chart, located: Located, start: State, attracts: bool
+    model: AbstractModel, chart: Chart, located: Located, past: Any, attracts: bool
 ) -> dict[str, Any]:
-    values = measure_at(lambda model, x: model.measure(chart.state(x)), model, chart, located)
-    state, full = State(values["R"], values["Q"], **values["extras"]), Chart.of(start)
+    values = measure_at(lambda model, x: model.measure(chart.state(x)), model, chart, located, past)
+    state, full = State(values["R"], values["Q"], **values["extras"]), Chart.of(past[0])
     x, rests = full.point(state), jnp.array(True)
     if chart == full:
         J = known_jacobian(full, model, x, located.jacobian)
@@ -157,4 +160,4 @@ def _describe(
     ok = code == Status.ok
     # An asymptote has passed the stricter test of coming back after a kick.
     stable = ok & (attracts | (values["eigenvalues"][0].real <= 1e-10 * model.eta))
-    return nan_unless(ok, values, (model, start)) | {"code": code, "stable": stable}
+    return nan_unless(ok, values, (model, past)) | {"code": code, "stable": stable}

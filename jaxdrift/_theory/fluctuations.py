@@ -17,6 +17,7 @@ from .._models.base import AbstractModel, check_model
 from .._models.guards import root
 from .._models.state import State, StateAt, realisable
 from .._models.step import Example
+from .._results.coarseness import warn_if_coarse_from
 from .._results.fluctuations import Fluctuations
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
@@ -50,6 +51,7 @@ def fluctuations(
     alphas, N = times(alphas, begin), integer("N", N, 1)
     model.timeline.check(begin, alphas[-1])
     checks_passed()
+    warn_if_coarse_from(model, state, begin)
     start = StateAt(state, begin)
     found = _fluctuations(model, state, start.alpha, jnp.asarray(alphas), jnp.asarray(float(N)))
     result = Fluctuations(model=model, alpha=jnp.asarray(alphas), start=start, N=N, **found)

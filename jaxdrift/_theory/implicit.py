@@ -36,11 +36,15 @@ def measure_at(
     model: AbstractModel,
     chart: Chart,
     located: Located,
+    past: Any,
 ) -> Any:
-    """measure(model, x) at the root, as a differentiable function of the model."""
+    """measure(model, x) at the root, as a differentiable function of the model.
+
+    `past` holds the numbers that led there, which matter only on a continuum.
+    """
     root, null = located.root, _null_space(jax.lax.stop_gradient(model), chart, located)
     values = measure(model, root.x + chart.scale(root.x) * _shift(chart, model, located, null))
-    return jax.tree.map(jnp.add, values, _undefined(measure, chart, model, located, null))
+    return jax.tree.map(jnp.add, values, _undefined(measure, chart, model, located, null, past))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -90,7 +94,7 @@ def _null_space(model: AbstractModel, chart: Chart, located: Located) -> _Null:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _undefined(
-    measure: Any, chart: Chart, model: AbstractModel, located: Located, null: _Null
+    measure: Any, chart: Chart, model: AbstractModel, located: Located, null: _Null, past: Any
 ) -> Any:
     """Zeros whose derivative is NaN for each quantity and field that have none."""
     shapes = jax.eval_shape(measure, model, located.root.x)
@@ -100,7 +104,7 @@ def _undefined(
 def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> tuple[Any, Any]:
     # On the kink of a perfect solution the null vectors are unknown. All that is sure there is that
     # the error stays zero under a field that leaves the solution perfect.
-    model, located, null = primals
+    model, located, null, _ = primals
     fixed, root, kinked = jax.lax.stop_gradient(model), located.root, located.kinked
     origin, scale = jnp.zeros_like(root.x), chart.scale(root.x)
 
@@ -126,6 +130,12 @@ def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> t
             ),
             result,
             loose,
+        )
+    moved = [x for x in jax.tree.leaves(tangents[3]) if not isinstance(x, SymbolicZero)]
+    if moved:
+        change = sum(jnp.sum(x) for x in moved)
+        result = jax.tree.map(
+            lambda x, loose: x + jnp.where(loose, jnp.nan, 0) * change, result, loose
         )
     return zeros, result
 

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._fingerprint import computation
 from .._host import check_memory, in_parallel
 from .._models.base import AbstractModel
 from .._simulation import devices
@@ -46,7 +47,7 @@ class Cells:
 
     def text(self) -> str:
         """What a cell computes, with every number that the function reads from elsewhere."""
-        return self._one.lower(self._model).as_text()
+        return computation(self._one, self._model)
 
     def solve(
         self,

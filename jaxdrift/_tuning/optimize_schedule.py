@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from .._checks import POSITIVE, checks_passed, choice, integer, is_traced, require_float64
 from .._models.base import AbstractModel, check_model
-from .._models.fields import with_entry, with_fields
+from .._models.fields import with_values
 from .._models.functions import name_of
 from .._models.state import State, StateAt, realisable
 from .._results.optimum import History, Search
@@ -95,11 +95,7 @@ def optimize_schedule(
 
 
 def _scheduled(model: Any, over: tuple[str, ...], times: Array, values: Array) -> Any:
-    for path, own in zip(over, values, strict=True):
-        (name, _, index), schedule = path.partition("."), Linear(times, own)
-        new = with_entry(getattr(model, name), index, schedule) if index else schedule
-        model = with_fields(model, **{name: new})
-    return model
+    return with_values(model, {k: Linear(times, own) for k, own in zip(over, values, strict=True)})
 
 
 def _of_curve(objective: Any, model: AbstractModel, start: StateAt, horizon: Array) -> Any:

@@ -2,16 +2,19 @@
 
 import functools
 import inspect
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jaxtyping import Array
 
+from .._fingerprint import fingerprint
 from .._models.base import AbstractModel
 from .._results.status import SolveError, Status
-from .._simulation.checkpoint import Checkpoint, another_study, fingerprint
+from .._simulation.checkpoint import Checkpoint
 from .grid import Block, named
 
 
@@ -22,16 +25,22 @@ class PlainCells:
     fn: Callable[..., Any]
     model: AbstractModel
     arguments: dict[str, Any]
-    path: Any  # of the checkpoint
 
     def text(self) -> str:
-        """The function's own code and arguments. What it reads from elsewhere is not known."""
+        """The function's code and arguments, and the real numbers that it names.
+
+        Whole numbers and lists that it names are left out, since those may be counters.
+        """
         fn, bound = self.fn, []
         while isinstance(fn, functools.partial):
             fn, bound = fn.func, [*bound, fn.args, fn.keywords]
-        code = fn.__code__ if inspect.isfunction(fn) else None
-        body = code and (code.co_code, code.co_names, [c for c in code.co_consts if _is_number(c)])
-        return fingerprint(body, bound, self.arguments)
+        if inspect.isfunction(fn):
+            code, outer = fn.__code__, inspect.getclosurevars(fn)
+            constants = [x for x in code.co_consts if not inspect.iscode(x)]
+            read = {**outer.globals, **outer.nonlocals}
+            real = {k: x for k, x in read.items() if isinstance(x, float | Array | AbstractModel)}
+            bound += [code.co_code, code.co_names, constants, fn.__defaults__, real]
+        return fingerprint(bound, self.arguments)
 
     def solve(
         self,
@@ -41,29 +50,37 @@ class PlainCells:
         name: str,
     ) -> Iterator[Block | Status]:
         """Each cell's arrays, or why it failed."""
-        cells = len(next(iter(columns.values()), [None]))
-
-        def solved(cell: int) -> list[np.ndarray]:
-            one = self.model.replace(**{path: values[cell] for path, values in columns.items()})
-            try:
-                return _packed(named(self.fn(one, **self.arguments), 0))
-            except SolveError as error:
-                return [np.array(error.status.value)]
-
-        for cell in range(cells):
-            saved = checkpoint.get(f"{name} {cell}")
-            # The last saved cell is done again, which shows whether the function has changed.
-            if saved is None or checkpoint.get(f"{name} {cell + 1}") is None:
-                fresh = solved(cell)
-                if saved is not None and not _alike(saved, fresh):
-                    raise another_study(self.path)
-                checkpoint.put(f"{name} {cell}", saved := saved or fresh)
-            yield _unpacked(saved)
+        for cell in range(len(next(iter(columns.values()), [None]))):
+            if (found := checkpoint.get(f"{name} {cell}")) is None:
+                checkpoint.put(f"{name} {cell}", found := self.cell(columns, cell))
+            yield _unpacked(found)
             tick(1)
 
+    def cell(self, columns: dict[str, np.ndarray], cell: int) -> list[np.ndarray]:
+        one = self.model.replace(**{path: values[cell] for path, values in columns.items()})
+        try:
+            return _packed(named(self.fn(one, **self.arguments), 0))
+        except SolveError as error:
+            return [np.array(error.status.value)]
 
-def _is_number(constant: Any) -> bool:
-    return isinstance(constant, int | float)
+
+def is_unchanged(
+    blocks: dict[str, PlainCells], columns: dict[str, np.ndarray], checkpoint: Checkpoint
+) -> bool:
+    """Does one saved cell again: of those with the most numbers other than 0 and NaN, the last."""
+    best = -1, None
+    for name, block in blocks.items():
+        for cell in itertools.count():
+            if (saved := checkpoint.get(f"{name} {cell}")) is None:
+                break
+            telling = sum(
+                np.count_nonzero(np.nan_to_num(x)) for x in saved[1:] if x.dtype.kind in "fiu"
+            )
+            best = (telling, (block, cell, saved)) if telling >= best[0] else best
+    if best[1] is None:
+        return True
+    block, cell, saved = best[1]
+    return _alike(saved, block.cell(columns, cell))
 
 
 def _packed(block: Block) -> list[np.ndarray]:

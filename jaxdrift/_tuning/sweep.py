@@ -1,5 +1,6 @@
 """The verb that evaluates a function of a model over a grid."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -13,6 +14,7 @@ import jax
 import numpy as np
 
 from .._checks import ONLY_CHECKING, check_only, checks_passed, choice, is_traced, numbers
+from .._fingerprint import fingerprint
 from .._host import check_memory, progress_bar
 from .._io.codec import encode
 from .._models.base import AbstractModel, check_model
@@ -20,10 +22,11 @@ from .._models.functions import describe, name_of
 from .._results.base import AbstractResult, dataset, model_attributes
 from .._results.number import with_status
 from .._results.status import Status
-from .._simulation.checkpoint import check_path, fingerprint, opened
+from .._simulation.checkpoint import another_study, check_path, opened
+from .._simulation.simulate import simulate
 from .cells import Cells, Untraceable
 from .grid import Grid, named
-from .plain_cells import PlainCells
+from .plain_cells import PlainCells, is_unchanged
 
 if TYPE_CHECKING:
     import xarray
@@ -73,23 +76,28 @@ def sweep(
     blocks = []
     for index in itertools.product(*(range(len(values)) for values in static.values())):
         chosen = {name: static[name][i] for name, i in zip(static, index, strict=True)}
-        fields = {k: v for k, v in chosen.items() if k in model.__dataclass_fields__}
+        fields = {k: v for k, v in chosen.items() if _is_field(model, k)}
         variant = model.replace(**fields).exposing(real)
         arguments = keywords | {k: v for k, v in chosen.items() if k not in fields}
         if ONLY_CHECKING.get():
             check_only(function, variant, **arguments)
             continue
-        try:
-            blocks.append((index, Cells(function, variant, arguments)))
-        except Untraceable:
-            blocks.append((index, PlainCells(function, variant, arguments, checkpoint)))
-
+        blocks.append((index, _block(function, variant, arguments, bool(real))))
+    partial = fn.keywords if isinstance(fn, functools.partial) else {}
+    call = {"fn": name_of(fn), "model": model, "keywords": partial | keywords, "over": static}
+    call["axes"] = list(axes)
+    attributes = model_attributes(model) | {"jaxdrift_sweep": json.dumps(encode(call))}
     checks_passed()
 
     def study() -> str:
-        return fingerprint(model, list(axes.items()), [block.text() for _, block in blocks])
+        return fingerprint(
+            model, list(axes.items()), partial, keywords, [block.text() for _, block in blocks]
+        )
 
     with opened(checkpoint, study) as saved, progress_bar("sweeping", cells, progress) as tick:
+        plain = {str(index): block for index, block in blocks if isinstance(block, PlainCells)}
+        if not is_unchanged(plain, columns, saved):
+            raise another_study(checkpoint)
         for index, block in blocks:
             found = block.solve(columns, tick, saved, str(index))
             if isinstance(block, Cells):
@@ -108,14 +116,22 @@ def sweep(
     variables, coordinates = grid.arrays()
     for name in axes.keys() & variables.keys():
         variables[f"{name}_value"] = variables.pop(name)
-    partial = fn.keywords if isinstance(fn, functools.partial) else {}
-    call = {"fn": name_of(fn), "model": model, "keywords": partial | keywords, "over": static}
-    call["axes"] = list(axes)
-    attributes = model_attributes(model) | {"jaxdrift_sweep": json.dumps(encode(call))}
     result = dataset(variables, coordinates, (*static, *real), attributes)
     return result.assign_coords({name: _labels(values) for name, values in axes.items()}).transpose(
         *axes, ...
     )
+
+
+def _block(fn: Any, model: AbstractModel, arguments: Any, varies: bool) -> Cells | PlainCells:
+    # A simulation that is a block of its own is faster outside a trace, and hears Ctrl-C.
+    if varies or getattr(fn, "func", fn) is not simulate:
+        with contextlib.suppress(Untraceable):
+            return Cells(fn, model, arguments)
+    return PlainCells(fn, model, arguments)
+
+
+def _is_field(model: AbstractModel, path: str) -> bool:
+    return path.partition(".")[0] in model.__dataclass_fields__
 
 
 def _labels(values: Any) -> np.ndarray:
@@ -149,7 +165,7 @@ def _axes(fn: Any, model: AbstractModel, over: Any, keywords: dict[str, Any]) ->
             trials = axes[name].min(), axes[name].max()
         else:
             axes[name] = [x.item() if isinstance(x, np.generic) else x for x in values]
-            trials = axes[name] if name in model.__dataclass_fields__ else ()
+            trials = axes[name] if _is_field(model, name) else ()
         for value in trials:
             model.replace(**{name: value})
     return axes
