@@ -1,10 +1,12 @@
 """The examples of the README and the manual run, and their assertions hold."""
 
+import doctest
 import inspect
 import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from matplotlib import pyplot
 
@@ -29,6 +31,19 @@ def test_examples(page, tmp_path, monkeypatch):
     pyplot.close("all")
 
 
+@pytest.mark.slow
+def test_the_docstrings_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    public = [getattr(jd, name) for name in jd.__all__]
+    public += [getattr(jd.schedules, name) for name in jd.schedules.__all__]
+    runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
+    for item in public:
+        names = {"jd": jd, "np": np, item.__name__: item}
+        runner.run(parser.get_doctest(item.__doc__ or "", names, item.__name__, None, 0))
+    assert runner.tries > 20
+    assert not runner.failures
+
+
 def test_links_lead_to_files():
     links = [
         page.parent / link
@@ -43,7 +58,7 @@ def test_the_reference_has_every_public_name_with_its_arguments():
     text = TEXTS[ROOT / "docs" / "reference.md"]
     for name in jd.__all__:
         assert re.search(rf"`{name}[`(]", text), name
-    for name, arguments in re.findall(r"`(\w+)\((.+?)\)`", text):
+    for name, arguments in re.findall(r"`(?!help)(\w+)\((.+?)\)`", text):
         listed = [word.strip("*") for word in arguments.split(", ") if word != "*"]
         assert listed == list(inspect.signature(getattr(jd, name)).parameters), name
 

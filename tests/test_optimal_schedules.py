@@ -24,6 +24,7 @@ def assert_reaches(best, constants, schedule):
     assert 0.99 * schedule < best.value < 1.001 * schedule
 
 
+@pytest.mark.slow
 def test_through_a_plateau_it_passes_the_best_constants():
     bounds = {"eta": (0.01, 2), "gamma": (0, 0.1)}
     best = jd.optimize_schedule(jd.SCM(0.5, delta=0.005), horizon=1000, bounds=bounds)

@@ -98,6 +98,7 @@ def test_a_hard_rslvq_is_learning_from_mistakes():
     np.testing.assert_allclose(soft.flow(START).Q, hard.flow(START).Q, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_rules_own_numbers_have_derivatives_and_can_be_swept_and_optimised():
     model = jd.LVQ(1, delta=0.1, gamma=0.05, rule=Window(2))
     best = jd.optimize(model, "rule.width", bounds={"rule.width": (0.1, 20)}, scan=False)
@@ -181,7 +182,7 @@ def test_closed_forms_must_be_those_of_the_step():
     ("name", "function", "delta", "end", "within"),
     [
         ("erf", lambda x: jax.lax.erf(x / math.sqrt(2)), 0.005, 800, 1e-6),
-        ("relu", jax.nn.relu, 0.02, 200, 1e-4),
+        pytest.param("relu", jax.nn.relu, 0.02, 200, 1e-4, marks=pytest.mark.slow),
     ],
 )
 def test_plain_activations_match_their_closed_forms(name, function, delta, end, within):
@@ -204,6 +205,7 @@ FULL = jd.SCM(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "N", "runs"), [("overlaps", 4000, 128), ("weights", 500, 128)])
 def test_readout_and_thresholds_agree_with_their_simulation(engine, N, runs):
     start = jd.State(START.R, START.Q, readout=[0.5, -1], thresholds=[0.4, -0.2])

@@ -55,6 +55,25 @@ def test_path_ends_on_the_optimum(ax):
     np.testing.assert_allclose(steps[[0, -1]], [[1, 0.05], [3, 1]], rtol=1e-6)
 
 
+def test_schedules_of_different_size_get_an_axis_each(ax):
+    eta, gamma = jd.schedules.steps([2], [1, 3]), jd.schedules.linear([0, 4], [0, 0.01])
+    model = LVQ.replace(eta=eta, gamma=gamma, switches=[jd.Switch(3, 0)])
+    assert jd.plot.schedules(model, [0, 1, 2], ax=ax) is ax
+    left, right = ax.figure.axes
+    assert left.lines[0].get_ydata().tolist() == [1, 1, 3]
+    assert left.lines[1].get_xdata()[0] == 3
+    np.testing.assert_allclose(right.lines[0].get_ydata(), [0, 0.0025, 0.005])
+    assert (left.get_ylabel(), right.get_ylabel()) == (r"$\eta$", r"$\gamma$")
+
+
+def test_moments_are_drawn_as_their_runs_are_and_for_each_class(ax):
+    both = [jd.simulate(LVQ, [0, 1, 2], N=20, runs=8, keep_runs=keep) for keep in (True, False)]
+    jd.plot.curves(*both, quantity="class_errors", errorbars="sem", ax=ax)
+    bars = np.array([collection.get_segments() for collection in ax.collections])
+    np.testing.assert_allclose(bars[:2], bars[2:], atol=1e-12)
+    np.testing.assert_allclose(bars[1, :, :, 1].mean(1), both[0].class_errors[:, :, 1].mean(0))
+
+
 def test_what_cannot_be_drawn_is_refused():
     with pytest.raises(TypeError, match="Curve or Runs"):
         jd.plot.curves(LVQ)

@@ -111,7 +111,10 @@ def schedules(
     for switch in model.switches:
         ax.axvline(float(switch.alpha), color="grey", linewidth=0.8)
     if len(lines) > 1:
-        axes[-1].legend(handles=lines, fontsize="small")
+        # Matplotlib would avoid the lines of only one of two axes.
+        ax.legend(
+            handles=lines, fontsize="small", ncols=4, loc="lower right", bbox_to_anchor=(1, 1)
+        )
     ax.set_xlabel(symbol("alpha"))
     return ax
 

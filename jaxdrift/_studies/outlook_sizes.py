@@ -11,7 +11,7 @@ from .study import Study, labelled
 
 def student_size() -> Study:
     activations = {"erf": "erf", "ReLU": "relu", "tanh": jnp.tanh}
-    model, over = jd.SCM(eta=0.3), {"K": [1, 2, 3], "delta": np.geomspace(3e-4, 0.1, 16)}
+    model, over = jd.SCM(eta=0.3), {"K": [1, 2, 3], "delta": np.geomspace(4e-4, 0.1, 9)}
     ends = {
         name: jd.sweep(jd.asymptote, model.replace(activation=activation), over)
         for name, activation in activations.items()
