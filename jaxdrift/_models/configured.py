@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
@@ -26,6 +27,9 @@ class AbstractConfigured(eqx.Module):
     # The resolution of the quadrature, where averages have no closed form.
     order: int | None = optional(None, static=True)
 
+    # Equinox would make a pytree of each method looked up, which costs more than the checks do.
+    __getattribute__ = object.__getattribute__
+
     def __check_init__(self) -> None:
         """Runs after any `__init__`, and turns what that stored into checked leaves."""
         if not isinstance(self.switches, list | tuple) or not all(
@@ -37,7 +41,7 @@ class AbstractConfigured(eqx.Module):
             object.__setattr__(self, "order", integer("order", self.order, 2, 512))
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
-            if field.metadata.get("static") or isinstance(value, Zero):
+            if field.metadata.get("static") or isinstance(value, Zero) or _is_leaf(value):
                 continue
             if "range" not in field.metadata:
                 value = as_pytree(name, value)
@@ -54,11 +58,11 @@ class AbstractConfigured(eqx.Module):
             path: s for path, s in self.schedules().items() if isinstance(s[0], AbstractSchedule)
         }
         Timeline(known, (), False).check(0, 0)
-        for path, value in self.parameters().items():
+        for path, value in fields.leaves_by_path(self).items():
             field = self.__dataclass_fields__.get(path)
             single = field is not None and "range" in field.metadata
             if single or not is_traced(value):
-                self.range(path).array(path, value, () if single else np.shape(value))
+                fields.range_at(self, path).array(path, value, () if single else np.shape(value))
 
     def at(self, alpha: Any) -> Self:
         """The constant model with the values that hold at that α, and no switches."""
@@ -96,7 +100,7 @@ class AbstractConfigured(eqx.Module):
                 several = isinstance(value, tuple)
                 for i, one in enumerate(value if several else [value]):
                     if callable(one):
-                        found[f"{name}.{i}" if several else name] = one, self.range(name)
+                        found[f"{name}.{i}" if several else name] = one, fields.range_at(self, name)
         return found
 
     def replace(self, **changes: Any) -> Self:
@@ -169,11 +173,13 @@ class AbstractConfigured(eqx.Module):
             return value
         if callable(value):
             return user_function(path, value, "of α", (), np.ones(1), finite=False)
-        return jnp.asarray(self.range(path).scalar(path, value))
+        return jnp.asarray(fields.range_at(self, path).scalar(path, value))
 
     def valid(self, t0: Any = 0.0, t1: Any = 0.0) -> Bool[Array, ""]:
         """Whether every field is in its range: the traced twin of `check_model`."""
-        holds = [jnp.all(self.range(path).holds(x)) for path, x in self.parameters().items()]
+        holds = [
+            jnp.all(fields.range_at(self, path).holds(x)) for path, x in self.parameters().items()
+        ]
         return functools.reduce(jnp.logical_and, holds, self.timeline.valid(t0, t1))
 
     def __repr__(self) -> str:
@@ -188,6 +194,10 @@ class AbstractConfigured(eqx.Module):
             if not _is_hidden(f, getattr(self, f.name))
         )
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _is_leaf(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.dtype == float and not value.weak_type
 
 
 def _is_hidden(field: dataclasses.Field, value: Any) -> bool:

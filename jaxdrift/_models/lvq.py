@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._checks import NONNEGATIVE, POSITIVE, PROBABILITY
+from .._trees import product
 from .base import AbstractModel
 from .fields import optional, part, real
 from .guards import ratio, root
@@ -74,6 +75,9 @@ class LVQ(AbstractModel):
     def start(self) -> State:
         return State(np.zeros((2, 2)), np.eye(2))
 
+    def complete(self, state: State) -> State:
+        return state.with_defaults({}, ())
+
     def quadrature_order(self, state: State) -> int | None:
         return self.order or _ORDER if callable(self.rule) else None
 
@@ -94,21 +98,29 @@ class LVQ(AbstractModel):
         p, means, v = self.inputs(alpha)
         C = state.covariance
         z, t = self._margin(state, alpha)
-        # For each label: the rule's values, their weights, and ⟨ζ f⟩, where d_2 − d_1 = t (z + ζ).
+        # For each label ⟨f⟩, ⟨f fᵀ⟩ and ⟨ζ f⟩, where d_2 − d_1 = t (z + ζ).
         if callable(self.rule):
             zeta, weights = self._split(z, t)
             gaps = jnp.where(t[:, None] > 0, -t[:, None] * (z[:, None] + zeta), 0)
             f = jax.vmap(jax.vmap(self._f, (0, None)))(gaps, LABELS)
-            along = jnp.sum((weights * zeta)[..., None] * f, axis=1)
+            weighted = weights[..., None] * f
+            mean, along = jnp.sum(weighted, axis=1), jnp.sum(zeta[..., None] * weighted, axis=1)
+            square = jnp.sum(weighted[..., None] * f[:, :, None], axis=1)
         else:
-            f, weights = TABLES[self.rule], cumulative(z[:, None] * _SIDE)
+            f, wins = TABLES[self.rule], cumulative(z[:, None] * _SIDE)
+            mean = sum(wins[:, k, None] * f[:, k] for k in (0, 1))
+            square = sum(
+                wins[:, k, None, None] * (f[:, k, :, None] * f[:, k, None]) for k in (0, 1)
+            )
             along = density(z)[:, None] * (f[:, 0] - f[:, 1])
-        weighted = (p[:, None] * weights)[..., None] * f
-        mean = jnp.sum(weighted, axis=1)
-        border = jnp.sum(ratio(p * v, t)[:, None] * along, axis=0)
-        ax = mean.T @ means @ C[2:] + border[:, None] * 2 * (C[0] - C[1])
-        aa = jnp.sum((v[:, None, None] * weighted)[..., None] * f[:, :, None], axis=(0, 1))
-        return Averages(ax, jnp.sum(mean, axis=0), aa)
+
+        def mixed(weights: Array, values: Any) -> Array:
+            return weights[0] * values[0] + weights[1] * values[1]
+
+        border = mixed(ratio(p * v, t), along)[:, None] * 2 * (C[0] - C[1])
+        centres = product(means, C[2:])
+        ax = mixed(p, jnp.asarray(mean)[:, :, None] * centres[:, None]) + border
+        return Averages(ax, mixed(p, mean), mixed(p * v, square))
 
     def nodes(self, state: State, alpha: Any = 0) -> Nodes:
         """At a fixed gap a step is affine in the fields, so two points on each axis are exact."""
@@ -138,7 +150,7 @@ class LVQ(AbstractModel):
         _, means, v = self.inputs(alpha)
         R, Q = state.R, state.Q
         t = 2 * root(v * ((Q[0, 0] - Q[0, 1]) + (Q[1, 1] - Q[1, 0])))
-        return ratio(2 * means @ (R[0] - R[1]) - (Q[0, 0] - Q[1, 1]), t), t
+        return ratio(2 * jnp.sum(means * (R[0] - R[1]), axis=1) - (Q[0, 0] - Q[1, 1]), t), t
 
     def _f(self, gap: Array, label: Array) -> Float[Array, "2"]:
         if callable(self.rule):

@@ -12,7 +12,7 @@ _SEEN: dict[Any, str] = {}
 
 def forget_if_changed(model: Any) -> None:
     """Drops the compiled programs if a user's code in this model now computes something else."""
-    parts = [*model.settings().values(), *(schedule for schedule, _ in model.schedules().values())]
+    parts = jax.tree.leaves(list(vars(model).values()), is_leaf=callable)
     if is_ours(model) and all(is_ours(part) for part in parts if callable(part)):
         return
     digest, structure = computation(stated, model, 0.0), jax.tree.structure(model)

@@ -40,7 +40,7 @@ class State(eqx.Module):
             raise ValueError(
                 f"R must have shape (K, M) and Q shape (K, K), got {R.shape} and {Q.shape}"
             )
-        self.R, self.Q = jnp.asarray(R), jnp.asarray(Q)
+        self.R, self.Q = _on_device(R), _on_device(Q)
         extras |= {"readout": readout, "thresholds": thresholds}
         extras = {name: _floats(name, x) for name, x in sorted(extras.items()) if x is not None}
         for name, value in extras.items():
@@ -89,7 +89,12 @@ class StateAt(State):
 
     def __init__(self, state: State, alpha: Any) -> None:
         self.R, self.Q, self.extras = state.R, state.Q, state.extras
-        self.alpha = jnp.asarray(alpha, float)
+        self.alpha = numbers("alpha", alpha)
+
+    @property
+    def state(self) -> State:
+        """Without the clock."""
+        return State(self.R, self.Q, **self.extras)
 
 
 class EndOfRuns(State):
@@ -110,6 +115,10 @@ class RandomStart(eqx.Module):
 
     def __repr__(self) -> str:
         return f"RandomStart(Q={show(self.Q)})"
+
+
+def _on_device(array: Any) -> Array:
+    return array if isinstance(array, Array) else jnp.asarray(array)
 
 
 def _floats(name: str, value: Any) -> Any:

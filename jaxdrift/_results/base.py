@@ -27,6 +27,8 @@ class AbstractResult(eqx.Module):
     model: AbstractModel
     code: Int[Array, "*batch"]
 
+    __getattribute__ = object.__getattribute__  # as for models
+
     @property
     def status(self) -> Any:
         """A `Status`, or an array of their values for a batch and under a transformation."""

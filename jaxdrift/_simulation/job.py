@@ -75,7 +75,7 @@ def make_job(
     else:
         start = _fresh_start(model, start)
         origin, clock = (
-            (start, 0.0) if isinstance(start, RandomStart) else resolve_start(model, start)
+            (start, 0.0) if isinstance(start, RandomStart) else (start.state, start.alpha)
         )
         old_seed, old_first, since = 0, 0, clock
         batch = len(origin.Q) if origin.Q.ndim == 3 else None

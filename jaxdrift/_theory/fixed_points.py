@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._checks import checks_passed, require_float64
+from .._checks import checks_passed, is_traced, require_float64
 from .._models.base import AbstractModel, check_model
 from .._models.state import State, StateAt, realisable
 from .._results.fixed_point import FixedPoint
@@ -81,13 +81,13 @@ def at_asymptote(
         model.at(jnp.inf),
         chart,
         located,
-        _past(model, start),
+        _past(model, start.state),
     )
     return nan_unless(located.code == Status.ok, value, (model, start.R, start.Q)), located
 
 
 def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
-    state = State(start.R, start.Q, **start.extras)
+    state = start.state
     if not model.timeline:
         return attractor(chart, model, state)
     state, settled, code = _settled(chart, model, state, start.alpha)
@@ -121,11 +121,13 @@ def _solve(verb: str, model: AbstractModel, start: Any) -> FixedPoint:
 
     def one(state: State) -> dict[str, Any]:
         # Two programs, so that the long one is compiled once for values and for all derivatives.
-        fixed, origin = jax.lax.stop_gradient((model, state))
+        fixed, origin, clock = model, state, begin
+        if is_traced(model, state, begin):
+            fixed, origin, clock = jax.lax.stop_gradient((model, state, begin))
         if verb == "fixed_point":
             located = nearest(chart, fixed.at(jnp.inf), origin)
         else:
-            located = _locate(chart, fixed, StateAt(origin, jax.lax.stop_gradient(begin)))
+            located = _locate(chart, fixed, StateAt(origin, clock))
         return _describe(
             model.at(jnp.inf), chart, located, _past(model, state), verb == "asymptote"
         )
@@ -136,7 +138,7 @@ def _solve(verb: str, model: AbstractModel, start: Any) -> FixedPoint:
 
 def _past(model: AbstractModel, start: State) -> tuple[State, Any]:
     """What leads to a fixed point: the start, and a model's schedules and switches."""
-    return State(start.R, start.Q, **start.extras), model if model.timeline else None
+    return start, model if model.timeline else None
 
 
 @functools.partial(jax.jit, static_argnums=(1, 4))

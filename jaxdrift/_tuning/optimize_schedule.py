@@ -14,7 +14,7 @@ from .._checks import POSITIVE, checks_passed, choice, integer, is_traced, requi
 from .._models.base import AbstractModel, check_model
 from .._models.fields import with_values
 from .._models.functions import name_of
-from .._models.state import State, StateAt, realisable
+from .._models.state import StateAt, realisable
 from .._results.optimum import History, Search
 from .._results.schedule_optimum import ScheduleOptimum
 from .._results.starts import single_start
@@ -99,9 +99,8 @@ def _scheduled(model: Any, over: tuple[str, ...], times: Array, values: Array) -
 
 
 def _of_curve(objective: Any, model: AbstractModel, start: StateAt, horizon: Array) -> Any:
-    state = State(start.R, start.Q, **start.extras)
     alphas = jnp.linspace(start.alpha, horizon, _RECORDS + 1)
-    return objective(curves(model, state, start.alpha, alphas, Solver()))
+    return objective(curves(model, start.state, start.alpha, alphas, Solver()))
 
 
 class _Error(eqx.Module):
