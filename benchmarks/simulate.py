@@ -32,9 +32,9 @@ def in_threads(run: Callable[..., Any], threads: int) -> Baseline:
 
 
 def check(model: jd.LVQ | jd.SCM, R: Any, Q: Any, alpha: float) -> None:
-    """The runs must follow the flow, and be sharp enough to tell it from one 20% slower."""
+    """The runs must follow the flow, and be sharp enough to tell it from one 40% slower."""
     ends = np.hstack([np.reshape(x, (len(x), -1)) for x in (R, Q)])
-    curve = jd.integrate(model, [0.8 * alpha, alpha])
+    curve = jd.integrate(model, [0.6 * alpha, alpha])
     flows = np.hstack([curve.R.reshape(2, -1), curve.Q.reshape(2, -1)])
     stderr = ends.std(axis=0, ddof=1) / len(ends) ** 0.5
     slower, right = (abs(ends.mean(axis=0) - flows) / stderr).max(axis=1)

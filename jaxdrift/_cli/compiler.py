@@ -8,13 +8,11 @@ import platformdirs
 from .._checks import require_float64
 from .._precision import enable_float64
 
-# These halve the time that JAX 0.10 takes to compile for a CPU, and let it run a small loop as
-# one kernel. Later versions are faster without
+# These halve the time that JAX 0.10 takes to compile for a CPU. Later versions are faster without
 # them, and abort on a flag that they do not know.
 _FLAGS_0_10 = (
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_multi_thread_eigen=false "
-    "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_optimization_level=1 "
-    "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
+    "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_optimization_level=1"
 )
 
 

@@ -22,14 +22,14 @@ def threads() -> int:
     return max(1, cores() // jax.local_device_count())
 
 
-def sharded(function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+def sharded(function: Callable[..., Any], inputs: Any, outputs: Any, **options: Any) -> Any:
     """The compiled function, of which each local device does one part."""
     if jax.local_device_count() > 1:
         mesh = Mesh(np.array(jax.local_devices()), ("d",))
         function = jax.shard_map(
             function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
-    return jax.jit(function, compiler_options=compiler_options())
+    return jax.jit(function, compiler_options=compiler_options() | options)
 
 
 def own_share(count: int, *study: Any) -> range:

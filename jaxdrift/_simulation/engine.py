@@ -15,6 +15,7 @@ from .._models.drift import Rotation
 from .._models.state import State
 from .._models.step import Inputs
 from .._trees import select
+from .old_jax import IS_OLD
 from .random import Words
 
 _BURST = 32
@@ -93,10 +94,10 @@ class AbstractEngine(abc.ABC):
         """A function that makes XLA keep arrays, and not repeat their work for each consumer."""
         if self.accelerator:
             return lambda arrays: arrays
-        if not jax.__version__.startswith("0.10."):
+        if not IS_OLD:
             return jax.lax.optimization_barrier
 
-        # JAX 0.10 drops barriers before it fuses, but cannot see that this loop never runs.
+        # An old XLA drops barriers before it fuses, but cannot see that this loop never runs.
         def never(loop: Any) -> Any:
             return jnp.array(False), jax.tree.map(jnp.negative, loop[1])
 

@@ -22,6 +22,7 @@ from .collectors import Arrays, EveryRun, RunningMoments
 from .devices import FIRST_AXIS, SECOND_AXIS, SHARED
 from .engine import AbstractEngine
 from .job import Job, tile_width
+from .old_jax import one_kernel_options
 from .segments import begin, segment
 
 _SLOTS = 32  # records in a segment
@@ -144,7 +145,10 @@ def _programs(engine: AbstractEngine) -> tuple[Any, Any]:
     return (
         devices.sharded(first, (SHARED, SHARED, FIRST_AXIS, FIRST_AXIS), FIRST_AXIS),
         devices.sharded(
-            later, (SHARED, FIRST_AXIS, FIRST_AXIS, *[SHARED] * 3), (FIRST_AXIS, SECOND_AXIS)
+            later,
+            (SHARED, FIRST_AXIS, FIRST_AXIS, *[SHARED] * 3),
+            (FIRST_AXIS, SECOND_AXIS),
+            **one_kernel_options(),
         ),
     )
 
