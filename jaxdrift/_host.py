@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import jax
@@ -89,7 +90,8 @@ def progress_bar(label: str, total: float, show: bool | None) -> Iterator[Callab
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    hidden = not (show or console.is_terminal or console.is_jupyter)
+    # Rich draws in a notebook only with ipywidgets.
+    hidden = not (show or (find_spec("ipywidgets") if console.is_jupyter else console.is_terminal))
     bar = Progress(console=console, transient=not show, disable=hidden)
     task, appears = bar.add_task(label, total=total), time.monotonic() + (0 if show else 1)
 
