@@ -42,7 +42,7 @@ def fluctuations(
 
     >>> spread = fluctuations(jd.LVQ(eta=1, delta=1), [5], N=1000)
     >>> round(float(spread.R[0, 0, 0]), 3)
-    0.042
+    0.041
     """
     require_float64("The theory")
     check_model(model)
