@@ -62,7 +62,7 @@ def computation(function: Callable[..., Any], *args: Any) -> str:
 def _bytes(array: Any) -> bytes:
     if is_traced(array):
         return b"traced"
-    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     array = np.asarray(array)
     data = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()

@@ -164,7 +164,7 @@ def _axes(fn: Any, model: AbstractModel, over: Any, keywords: dict[str, Any]) ->
                 raise ValueError(f"over[{name!r}] must be a list of numbers, got {values!r}")
             trials = axes[name].min(), axes[name].max()
         else:
-            axes[name] = [x.item() if getattr(x, "ndim", 1) == 0 else x for x in values]
+            axes[name] = [np.array(x).item() if getattr(x, "ndim", 1) == 0 else x for x in values]
             trials = axes[name] if _is_field(model, name) else ()
         for value in trials:
             model.replace(**{name: value})
