@@ -1,4 +1,4 @@
-"""The time of an optimal schedule, and of curves whose averages are quadratures."""
+"""The time of an optimal schedule, of curves with many knots, and of quadratures."""
 
 import functools
 
@@ -23,5 +23,9 @@ if __name__ == "__main__":
             jd.integrate, tanh.replace(K=4, M=4), np.linspace(0, 3000, 201)
         ),
     }
+    for count in 100, 1000, 10_000:
+        alphas = np.linspace(0, 100, count)
+        model = jd.LVQ(jd.schedules.linear(alphas, 1 + 0.5 * np.sin(alphas)), delta=0.1)
+        tasks[f"LVQ1, {count} knots and records"] = functools.partial(jd.integrate, model, alphas)
     times = {task: timed(call, 1)[1:] for task, call in tasks.items()}
     report([{"task": k, "seconds": t, "compilation (s)": c} for k, (t, c) in times.items()], args)

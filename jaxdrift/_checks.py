@@ -15,6 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ._containers import without_gaps
+
+# Loops count in 64 bits, with room to spare.
+_LARGEST_INTEGER = 2**62
+
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))  # pyright: ignore[reportAttributeAccessIssue]
@@ -27,13 +32,20 @@ def under_transformation(*trees: Any) -> bool:
 
 def numbers(name: str, value: Any) -> Any:
     """`value` as floats: a NumPy array, or a JAX array if it is traced."""
+    if not is_traced(value):
+        return without_gaps(name, value)
     try:
-        array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+        array = jnp.asarray(value)
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a rectangular array of numbers, got {value!r}") from None
     if array.dtype.kind not in "iuf":
         raise TypeError(f"{name} must be real numbers, got {value!r}")
     return array.astype(float)
+
+
+def is_list(value: Any) -> bool:
+    """Whether it holds values in a row, as a list or an array with one axis does."""
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,7 @@ class Range:
             return low, high
         if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != 2:
             raise ValueError(f"{name} must be (low, high), with None for a default, got {given!r}")
+        given = list(given)
         if given[0] is not None:
             low = self.scalar(f"the low end of {name}", given[0])
         if given[1] is not None:
@@ -114,6 +127,8 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
     if not low <= whole <= high:
         allowed = f">= {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be an integer {allowed}, got {whole}")
+    if high == math.inf and whole > _LARGEST_INTEGER:
+        raise ValueError(f"{name} must be at most {_LARGEST_INTEGER:.3g}, got {value!r:.30}")
     return whole
 
 
@@ -121,6 +136,12 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
+
+
+def check_truth(name: str, value: Any) -> None:
+    """For options that only Python's `if` reads, where 0, 1 and None serve too. Text does not."""
+    if value is not None and not isinstance(value, int | np.integer | np.bool_ | jax.Array):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> str:

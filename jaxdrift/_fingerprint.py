@@ -25,6 +25,11 @@ def fingerprint(*trees: Any) -> str:
 
 def computation(function: Callable[..., Any], *args: Any) -> str:
     """Of the operations that the function traces to now, with every number that it reads."""
+    # A new lambda, since JAX remembers a function's trace.
+    return jaxpr_digest(jax.make_jaxpr(lambda *args: function(*args))(*args))
+
+
+def jaxpr_digest(trace: Any) -> str:
     known: dict[int, str] = {}
 
     def of_jaxpr(jaxpr: Any) -> str:
@@ -55,8 +60,7 @@ def computation(function: Callable[..., Any], *args: Any) -> str:
         plain = isinstance(value, int | float | str | np.dtype | np.ndarray | np.generic)
         return fingerprint(value) if plain else type(value).__name__
 
-    # A new lambda, since JAX remembers a function's trace.
-    return of(jax.make_jaxpr(lambda *args: function(*args))(*args))
+    return of(trace)
 
 
 def _bytes(array: Any) -> bytes:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,8 @@ from typing import Any, TypeVar
 
 import jax
 import psutil
+
+from . import _cgroups
 
 T = TypeVar("T")
 
@@ -24,9 +27,8 @@ def cores() -> int:
     if jax.default_backend() != "cpu":
         return 1
     process = psutil.Process()
-    return (
-        len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-    )
+    count = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+    return math.ceil(min(count or 1, _cgroups.core_limit()))
 
 
 @functools.cache
@@ -43,12 +45,15 @@ def compiler_options() -> dict[str, Any]:
 
 
 def check_memory(what: str, needed: float, advice: str) -> None:
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", float("inf"))
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
     limit = min(limit, psutil.virtual_memory().total)
+    if _cgroups.memory_limit() < limit:
+        # There is no swap to fall back on, so what the process holds already counts.
+        limit = max(0, _cgroups.memory_limit() - psutil.Process().memory_info().rss)
     if needed > limit:
         raise ValueError(
-            f"{what} would need about {needed / 2**30:,.0f} GiB of memory, and there are "
-            f"{limit / 2**30:,.0f} GiB; {advice}"
+            f"{what} would need about {needed / 2**30:,.1f} GiB of memory, and this process can "
+            f"have {limit / 2**30:,.1f} GiB; {advice}"
         )
 
 

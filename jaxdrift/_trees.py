@@ -1,4 +1,4 @@
-"""Small operations on pytrees and arrays."""
+"""Small operations on pytrees."""
 
 from typing import Any, TypeVar
 
@@ -6,11 +6,6 @@ import jax
 import jax.numpy as jnp
 
 T = TypeVar("T")
-
-
-def product(A: jax.Array, B: jax.Array) -> jax.Array:
-    """A @ B for tiny matrices, where a library call would cost more than the arithmetic."""
-    return jnp.sum(A[:, :, None] * B, axis=1)
 
 
 def select(condition: Any, yes: T, no: T) -> T:

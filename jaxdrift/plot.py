@@ -5,6 +5,7 @@ Series differ in line style or marker as well as in colour, so that they can be 
 """
 
 from ._plot.maps import path, sweep
-from ._plot.over_time import curves, overlaps, schedules
+from ._plot.over_time import curves, overlaps
+from ._plot.schedules import schedules
 
 __all__ = ["curves", "overlaps", "path", "schedules", "sweep"]

@@ -1,5 +1,9 @@
 """Independent checks that several test files use."""
 
+import os
+import subprocess
+import sys
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -67,3 +71,10 @@ def standard_errors_apart(first, second):
     """Between the means over the first axis of two independent samples."""
     variance = first.var(axis=0) / len(first) + second.var(axis=0) / len(second)
     return abs(first.mean(axis=0) - second.mean(axis=0)) / np.sqrt(variance)
+
+
+def python(code, *arguments, **environment):
+    """A process that runs the code."""
+    head = "import sys, jax, numpy as np, jaxdrift as jd\n"
+    command = [sys.executable, "-c", head + code, *map(str, arguments)]
+    return subprocess.Popen(command, env=os.environ | environment)

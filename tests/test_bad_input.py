@@ -3,7 +3,9 @@
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import pandas
 import pytest
+import xarray
 from helpers import ERF, LVQ
 
 import jaxdrift as jd
@@ -41,6 +43,8 @@ def simulate(model=LVQ, alphas=(1,), **options):
         (lambda: jd.asymptote(ERF.replace(K=3), start=ERF.start()), r"R of shape \(3, 2\)"),
         (lambda: jd.integrate(ERF, [-1, 1]), r"not negative, got alphas\[0\] = -1"),
         (lambda: jd.integrate(ERF, [0, 2, 1]), r"sorted.*alphas\[1\] = 2"),
+        (lambda: jd.integrate(ERF, np.ma.masked_equal([1, 2], 2)), r"masked or empty at \[1\]"),
+        (lambda: jd.integrate(ERF, [1], max_steps=1e30), "max_steps must be at most"),
         (lambda: jd.integrate(ERF, []), "one or more times"),
         (lambda: jd.integrate(ERF, 10), "a list"),
         (lambda: jd.integrate(CORRUPT, [1]), "gamma"),
@@ -94,6 +98,8 @@ def test_bad_values(call, message):
         (lambda: jd.asymptote(ERF, start=(EYE, EYE)), "must be a State"),
         (lambda: jd.integrate(ERF, [1], start=jd.RandomStart(EYE)), "it is for simulate"),
         (lambda: jd.plateau(LVQ), "no unspecialised state"),
+        (lambda: simulate(progress="=1+1"), "progress must be True or False"),
+        (lambda: jd.asymptote(ERF, throw="no"), "throw must be True or False"),
         (lambda: simulate(N=10.5), "N must be an integer"),
         (lambda: jd.optimize(ERF, objective=lambda model: model.start()), "one real number"),
     ],
@@ -111,3 +117,15 @@ def test_runs_go_on_only_as_they_began():
         simulate(alphas=[2], start=runs, N=30)
     with pytest.raises(ValueError, match="at or after 1"):
         jd.integrate(LVQ, [0.5], start=runs)
+
+
+def test_numbers_in_any_container_are_good_input():
+    variances = pandas.Series([0.64, 1.44], index=["b", "a"], dtype="Float64")
+    assert eqx.tree_equal(LVQ.replace(variances=variances), LVQ)
+    R = np.array([[0.1, 0.2], [0.3, 0.4]])
+    for given in (
+        pandas.DataFrame(R).convert_dtypes(),
+        np.ma.masked_array(R),
+        xarray.DataArray(R.T, dims=("teacher", "student")),
+    ):
+        np.testing.assert_array_equal(jd.State(given, EYE).R, R)

@@ -148,3 +148,21 @@ def test_bad_members_of_a_batch_have_nan_gradients_and_spoil_no_other():
     assert np.isfinite(slope[0])
     assert np.isnan(error[1:]).all()
     assert np.isnan(slope[1:]).all()
+
+
+@pytest.mark.parametrize("switches", [(), pytest.param([jd.Switch(3, 0)], marks=pytest.mark.slow)])
+def test_derivatives_in_the_times_are_the_flow_even_where_no_time_passes(switches):
+    model = jd.LVQ(1, delta=0.1, switches=switches)
+    slopes = jax.jit(jax.grad(lambda ts: jd.integrate(model, ts).R[:, 0, 0].sum()))
+    np.testing.assert_allclose(slopes(np.zeros(3)), 0.25, rtol=1e-6)
+    for ts in [0, 2, 2.0], [3, 3, 3.0]:
+        curve = integrate(model, ts)
+        flow = jax.vmap(model.flow)(jd.State(curve.R[-3:], curve.Q[-3:]))
+        np.testing.assert_allclose(slopes(np.array(ts)), flow.R[:, 0, 0], rtol=1e-6)
+
+
+def test_a_model_cast_to_float32_is_solved_in_float64():
+    model = jd.LVQ(1, delta=0.125)
+    single = jax.tree.map(lambda x: x.astype(np.float32), model)
+    assert jd.asymptote(single).error == jd.asymptote(model).error
+    assert integrate(single, [5]).error[-1] == integrate(model, [5]).error[-1]

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas
@@ -70,10 +72,32 @@ def test_a_verb_without_an_answer_does_not_stop_the_others(tmp_path):
     assert (tmp_path / "small/simulate.nc").exists()
 
 
+def test_force_removes_the_results_of_an_experiment_whose_repeat_was_interrupted(file, monkeypatch):
+    assert run("run", "small.toml").exit_code == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxdrift._cli.run.save", Mock(side_effect=KeyboardInterrupt))
+        assert run("run", "small.toml").exit_code == 130
+    assert "simulate" in json.loads(Path("small/summary.json").read_text())["results"]
+    file.write_text(SMALL.partition("[simulate]")[0], "utf-8")
+    assert run("run", "small.toml", "--force").exit_code == 0
+    assert {x.stem for x in Path("small").iterdir()} == {"integrate", "figure", "summary"}
+
+
+def test_fit_gives_the_same_from_our_csv_as_from_our_netcdf(file):
+    run("run", "small.toml")
+    for kind in "csv", "nc":
+        source = f"{{ file = 'small/simulate.{kind}' }}"
+        file.write_text(f"model = {{ kind = 'lvq', eta = 1 }}\nfit.alphas = {source}")
+        result = run("run", "small.toml", "--set", f"fit.errors={source}", "--out", kind)
+        assert result.exit_code == 0, result.stderr
+    assert jd.load("csv/fit.nc").to_xarray().equals(jd.load("nc/fit.nc").to_xarray())
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1253"])
-def test_files_from_windows(encoding, file):
+def test_files_from_other_systems(encoding, newline, file):
     expected = read(file).tables
-    file.write_text(SMALL, encoding, newline="\r\n")
+    file.write_text(SMALL, encoding, newline=newline)
     assert read(file).tables == expected
 
 
@@ -133,6 +157,17 @@ def test_every_verb_and_every_kind_of_value_can_be_written(file):
         ("eta = 1", "eta = \"__import__('os')\"", "eta must be real numbers"),
         ("eta = 1", "eta = 0,5", "line 4"),
         ("eta = 1", "eta = { schedule = 'step' }", "did you mean 'steps'?"),
+        ("[integrate]", "[integrate]\nmax_steps = 1e30", "max_steps must be at most"),
+        ("runs = 8", "progress = '=1+1'", "progress must be True or False"),
+        ("runs = 8", "[sweep]\nfn = 'asymptote'\nover.throw = ['=1+1']", "throw must be True"),
+        ("runs = 8", "checkpoint = 'small.toml/x'", "cannot be written"),
+        ("runs = 8", "checkpoint = 'small.toml'", "is no checkpoint"),
+        (
+            "runs = 8",
+            "checkpoint = 'x'\n[sweep]\nfn = 'asymptote'\nover.eta = [1]\ncheckpoint = './x'",
+            "each needs its own",
+        ),
+        ("runs = 8", "start = { file = 'a.csv' }", "can give only alphas and errors"),
         ("N = 20", "", "simulate: needs the key 'N'"),
         ("N = 20", "N = 3", "simulate: N must be at least"),
         ("num = 4", "num = 4000000000", "simulate.alphas.num: must be at most 1,000,000"),
@@ -173,10 +208,11 @@ def test_help_loads_no_numerical_library():
     assert not modules & {"jax", "numpy", "xarray", "matplotlib"}
 
 
-def test_a_second_process_compiles_nothing(tmp_path):
+def test_a_second_process_compiles_nothing_and_needs_no_unicode(tmp_path):
     options = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
         "JAX_EXPLAIN_CACHE_MISSES": "1",
+        "PYTHONIOENCODING": "cp1252",  # which has no α
     }
     first, second = (command("run", "small.toml", **options) for _ in range(2))
     assert "PERSISTENT COMPILATION CACHE MISS" in first

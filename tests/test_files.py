@@ -58,6 +58,14 @@ def test_a_result_comes_back_whole(name, reloaded):
     assert len(tidy(found))
 
 
+@pytest.mark.parametrize("name", RESULTS)
+def test_axes_that_xarray_has_reordered_keep_their_meaning(name, tmp_path):
+    jd.save(result := RESULTS[name](), path := tmp_path / "file.nc")
+    xarray.load_dataset(path).transpose().to_netcdf(path, engine="h5netcdf")
+    for ours, theirs in zip(*map(jax.tree.leaves, (jd.load(path), result)), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
 @pytest.mark.parametrize("name", ["runs", "later runs"])
 def test_a_file_is_enough_to_repeat_its_runs_and_to_go_on(name, reloaded):
     runs = reloaded(original := RESULTS[name]())
@@ -136,15 +144,19 @@ def test_other_files_are_refused(tmp_path):
     jd.save(simulate(), tmp_path / "good.nc")
     data = xarray.load_dataset(tmp_path / "good.nc")
     (tmp_path / "cut.nc").write_bytes((tmp_path / "good.nc").read_bytes()[:3000])
-    data.drop_attrs().to_netcdf(tmp_path / "foreign.nc")
-    data.assign_attrs(jaxdrift_format=2).to_netcdf(tmp_path / "new.nc")
-    data.isel(alpha=[0]).to_netcdf(tmp_path / "part.nc")
+    with pytest.raises(ValueError, match="damaged"):
+        jd.load(tmp_path / "cut.nc")
     text = data.attrs["jaxdrift_result"].replace('"LVQ"', '"os.system"')
-    data.assign_attrs(jaxdrift_result=text).to_netcdf(tmp_path / "edited.nc")
-    messages = {"cut": "damaged", "foreign": "not written by", "new": "upgrade"}
-    for name, message in (messages | {"part": "changed", "edited": "changed"}).items():
+    for other, message in (
+        (data.drop_attrs(), "not written by"),
+        (data.assign_attrs(jaxdrift_format=2), "upgrade"),
+        (data.isel(alpha=[0]), "dimensions have changed"),
+        (data.sortby("alpha", ascending=False), "alpha has changed"),
+        (data.assign_attrs(jaxdrift_result=text), "changed"),
+    ):
+        other.to_netcdf(tmp_path / "other.nc", engine="h5netcdf")
         with pytest.raises(ValueError, match=message):
-            jd.load(tmp_path / f"{name}.nc")
+            jd.load(tmp_path / "other.nc")
 
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 import numpy as np
+import pandas
 import pytest
+import xarray
 from helpers import approx
 
 import jaxdrift as jd
@@ -39,13 +41,47 @@ def test_given_n_the_bias_of_the_flow_is_removed():
 
 
 def test_fields_that_act_only_together_are_undetermined():
-    """Without learning the error depends on the offset and the drift, and not on the decay."""
-    model, start = jd.LVQ(0, delta=0.2), jd.State(0.5 * np.eye(2), np.eye(2))
-    exact = jd.integrate(model, ALPHAS, start=start).error + np.array([[1e-6], [-1e-6]])
-    with pytest.warns(UserWarning, match="cannot determine gamma"):
-        fit = jd.fit(model.replace(delta=1), ALPHAS, exact, ("delta", "gamma"), start=start)
-    assert fit.undetermined == ("gamma",)
+    """Without learning the error depends on the offset and the variances through λ²/v alone."""
+    model, start = jd.LVQ(0, delta=0.2, prior=1), jd.State(0.5 * np.eye(2), np.eye(2))
+
+    def curve(**fields):
+        return jd.integrate(model.replace(**fields), ALPHAS, start=start).error
+
+    for alone in {"offset": 2}, {"variances.0": 2}:
+        assert abs(curve(**alone) - curve()).max() > 0.05
+    exact, over = curve() + np.array([[1e-6], [-1e-6]]), ("delta", "offset", "variances.0")
+    with pytest.warns(UserWarning, match="cannot determine offset, variances.0"):
+        fit = jd.fit(model.replace(delta=1, offset=2), ALPHAS, exact, over, start=start, scan=False)
+    assert fit.undetermined == ("offset", "variances.0")
     assert fit.params["delta"] == approx(0.2, rel=1e-5)
+    assert fit.params["offset"] ** 2 / fit.params["variances.0"] == approx(2, rel=1e-5)
+
+
+@pytest.mark.parametrize("runs", [2, 3])
+def test_a_misfit_is_told_with_few_runs(runs):
+    errors = jd.simulate(jd.LVQ(1, delta=0.1, offset=0.7), ALPHAS, N=500, runs=1200).error[:runs]
+    with pytest.warns(UserWarning, match="misses the data"):
+        jd.fit(GUESS, ALPHAS, errors, scan=False)
+
+
+def test_masked_and_empty_cells_are_left_out(errors):
+    gaps = np.random.default_rng(0).random((64, 16)) < 0.3
+    masked = np.ma.masked_array(np.where(gaps, 0, errors[:64]), gaps)
+    table = pandas.DataFrame(masked, columns=ALPHAS).astype("Float64")
+    whole = jd.fit(GUESS, ALPHAS, errors[:64], scan=False)
+    for given in masked, list(masked), table, table.T:
+        fit = jd.fit(GUESS, ALPHAS, given, scan=False)
+        assert fit.params["delta"] == approx(0.2, abs=3.5 * fit.stderr["delta"])
+        assert 1 < fit.stderr["delta"] / whole.stderr["delta"] < 1.3
+        assert np.isnan(fit.observed).sum() == gaps.sum()
+
+
+def test_labelled_errors_are_read_by_their_labels(errors):
+    square = xarray.DataArray(errors[:16], {"alpha": ALPHAS}, ("run", "alpha"))
+    plain, turned = (jd.fit(GUESS, ALPHAS, x, scan=False) for x in (errors[:16], square.T))
+    assert turned.params == plain.params
+    with pytest.raises(ValueError, match="must be alphas"):
+        jd.fit(GUESS, 2 * ALPHAS, square)
 
 
 def test_fit_and_optimize_tune_a_learner_to_an_unknown_drift(errors):
@@ -57,6 +93,7 @@ def test_fit_and_optimize_tune_a_learner_to_an_unknown_drift(errors):
     ("errors", "message"),
     [
         ([[0.1, 0.2], [0.1]], "equal lengths"),
+        ([[1, 2], [0.1, 0.2]], "first row of errors holds the times"),
         ([0.1, 0.2, 0.3], r"shape \(2,\) or \(runs, 2\)"),
         ([[0.1, 0.2], [0.1, np.nan]], r"NaN, got errors\[1, 1\]"),
     ],

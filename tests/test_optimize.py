@@ -148,3 +148,20 @@ def test_a_failed_search_is_nan_with_nan_derivatives():
         return jd.optimize(jd.LVQ(1, delta=delta), "eta", objective=lambda m: m.delta / m.eta).value
 
     assert np.isnan(jax.value_and_grad(value)(1.0)).all()
+
+
+def test_a_nan_that_the_objective_does_not_use_does_no_harm():
+    table = jnp.array([2, jnp.nan])
+    found = jd.optimize(jd.LVQ(1), "eta", objective=lambda m: (m.eta - table[0]) ** 2 + 1)
+    assert (found.params["eta"], found.value) == (approx(2, rel=1e-6), approx(1))
+
+
+def test_a_minimum_below_rounding_errors_is_found():
+    model = jd.LVQ(0.00124, delta=0.113, prior=0.31, offset=3.14, variances=(0.0569, 0.0569))
+    best = jd.optimize(model, "eta")
+    left, middle, right = (
+        jd.asymptote(model.replace(eta=best.params["eta"] * x)).error for x in (0.98, 1, 1.02)
+    )
+    assert 5 < best.params["eta"] < 20
+    assert best.value == approx(middle, rel=1e-6, abs=0)
+    assert 0 < middle < min(left, right) < 1e-16

@@ -10,7 +10,7 @@ import pytest
 from helpers import LVQ, Perceptron, approx, random_state
 
 import jaxdrift as jd
-from jaxdrift._models.base import check_model
+from jaxdrift._models.base import checked_for_theory
 
 START = random_state(5, 2, 2)
 
@@ -38,15 +38,16 @@ class Leaky(eqx.Module):
         return jnp.where(x > 0, x, self.slope * x)
 
 
-def assert_runs_follow_the_flow(model, start=None, engine="overlaps", N=4000, runs=128):
-    alphas = [0.5, 2]
+def assert_runs_follow_the_flow(model, start=None, engine="overlaps", N=4000, runs=512):
+    """Each bound is at most 3% of how far its quantity has moved from the start."""
+    alphas = [0, 0.5, 2]
     curve = jd.integrate(model, alphas, start=start)
     found = jd.simulate(model, alphas, N=N, runs=runs, start=start, engine=engine)
     for name in "error", "R", "Q", *curve.extras:
         samples, expected = np.asarray(getattr(found, name)), np.asarray(getattr(curve, name))
-        stderr = samples.std(axis=0) / runs**0.5
-        assert stderr.max() < 0.05 * abs(expected[1] - expected[0]).max() + 1e-3, name
-        assert np.all(abs(samples.mean(axis=0) - expected) <= 4.5 * stderr + 1e-12), name
+        bound = 4.5 * samples.std(axis=0) / runs**0.5 + 1e-12
+        assert bound.max() < 0.03 * abs(expected - expected[0]).max(), name
+        assert np.all(abs(samples.mean(axis=0) - expected) <= bound), name
 
 
 @pytest.mark.parametrize(
@@ -126,19 +127,6 @@ def test_a_plain_rules_undeclared_jumps_are_found():
         jax.grad(lambda w: jd.LVQ(1, rule=lambda gap, _: (gap < w) * jnp.ones(2)).eta)(1.0)
 
 
-def test_compiled_programs_are_dropped_when_a_users_code_has_changed(monkeypatch):
-    class Global(eqx.Module):
-        def __call__(self, gap, label):
-            return height * jnp.ones(2)
-
-    cleared, model = [], None
-    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(height))
-    for height in 1.0, 1.0, 2.0, 2.0:  # noqa: B007
-        model = model or jd.LVQ(1, rule=Global())
-        check_model(model)
-    assert cleared == [2]
-
-
 def test_label_flips_are_refused_until_their_border_is_declared():
     class Flips(Perceptron):
         level: float = -1.0
@@ -152,8 +140,8 @@ def test_label_flips_are_refused_until_their_border_is_declared():
             return [[], 0, self.level]
 
     with pytest.raises(ValueError, match=r"jumps at noise\[0\] = -1 .* borders"):
-        check_model(Flips(1))
-    check_model(model := Declared(1))
+        checked_for_theory(Flips(1))
+    checked_for_theory(model := Declared(1))
     value, slopes = jax.jit(jax.value_and_grad(lambda m: m.flow(m.start()).R[0, 0]))(model)
     assert value == approx(math.erf(0.5**0.5) * math.sqrt(2 / math.pi), rel=1e-6)
     assert slopes.level == approx(-2 / math.pi * math.exp(-0.5), rel=1e-5)
@@ -173,7 +161,7 @@ def test_closed_forms_must_be_those_of_the_step():
 
     with pytest.raises(TypeError, match="changes step but inherits"):
         jd.integrate(Slower(1), [1])
-    check_model(Hebb(1, hebbian=True))
+    checked_for_theory(Hebb(1, hebbian=True))
     with pytest.raises(ValueError, match=r"Hebb\.averages gives ax"):
         jd.integrate(Hebb(1, hebbian=True, factor=1.1), [1])
 
@@ -206,7 +194,7 @@ FULL = jd.SCM(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("engine", "N", "runs"), [("overlaps", 4000, 128), ("weights", 500, 128)])
+@pytest.mark.parametrize(("engine", "N", "runs"), [("overlaps", 4000, 512), ("weights", 1000, 512)])
 def test_readout_and_thresholds_agree_with_their_simulation(engine, N, runs):
     start = jd.State(START.R, START.Q, readout=[0.5, -1], thresholds=[0.4, -0.2])
     assert_runs_follow_the_flow(FULL, start, engine, N, runs)
@@ -258,7 +246,7 @@ def test_the_hebbian_perceptron_has_its_exact_solution():
     np.testing.assert_allclose(curve.error, np.arccos(R / np.sqrt(Q)) / np.pi, rtol=1e-8)
 
 
-@pytest.mark.parametrize(("engine", "N"), [("overlaps", 4000), ("weights", 500)])
+@pytest.mark.parametrize(("engine", "N"), [("overlaps", 4000), ("weights", 1000)])
 def test_the_perceptron_rule_agrees_with_its_simulation(engine, N):
     assert_runs_follow_the_flow(Perceptron(1.5, delta=0.1, gamma=0.2), engine=engine, N=N)
 
@@ -291,14 +279,14 @@ def test_bad_functions(call, error, message):
     ("method", "body", "message"),
     [
         ("step", lambda self, example, *_: jd.Step(jnp.ones(3)), r"a the shape \(1,\)"),
-        ("step", lambda self, example, *_: example.h, "must return a jaxdrift.Step"),
+        ("step", lambda self, example, *_: example.h, "a jaxdrift.Step"),
         ("step", lambda self, example, *_: jd.Step(float(example.h[0])), "JAX can trace"),
-        ("step", lambda self, example, *_: jd.Step(jnp.log(example.h)), "step returned NaN"),
+        ("step", lambda self, example, *_: jd.Step(jnp.log(example.h)), "returned NaN"),
         ("error", lambda self, state, *_: state.R, "one number"),
         ("inputs", lambda self, *_: jd.Inputs([0.5], [[0]], [1]), "sum to 1"),
     ],
 )
 def test_a_broken_learner_is_named(method, body, message):
     broken = type("Broken", (Perceptron,), {method: body, "__module__": __name__})
-    with pytest.raises((TypeError, ValueError), match=f"Broken.*{message}|{message}"):
+    with pytest.raises((TypeError, ValueError), match=rf"(?s)Broken\.{method} .*{message}"):
         jd.integrate(broken(1), [1])

@@ -1,7 +1,11 @@
+import dataclasses
+import pickle
+
+import jax
 import matplotlib
 import numpy as np
 import pytest
-from helpers import LVQ
+from helpers import LVQ, Perceptron
 from matplotlib.figure import Figure
 
 import jaxdrift as jd
@@ -30,6 +34,69 @@ def test_curves_are_lines_and_runs_are_error_bars_in_the_same_colour(ax):
     assert dots.get_color() == second.get_color() != first.get_color()
     assert first.get_linestyle() != second.get_linestyle()
     assert (first.get_label(), ax.get_xlabel()) == (r"$\eta$ = 1", r"$\alpha$")
+
+
+def legend_of(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_several_calls_draw_what_one_call_draws(ax):
+    results = [jd.integrate(LVQ.replace(eta=eta), [0, 1, 2]) for eta in (1, 2, 2)]
+    results.append(jd.simulate(LVQ, [0, 1, 2], N=20, runs=8))
+    for result in results:
+        jd.plot.curves(result, ax=ax)
+    together = jd.plot.curves(*results, ax=Figure().subplots())
+    assert legend_of(ax) == legend_of(together)
+    assert len(set(legend_of(ax))) == 4
+    colours = [line.get_color() for line in ax.lines]
+    assert colours == [line.get_color() for line in together.lines]
+    assert len(set(colours)) == 3
+    assert colours[3] == colours[0]
+    assert legend_of(pickle.loads(pickle.dumps(ax.figure)).axes[0]) == legend_of(ax)
+
+
+def test_matplotlibs_keywords_and_several_quantities(ax):
+    curve, runs = jd.integrate(LVQ, [0, 1, 2]), jd.simulate(LVQ, [0, 1, 2], N=20, runs=8)
+    jd.plot.curves(curve, ax=ax, quantity=["error", "specialization"], lw=3)
+    jd.plot.curves(runs, ax=ax, c="red", marker="x", capsize=2, label="mine")
+    error, specialization, dots = ax.lines[:3]
+    np.testing.assert_array_equal(specialization.get_ydata(), curve.specialization)
+    assert (error.get_linewidth(), dots.get_color(), dots.get_marker()) == (3, "red", "x")
+    assert error.get_color() != specialization.get_color()
+    assert legend_of(ax) == [r"$\epsilon_g$", "specialisation $S$", "mine"]
+    with pytest.raises(AttributeError, match="colour"):
+        jd.plot.curves(curve, ax=ax, colour="red")
+
+
+def test_models_with_an_array_field_are_told_apart(ax):
+    class Tabled(Perceptron):
+        table: jax.Array = dataclasses.field(default_factory=lambda: np.ones((3, 5)))
+
+    curve = jd.integrate(LVQ, [0, 1, 2])
+    models = Tabled(1), Tabled(1, table=np.eye(3, 5))
+    jd.plot.curves(*(dataclasses.replace(curve, model=model) for model in models), ax=ax)
+    assert len(set(legend_of(ax))) == 2
+    assert max(map(len, legend_of(ax))) < 40
+
+
+@pytest.mark.parametrize("layout", [None, "constrained", "tight", "shrunk later"])
+@pytest.mark.parametrize("etas", [[1], [0.1, 0.5, 2]])
+def test_a_legend_stays_off_the_data_at_the_width_of_a_column(etas, layout):
+    later = layout == "shrunk later"
+    figure = Figure((9, 7) if later else (3.4, 2.6), layout="constrained" if later else layout)
+    ax, models = figure.subplots(), [LVQ.replace(eta=eta) for eta in etas]
+    for model in models:
+        jd.plot.curves(jd.integrate(model, [0, 1, 2]), ax=ax)
+        jd.plot.curves(jd.simulate(model, [0, 1, 2], N=20, runs=8), ax=ax)
+    figure.set_size_inches(3.4, 2.6)
+    figure.draw_without_rendering()
+    box = ax.get_legend().get_window_extent()
+    assert figure.bbox.count_contains(box.corners()) == 4
+    assert not box.overlaps(ax.xaxis.get_tightbbox())
+    lines = [line.get_xydata() for line in ax.lines if line.get_linestyle() != "None"]
+    for points in *lines, *(bar for bars in ax.collections for bar in bars.get_segments()):
+        dense = np.linspace(points[:-1], points[1:], 200).reshape(-1, 2)
+        assert not box.count_contains(ax.transData.transform(dense))
 
 
 def test_overlaps(ax):

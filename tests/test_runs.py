@@ -7,7 +7,7 @@ import pytest
 from helpers import ERF, IDENTICAL, LVQ, RELU, random_state
 
 import jaxdrift as jd
-from jaxdrift._simulation import tiles
+from jaxdrift._simulation import tile
 
 ENGINES = "overlaps", "weights"
 ALPHAS = [0, 0.5, 1.26, 3]
@@ -21,7 +21,7 @@ def test_a_run_depends_on_its_seed_and_number_alone(engine, monkeypatch):
     assert len(np.unique(runs.error[:, -1])) == 8
     assert not np.allclose(simulate(LVQ, ALPHAS, engine=engine, seed=8).Q, runs.Q)
 
-    monkeypatch.setattr(tiles, "_SEGMENT_NANOSECONDS", 5000)
+    monkeypatch.setattr(tile, "_SEGMENT_NANOSECONDS", 5000)
     other = simulate(LVQ, np.linspace(0, 3, 100), engine=engine, seed=7, runs=200, first_run=3)
     np.testing.assert_allclose(other.Q[:5, -1], runs.Q[3:, -1], rtol=1e-10)
     late = simulate(LVQ, [3], engine=engine, seed=7, first_run=195)
@@ -125,6 +125,12 @@ def test_escape_time_is_the_last_upward_crossing():
         simulate(LVQ, [0, 1, 2, 4]), R=jax.numpy.asarray(S[..., None, None] * np.eye(2))
     )
     np.testing.assert_allclose(runs.escape_time(0.2), [2.5, np.inf, 0, np.nan])
+
+
+def test_with_one_teacher_escape_time_is_when_the_overlap_grows():
+    R = np.array([[0, 0.1, 0.5, 0.9], [0, -0.4, -0.8, -0.9], [0, 0.1, 0.1, 0.1]])
+    runs = dataclasses.replace(simulate(LVQ, [0, 1, 2, 4]), R=jax.numpy.asarray(R[..., None, None]))
+    np.testing.assert_allclose(runs.escape_time(0.2), [1.25, 0.5, np.inf])
 
 
 def test_runs_have_named_dimensions_and_a_short_summary():

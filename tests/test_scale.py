@@ -1,22 +1,17 @@
-"""Moments, checkpoints, several devices and processes, and the loops that a GPU gets."""
+"""Moments, limits, several devices and processes, and the loops that a GPU gets."""
 
 import functools
-import os
 import re
 import socket
-import sqlite3
-import subprocess
-import sys
-import time
 
 import jax
 import numpy as np
 import pytest
-from helpers import ERF, LVQ, RELU
+from helpers import ERF, LVQ, RELU, python
 
 import jaxdrift as jd
-from jaxdrift._simulation import limits, random, tiles
-from jaxdrift._simulation.checkpoint import Checkpoint
+from jaxdrift import _cgroups, _host
+from jaxdrift._simulation import limits, random
 from jaxdrift._simulation.one_loop import in_one_loop
 
 simulate = functools.partial(jd.simulate, LVQ, [0, 1, 3], N=20, runs=300)
@@ -44,108 +39,54 @@ def test_moments_are_nan_once_a_run_has_diverged():
     assert np.isnan(moments.mean.error).all()
 
 
-@pytest.fixture
-def interrupt(monkeypatch):
-    """interrupt(n) presses Ctrl-C after n more writes, and returns the keys written since."""
-    put = Checkpoint.put
-
-    def after(count):
-        written = []
-
-        def counted(self, key, arrays):
-            if len(written) >= count:
-                raise KeyboardInterrupt
-            put(self, key, arrays)
-            written.extend([key] if self else [])
-
-        monkeypatch.setattr(Checkpoint, "put", counted)
-        return written
-
-    monkeypatch.setattr(tiles, "_SEGMENT_NANOSECONDS", 2e5)
-    monkeypatch.setattr(tiles, "_CHECKPOINT_SECONDS", 0)
-    return after
-
-
-@pytest.mark.parametrize("keep_runs", [True, False])
-def test_an_interrupted_simulation_resumes(keep_runs, interrupt, tmp_path):
-    call = functools.partial(simulate, keep_runs=keep_runs)
-    every = interrupt(np.inf)
-    unbroken = call(checkpoint=tmp_path / "other")
-    interrupt(7)
-    with pytest.raises(KeyboardInterrupt):
-        call(checkpoint=tmp_path / "file")
-    rest = interrupt(np.inf)
-    assert call(checkpoint=tmp_path / "file").to_xarray().identical(unbroken.to_xarray())
-    assert 0 < len(rest) <= len(every) - 7
+@pytest.mark.parametrize(
+    ("listing", "files"),
+    [
+        (
+            "0::/job/step",
+            {"job/memory.max": "1000", "job/step/memory.max": "max", "job/cpu.max": "150 100"},
+        ),
+        (
+            "4:memory:/job\n3:cpu,cpuacct:/job\n2:pids:/job",
+            {
+                "memory/job/memory.limit_in_bytes": "1000",
+                "memory/memory.limit_in_bytes": "9223372036854771712",
+                "cpu/job/cpu.cfs_quota_us": "150",
+                "cpu/job/cpu.cfs_period_us": "100",
+                "cpu/cpu.cfs_quota_us": "-1",
+                "cpu/cpu.cfs_period_us": "100",
+            },
+        ),
+    ],
+    ids=["v2", "v1"],
+)
+def test_the_tightest_limit_of_a_control_group_is_read(listing, files, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": listing}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert (_cgroups.memory_limit(tmp_path), _cgroups.core_limit(tmp_path)) == (1000, 1.5)
+    assert _cgroups.memory_limit(tmp_path / "no linux") == np.inf
 
 
-@pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "plain"])
-def test_an_interrupted_sweep_resumes_and_knows_its_function(convert, interrupt, tmp_path):
-    def sweep(factor):
-        fn = lambda model: factor * convert(model.eta) + model.delta  # noqa: E731
-        return jd.sweep(fn, LVQ, GRID, checkpoint=tmp_path / "file")
-
-    interrupt(2)
-    with pytest.raises(KeyboardInterrupt):
-        sweep(10)
-    interrupt(np.inf)
-    with pytest.raises(ValueError, match="another study"):
-        sweep(11)
-    np.testing.assert_allclose(sweep(10).value, np.add.outer([10, 20, 30], GRID["delta"]))
+def test_what_a_control_group_would_kill_is_refused(monkeypatch):
+    monkeypatch.setattr(_cgroups, "memory_limit", lambda: 2**30)
+    monkeypatch.setattr(_cgroups, "core_limit", lambda: 0.5)
+    assert _host.cores() == 1
+    with pytest.raises(ValueError, match="GiB of memory"):
+        simulate(runs=3 * 10**6)
 
 
-@pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "plain"])
-def test_a_sweep_knows_a_large_table_that_its_function_reads(convert, tmp_path):
-    def sweep(table):
-        fn = lambda model: convert(model.delta) * jax.numpy.sum(table)  # noqa: E731
-        return jd.sweep(fn, LVQ, {"delta": [0.2, 0.1, 0]}, checkpoint=tmp_path / "file")
-
-    assert sweep(np.ones(500)).identical(sweep(np.ones(500)))
-    with pytest.raises(ValueError, match="another study"):
-        sweep(np.r_[np.ones(250), 2, np.ones(249)])
-
-
-def test_other_files_are_refused_and_left_alone(tmp_path):
-    simulate(checkpoint=tmp_path / "study")
-    (tmp_path / "notes").write_text("x")
-    with sqlite3.connect(tmp_path / "database") as database:
-        database.execute("CREATE TABLE mine (x)")
-    database.close()
-    for file in list(tmp_path.iterdir()):
-        before = file.read_bytes()
-        with pytest.raises(ValueError, match="left as it is"):
-            simulate(checkpoint=file, seed=1)
-        assert file.read_bytes() == before
-
-
-def python(code, *arguments, **environment):
-    head = "import sys, jax, numpy as np, jaxdrift as jd\n"
-    command = [sys.executable, "-c", head + code, *map(str, arguments)]
-    return subprocess.Popen(command, env=os.environ | environment)
-
-
-def test_a_killed_simulation_resumes(tmp_path):
-    path = tmp_path / "file"
+# An exchange between processes gives up after 30 s.
+@pytest.mark.parametrize("delay", [0, pytest.param(38, marks=pytest.mark.slow)])
+def test_two_processes_with_three_devices_each_give_the_same_numbers(delay, tmp_path):
     code = f"""
-from jaxdrift._simulation import tiles
-tiles._CHECKPOINT_SECONDS, tiles._SEGMENT_NANOSECONDS = 0, 1e6
-jd.simulate(jd.{LVQ!r}, [1, 1000], N=20, runs=300, checkpoint=sys.argv[1])
-"""
-    with python(code, path) as process:
-        while process.poll() is None and not (path.exists() and path.stat().st_size > 40_000):
-            time.sleep(0.01)
-        process.kill()
-    assert process.returncode < 0, "it ended before it was killed"
-    resumed = jd.simulate(LVQ, [1, 1000], N=20, runs=300, checkpoint=path)
-    np.testing.assert_array_equal(resumed.Q, jd.simulate(LVQ, [1, 1000], N=20, runs=300).Q)
-
-
-def test_two_processes_with_three_devices_each_give_the_same_numbers(tmp_path):
-    code = f"""
+import time
 port, rank, out = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 address = "127.0.0.1:" + port
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 assert jax.device_count() == 6
+time.sleep(rank * {delay})
 model = jd.{LVQ!r}
 runs = jd.simulate(model, [0, 1], N=20, runs=299, checkpoint=out + "/file")
 later = jd.simulate(model, [3], N=20, start=runs, keep_runs=False)
@@ -180,7 +121,9 @@ def accelerated(name, model, N):
 
     def simulation(model):
         keys = random.run_keys(0, np.arange(8))
-        return in_one_loop(engine, model, keys, start, 0.0, 0.0, np.array([0, 1, 3.0]))[3].Q
+        return in_one_loop(
+            engine, model, keys, start, 0.0, np.zeros(0, int), np.array([0, 1, 3.0])
+        )[3].Q
 
     return jax.jit(simulation)
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import enum
+import io
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -31,12 +33,16 @@ def main(
     ] = False,
 ) -> None:
     """On-line learning under concept drift: exact curves, finite-N runs and optimal rates."""
+    # A pipe on Windows, or a batch job's C locale, has no α.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextlib.contextmanager
 def _in_one_line() -> Iterator[None]:
     """Mistakes and warnings are told without a traceback or a line of our code."""
     with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # between libraries, not for users
         warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
         try:
             yield

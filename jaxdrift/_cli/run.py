@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas
 import typer
 import xarray
 
@@ -41,10 +42,12 @@ def run_experiment(experiment: Experiment, out: Path, force: bool) -> bool:
     # The earlier results stay until the new ones are complete.
     with tempfile.TemporaryDirectory(prefix=".jaxdrift-", dir=out) as staging:
         solved = _run(experiment, identity, Path(staging), out)
-        new = list(Path(staging).iterdir())
+        # In this order every file is beside its own summary, wherever the process is stopped.
+        new = sorted(Path(staging).iterdir(), key=lambda file: file.name != _SUMMARY)
         if len(new) > 1:
             for file in others:
-                file.unlink()
+                if file.name != _SUMMARY:
+                    file.unlink()
             for file in new:
                 file.replace(out / file.name)
     return solved
@@ -56,7 +59,7 @@ def _run(experiment: Experiment, identity: str, out: Path, shown: Path) -> bool:
         "fingerprint": identity,
         "experiment": _plain(experiment.tables),
         "model": repr(experiment.model),
-        "results": {},
+        "results": _earlier(out).get("results", {}),
     }
     _write_summary(out, summary)
     results = {}
@@ -92,21 +95,34 @@ def _identity(experiment: Experiment) -> str:
     def arrays_in(value: Any) -> list[Any]:
         if isinstance(value, functools.partial):
             return [x for leaf in jax.tree.leaves(value.keywords) for x in arrays_in(leaf)]
+        if isinstance(value, pandas.DataFrame):
+            return [value.to_numpy(float, na_value=np.nan)]
         return [value] if isinstance(value, np.ndarray | jax.Array) else []
 
     arrays = {verb: arrays_in(call) for verb, call in experiment.calls.items()}
     return hashlib.sha256((tables + fingerprint(arrays)).encode()).hexdigest()
 
 
-def _anothers_files(out: Path, identity: str, verbs: list[str]) -> list[Path]:
+def _earlier(out: Path) -> dict[str, Any]:
+    """The summary in that folder, if there is one of ours."""
     try:
-        earlier = json.loads((out / _SUMMARY).read_bytes())
-        same, listed = earlier["fingerprint"] == identity, list(earlier["results"])
+        summary = json.loads((out / _SUMMARY).read_bytes())
+        tables = {key: dict(summary[key]) for key in ("experiment", "results")}
+        return tables | {"fingerprint": summary["fingerprint"]}
     except (OSError, ValueError, KeyError, TypeError):
-        same, listed = False, []
-    verbs = [verb for verb in vocabulary.verbs() if verb in verbs or verb in listed]
+        return {}
+
+
+def _anothers_files(out: Path, identity: str, verbs: list[str]) -> list[Path]:
+    """Those of every table that the earlier experiment had, and any that are in the way."""
+    earlier = _earlier(out)
+    if earlier.get("fingerprint") == identity:
+        return []
+    verbs = [
+        verb for verb in vocabulary.verbs() if verb in (*verbs, *earlier.get("experiment", ()))
+    ]
     names = [_SUMMARY, _FIGURE, *(f"{verb}.{kind}" for verb in verbs for kind in ("nc", "csv"))]
-    return [] if same else [out / name for name in names if (out / name).exists()]
+    return [out / name for name in names if (out / name).exists()]
 
 
 def _gist(result: Any) -> dict[str, Any]:

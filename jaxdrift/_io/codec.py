@@ -21,6 +21,7 @@ from .._models.rules import RSLVQ
 from .._models.scm import SCM
 from .._models.state import RandomStart, State, StateAt
 from .._models.timeline import Switch
+from .._results.axes import observable_dims
 from .._results.curve import Curve
 from .._results.fit import Fit
 from .._results.fixed_point import FixedPoint
@@ -129,7 +130,7 @@ def _placeholder(value: Any) -> Any:
     for name, x in (
         shared
         | {"name": type(value).__name__, "sizes": value.shape}
-        | {"traits": (value.exchangeable, tuple(value.observable_dims.items()), tuple(texts))}
+        | {"traits": (value.exchangeable, tuple(observable_dims(value).items()), tuple(texts))}
         | {"_numbers": {f.name: getattr(value, f.name) for f in own if f.name not in settings}}
     ).items():
         object.__setattr__(model, name, x)

@@ -1,7 +1,6 @@
 """An experiment file: the Python interface written as TOML."""
 
 import functools
-import json
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from .._checks import check_only, choice
 from .._models.base import AbstractModel
 from .._results.number import with_status
 from . import vocabulary
+from .text import read_text
 from .values import Mistake, Reader, at
 
 _MOST_BYTES = 2**24
@@ -40,12 +40,7 @@ def read(path: Path, overrides: Sequence[str] = ()) -> Experiment:
 
 def _tables(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise Mistake(f"an experiment file may have at most {_MOST_BYTES >> 20} MiB")
-        # Editors on Windows write byte order marks, UTF-16, and comments in a local code page.
-        return tomllib.loads(data.decode(json.detect_encoding(data), "replace"))
+        return tomllib.loads(read_text(path, _MOST_BYTES))
     except OSError as error:
         raise Mistake(error.strerror) from None
     except tomllib.TOMLDecodeError as error:
@@ -53,6 +48,8 @@ def _tables(path: Path) -> dict[str, Any]:
             f"is not valid TOML: {error}. Common causes are a key that stands twice, text "
             "without straight quotes, a decimal comma, .5 for 0.5, and True for true"
         ) from None
+    except ValueError as error:
+        raise Mistake(error) from None
 
 
 def _override(tables: dict[str, Any], text: str) -> None:
@@ -96,7 +93,16 @@ def _experiment(tables: dict[str, Any], reader: Reader) -> Experiment:
     for name, call in calls.items():
         with at(name):
             check_only(call)
+    _check_checkpoints_differ(calls)
     return Experiment(tables, model, calls)
+
+
+def _check_checkpoints_differ(calls: dict[str, Any]) -> None:
+    owners: dict[Path, str] = {}
+    for name, call in calls.items():
+        path = call.keywords.get("checkpoint")
+        if path and (owner := owners.setdefault(path.resolve(), name)) != name:
+            raise Mistake(f"{name}.checkpoint: is that of {owner} too; each needs its own")
 
 
 def _sweep(table: Any, model: AbstractModel, reader: Reader) -> Callable[[], Any]:

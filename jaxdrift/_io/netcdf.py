@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._checks import is_traced
+from .._containers import in_standard_order
 from .._models.base import AbstractModel
 from .._results.base import AbstractResult
 from .._version import __version__
@@ -110,22 +111,37 @@ def _read(path: Any) -> "xarray.Dataset":
     for name in [str(name)[:-5] for name in data.data_vars if str(name).endswith("_imag")]:
         if f"{name}_real" in data:
             whole = data[f"{name}_real"].astype(complex)
-            whole.values.imag = data[f"{name}_imag"].values
+            whole.values.imag = data[f"{name}_imag"].transpose(*whole.dims).values
             data = data.drop_vars([f"{name}_real", f"{name}_imag"]).assign({name: whole})
     return data
 
 
 def _decoded(path: Any, data: "xarray.Dataset", attribute: str) -> Any:
     try:
-        found = decode(json.loads(data.attrs[attribute]), lambda name: data[name].values)
-        # A file that was cut down in xarray keeps the attribute, which then no longer fits it.
-        if isinstance(found, AbstractResult):
-            sizes = found.to_xarray().sizes
-            if any(data.sizes.get(dim) != size for dim, size in sizes.items()):
-                raise ValueError("its dimensions have changed")
+        description = json.loads(data.attrs[attribute])
+        model = decode(description.get("model"), lambda name: data[name].values)
+        declared = getattr(model, "observable_dims", {})
+
+        def fetch(name: str) -> np.ndarray:
+            """xarray may have reordered the axes, so they go by their names."""
+            last = declared.get(name, ())
+            first = in_standard_order(tuple(dim for dim in data[name].dims if dim not in last))
+            return data[name].transpose(*first, *last, missing_dims="ignore").values
+
+        if isinstance(found := decode(description, fetch), AbstractResult):
+            _check_unchanged(found.to_xarray(), data)
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise ValueError(
             f"{path} was changed after it was saved, or is damaged ({error!r}); its numbers can "
             "still be read with xarray.open_dataset"
         ) from None
     return found
+
+
+def _check_unchanged(expected: "xarray.Dataset", data: "xarray.Dataset") -> None:
+    """A file that was cut down or sorted in xarray keeps a description that no longer fits it."""
+    if any(data.sizes.get(dim) != size for dim, size in expected.sizes.items()):
+        raise ValueError("its dimensions have changed")
+    for name in expected.coords.keys() & data.coords.keys():
+        if not expected[name].variable.broadcast_equals(data[name].variable):
+            raise ValueError(f"its {name} has changed")

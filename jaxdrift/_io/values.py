@@ -6,13 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 
 from .._checks import FINITE, POSITIVE, choice, flag, integer
 from .._models.state import RandomStart, State
 from .._models.timeline import Switch
 from . import vocabulary
+from .error_curves import read_errors, read_times
 from .netcdf import load
+
+# For these keys, the field of a saved result and the reader of a table.
+_FROM_FILES = {"alphas": ("alpha", read_times), "errors": ("error", read_errors)}
 
 
 class Mistake(ValueError):
@@ -83,10 +88,7 @@ class Reader:
             optional = dict.fromkeys(vocabulary.keys(verb), False)
             return functools.partial(verb, **self.arguments(place, rest, optional))
         if "file" in table:
-            result = load(self._folder / self.arguments(place, table, {"file": True})["file"])
-            # Times and errors are taken from a result; a start is the result itself.
-            field = {"alphas": "alpha", "errors": "error"}.get(key)
-            return np.asarray(getattr(result, field, None)) if field else result
+            return self._file(key, **self.arguments(place, table, {"file": True, "column": False}))
         if key in ("start", "guess") and table.keys() & {"R", "Q"}:
             return self.build(place, table, State if table.keys() - {"Q"} else RandomStart)
         if key in ("start", "guess"):
@@ -99,6 +101,26 @@ class Reader:
             with at(f"{place}.{own}"):
                 choice("the key", own, [*vocabulary.keys(_spaced), "schedule", "kind", "file"])
         return self.build(place, table, _spaced)
+
+    def _file(self, key: str, file: Any, column: Any = None) -> Any:
+        """Times and errors are taken from a table or a result; a start is the result itself."""
+        if not isinstance(file, str):
+            raise TypeError(f"file must be a path in quotes, got {file!r}")
+        path = self._folder / Path(file).expanduser()
+        field, read = _FROM_FILES.get(key, (None, None))
+        if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers"):
+            raise ValueError(f"{file} is a workbook; save its table as CSV")
+        if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".dat") or h5py.is_hdf5(path):
+            if column is not None:
+                raise ValueError(f"column is for a CSV file, got {file}")
+            result = load(path)
+            return np.asarray(getattr(result, field, None)) if field else result
+        if read is None:
+            raise ValueError(f"{file} is a table, which can give only alphas and errors; use .nc")
+        try:
+            return read(path, column)
+        except ValueError as error:
+            raise ValueError(f"{file}: {error}") from None
 
 
 def _spaced(stop: Any, num: Any, start: Any = 0, log: Any = False) -> np.ndarray:

@@ -1,22 +1,28 @@
 """What the theory and the engines need to know of a learner."""
 
 import abc
-from typing import Any, ClassVar
+from collections.abc import Collection
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from . import contract, quadrature
+from .._checks import require_float64
+from . import consistency, contract, quadrature, user_code
 from .configured import AbstractConfigured
 from .drift import Diffusion
-from .staleness import forget_if_changed
+from .fields import with_fields
+from .functions import Missing
 from .state import State
 from .step import Averages, Example, Inputs, Nodes, Step
 
 # The default nodes on each side of zero, by the number of fields and noises.
 _ORDERS = {2: 32, 3: 20, 4: 12, 5: 8}
 _SOBOL_POINTS = 2**15
+_MOST_NODES = 3e7
+# Methods that few verbs call, or none, so that a user's field may have the same name.
+_SPARE_NAMES = {"value", "range", "paths", "target", "rate", "nodes"}
 
 
 class AbstractModel(AbstractConfigured):
@@ -33,6 +39,11 @@ class AbstractModel(AbstractConfigured):
     exchangeable: ClassVar[bool] = False
     # The names of the axes of each of `observables`.
     observable_dims: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    def __check_init__(self) -> None:
+        for name in self.__dataclass_fields__.keys() - _SPARE_NAMES:
+            if callable(getattr(AbstractModel, name, None)):
+                contract.require_method(self, name)
 
     # What a learner states.
 
@@ -62,6 +73,7 @@ class AbstractModel(AbstractConfigured):
 
     def averages(self, state: State, alpha: Any = 0) -> Averages:
         """The averages of `step` over `inputs`; by default from a quadrature of `step` itself."""
+        self.check_affordable()
         return self.averaged(state, alpha, self._default_order(), quadrature.nested)
 
     def averaged(self, state: State, alpha: Any, size: int, rule: Any) -> Averages:
@@ -95,6 +107,25 @@ class AbstractModel(AbstractConfigured):
         """The `order` in use, or None if the averages are exact."""
         return self._default_order() if type(self).averages is AbstractModel.averages else None
 
+    def refined(self, state: State) -> Self:
+        """The same model with a finer quadrature, if it has one."""
+        order = self.quadrature_order(state)
+        return self if order is None else with_fields(self, order=order + order // 3 + 1)
+
+    def is_affordable(self) -> bool:
+        """Whether its quadrature of `step`, if it takes one, has few enough nodes."""
+        order = self._default_order()
+        nodes = (2 * order) ** sum(self.shape) * order**self.noises
+        return nodes <= _MOST_NODES or type(self).averages is not AbstractModel.averages
+
+    def check_affordable(self) -> None:
+        if not self.is_affordable():
+            raise ValueError(
+                f"a quadrature of order {self._default_order()} over "
+                f"{sum(self.shape) + self.noises} fields and noises is too large; lower order, or "
+                f"give {type(self).__name__} closed-form averages"
+            )
+
     @property
     def drift(self) -> Diffusion:
         return Diffusion(self.delta)
@@ -108,21 +139,27 @@ class AbstractModel(AbstractConfigured):
         return state.with_defaults(self.start().extras, ())
 
     def check_simulable(self) -> None:
-        """Raises if the model is a limit that no finite steps realise."""
+        """Raises if no runs follow the model's flow."""
+        consistency.check_flow(self)
 
     # What follows from that.
 
     def flow(self, state: State, alpha: Any = 0) -> State:
         """The state's derivative in α for N → ∞."""
         self.check_state(state)
-        now, R, Q, K = self.at(alpha), state.R, state.Q, self.shape[0]
-        ax, c, aa, extras = Averages(*now.averages(state, alpha))
+        now = self.at(alpha)
+        return now.flow_from(now.averages(state, alpha), state)
+
+    def flow_from(self, averages: Averages, state: State) -> State:
+        """The flow of a constant model whose step has these averages."""
+        R, Q, K = state.R, state.Q, self.shape[0]
+        ax, c, aa, extras = Averages(*averages)
         ah, ab = ax[:, :K], ax[:, K:]
-        dR = now.eta * (ab - c[:, None] * R) - now.gamma * R
-        dQ = now.eta * (ah + ah.T - (c[:, None] + c) * Q) - 2 * now.gamma * Q
+        dR = self.eta * (ab - c[:, None] * R) - self.gamma * R
+        dQ = self.eta * (ah + ah.T - (c[:, None] + c) * Q) - 2 * self.gamma * Q
         if aa is not None:
-            dQ += now.eta**2 * aa
-        drift = now.drift.flow(state)
+            dQ += self.eta**2 * aa
+        drift = self.drift.flow(state)
         return State(dR + drift.R, dQ + drift.Q, **_for_each(state.extras, extras))
 
     def learn(self, example: Example, state: State, alpha: Any = 0) -> Step:
@@ -154,14 +191,7 @@ class AbstractModel(AbstractConfigured):
             )
 
     def _default_order(self) -> int:
-        dimensions = sum(self.shape) + self.noises
-        order = self.order or _ORDERS.get(dimensions, 8)
-        if (2 * order) ** sum(self.shape) * order**self.noises > 3e7:
-            raise ValueError(
-                f"a quadrature of order {order} over {dimensions} fields and noises is too large; "
-                f"lower order, or give {type(self).__name__} closed-form averages"
-            )
-        return order
+        return self.order or _ORDERS.get(sum(self.shape) + self.noises, 8)
 
     def _nodes(self, state: State, alpha: Any, size: int, rule: Any) -> Nodes:
         inputs, K, kinks = self.mixture(alpha), self.shape[0], self.borders(state)
@@ -170,7 +200,8 @@ class AbstractModel(AbstractConfigured):
         )
 
     def _reads_alpha(self) -> bool:
-        return contract.reads_alpha(self)
+        own = not user_code.is_built_in(self) and not isinstance(self, Missing)
+        return own and user_code.last_reading(self).reads_alpha
 
 
 def _for_each(extras: dict[str, Array], changes: Any) -> dict[str, Array]:
@@ -181,10 +212,27 @@ def _for_each(extras: dict[str, Array], changes: Any) -> dict[str, Array]:
     }
 
 
-def check_model(model: Any) -> None:
-    """Verbs check again, since updates of a model's leaves bypass its constructor."""
+Model = TypeVar("Model", bound=AbstractModel)
+
+
+def checked(model: Model) -> Model:
+    """The model as the verbs take it. Updates of its leaves bypass its constructor's checks."""
     if not isinstance(model, AbstractModel):
         raise TypeError(f"model must be a model such as jaxdrift.SCM(eta=0.5), got {model!r}")
     model.check_values()
+    model = model.in_full_precision()
     contract.check(model)
-    forget_if_changed(model)
+    user_code.read_anew(model)
+    return model
+
+
+def checked_for_theory(model: Model, varied: Collection[str] = ()) -> Model:
+    """Also checks its averages. `varied` are the paths to which the verb will give other values."""
+    require_float64("The theory")
+    model = checked(model)
+    if not user_code.is_built_in(model):
+        contract.require_method(model, "rate")
+        if not user_code.overrides(model, "flow"):
+            model.check_affordable()
+        consistency.check_theory(model, varied)
+    return model

@@ -16,7 +16,7 @@ from . import fields
 from .fields import optional, real
 from .functions import Function, Zero, as_pytree, user_function
 from .state import show
-from .timeline import AbstractSchedule, Switch, Timeline
+from .timeline import AbstractSchedule, Switch, Timeline, value_at
 
 
 class AbstractConfigured(eqx.Module):
@@ -71,7 +71,7 @@ class AbstractConfigured(eqx.Module):
             return self
         values: dict[str, Any] = {"switches": ()}
         for path, (schedule, allowed) in schedules.items():
-            value = jnp.asarray(schedule(jnp.asarray(alpha, float)), float)
+            value = value_at(schedule, alpha)
             if not isinstance(schedule, AbstractSchedule):
                 # It may leave its range between the times at which it was checked.
                 value = allowed.snapped(value)
@@ -118,9 +118,9 @@ class AbstractConfigured(eqx.Module):
                 inner[path] = value
         model = type(self)(**values)
         for path, value in inner.items():
-            known = {**values, **model.parameters(), **dict.fromkeys(model.paths())}
-            old = model.value(choice(f"a field of {type(self).__name__}", path, known))
-            inner[path] = jnp.asarray(model.range(path).array(path, value, old.shape))
+            known = {**values, **model.parameters(), **dict.fromkeys(fields.scalar_paths(model))}
+            old = fields.read(model, choice(f"a field of {type(self).__name__}", path, known))
+            inner[path] = jnp.asarray(fields.range_at(model, path).array(path, value, old.shape))
         if inner:
             (model := model.with_leaves(inner)).check_values()
         return model
@@ -128,6 +128,12 @@ class AbstractConfigured(eqx.Module):
     def with_leaves(self, values: dict[str, Any]) -> Self:
         """`replace` for real-valued fields, without checks or conversion."""
         return fields.write(self, values) if values else self
+
+    def in_full_precision(self) -> Self:
+        """The model with float64 leaves, whatever a `jax.tree.map` has made of them."""
+        if all(map(_is_leaf, jax.tree.leaves(self))):
+            return self
+        return jax.tree.map(lambda x: jnp.asarray(x, float), self)
 
     def exposing(self, paths: Iterable[str]) -> Self:
         """The same model, in which those of the fields that are known to be off can vary."""
@@ -154,15 +160,14 @@ class AbstractConfigured(eqx.Module):
         }
 
     def described(self) -> dict[str, Any]:
-        """Every field by dotted path: numbers as floats, and anything else as it is."""
+        """Every field by dotted path: numbers as floats or lists, and anything else as it is."""
+        settings = self.settings()
         numbers = {
-            k: x for k, x in self.parameters().items() if k.partition(".")[0] not in self.settings()
+            path: np.asarray(x).tolist()
+            for path, x in self.parameters().items()
+            if path.partition(".")[0] not in settings
         }
-        return (
-            {k: float(x) for k, x in numbers.items()}
-            | self.settings()
-            | {k: s for k, (s, _) in self.schedules().items()}
-        )
+        return numbers | settings | {path: s for path, (s, _) in self.schedules().items()}
 
     def range(self, path: str) -> Range:
         return fields.range_at(self, path)
@@ -176,7 +181,7 @@ class AbstractConfigured(eqx.Module):
         return jnp.asarray(fields.range_at(self, path).scalar(path, value))
 
     def valid(self, t0: Any = 0.0, t1: Any = 0.0) -> Bool[Array, ""]:
-        """Whether every field is in its range: the traced twin of `check_model`."""
+        """Whether every field is in its range: the traced twin of `check_values`."""
         holds = [
             jnp.all(fields.range_at(self, path).holds(x)) for path, x in self.parameters().items()
         ]
@@ -191,7 +196,7 @@ class AbstractConfigured(eqx.Module):
         shown = (
             f"{f.name}={text(getattr(self, f.name))}"
             for f in sorted(dataclasses.fields(self), key=lambda f: "hidden" in f.metadata)
-            if not _is_hidden(f, getattr(self, f.name))
+            if not is_left_out(f, getattr(self, f.name))
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -200,6 +205,7 @@ def _is_leaf(value: Any) -> bool:
     return isinstance(value, jax.Array) and value.dtype == float and not value.weak_type
 
 
-def _is_hidden(field: dataclasses.Field, value: Any) -> bool:
+def is_left_out(field: dataclasses.Field, value: Any) -> bool:
+    """Whether it is an optional field that was not given."""
     plain = value is None or isinstance(value, Zero) or (isinstance(value, tuple) and not value)
     return plain and "hidden" in field.metadata and value == field.metadata["hidden"]

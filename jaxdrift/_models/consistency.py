@@ -1,92 +1,130 @@
-"""Checks that a user's learner gets the averages of its own step."""
+"""Checks that the theory of a user's learner is that of its own step, which the runs take."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .kinks import jumps
-from .quadrature import places, scattered
+from .._checks import is_traced, warn
+from .borders import check_borders
+from .quadrature import scattered
 from .state import State, show
-from .step import Averages, Example
+from .step import Averages
+from .trials import Trial, try_once
+from .user_code import overrides
 
-# The kinds of model that have passed.
-_COMPARED: set[Any] = set()
+# Sobol's points come in blocks that are each evenly spread. Their scatter gives the error.
+_BLOCKS, _POINTS = 16, 2**16
+_STANDARD_ERRORS = 6
+# Closed forms may hold a quadrature of their own.
+_RELATIVE = 1e-3
+# Of a part's largest entry: an average over events that are too rare for the points.
+_UNSEEN = 1e-4
+# A flow may differ from the inherited one by this many times that one's own error.
+_MARGIN = 10
 
 
-def check_averages(model: Any) -> None:
-    """Closed forms must be those of the model's own step, or theory and runs would differ."""
-    name, classes = type(model).__name__, type(model).__mro__
+class _AnotherFlow(ValueError):
+    """A model's flow is not the mean of its steps."""
+
+
+def check_theory(model: Any, varied: Collection[str]) -> None:
+    try:
+        check_flow(model)
+    except _AnotherFlow as error:
+        warn(f"{error}. This result is that of the flow, which no runs follow")
+    classes = type(model).__mro__
     owners = [i for i, kind in enumerate(classes) if "averages" in vars(kind)]
     if type(model).averages is classes[owners[-1]].averages:
-        return _check_borders(model)
-    for method in "step", "target", "inputs":
+        if not overrides(model, "flow"):
+            try_once(check_borders, model, varied)
+        return
+    for method in "step", "learn", "target", "inputs", "mixture":
         if any(method in vars(kind) for kind in classes[: owners[0]]):
             raise TypeError(
-                f"{name} changes {method} but inherits closed-form averages for another; define "
-                "averages too, or write averages = jaxdrift.AbstractModel.averages in the class"
+                f"{type(model).__name__} changes {method} but inherits closed-form averages for "
+                "another; define averages too, or write "
+                "averages = jaxdrift.AbstractModel.averages in the class"
             )
-    if (structure := jax.tree.structure(model)) in _COMPARED:
-        return
-    (K, M), extras = model.shape, model.start().extras
-    W = np.random.default_rng(0).normal(size=(K, K + M)) / np.sqrt(K + M)
-    closed, sampled = _both_averages(model.at(0.0), State(W[:, :M], W @ W.T, **extras))
-    size = max(np.max(abs(x)) for x in jax.tree.leaves(sampled))
-    ours = closed._asdict() | (closed.extras or {})
-    for part, expected in (sampled._asdict() | sampled.extras).items():
-        if part == "extras" or ours.get(part, 0) is None:
-            continue
-        if not np.max(abs(ours.get(part, 0) - expected)) <= 0.02 * size + 1e-12:
+    if overrides(model, "averages"):
+        try_once(_compare_averages, model)
+
+
+def check_flow(model: Any) -> None:
+    """Raises if the model has a flow of its own that its runs do not follow."""
+    if overrides(model, "flow"):
+        try_once(_compare_flows, model)
+
+
+def _compare_averages(trial: Trial) -> None:
+    closed, blocks = _closed_averages(trial), _sampled_averages(trial)
+    stated = closed._asdict() | (closed.extras or {})
+    for part, samples in (blocks._asdict() | blocks.extras).items():
+        value = stated.get(part, 0)
+        if part != "extras" and value is not None and _differs(value, samples):
             raise ValueError(
-                f"{name}.averages gives {part} = {show(ours.get(part, 0))} at a trial state, but "
-                f"the average of its step is {show(expected)}"
+                f"{type(trial.now).__name__}.averages gives {part} = {show(value)}, but the "
+                f"average of its step is {show(samples.mean(axis=0))}. It was tried as "
+                f"{trial.now} at {trial.state}"
             )
-    _COMPARED.add(structure)
 
 
-def _check_borders(model: Any) -> None:
-    """A jump between the nodes would make the flow a staircase, whose derivatives are zero."""
-    if (structure := jax.tree.structure(model)) in _COMPARED:
+def _compare_flows(trial: Trial) -> None:
+    flows = [{"R": x.R, "Q": x.Q, **x.extras} for x in _flows(trial)]
+    if is_traced(flows):
         return
-    name, (K, M), now = type(model).__name__, model.shape, model.at(0.0)
-    start, n = now.start(), K + M + model.noises
-    names = [
-        f"{x}[{i}]"
-        for x, count in (("h", K), ("b", M), ("noise", model.noises))
-        for i in range(count)
-    ]
-    borders = now.borders(start)
-    if not isinstance(borders, list | tuple) or len(borders) not in (K + M, n):
-        raise ValueError(f"{name}.borders must return a list with an entry for each of {names}")
+    stated, blocks, *inherited = flows
+    for part, samples in blocks.items():
+        value, expected = stated.get(part, 0), samples.mean(axis=0)
+        differs = _differs(value, samples)
+        if inherited:  # these show a difference that is too slight for the samples
+            expected, finer = (flow[part] for flow in inherited)
+            differs |= abs(value - expected).max() > _MARGIN * abs(finer - expected).max() + 1e-9
+        if differs:
+            raise _AnotherFlow(
+                f"{type(trial.now).__name__}.flow gives d{part}/dα = {show(value)}, but its step "
+                f"gives {show(expected)} at {trial.state}; state the change in step, which both "
+                "the theory and the runs take, and any closed forms in averages"
+            )
 
-    @jax.jit
-    def along(base: tuple[Any, Any, Any], x: Any) -> Any:
-        def one(x: Any) -> Any:
-            y = base[0].at[base[1]].set(x)
-            step = now.learn(Example(y[:K], y[K : K + M], base[2], y[K + M :]), start, 0.0)
-            return jnp.concatenate(jax.tree.leaves(step))
 
-        return jax.vmap(one)(x)
-
-    def known(j: int, y: np.ndarray) -> bool:
-        """Whether y lies on a border of entry j or a later one."""
-        own = (places(x, jnp.asarray(y[:i])) - y[i] for i, x in enumerate(borders) if i >= j)
-        return any(np.any(abs(x) < 1e-6) for x in own)
-
-    for trial, y in enumerate(np.random.default_rng(0).normal(size=(6, n))):
-        label = np.int32(trial % len(now.mixture().priors))
-        for j in range(n):
-            for x in jumps((jnp.asarray(y), j, label), along):
-                if abs(x) < 8 and not known(j, np.where(np.arange(n) == j, x, y)):
-                    raise ValueError(
-                        f"{name}.step jumps at {names[j]} = {x:.6g} in the example {names} = "
-                        f"{y.round(3).tolist()}, which {name}.borders does not declare; return "
-                        "such places from borders(state), or define closed-form averages"
-                    )
-    _COMPARED.add(structure)
+def _differs(value: Any, blocks: Any) -> bool:
+    """Whether any entry is further from the mean of the blocks than that mean is in doubt."""
+    if is_traced(value, blocks):
+        return False
+    blocks = np.asarray(blocks)
+    mean, stderr = blocks.mean(axis=0), blocks.std(axis=0, ddof=1) / len(blocks) ** 0.5
+    allowed = _STANDARD_ERRORS * stderr + _RELATIVE * abs(mean) + _UNSEEN * abs(blocks).max()
+    return bool(np.any(abs(np.asarray(value) - mean) > allowed + 1e-9))
 
 
 @jax.jit
-def _both_averages(now: Any, state: State) -> tuple[Averages, Averages]:
-    return Averages(*now.averages(state, 0.0)), now.averaged(state, 0.0, 2**16, scattered)
+def _closed_averages(trial: Trial) -> Averages:
+    return Averages(*trial.now.averages(trial.state, trial.alpha))
+
+
+@jax.jit
+def _sampled_averages(trial: Trial) -> Averages:
+    """The averages of the step over each block of points, along a first axis."""
+
+    def block(index: Any) -> Averages:
+        def rule(*args: Any) -> Any:
+            z, weights = scattered(*args)
+            return z.reshape(_BLOCKS, -1, z.shape[1])[index], weights.reshape(_BLOCKS, -1)[index]
+
+        averages = trial.now.averaged(trial.state, trial.alpha, _POINTS, rule)
+        return jax.tree.map(lambda x: _BLOCKS * x, averages)
+
+    return jax.lax.map(block, jnp.arange(_BLOCKS))
+
+
+@jax.jit
+def _flows(trial: Trial) -> list[State]:
+    """The model's own; that of each block of steps; and the inherited one, at two resolutions."""
+    now, state, alpha = trial
+    sampled = jax.vmap(now.flow_from, (0, None))(_sampled_averages(trial), state)
+    both = [now, now.refined(state)] if now.refined(state).is_affordable() else []
+    inherited = [one.flow_from(one.averages(state, alpha), state) for one in both]
+    return [now.flow(state, alpha), sampled, *inherited]

@@ -8,31 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._checks import is_traced
-from .consistency import check_averages
-from .functions import Function, Missing, traced_shape
-from .quadrature import places
+from .functions import traced_shape
 from .state import State, check_realisable
-from .step import Example, Inputs, Step
+from .step import Inputs, Step
+from .user_code import is_built_in, trial_example, trial_examples
 
 _RESERVED = {"alpha", "error", "R", "Q", "specialization", "diverged", "status", "model", "final"}
 
 
-def is_ours(part: Any) -> bool:
-    """Whether it is a built-in model, rule or schedule."""
-    return type(part).__module__.startswith("jaxdrift.") and not isinstance(
-        part, Function | Missing
-    )
-
-
 def check(model: Any) -> None:
-    if is_ours(model):
+    if is_built_in(model):
         return
     name, start, now = type(model).__name__, model.start(), model.at(0.0)
     if not isinstance(start, State) or start.R.ndim != 2:
         raise TypeError(f"{name}.start() must return one jaxdrift.State, got {start!r}")
     check_realisable(f"{name}.start()", start.R, start.Q)
-    (K, M), examples = model.shape, _examples(model)
-    example = jax.tree.map(lambda x: x[0], examples)
+    (K, M), examples, example = model.shape, trial_examples(model), trial_example(model)
 
     def shapes(method: str, *args: Any, given: str = "") -> Any:
         function = functools.partial(_as_arrays, getattr(now, method))
@@ -73,36 +64,14 @@ def check(model: Any) -> None:
             f"{name}.inputs must have priors that sum to 1 and positive variances, got {priors} "
             f"and {variances}"
         )
-    check_averages(model)
 
 
-def stated(model: Any, alpha: Any) -> Any:
-    """Calls all of a user's code in a model."""
-    now, example = model.at(alpha), jax.tree.map(lambda x: x[0], _examples(model))
-    start = now.start()
-    values = now.inputs(alpha), now.step(example, start, alpha), now.parameters()
-    if is_ours(model):
-        return values
-    own = not type(model).averages.__module__.startswith("jaxdrift.")
-    fields = jnp.zeros(sum(model.shape) + model.noises)
-    borders = [places(border, fields[:j]) for j, border in enumerate(now.borders(start))]
-    return values, now.measure(start, alpha), borders, own and now.averages(start, alpha)
-
-
-def reads_alpha(model: Any) -> bool:
-    """Whether its methods depend on α other than through schedules."""
-    if is_ours(model) or isinstance(model, Missing):
-        return False
-    now = model.at(0.0)
-    jaxpr = jax.make_jaxpr(lambda alpha: stated(now, alpha))(0.0).jaxpr
-    read = [*jaxpr.outvars, *(variable for equation in jaxpr.eqns for variable in equation.invars)]
-    return any(variable is jaxpr.invars[0] for variable in read)
-
-
-def _examples(model: Any) -> Example:
-    (K, M), rng = model.shape, np.random.default_rng(0)
-    h, b, noise = (2 * rng.normal(size=(16, n)) for n in (K, M, model.noises))
-    return Example(*map(jnp.asarray, (h, b, np.zeros(16, np.int32), noise)))
+def require_method(model: Any, name: str) -> None:
+    if not callable(getattr(model, name)):
+        raise TypeError(
+            f"the field {name!r} of {type(model).__name__} hides the method of that name, which "
+            "jaxdrift needs here; give the field another name"
+        )
 
 
 def _as_arrays(method: Any, *args: Any) -> Any:

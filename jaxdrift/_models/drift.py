@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from .._products import gram
 from .state import State
 
 
@@ -32,7 +33,7 @@ class Diffusion(NamedTuple):
 
     def covariance(self, state: State) -> Float[Array, "K K"]:
         """N times the rate at which it adds covariance between R_im and R_km."""
-        return 2 * self.delta * (state.Q - state.R @ state.R.T)
+        return 2 * self.delta * (state.Q - gram(state.R))
 
     def rotation(self, N: int) -> Rotation:
         loss = self.delta / float(N)

@@ -9,7 +9,7 @@ import scipy.special
 from jaxtyping import Array, Float
 
 from .._polynomial import fit, horner
-from .._trees import product
+from .._products import product
 from .closed_form import AbstractClosedForm
 from .guards import arcsin
 

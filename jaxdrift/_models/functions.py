@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import is_traced
+from .._checks import is_traced, numbers
 
 
 @jax.tree_util.register_static
@@ -67,14 +67,13 @@ def as_pytree(name: str, value: Any) -> Any:
             return Name(x)
         if callable(x):
             return Function(x)
-        if isinstance(x, bool) or not isinstance(
-            x, int | float | np.number | np.ndarray | jax.Array
-        ):
+        if isinstance(x, bool) or not (isinstance(x, int | float) or hasattr(x, "__array__")):
             raise TypeError(
                 f"{name} holds {x!r}, which is no number; declare that field with "
                 "equinox.field(static=True)"
             )
-        return jnp.asarray(x if is_traced(x) else np.asarray(x, float), float)
+        is_mask = getattr(x, "dtype", None) == np.bool_ and np.ndim(x)
+        return jnp.asarray(x if is_mask else numbers(name, x), float)
 
     return jax.tree.map(leaf, value)
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import NONNEGATIVE, POSITIVE, PROBABILITY
-from .._trees import product
+from .._checks import NONNEGATIVE, POSITIVE, PROBABILITY, is_list
+from .._products import product
 from .base import AbstractModel
 from .fields import optional, part, real
 from .guards import ratio, root
@@ -59,9 +59,7 @@ class LVQ(AbstractModel):
         kinks: Any = None,
         order: int | None = None,
     ) -> None:
-        if not isinstance(variances, list | tuple | np.ndarray | Array) or not (
-            getattr(variances, "ndim", 1) == 1 and len(variances) == 2
-        ):
+        if not is_list(variances) or len(variances) != 2:
             raise ValueError(f"variances must be two numbers, one a label, got {variances!r}")
         self.eta, self.delta, self.gamma, self.switches = eta, delta, gamma, switches
         self.offset, self.variances, self.prior = offset, tuple(variances), prior
@@ -79,7 +77,8 @@ class LVQ(AbstractModel):
         return state.with_defaults({}, ())
 
     def quadrature_order(self, state: State) -> int | None:
-        return self.order or _ORDER if callable(self.rule) else None
+        own = self.order or _ORDER if callable(self.rule) else None
+        return super().quadrature_order(state) or own
 
     def inputs(self, alpha: Any = 0) -> Inputs:
         now = self.at(alpha)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._trees import product
+from .._products import product
 from .closed_form import AbstractClosedForm
 from .guards import arcsin, ratio, root
 from .relu_i4 import distinct_I4

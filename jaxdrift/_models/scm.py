@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import FINITE, NONNEGATIVE, flag, integer, is_traced
+from .._checks import FINITE, NONNEGATIVE, flag, integer, is_list, is_traced
 from .activations import CLOSED_FORMS, check_activation, unit
 from .base import AbstractModel
 from .fields import optional, part, real, static
@@ -93,7 +93,8 @@ class SCM(AbstractModel):
         return self.K, self.M
 
     def quadrature_order(self, state: State) -> int | None:
-        return None if self._is_exact(state) else self.order or _ORDER
+        own = None if self._is_exact(state) else self.order or _ORDER
+        return super().quadrature_order(state) or own
 
     def _is_exact(self, state: State) -> bool:
         shared = self.teacher_activation is None or self.teacher_activation == self.activation
@@ -131,7 +132,7 @@ class SCM(AbstractModel):
             "readout": now.readout_eta * residual * student.g(h),
             "thresholds": -now.threshold_eta * a,
         }
-        return Step(a, jnp.zeros_like(h), extras)
+        return Step(a, jnp.zeros_like(h), {k: x for k, x in extras.items() if k in state.extras})
 
     def averages(self, state: State, alpha: Any = 0) -> Averages:
         now, K = self.at(alpha), self.K
@@ -166,6 +167,7 @@ class SCM(AbstractModel):
         return [*(thresholds[: self.K, None] + kinks), *[jnp.zeros(0)] * self.M]
 
     def check_simulable(self) -> None:
+        super().check_simulable()
         if self.small_eta:
             raise ValueError(
                 "a model with small_eta=True cannot be simulated, since real steps have the η² "
@@ -206,9 +208,7 @@ def _rate(name: str, value: Any) -> Any:
 
 
 def _one_each(name: str, values: Any, M: int) -> Any:
-    if values is not None and not (
-        isinstance(values, list | tuple) or getattr(values, "ndim", 0) == 1
-    ):
+    if values is not None and not is_list(values):
         raise ValueError(f"{name} must be a list of M = {M} numbers, got {values!r}")
     if values is not None and len(values) != M:
         raise ValueError(

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._checks import is_traced, numbers
+from .._products import gram
 
 # Q has "diverged" along a curve or a run once it is this many times its first size (at least 1).
 RUNAWAY = 1e12
@@ -86,10 +87,18 @@ class StateAt(State):
     """A state with the clock's reading `alpha`: what a result began from, and can again."""
 
     alpha: Float[Array, ""]
+    # If it continues a result: the switches made there, as `Switch.ahead` takes them.
+    made: Float[Array, "switches 2"] | None = None
 
-    def __init__(self, state: State, alpha: Any) -> None:
+    def __init__(self, state: State, alpha: Any, made: Array | None = None) -> None:
         self.R, self.Q, self.extras = state.R, state.Q, state.extras
-        self.alpha = numbers("alpha", alpha)
+        self.alpha, self.made = numbers("alpha", alpha), made
+
+    def with_state(self, state: State) -> "StateAt":
+        return StateAt(state, self.alpha, self.made)
+
+    def with_clock(self, alpha: Any) -> "StateAt":
+        return StateAt(self, alpha, self.made)
 
     @property
     def state(self) -> State:
@@ -149,7 +158,7 @@ def _defects(xp: Any, R: Any, Q: Any) -> tuple[Any, Any, Any]:
     """Whether Q is asymmetric, whether Q − RRᵀ is indefinite, and the latter's least eigenvalue."""
     # The slack admits the end of a curve or of a float32 run, which has been rounded.
     slack = 1e-6 * xp.max(abs(Q), axis=(-2, -1))
-    lowest = xp.linalg.eigvalsh(Q - xp.sum(R[..., :, None, :] * R[..., None, :, :], -1))[..., 0]
+    lowest = xp.linalg.eigvalsh(Q - gram(R))[..., 0]
     asymmetry = xp.max(abs(Q - xp.swapaxes(Q, -2, -1)), axis=(-2, -1))
     return asymmetry > slack, ~(lowest >= -slack), lowest
 

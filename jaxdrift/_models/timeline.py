@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from .._checks import POSITIVE, Range, is_traced
 from .drift import Rotation
 from .fields import real
+from .roots import forgiving
 from .state import show
 
 _SAMPLES = 1025  # times at which a function of α is checked
@@ -38,8 +39,34 @@ class Switch(eqx.Module):
     def rotation(self) -> Rotation:
         return Rotation(1 - self.overlap, jnp.sqrt((1 - self.overlap) * (1 + self.overlap)))
 
+    def ahead(self, clock: Any, made: Float[Array, "m 2"] | None) -> Bool[Array, " n"]:
+        """Which of a batch of switches are still to come at that α.
+
+        `made` has the α and overlap of those that an earlier result has made. One that it lacks
+        is to come even at the clock's own reading. Without `made`, that one counts as past.
+        """
+        if made is None:
+            return self.alpha > clock
+        own = jnp.stack([self.alpha, self.overlap], axis=1)
+        earlier_twins = jnp.tril(jnp.all(own[:, None] == own, axis=2), -1).sum(axis=1)
+        made_twins = jnp.all(own[:, None] == made, axis=2).sum(axis=1)
+        return (self.alpha >= clock) & (earlier_twins >= made_twins)
+
     def __repr__(self) -> str:
         return f"Switch(alpha={show(self.alpha)}, overlap={show(self.overlap)})"
+
+
+def stacked(switches: tuple[Switch, ...]) -> Switch:
+    return jax.tree.map(lambda *each: jnp.stack(each, axis=-1), *switches)
+
+
+def made_among(switches: tuple[Switch, ...], is_made: Callable[[Array], Any]) -> Array:
+    """The rows that `Switch.ahead` takes. Those of switches whose α is not made yet hold −1."""
+    if not switches:
+        return jnp.zeros((0, 2))
+    each = stacked(switches)
+    rows = jnp.stack([each.alpha, each.overlap], axis=-1)
+    return jnp.where(is_made(each.alpha)[..., None], rows, -1)
 
 
 class AbstractSchedule(eqx.Module):
@@ -72,6 +99,11 @@ class AbstractSchedule(eqx.Module):
         return True
 
 
+def value_at(schedule: Any, alpha: Any) -> Float[Array, ""]:
+    function = schedule if isinstance(schedule, AbstractSchedule) else forgiving(schedule)
+    return jnp.asarray(function(jnp.asarray(alpha, float)), float)
+
+
 class Timeline:
     """The schedules of a model, by dotted path with their ranges, and its switches."""
 
@@ -88,16 +120,24 @@ class Timeline:
     @property
     def switches(self) -> Switch:
         """All of them as one batch, in order of time."""
-        batch = jax.tree.map(lambda *each: jnp.stack(each), *self._switches)
+        batch = stacked(self._switches)
         return jax.tree.map(lambda x: x[jnp.argsort(batch.alpha)], batch)
 
-    def breaks(self) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
-        """The sorted times at which a solver must land, and the teachers' overlap across each."""
+    def breaks(
+        self, clock: Any = 0.0, made: Array | None = None
+    ) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
+        """The sorted times at which a solver must land, and the teachers' overlap across each.
+
+        The overlap is 1 for a switch that is not `ahead` of that clock.
+        """
         jumps = [jnp.asarray(getattr(s, "jumps", ()), float).ravel() for s in self._each()]
         times = jnp.concatenate([jnp.zeros(0), *jumps, *(s.alpha[None] for s in self._switches)])
-        overlaps = [jnp.ones(sum(map(len, jumps))), *(s.overlap[None] for s in self._switches)]
+        overlaps = jnp.ones(sum(map(len, jumps)))
+        if self._switches:
+            each = stacked(self._switches)
+            overlaps = jnp.append(overlaps, jnp.where(each.ahead(clock, made), each.overlap, 1))
         order = jnp.argsort(times)
-        return times[order], jnp.concatenate(overlaps)[order]
+        return times[order], overlaps[order]
 
     def longest_step(self, span: Any) -> Any:
         """Nothing is known of a plain function, so it is looked at often."""
@@ -120,7 +160,7 @@ class Timeline:
                 yield path, schedule.extremes(), allowed
             else:
                 times = t0 + (t1 - t0) * np.linspace(0, 1, _SAMPLES)
-                values = jax.vmap(lambda t, s=schedule: jnp.asarray(s(t), float))(times)
+                values = jax.vmap(lambda t, s=schedule: value_at(s, t))(times)
                 yield path, allowed.snapped(values), allowed
 
     def check(self, t0: Any, t1: Any) -> None:

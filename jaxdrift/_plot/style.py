@@ -4,6 +4,8 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from .legend import add_legend
+
 # Okabe and Ito's palette for the colour-blind, less its yellow.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9"
 _DASHES = "-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2))
@@ -46,8 +48,7 @@ def axes_or_new(ax: Axes | None) -> Axes:
 
 def finish(ax: Axes, x: str, y: str) -> Axes:
     ax.set(xlabel=symbol(x), ylabel=symbol(y))
-    if len(ax.get_legend_handles_labels()[0]) > 1:
-        ax.legend(fontsize="small")
+    add_legend(ax)
     return ax
 
 

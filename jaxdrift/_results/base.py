@@ -1,8 +1,8 @@
 """What all results share: a model, a status, named dimensions and a short summary."""
 
 import abc
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,7 +13,8 @@ from .._checks import is_traced
 from .._models.base import AbstractModel
 from .._models.state import State, show, specialization
 from .._version import __version__
-from .coarseness import warn_if_coarse
+from .axes import quantity_dims
+from .coarseness import Judged, warn_if_coarse
 from .status import SolveError, Status
 
 if TYPE_CHECKING:
@@ -52,8 +53,9 @@ class AbstractResult(eqx.Module):
         alpha = getattr(self, "alpha", None)
         return self.code.shape if alpha is None else alpha.shape[:-1]
 
-    def check_quadrature(self) -> None:
-        """Warns if the model's averages are too coarse for this result."""
+    def judged(self) -> Judged:
+        """The numbers that a finer quadrature must leave as they are."""
+        return {name: x for name, (_, x) in self.variables().items() if name in ("error", "value")}
 
     def coordinates(self) -> Variables:
         return {}
@@ -72,7 +74,6 @@ class AbstractResult(eqx.Module):
     def raise_if_failed(self, throw: bool, advice: Mapping[Status, str], model: Any = None) -> Self:
         """Raises for the first failure, unless a JAX transformation is at work."""
         if not is_traced(self):
-            self.check_quadrature()
             for code in np.unique(self.code) if throw else ():
                 if status := Status(code):
                     raise SolveError(
@@ -130,26 +131,21 @@ class AbstractOverlaps(AbstractQuantities):
     def overlap_variables(self, *dims: str) -> Variables:
         return self.quantity_variables(*dims, specialization=self.specialization)
 
-    def check_quadrature(self, flow: bool = True) -> None:
-        states, alpha = State(self.R, self.Q, **self.extras), getattr(self, "alpha", None)
-        if alpha is not None:
-            alpha = np.expand_dims(alpha, tuple(range(len(self.batch), self.error.ndim - 1)))
-        warn_if_coarse(
-            self.model, len(self.batch), states, np.inf if alpha is None else alpha, flow
-        )
-
     def _last(self) -> dict[str, Any]:
         """The state's parts at the last time."""
         extras = {name: x[..., -1, :] for name, x in self.extras.items()}
         return {"R": self.R[..., -1, :, :], "Q": self.Q[..., -1, :, :], **extras}
 
 
-def quantity_dims(model: AbstractModel, name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
-    """The names of the axes of one value of a quantity."""
-    known = {"R": ("student", "teacher"), "Q": ("student", "other_student")} | model.observable_dims
-    if name not in known and shape == model.shape[:1]:
-        return ("student",)
-    return known.get(name, tuple(f"{name}_{i}" for i in range(len(shape))))
+Result = TypeVar("Result", bound=AbstractResult)
+
+
+def judged(solve: Callable[[Any], Result], model: AbstractModel, start: State) -> Result:
+    """solve(model), with a warning if a finer quadrature gives another result."""
+    result = solve(model)
+    if model.quadrature_order(start):
+        warn_if_coarse(model, start, result.judged(), lambda finer: solve(finer).judged())
+    return result
 
 
 def model_attributes(model: AbstractModel) -> dict[str, Any]:

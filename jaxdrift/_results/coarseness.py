@@ -1,73 +1,89 @@
-"""Tells the user where a model's quadrature is too coarse for the states that it reached."""
+"""Tells the user where a finer quadrature would change a result.
 
+The result itself is worked out again and compared. A comparison of the averages would miss the
+small ones, which can decide where a slow flow ends.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from .._checks import under_transformation, warn
 from .._models.base import AbstractModel
-from .._models.fields import with_fields
 from .._models.state import State
 
-_TOLERANCE = 1e-4
+_RELATIVE, _ABSOLUTE = 1e-4, 1e-8
 _LOOKS = 12
+
+# Numbers by name. Those of "R" and "Q" are judged against the largest entry of their matrix.
+Judged = Mapping[str, Any]
 
 
 class QuadratureWarning(UserWarning):
-    """A finer quadrature gives noticeably different averages."""
+    """A finer quadrature gives a noticeably different result."""
 
 
 def warn_if_coarse(
-    model: AbstractModel, batch: int, states: State, alphas: Any, flow: bool
-) -> None:
-    """Looks at some of the states. The first `batch` of their leading axes are the model's."""
-    order = model.quadrature_order(states)
-    if order is None:
-        return
-    states, model = jax.tree.map(np.asarray, (states, model))
-    sizes = np.trace(states.Q, axis1=-2, axis2=-1)
-    finite, alphas = np.flatnonzero(np.isfinite(sizes)), np.broadcast_to(alphas, sizes.shape)
-    if not len(finite):
-        return
-
-    def change(flat: int) -> float:
-        index = np.unravel_index(flat, sizes.shape)
-        own = jax.tree.map(lambda x: x[index[:batch]], model)
-        state = jax.tree.map(lambda x: x[index].astype(float), states)
-        return float(_change(own, state, np.float64(alphas[index]), order, flow))
-
-    chosen = {*finite[np.linspace(0, len(finite) - 1, _LOOKS).astype(int)], np.nanargmax(sizes)}
-    if not (worst := np.max([change(flat) for flat in chosen])) <= _TOLERANCE:
-        warn(
-            f"the quadrature of order {order} is too coarse: a finer one changes the averages by "
-            f"{worst:.1g} of their size. Give the model a higher order=, and declare its "
-            "jumps and kinks with kinks= or, in a model of your own, in borders(state)",
-            QuadratureWarning,
+    model: AbstractModel, state: State, found: Judged, again: Callable[[Any], Judged]
+) -> bool:
+    """Whether it warned. `again(model)` works out `found` anew, from states like `state`."""
+    order = model.quadrature_order(state)
+    if order is None or under_transformation(model, state, found):
+        return False
+    if not any(np.isfinite(x).any() for x in found.values()):
+        return False
+    finer = model.refined(state)
+    for name, fine in again(finer).items():
+        coarse, fine = np.asarray(found[name]), np.asarray(fine)
+        size = (
+            abs(fine).max(axis=(-2, -1), keepdims=True)
+            if name[-2:].strip() in ("R", "Q")
+            else abs(fine)
         )
+        with np.errstate(invalid="ignore"):
+            excess = abs(coarse - fine) / (_RELATIVE * size + _ABSOLUTE)
+        excess = np.where(np.isnan(coarse) | (coarse == fine), 0, np.nan_to_num(excess, nan=np.inf))
+        if excess.max(initial=0) > 1:
+            worst = np.argmax(excess)
+            warn(
+                f"the quadrature of order {order} is too coarse: order {finer.order} changes "
+                f"{name} from {coarse.flat[worst]:.6g} to {fine.flat[worst]:.6g}. Give the model "
+                "a higher order=, and declare its jumps, kinks and steep places with kinks= or, "
+                "in a model of your own, in borders(state)",
+                QuadratureWarning,
+            )
+            return True
+    return False
 
 
-def warn_if_coarse_from(model: AbstractModel, start: State, alpha: Any, flow: bool = True) -> None:
-    """For verbs that keep no states: looks at the start, and at students that have learnt."""
-    if model.quadrature_order(start) is None or under_transformation(model, start, alpha):
+def warn_if_errors_are_coarse(model: AbstractModel, states: State, alphas: Any) -> None:
+    """For runs, whose steps are exact: only the error that they record is an average."""
+    if model.quadrature_order(states) is None or under_transformation(model, states, alphas):
         return
-    K, M = model.shape
-    first = jax.tree.map(lambda x: np.asarray(x)[(0,) * (start.R.ndim - 2)], start)
-    learnt = State(0.9 * np.eye(K, M), np.eye(K), **first.extras)
-    warn_if_coarse(model, 0, jax.tree.map(lambda *x: np.stack(x), first, learnt), alpha, flow)
+    states = jax.tree.map(lambda x: np.asarray(x, float), states)
+    sizes = np.trace(states.Q, axis1=-2, axis2=-1)
+    looks = [np.unravel_index(flat, sizes.shape) for flat in some_of(sizes)]
+
+    def errors(model: AbstractModel) -> Judged:
+        times = np.broadcast_to(alphas, sizes.shape)
+        each = (_error(model, jax.tree.map(lambda x, i=i: x[i], states), times[i]) for i in looks)
+        return {"error": np.array(list(each))}
+
+    warn_if_coarse(model, states, errors(model), errors)
 
 
-@jax.jit(static_argnums=(3, 4))
-def _change(model: AbstractModel, state: State, alpha: Array, order: int, flow: bool) -> Array:
-    now = model.at(alpha)
-    both = now, with_fields(now, order=order + order // 3 + 1)
-    coarse, fine = (one.error(state, alpha) for one in both)
-    change = abs(coarse - fine) / (abs(fine) + 1e-3)
-    if flow:
-        slopes = (jax.tree.leaves(one.flow(state, alpha)) for one in both)
-        size = now.rate() * jnp.maximum(jnp.max(state.Q), 1e-3) ** 0.5
-        for x, y in zip(*slopes, strict=True):
-            change = jnp.maximum(change, jnp.max(abs(x - y)) / (0.3 * size))
-    return change
+def some_of(values: np.ndarray) -> list[int]:
+    """The flat indices of the least, the largest and a few others among the finite values."""
+    finite = np.flatnonzero(np.isfinite(values))
+    if not len(finite):
+        return []
+    ends = [np.argmin(values.flat[finite]), np.argmax(values.flat[finite])]
+    spread = np.linspace(0, len(finite) - 1, _LOOKS).astype(int)
+    return list(dict.fromkeys(finite[[*ends, *spread]].tolist()))
+
+
+@jax.jit
+def _error(model: AbstractModel, state: State, alpha: Any) -> Any:
+    return model.at(alpha).error(state, alpha)

@@ -6,7 +6,9 @@ import equinox as eqx
 from jaxtyping import Array, Float
 
 from .._models.state import State, StateAt
+from .._models.timeline import made_among
 from .base import AbstractOverlaps, Variables, short
+from .coarseness import Judged
 
 
 class Curve(AbstractOverlaps):
@@ -23,6 +25,14 @@ class Curve(AbstractOverlaps):
     @property
     def final(self) -> State:
         return State(**self._last())
+
+    @property
+    def made(self) -> Array:
+        """The switches that it has made, as `Switch.ahead` takes them."""
+        return made_among(self.model.switches, lambda alpha: alpha <= self.alpha[..., -1:])
+
+    def judged(self) -> Judged:
+        return {"error": self.error, "R": self.R, "Q": self.Q}
 
     def variables(self) -> Variables:
         runs = ("run",) * (self.code.ndim - len(self.batch))

@@ -8,16 +8,16 @@ import scipy.special
 from jaxtyping import Array, Float
 
 from .._checks import Range
-from .base import AbstractResult, Variables, short
-from .optimum import Search
+from .base import Variables, short
+from .optimum import AbstractSearchResult, Search
 
 
-class Fit(AbstractResult):
+class Fit(AbstractSearchResult):
     """The best `model`, and its `params` with their `stderr` by field.
 
     A field that the data cannot determine is in `undetermined`, and its `stderr` is infinite.
-    `error` (T) is the model's curve and `observed` (runs, T) the data. `misfit` is the largest
-    distance between the two, in standard errors of the mean.
+    `error` (T) is the model's curve and `observed` (runs, T) the data, NaN where masked. `misfit`
+    is the largest distance between the two, in standard errors of the mean.
     """
 
     alpha: Float[Array, " T"]
@@ -30,10 +30,6 @@ class Fit(AbstractResult):
     freedom: Array
     search: Search
     over: tuple[str, ...] = eqx.field(static=True)
-
-    @property
-    def params(self) -> dict[str, Array]:
-        return {path: self.model.value(path) for path in self.over}
 
     @property
     def undetermined(self) -> tuple[str, ...]:
@@ -54,7 +50,7 @@ class Fit(AbstractResult):
             **{f"best_{path}": ((), x) for path, x in self.params.items()},
             **{f"stderr_{path}": ((), x) for path, x in self.stderr.items()},
             "error": (("alpha",), self.error),
-            "observed_mean": (("alpha",), self.observed.mean(axis=-2)),
+            "observed_mean": (("alpha",), np.nanmean(self.observed, axis=-2)),
             "misfit": ((), self.misfit),
             "status": ((), self.code),
         }

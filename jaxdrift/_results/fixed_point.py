@@ -5,6 +5,7 @@ from jaxtyping import Array, Bool, Complex, Float
 
 from .._models.state import State, StateAt
 from .base import AbstractOverlaps, Variables, short
+from .coarseness import Judged
 
 
 class FixedPoint(AbstractOverlaps):
@@ -29,6 +30,12 @@ class FixedPoint(AbstractOverlaps):
     @property
     def state(self) -> State:
         return State(self.R, self.Q, **self.extras)
+
+    def judged(self) -> Judged:
+        # R and Q may be any point of a continuum, where the escape rate is a rounding error.
+        return {"error": self.error} | (
+            {"escape_rate": self.escape_rate} if self.verb == "plateau" else {}
+        )
 
     def variables(self) -> Variables:
         runs = ("run",) * (self.code.ndim - len(self.batch))

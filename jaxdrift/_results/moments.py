@@ -6,7 +6,8 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int
 
-from .base import AbstractResult, Variables, quantity_dims, short
+from .axes import quantity_dims
+from .base import AbstractResult, Variables, short
 
 
 class Statistic(eqx.Module):

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._checks import is_traced
+from .._models import fields
 from .base import AbstractResult, Variables, short
 
 
@@ -33,7 +34,17 @@ class Search(eqx.Module):
     options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
 
 
-class Optimum(AbstractResult):
+class AbstractSearchResult(AbstractResult):
+    """A result whose `model` has the best values of the fields `over`."""
+
+    over: eqx.AbstractVar[tuple[str, ...]]
+
+    @property
+    def params(self) -> dict[str, Array]:
+        return {path: fields.read(self.model, path) for path in self.over}
+
+
+class Optimum(AbstractSearchResult):
     """The best `model`, its objective `value`, and `params` and `at_bound` by field.
 
     `hessian` is the objective's, in the fields of `over` and in that order.
@@ -47,10 +58,6 @@ class Optimum(AbstractResult):
     flat: Any
     search: Search
     over: tuple[str, ...] = eqx.field(static=True)
-
-    @property
-    def params(self) -> dict[str, Array]:
-        return {path: self.model.value(path) for path in self.over}
 
     def trimmed(self) -> Self:
         """Without the NaN at the end of its history, unless a transformation is at work."""

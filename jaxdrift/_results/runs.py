@@ -1,5 +1,6 @@
 """Simulated runs at finite N, and the data that they learn from."""
 
+import dataclasses
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -9,9 +10,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from .._checks import NONNEGATIVE
+from .._checks import NONNEGATIVE, warn
+from .._models.base import AbstractModel
+from .._models.functions import Missing
 from .._models.state import EndOfRuns, State
-from .base import AbstractOverlaps, AbstractResult, Variables, quantity_dims, short
+from .._models.timeline import made_among
+from .axes import in_order, renumbered
+from .base import AbstractOverlaps, AbstractResult, Variables, short
 
 
 class Resume(NamedTuple):
@@ -33,6 +38,8 @@ class Paused(eqx.Module):
     dtype: str = eqx.field(static=True)
     shape: tuple[int, int] = eqx.field(static=True)
     runs: int = eqx.field(static=True)
+    # The switches that they have made, if the later ones have any.
+    made: Float[Array, "switches 2"] | None = None
 
 
 class Runs(AbstractOverlaps):
@@ -64,6 +71,12 @@ class Runs(AbstractOverlaps):
         return Paused(self.alpha[..., -1], self.resume, *own)
 
     @property
+    def made(self) -> Array:
+        """The switches that they have made, as `Switch.ahead` takes them."""
+        last = self.examples[..., -1:]
+        return made_among(self.model.switches, lambda alpha: jnp.round(alpha * self.N) <= last)
+
+    @property
     def final(self) -> State:
         """The last state of each run, as a batch. Simulate from it with a new seed."""
         return EndOfRuns(**self._last())
@@ -88,32 +101,49 @@ class Runs(AbstractOverlaps):
         if not self.model.exchangeable:
             return self
         order = jnp.vectorize(_matching, signature="(k,m)->(k)")(self.R[..., -1, :, :])
-
-        def renumbered(name: str, x: Array) -> Array:
-            dims = quantity_dims(self.model, name, x.shape[self.error.ndim :])
-            for axis in (i for i, dim in enumerate(dims) if dim in ("student", "other_student")):
-                shape = [order.shape[-1] if i == axis else 1 for i in range(len(dims))]
-                index = order.reshape(*order.shape[:-1], 1, *shape)
-                x = jnp.take_along_axis(x, index, axis=axis - len(dims))
-            return x
-
+        state = renumbered(State(self.R, self.Q, **self.extras), order[..., None, :])
         carry = self.resume.carry
-        carry = None if carry is None else carry.renumber(order)
-        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        changes: dict[str, Any] = {name: renumbered(name, fields[name]) for name in ("R", "Q")}
-        for name in "observables", "extras":
-            changes[name] = {key: renumbered(key, x) for key, x in fields[name].items()}
-        changes["resume"] = self.resume._replace(carry=carry)
-        return type(self)(**fields | changes)
+        resume = self.resume._replace(carry=None if carry is None else carry.renumber(order))
+        changes = {"R": state.R, "Q": state.Q, "extras": state.extras, "resume": resume}
+        changes["observables"] = self._observed(state, order[..., None, :])
+        return dataclasses.replace(self, **changes)
+
+    def _observed(self, state: State, order: Array) -> dict[str, Array]:
+        """The observables of the renumbered states, from the model if its code is at hand."""
+        if not self.observables:
+            return {}
+        if isinstance(self.model, Missing):
+            return {name: self._reordered(name, order) for name in self.observables}
+
+        def observe(model: AbstractModel, state: State, alpha: Array) -> dict[str, Array]:
+            return model.at(alpha).observables(state, alpha)
+
+        every = jax.vmap(jax.vmap(observe, (None, 0, 0)), (None, 0, None))
+        for _ in self.batch:
+            every = jax.vmap(every)
+        found = every(self.model, state, self.examples / self.N)
+        return {name: found[name].astype(x.dtype) for name, x in self.observables.items()}
+
+    def _reordered(self, name: str, order: Array) -> Array:
+        values, dims = self.observables[name], self.model.observable_dims.get(name)
+        if dims is None and self.model.shape[0] in values.shape[self.error.ndim :]:
+            warn(
+                f"{name} is NaN in the aligned runs, as a saved result does not say how it goes "
+                "with the students; align the runs before you save them"
+            )
+            return values * jnp.nan
+        return in_order(values, dims or (), order)
 
     def escape_time(self, threshold: Any) -> Float[Array, " runs"]:
         """The α of each run's last upward crossing of that specialisation.
 
+        With one teacher it is that of the overlap: the mean over students of |R_i1|.
         It is interpolated between the recorded times. It is `inf` for a run that never crosses
         and ends below, the first time for one that is never below, and NaN for one that diverged.
         """
         threshold = NONNEGATIVE.scalar("threshold", threshold)
-        S, alpha = self.specialization, self.alpha[..., None, :]
+        S = self.specialization if self.R.shape[-1] > 1 else abs(self.R[..., 0]).mean(axis=-1)
+        alpha = self.alpha[..., None, :]
         S, alpha = (jnp.concatenate([x[..., :1], x], axis=-1) for x in (S, alpha))
         before, after = S[..., :-1], S[..., 1:]
         rises = (before < threshold) & (after >= threshold)
@@ -122,10 +152,6 @@ class Runs(AbstractOverlaps):
         uncrossed = jnp.where(S[..., -1] >= threshold, alpha[..., 0], jnp.inf)
         time = jnp.where(rises.any(axis=-1), crossings.max(axis=-1), uncrossed)
         return jnp.where(jnp.isnan(S[..., -1] + threshold), jnp.nan, time)
-
-    def check_quadrature(self, flow: bool = False) -> None:
-        # The steps are exact, and only the recorded error is an average.
-        super().check_quadrature(flow)
 
     def variables(self) -> Variables:
         variables = self.overlap_variables("run", "alpha") | {"status": (("run",), self.code)}

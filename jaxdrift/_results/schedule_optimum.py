@@ -3,6 +3,7 @@
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._models import fields
 from .base import Variables, short
 from .optimum import Optimum
 
@@ -20,7 +21,7 @@ class ScheduleOptimum(Optimum):
 
     @property
     def params(self) -> dict[str, Array]:
-        return {path: self.model.value(f"{path}.values") for path in self.over}
+        return {path: fields.read(self.model, f"{path}.values") for path in self.over}
 
     def flat_directions(self) -> np.ndarray:
         raise TypeError("an optimum of schedules has no Hessian, and so no flat directions")

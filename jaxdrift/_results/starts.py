@@ -10,22 +10,23 @@ from .fixed_point import FixedPoint
 from .runs import Runs
 
 
-def single_start(model: AbstractModel, start: Any) -> tuple[State, Any]:
-    state, clock = resolve_start(model, start)
-    if state.R.ndim > 2:
-        raise ValueError(f"start must be one State, got a batch of {len(state.R)}; use jax.vmap")
-    return state, clock
+def single_start(model: AbstractModel, start: Any) -> StateAt:
+    found = resolve_start(model, start)
+    if found.R.ndim > 2:
+        raise ValueError(f"start must be one State, got a batch of {len(found.R)}; use jax.vmap")
+    return found
 
 
-def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> tuple[State, Any]:
-    """The checked state, or batch of states, and the α at which it holds."""
+def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> StateAt:
+    """The checked state, or batch of states, with the α at which it holds."""
     if start is None:
-        return model.start(), 0.0
-    clock = 0.0
+        return StateAt(model.start(), 0.0)
+    clock, made = 0.0, None
     if isinstance(start, Curve | Runs):
+        made = start.made if model.switches else None
         start, clock = start.final, start.alpha[..., -1]
     elif isinstance(start, StateAt):
-        clock = start.alpha
+        clock, made = start.alpha, start.made
     elif isinstance(start, FixedPoint):
         start = start.state
     elif isinstance(start, RandomStart):
@@ -46,4 +47,5 @@ def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> tupl
     for extra, values in start.extras.items():
         FINITE.array(f"the {extra} of {name}", values, R.shape[:-1])
     parts = {"R": R, "Q": Q, **start.extras}
-    return model.complete(State(**{k: x.astype(float) for k, x in parts.items()})), clock
+    state = model.complete(State(**{k: x.astype(float) for k, x in parts.items()}))
+    return StateAt(state, clock, made)

@@ -49,5 +49,25 @@ def nan_unless(ok: Bool[Array, ""], values: T, inputs: Any) -> T:
     `where(ok, values, nan)` would have the gradient zero, which stalls an optimiser in silence.
     """
     total = sum(jnp.sum(leaf) for leaf in jax.tree.leaves(inputs))
-    factor = jnp.exp(jnp.where(ok, 0, jnp.nan) * total)
+    factor = jnp.exp(jnp.where(ok, 0, jnp.nan) * _change_of(jnp.asarray(total, float)))
     return jax.tree.map(lambda value: value * factor.astype(value.dtype), values)
+
+
+@jax.custom_jvp
+def _change_of(x: Array) -> Array:
+    """Zero, with the derivative of x, even where x is NaN or infinite."""
+    return jnp.zeros_like(x)
+
+
+_change_of.defjvp(lambda primals, tangents: (_change_of(*primals), tangents[0]))
+
+
+@jax.custom_jvp
+def without_derivative(where: Bool[Array, "..."], x: Array) -> Array:
+    """Zeros whose derivative in x is NaN where the condition holds. Add them to a result."""
+    return jnp.zeros_like(x)
+
+
+@without_derivative.defjvp
+def _without_derivative_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return without_derivative(*primals), jnp.where(primals[0], jnp.nan, 0) * tangents[1]

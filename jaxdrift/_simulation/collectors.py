@@ -12,6 +12,10 @@ from .segments import Records
 Arrays = list[np.ndarray]
 
 
+def collector_for(keep_runs: bool, share: range, runs: int) -> "EveryRun | RunningMoments":
+    return EveryRun(share, runs) if keep_runs else RunningMoments()
+
+
 class EveryRun:
     """`share` is this process's part of all `runs`."""
 

@@ -4,7 +4,9 @@ Each process takes one stretch of the pieces and shards it over its own devices.
 agree on the study at the start and to exchange their results at the end.
 """
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,6 +17,8 @@ from .._fingerprint import fingerprint
 from .._host import compiler_options, cores
 
 SHARED, FIRST_AXIS, SECOND_AXIS = PartitionSpec(), PartitionSpec("d"), PartitionSpec(None, "d")
+
+_ALONE = contextvars.ContextVar("alone", default=False)
 
 
 def threads() -> int:
@@ -32,32 +36,53 @@ def sharded(function: Callable[..., Any], inputs: Any, outputs: Any, **options: 
     return jax.jit(function, compiler_options=compiler_options() | options)
 
 
-def own_share(count: int, *study: Any) -> range:
-    """This process's pieces, once all processes are known to have made the same call."""
-    if jax.process_count() > 1:
-        digests = gathered(np.frombuffer(bytes.fromhex(fingerprint(count, *study)), np.uint8))
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Within it this process does all of the work, and does not talk to the others."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
+
+
+def _processes() -> int:
+    return 1 if _ALONE.get() else jax.process_count()
+
+
+def agree_on(*study: Any) -> None:
+    """Raises unless all processes have made the same call."""
+    if _processes() > 1:
+        digests = gathered(np.frombuffer(bytes.fromhex(fingerprint(*study)), np.uint8))
         if (digests != digests[0]).any():
             raise ValueError(
                 "under jax.distributed all processes share one study and must pass the same "
                 "arguments, but theirs differ"
             )
-    each = -(-count // jax.process_count())
-    return range(count)[each * jax.process_index() :][:each]
+
+
+def own_share(count: int) -> range:
+    """This process's pieces."""
+    each = -(-count // _processes())
+    return range(count)[each * (jax.process_index() % _processes()) :][:each]
 
 
 def gathered(array: np.ndarray) -> np.ndarray:
     """Every process's array, along a new first axis."""
-    if jax.process_count() == 1:
+    if _processes() == 1:
         return array[None]
-    from jax.experimental.multihost_utils import process_allgather
+    from jax.experimental import multihost_utils
 
-    return np.asarray(process_allgather(array))
+    # An exchange between CPUs gives up after 30 s. This waits for as long as the others live.
+    with multihost_utils.live_devices(jax.devices()):
+        pass
+    return np.asarray(multihost_utils.process_allgather(array))
 
 
 def joined(rows: np.ndarray, count: int) -> np.ndarray:
     """All `count` rows, from those of each process's share."""
-    if jax.process_count() == 1:
+    if _processes() == 1:
         return rows
-    spare = -(-count // jax.process_count()) - len(rows)
+    spare = -(-count // _processes()) - len(rows)
     padded = np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), rows.dtype)])
     return np.concatenate(gathered(padded))[:count]

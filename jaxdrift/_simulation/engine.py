@@ -108,10 +108,6 @@ def gained(extras: dict[str, Array], changes: dict[str, Array], N: int) -> dict[
     return {name: x + changes[name] / float(N) for name, x in extras.items()}
 
 
-def renumbered(extras: dict[str, Array], order: Array) -> dict[str, Array]:
-    return {name: jnp.take_along_axis(x, order, axis=-1) for name, x in extras.items()}
-
-
 def cluster(inputs: Inputs, u: Float[Array, ""]) -> tuple[Array, Float[Array, " M"], Array]:
     """The label that the uniform number u picks, with its mean and its deviation."""
     deviations = jnp.sqrt(inputs.variances)

@@ -1,19 +1,22 @@
 """A simulation's arguments, checked and gathered."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from .._checkpoints.arguments import written
 from .._checks import flag, integer, is_traced, times, under_transformation, warn
 from .._host import check_memory
-from .._models.base import AbstractModel, check_model
+from .._models.base import AbstractModel, checked
 from .._models.state import EndOfRuns, RandomStart, StateAt
 from .._results.runs import Paused, Runs
 from .._results.starts import resolve_start
 from . import devices, random
 from .engine import AbstractEngine
 from .limits import check_rates, choose_engine
+from .segments import opening_ranks
 
 
 class Job(NamedTuple):
@@ -28,14 +31,27 @@ class Job(NamedTuple):
     origin: Any
     clock: Any
     alphas: Any
-    # Switches up to this α have been made.
-    since: Any
+    # Of the switches that come before the first example: see `opening_ranks`.
+    switch_ranks: Any
     keep_runs: bool
     keep_carry: bool
 
     @property
     def traced(self) -> bool:
         return under_transformation(self)
+
+    def arguments(self) -> dict[str, str]:
+        """Those that decide the result, as a checkpoint knows them."""
+        engine, own = self.engine, ("model", "alphas", "runs", "seed", "first_run", "start")
+        return written(
+            verb="simulate",
+            **{name: getattr(self, name) for name in own},
+            N=engine.N,
+            engine=engine.name,
+            dtype=engine.dtype.name,
+            keep_runs=self.keep_runs,
+            keep_weights=self.keep_carry and engine.name == "weights",
+        )
 
 
 def make_job(
@@ -51,7 +67,7 @@ def make_job(
     keep_weights: Any,
     keep_runs: Any,
 ) -> Job:
-    check_model(model)
+    model = checked(model)
     model.check_simulable()
     keep_runs = flag("keep_runs", keep_runs)
     if flag("keep_weights", keep_weights):
@@ -67,17 +83,18 @@ def make_job(
             "numbers that led to it and so biases the result. "
             "Pass start=runs to go on, or a new seed",
         )
-    start = start.paused if isinstance(start, Runs) else start
+    if isinstance(start, Runs):
+        start = dataclasses.replace(start.paused, made=start.made if model.switches else None)
     if isinstance(start, Paused):
         _check_continuation(model, start, N, engine, dtype)
-        engine, dtype, clock, since = start.engine, start.dtype, start.alpha, np.inf
+        engine, dtype, clock = start.engine, start.dtype, start.alpha
         (old_seed, old_first, origin), batch = start.resume, start.runs
     else:
         start = _fresh_start(model, start)
         origin, clock = (
             (start, 0.0) if isinstance(start, RandomStart) else (start.state, start.alpha)
         )
-        old_seed, old_first, since = 0, 0, clock
+        old_seed, old_first = 0, 0
         batch = len(origin.Q) if origin.Q.ndim == 3 else None
     runs = integer("runs", (batch or 1) if runs is None else runs, 1)
     if batch not in (None, runs):
@@ -97,26 +114,29 @@ def make_job(
     if batch is None:
         origin = jax.tree.map(lambda x: x[None], origin)
     keep = keep_runs and (keep_weights or stepper.name == "overlaps")
+    ranks = opening_ranks(model, stepper.N, start)
     job = Job(
-        stepper, model, seed, first_run, runs, start, origin, clock, alphas, since, keep_runs, keep
+        stepper, model, seed, first_run, runs, start, origin, clock, alphas, ranks, keep_runs, keep
     )
     _check_size(job)
     return job
 
 
-def tile_width(engine: AbstractEngine, model: AbstractModel, runs: int) -> int:
-    """The runs on one device: a power of two, so that few programs are compiled."""
+def tile_size(job: Job) -> int:
+    """The runs in a tile. Each device has a power of two, so that few programs are compiled."""
+    engine, model, runs = job.engine, job.model, job.runs
     widest, room = (2**22, 2**32) if engine.accelerator else (128, 2**20)
     fits = max(1, room // engine.footprint(model))
     each = -(-runs // jax.device_count())
     # Threads share the runs, as long as each has enough of them to be efficient.
     each = min(each, max(-(-each // devices.threads()), engine.narrowest))
-    return min(widest, 1 << (fits.bit_length() - 1), 1 << (each - 1).bit_length())
+    width = min(widest, 1 << (fits.bit_length() - 1), 1 << (each - 1).bit_length())
+    return width * jax.local_device_count()
 
 
 def _fresh_start(model: AbstractModel, start: Any) -> StateAt | RandomStart:
     if not isinstance(start, RandomStart):
-        return StateAt(*resolve_start(model, start))
+        return resolve_start(model, start)
     if start.Q.shape != (model.shape[0],) * 2:
         raise ValueError(f"start must have Q of shape {(model.shape[0],) * 2}, got {start.Q.shape}")
     return start
@@ -145,7 +165,7 @@ def _check_size(job: Job) -> None:
     T, traced = len(job.alphas), job.traced
     (K, M), engine, runs = job.model.shape, job.engine, job.runs
     record, footprint = (K * (K + M) + 4) * engine.dtype.itemsize, engine.footprint(job.model)
-    at_once = devices.threads() * jax.local_device_count() * tile_width(engine, job.model, runs)
+    at_once = devices.threads() * tile_size(job)
     # A result is held twice while it moves to the device.
     returned = 2 * (T * record + 16) * (runs if job.keep_runs or traced else 8)
     check_memory(

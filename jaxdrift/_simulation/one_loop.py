@@ -25,7 +25,7 @@ def in_one_loop(
     keys: random.Words,
     origin: Any,
     clock: Any,
-    since: Any,
+    opening: Any,
     alphas: Array,
 ) -> tuple[Array, Array, Any, Records]:
     """The marks, whether each run's input was valid, the last carry and the records."""
@@ -41,7 +41,7 @@ def in_one_loop(
     carry = jax.vmap(lambda ok, one: select(ok, one, jax.tree.map(lambda x: x * jnp.nan, one)))(
         valid, begin(engine, model, keys, origin)
     )
-    carry, records = segment(engine, model, keys, carry, marks, len(alphas), since)
+    carry, records = segment(engine, model, keys, carry, marks, len(alphas), opening)
     return marks, valid, carry, jax.tree.map(lambda x: x.swapaxes(0, 1), records)
 
 

@@ -17,10 +17,12 @@ from .._models.base import AbstractModel
 from .._models.drift import Rotation
 from .._models.state import State
 from .._models.step import Example
+from .._products import Matrix, gram, inner, outer, times, transposed
+from .._results.axes import renumbered
 from . import random
-from .engine import AbstractEngine, cluster, gained, renumbered
+from .engine import AbstractEngine, cluster, gained
 from .forms import MatrixForm, ScalarForm
-from .small_matrices import Matrix, cholesky, inner, outer, symmetric, times, transposed, whiten
+from .small_matrices import cholesky, symmetric, whiten
 
 # Up to this K (K + M) the step is unrolled into scalars. Beyond it that compiles too slowly.
 _UNROLL = 18
@@ -34,10 +36,9 @@ class Overlaps(NamedTuple):
     extras: dict[str, Float[Array, "runs K"]]
 
     def renumber(self, order: Array) -> "Overlaps":
-        R, S = (jnp.take_along_axis(x, order[..., None], axis=-2) for x in self[:2])
-        return Overlaps(
-            R, jnp.take_along_axis(S, order[..., None, :], axis=-1), renumbered(self.extras, order)
-        )
+        # S goes with the students as Q does.
+        new = renumbered(State(self.R, self.S, **self.extras), order)
+        return Overlaps(new.R, new.Q, new.extras)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class OverlapsEngine(AbstractEngine):
     name = "overlaps"
 
     def realise(self, keys: random.Words, start: State) -> Overlaps:
-        S = start.Q - jnp.sum(start.R[:, :, None] * start.R[:, None], axis=-1)
+        S = start.Q - gram(start.R)
         # A start may be indefinite by a rounding error, which would upset a Cholesky factor.
         lowest = jnp.linalg.eigvalsh(S)[:, :1, None]
         lift = jnp.where(lowest < -1e-15 * jnp.max(S, (1, 2), keepdims=True), -lowest, 0)
@@ -53,7 +54,7 @@ class OverlapsEngine(AbstractEngine):
 
     def state(self, carry: Overlaps) -> State:
         R, S, extras = jax.tree.map(lambda x: x.astype(float), carry)
-        return State(R, S + jnp.sum(R[:, :, None] * R[:, None], axis=-1), **extras)
+        return State(R, S + gram(R), **extras)
 
     def turn(self, keys: random.Words, carry: Overlaps, rotation: Rotation) -> Overlaps:
         K, M = carry.R.shape[1:]

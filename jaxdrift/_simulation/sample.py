@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from .._checks import checks_passed, integer
 from .._host import check_memory
-from .._models.base import AbstractModel, check_model
+from .._models.base import AbstractModel, checked
+from .._models.contract import require_method
 from .._results.runs import Stream
 from .._results.status import Status, first_of
 from . import random
@@ -28,7 +29,8 @@ def sample(model: AbstractModel, *, N: int, examples: int, seed: Any = 0) -> Str
     >>> sample(jd.LVQ(eta=1, delta=1), N=200, examples=300).inputs.shape
     (300, 200)
     """
-    check_model(model)
+    model = checked(model)
+    require_method(model, "target")
     engine = WeightsEngine(integer("N", N, model.shape[1]), float_type(jnp.result_type(float)))
     examples = integer("examples", examples, 1)
     model.timeline.check(0, examples / engine.N)
@@ -53,7 +55,7 @@ def _sample(engine: WeightsEngine, model: AbstractModel, examples: int, seed: Ar
         switches = Switches.of(model, engine.N)
 
         def one(index: Array, B: Array) -> Array:
-            own, rotation = switches.made(index, key)
+            own, rotation = switches.made(index, switches.rank(index), key)
             return engine.turned(rotation, own, B)
 
         due = jnp.sum(switches.examples < example), jnp.sum(switches.examples <= example)

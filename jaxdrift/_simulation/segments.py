@@ -1,5 +1,6 @@
 """The compiled pieces of a simulation: its start, and a stretch of steps with records."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from .._models.base import AbstractModel
 from .._models.drift import Rotation
 from .._models.state import RUNAWAY, RandomStart, State
 from .._models.timeline import Switch
+from .._results.runs import Paused
 from . import random
 from .engine import AbstractEngine
 from .overlaps import frame, frame_normals
@@ -53,11 +55,34 @@ class Switches(NamedTuple):
         each = model.timeline.switches
         return cls(each, jnp.round(jnp.minimum(each.alpha * N, random.most_examples())).astype(int))
 
-    def made(self, index: Array, keys: random.Words) -> tuple[random.Words, Rotation]:
+    def rank(self, index: Array) -> Array:
+        """Its place among those that come after the same number of examples."""
+        return index - jnp.sum(self.examples < self.examples[index])
+
+    def made(self, index: Array, rank: Array, keys: random.Words) -> tuple[random.Words, Rotation]:
         """The keys and the rotation of one of them."""
-        example = self.examples[index]
-        keys = random.switch_key(keys, example, index - jnp.sum(self.examples < example))
+        keys = random.switch_key(keys, self.examples[index], rank)
         return keys, jax.tree.map(lambda x: x[index], self.each).rotation
+
+
+def opening_ranks(model: AbstractModel, N: int, start: Any) -> Any:
+    """The rank of each switch that is to be made before the first example, and −1 for any other."""
+    if not model.switches:
+        return np.zeros(0, int)
+    clock, made = getattr(start, "alpha", 0.0), getattr(start, "made", None)
+    return _opening_ranks(model, N, clock, made, isinstance(start, Paused))
+
+
+@functools.partial(jax.jit, static_argnames="unbroken")
+def _opening_ranks(model: AbstractModel, N: Any, clock: Any, made: Any, unbroken: bool) -> Array:
+    switches, first = Switches.of(model, N), jnp.round(clock * N)
+    due = (switches.examples <= first) & switches.each.ahead(clock, made)
+    if not unbroken:
+        return jnp.where(due, jax.vmap(switches.rank)(jnp.arange(len(due))), -1)
+    if made is None:  # from a file of release 0.1.0, whose runs count as having made them all
+        return jnp.full(len(due), -1)
+    # A new switch must not reuse the random numbers of one that these runs have made.
+    return jnp.where(due, jnp.sum(jnp.round(made[:, 0] * N) == first) + jnp.cumsum(due) - 1, -1)
 
 
 def _advance(
@@ -67,20 +92,22 @@ def _advance(
     carry: Any,
     first: Array,
     last: Array,
-    since: Array,
+    opening: Array,
 ) -> Any:
     if not model.switches:
         return engine.advance(model, keys, carry, first, last)
     switches = Switches.of(model, engine.N)
-    low = jnp.sum((switches.examples <= first) & (switches.each.alpha <= since))
+    behind = switches.examples <= first
+    low = jnp.sum(behind & (jnp.cumsum(opening >= 0) == 0))
     high = jnp.sum(switches.examples <= last)
 
     def stretch(index: Array, loop: tuple[Array, Any]) -> tuple[Array, Any]:
         stop = jnp.where(index < high, jnp.maximum(switches.examples[index], first), last)
         carry = engine.advance(model, keys, loop[1], loop[0], stop)
-        own, rotation = switches.made(index, keys)
+        rank = jnp.where(behind[index], opening[index], switches.rank(index))
+        own, rotation = switches.made(index, rank, keys)
         return stop, jax.lax.cond(
-            index < high, lambda: engine.turn(own, carry, rotation), lambda: carry
+            (index < high) & (rank >= 0), lambda: engine.turn(own, carry, rotation), lambda: carry
         )
 
     return jax.lax.fori_loop(low, high + 1, stretch, (first, carry))[1]
@@ -93,11 +120,11 @@ def segment(
     carry: Any,
     marks: Int[Array, " slots+1"],
     count: Any,
-    since: Any,
+    opening: Any,
 ) -> tuple[Any, Records]:
     """From marks[0] examples on, records at each of the next `count` marks.
 
-    A switch that is due at marks[0] already is made only if its α lies after `since`.
+    Of the switches that are due at marks[0] already, it makes those with a rank in `opening`.
     """
 
     def measure(carry: Any, example: Array) -> tuple[Any, Records]:
@@ -112,7 +139,7 @@ def segment(
         return jax.tree.map(mark_dead, (carry, engine.rounded(record)))
 
     def body(i: Array, loop: tuple[Any, Records]) -> tuple[Any, Records]:
-        span = marks[i], marks[i + 1], jnp.where(i == 0, since, jnp.inf)
+        span = marks[i], marks[i + 1], jnp.where(i == 0, opening, -1)
         carry, record = measure(_advance(engine, model, keys, loop[0], *span), marks[i + 1])
         return carry, jax.tree.map(lambda whole, one: whole.at[i].set(one), loop[1], record)
 

@@ -7,17 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import checks_passed, is_traced, warn
+from .._checkpoints.study import check_checkpoint
+from .._checks import check_truth, checks_passed, is_traced, warn
 from .._models.base import AbstractModel
-from .._results.coarseness import warn_if_coarse_from
+from .._models.state import State
+from .._results.coarseness import warn_if_errors_are_coarse
 from .._results.moments import Moments, Statistic
 from .._results.runs import Resume, Runs
 from .._results.status import Status, first_of
 from . import random
-from .checkpoint import check_path
 from .collectors import quantities
+from .enclosure import ENCLOSURE
 from .job import Job, make_job
 from .one_loop import in_one_loop
+from .segments import Records
 from .tiles import run_tiles
 
 
@@ -54,45 +57,58 @@ def simulate(
     >>> simulate(jd.LVQ(eta=1, delta=1), [0, 5], N=100, runs=64).error.shape
     (64, 2)
     """
-    check_path(checkpoint)
     job = make_job(
         model, alphas, N, runs, seed, engine, dtype, start, first_run, keep_weights, keep_runs
     )
+    check_truth("progress", progress)
+    if checkpoint is not None and job.traced:
+        raise TypeError("checkpoint cannot be used under jit or vmap")
+    check_checkpoint(checkpoint, job.arguments)
     checks_passed()
+    if enclosure := ENCLOSURE.get():
+        enclosure.jobs.append(job)
     if job.traced:
-        if checkpoint is not None:
-            raise TypeError("checkpoint cannot be used under jit or vmap")
         marks, valid, carry, found = _traced(job)
     else:
         marks, valid = np.round(np.append(job.clock, job.alphas) * job.engine.N).astype(int), True
         carry, found = run_tiles(job, marks, progress, checkpoint)
 
-    shared = {"model": model, "N": job.engine.N, "engine": job.engine.name, "start": job.start}
+    job = job._replace(seed=jnp.asarray(job.seed), first_run=jnp.asarray(job.first_run))
+    shared = {"model": job.model, "N": job.engine.N, "engine": job.engine.name, "start": job.start}
     shared |= {"alpha": jnp.asarray(job.alphas), "examples": jnp.asarray(marks[1:])}
-    seed, first_run, carry, found = jax.tree.map(
-        jnp.asarray, (job.seed, job.first_run, carry, found)
-    )
+    carry, found = jax.tree.map(jnp.asarray, (carry, found))
     if job.keep_runs:
-        dead = jnp.isnan(found.error[:, -1])
-        code = first_of((jnp.logical_not(valid), Status.invalid_input), (dead, Status.diverged))
-        _warn_of(dead.sum(), job.runs, "are NaN from there on (see .ok)")
-        resume = Resume(seed, first_run, carry if job.keep_carry else None)
-        return Runs(code=code, resume=resume, **shared, **found._asdict()).raise_if_failed(
-            False, {}
-        )
-    warn_if_coarse_from(model, model.start(), job.clock, flow=False)
-    mean, std = found
+        return _runs(job, valid, carry, found, shared)
+    return _moments(job, valid, found[0], found[1], shared)
+
+
+def _runs(job: Job, valid: Any, carry: Any, found: Records, shared: dict[str, Any]) -> Runs:
+    dead = jnp.isnan(found.error[:, -1])
+    code = first_of((jnp.logical_not(valid), Status.invalid_input), (dead, Status.diverged))
+    _warn_of(dead.sum(), job.runs, "are NaN from there on (see .ok)")
+    warn_if_errors_are_coarse(job.model, State(found.R, found.Q, **found.extras), job.alphas)
+    resume = Resume(job.seed, job.first_run, carry if job.keep_carry else None)
+    return Runs(code=code, resume=resume, **shared, **found._asdict())
+
+
+def _moments(
+    job: Job, valid: Any, mean: dict[str, Any], std: dict[str, Any], shared: dict[str, Any]
+) -> Moments:
     dead, _ = jnp.round(job.runs * mean.pop("diverged")).astype(int), std.pop("diverged")
     code = first_of((~jnp.all(valid), Status.invalid_input), (dead[-1] > 0, Status.diverged))
     _warn_of(dead[-1], job.runs, "make the moments NaN from there on (see .diverged)")
-    shared |= {"mean": Statistic(mean), "std": Statistic(std), "diverged": dead, "runs": job.runs}
-    return Moments(code=code, seed=seed, first_run=first_run, dtype=job.engine.dtype.name, **shared)
+    extras = getattr(job.origin, "extras", job.model.start().extras)
+    typical = State(mean["R"], mean["Q"], **{name: mean[name] for name in extras})
+    warn_if_errors_are_coarse(job.model, typical, job.alphas)
+    shared |= {"seed": job.seed, "first_run": job.first_run, "dtype": job.engine.dtype.name}
+    statistics = {"mean": Statistic(mean), "std": Statistic(std), "diverged": dead}
+    return Moments(code=code, runs=job.runs, **statistics, **shared)
 
 
 def _traced(job: Job) -> tuple[Any, Any, Any, Any]:
     keys = random.run_keys(job.seed, job.first_run + jnp.arange(job.runs))
     marks, valid, carry, found = in_one_loop(
-        job.engine, job.model, keys, job.origin, job.clock, job.since, job.alphas
+        job.engine, job.model, keys, job.origin, job.clock, job.switch_ranks, job.alphas
     )
     if not job.keep_runs:
         values = {name: x.astype(float) for name, x in quantities(found, jnp).items()}
@@ -102,7 +118,8 @@ def _traced(job: Job) -> tuple[Any, Any, Any, Any]:
 
 
 def _warn_of(diverged: Any, runs: int, consequence: str) -> None:
-    if not is_traced(diverged) and diverged:
+    # A sweep tells of its failures by their status.
+    if not is_traced(diverged) and diverged and not ENCLOSURE.get():
         warn(
             f"{diverged} of {runs} runs diverged and {consequence}; "
             "lower eta or add weight decay (gamma)",

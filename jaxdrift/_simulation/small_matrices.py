@@ -1,31 +1,11 @@
-"""Algebra on small matrices whose further axes, if any, are runs.
-
-Products are spelt out, so that they vectorise over the runs and never round to TF32 on a GPU.
-"""
+"""Factors of small matrices whose further axes, if any, are runs."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-Matrix = Float[Array, "rows columns *runs"]
-
-
-def transposed(A: Matrix) -> Matrix:
-    return jnp.swapaxes(A, 0, 1)
-
-
-def inner(A: Matrix, B: Matrix) -> Matrix:
-    """A Bᵀ."""
-    return sum((outer(A[:, j], B[:, j]) for j in range(1, A.shape[1])), outer(A[:, 0], B[:, 0]))
-
-
-def outer(u: Array, v: Array) -> Matrix:
-    return u[:, None] * v[None]
-
-
-def times(A: Matrix, v: Array) -> Array:
-    return inner(A, v[None])[:, 0]
+from .._products import Matrix, transposed
 
 
 def cholesky(S: Matrix) -> tuple[Matrix, list[Array]]:

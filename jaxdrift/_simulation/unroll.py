@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from .._jaxprs import CALLS, bind, called
+
 # An array of objects, each a NumPy scalar (known while tracing) or a traced scalar.
 Entries = np.ndarray
 Store = Callable[[Any], Any]
@@ -24,7 +26,6 @@ _ELEMENTWISE = frozenset(
     is_finite le log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign sin sqrt
     square stop_gradient sub tanh xor""".split()  # noqa: SIM905
 )
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 def _broadcast(x: Entries, shape: tuple[int, ...], broadcast_dimensions: Any, **_: Any) -> Entries:
@@ -65,8 +66,9 @@ def unrolled(function: Callable[..., Any], store: Store = lambda x: x) -> Callab
     """
 
     def rewritten(*args: Any) -> Any:
-        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        results = _evaluate(jaxpr, [_split(leaf) for leaf in jax.tree.leaves(args)], store)
+        trace, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        inputs = [_split(leaf) for leaf in jax.tree.leaves(args)]
+        results = _evaluate(trace.jaxpr, trace.consts, inputs, store)
         return jax.tree.unflatten(
             jax.tree.structure(shapes), map(_join, results, jax.tree.leaves(shapes))
         )
@@ -74,9 +76,8 @@ def unrolled(function: Callable[..., Any], store: Store = lambda x: x) -> Callab
     return rewritten
 
 
-def _evaluate(closed: Any, args: list[Entries], store: Store) -> list[Entries]:
-    jaxpr = closed.jaxpr
-    values = dict(zip(jaxpr.constvars, map(_split, closed.consts), strict=True))
+def _evaluate(jaxpr: Any, consts: Any, args: list[Entries], store: Store) -> list[Entries]:
+    values = dict(zip(jaxpr.constvars, map(_split, consts), strict=True))
     values.update(zip(jaxpr.invars, args, strict=True))
 
     def read(variable: Any) -> Entries:
@@ -87,17 +88,19 @@ def _evaluate(closed: Any, args: list[Entries], store: Store) -> list[Entries]:
 
     for equation in jaxpr.eqns:
         primitive, params, inputs = equation.primitive, equation.params, map(read, equation.invars)
-        if primitive.name in _CALLS:
-            outputs = _evaluate(params[_CALLS[primitive.name]], list(inputs), store)
+        avals = [variable.aval for variable in equation.invars]
+        if primitive.name in CALLS:
+            outputs = _evaluate(*called(equation), list(inputs), store)
         elif primitive.name == "optimization_barrier":
             outputs = _stored(list(inputs), store)
         elif primitive.name in _ELEMENTWISE:
             outputs = [_each(primitive, params, *inputs)]
+        elif primitive.name == "reduce_sum" and not avals[0].size:
+            outputs = [_split(np.zeros(equation.outvars[0].aval.shape, avals[0].dtype))]
         elif primitive.name in _RULES:
             outputs = [_RULES[primitive.name](*inputs, **params)]
         else:
-            whole = primitive.bind(*map(_join, inputs, (v.aval for v in equation.invars)), **params)
-            outputs = map(_split, whole if primitive.multiple_results else [whole])
+            outputs = map(_split, bind(equation, *map(_join, inputs, avals)))
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(variable) for variable in jaxpr.outvars]
 

@@ -13,9 +13,11 @@ from .._models.base import AbstractModel
 from .._models.drift import Rotation
 from .._models.state import State
 from .._models.step import Example
+from .._products import inner
+from .._results.axes import in_order
 from . import random
-from .engine import AbstractEngine, cluster, gained, renumbered
-from .small_matrices import inner, whiten
+from .engine import AbstractEngine, cluster, gained
+from .small_matrices import whiten
 
 Vectors = Float[Array, "n N"]
 
@@ -30,11 +32,8 @@ class Weights(NamedTuple):
     extras: dict[str, Float[Array, "runs K"]]
 
     def renumber(self, order: Array) -> "Weights":
-        return Weights(
-            jnp.take_along_axis(self.W, order[..., None], axis=-2),
-            self.B,
-            renumbered(self.extras, order),
-        )
+        extras = {name: in_order(x, ("student",), order) for name, x in self.extras.items()}
+        return Weights(in_order(self.W, ("student", "component"), order), self.B, extras)
 
 
 @dataclass(frozen=True)

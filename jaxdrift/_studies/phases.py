@@ -1,11 +1,11 @@
 """Where the soft committee machine specialises, at finite η, and where it learns best."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import xarray
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
 import jaxdrift as jd
@@ -14,6 +14,10 @@ from .study import Study, labelled
 
 _PHASES = {"specialised": "#FFF3C4", "unspecialised": "#9CC9E8", "divergent": "#6B6B6B"}
 _SIDE = 48
+_PROBES = 9  # between two neighbouring cells of different phases
+
+# The place (field, δ) of the border, by the indices (row, column) halfway between the two cells.
+Borders = dict[tuple[float, float], tuple[float, float]]
 
 
 def phases() -> Study:
@@ -35,16 +39,18 @@ def phases() -> Study:
             plane = labelled(
                 plane.assign(phase=_phase(plane)), model, "error", "specialization", "phase"
             )
-            panels.append((f"{name}, {title}", field, plane, line.drop_vars(field)))
+            borders = _borders(model, field, plane)
+            panels.append((f"{name}, {title}", field, borders, plane, line.drop_vars(field)))
 
     def draw(*axes: Axes) -> None:
-        for ax, (title, field, plane, line) in zip(axes, panels, strict=True):
-            _draw_plane(ax, field, plane, line)
+        for ax, (title, field, borders, plane, line) in zip(axes, panels, strict=True):
+            _draw_phases(ax, field, plane, borders)
+            _draw_errors(ax, field, plane, line)
             ax.set_title(title)
 
     series = [
         (name, data)
-        for _, _, *both in panels
+        for _, _, _, *both in panels
         for name, data in zip(("plane", "optimum"), both, strict=True)
     ]
     return Study(series, (2, 2), draw, [])
@@ -56,13 +62,42 @@ def _phase(plane: xarray.Dataset) -> xarray.DataArray:
     return phase.where(plane.status != jd.Status.diverged, "divergent")
 
 
-def _draw_plane(ax: Axes, field: str, plane: xarray.Dataset, line: xarray.Dataset) -> None:
-    regions = [plane.phase.values == phase for phase in _PHASES]
-    codes = np.select(regions, range(len(_PHASES)), np.nan)
-    colours = ListedColormap(list(_PHASES.values()))
-    mesh = ax.pcolormesh(plane.delta, plane[field], codes, cmap=colours, vmin=-0.5, vmax=2.5)
-    mesh.set_rasterized(True)
-    ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
+def _borders(model: jd.SCM, field: str, plane: xarray.Dataset) -> Borders:
+    """Finds where the phase changes between each two neighbouring cells that differ."""
+    names, phase, borders = (field, "delta"), plane.phase.values, {}
+    axes, shares = [plane[name].values for name in names], np.linspace(0, 1, _PROBES + 2)
+    for along, step in enumerate(np.eye(2)):
+        pairs = np.moveaxis(phase, along, 0)
+        for cell in np.argwhere(np.moveaxis(pairs[1:] != pairs[:-1], 0, along)):
+            place: list[Any] = [values[i] for values, i in zip(axes, cell, strict=True)]
+            probes = place[along] + shares * np.diff(axes[along])[cell[along]]
+            at_cell = model.replace(**dict(zip(names, place, strict=True)))
+            found = _phase(jd.sweep(jd.asymptote, at_cell, {names[along]: probes[1:-1]})).values
+            last = np.argmax([*(found != phase[*cell]), True])
+            place[along] = probes[last : last + 2].mean()
+            borders[*(cell + step / 2)] = place[0], place[1]
+    return borders
+
+
+def _draw_phases(ax: Axes, field: str, plane: xarray.Dataset, borders: Borders) -> None:
+    """Matplotlib outlines each phase halfway between cells. Those points move onto the borders."""
+    rows, deltas = plane[field].values, plane.delta.values
+
+    def moved(column: float, row: float) -> Any:
+        row, column = round(2 * row) / 2, round(2 * column) / 2
+        return borders.get((row, column), (rows[int(row)], deltas[int(column)]))[::-1]
+
+    for phase, colour in _PHASES.items():
+        if (inside := (plane.phase.values == phase).astype(float)).any():
+            area = ax.contourf(inside, [0.5, 2], colors=colour)
+            outline = ax.contour(inside, [0.5], colors="black", linewidths=0.9, zorder=3)
+            for path in *area.get_paths(), *outline.get_paths():
+                points = [moved(*point) for point in np.asarray(path.vertices)]
+                path.vertices = np.reshape(points, (-1, 2))
+    ax.set(xlim=deltas[[0, -1]], ylim=rows[[0, -1]])
+
+
+def _draw_errors(ax: Axes, field: str, plane: xarray.Dataset, line: xarray.Dataset) -> None:
     levels = ax.contour(
         plane.delta, plane[field], plane.error, _levels(plane), colors="0.35", linewidths=0.5
     )
@@ -76,8 +111,8 @@ def _draw_plane(ax: Axes, field: str, plane: xarray.Dataset, line: xarray.Datase
     )
     shown = [
         Patch(color=colour, label=phase)
-        for (phase, colour), region in zip(_PHASES.items(), regions, strict=True)
-        if region.any()
+        for phase, colour in _PHASES.items()
+        if (plane.phase == phase).any()
     ]
     ax.legend(
         handles=[*shown, dots, *ax.plot([], color="0.35", lw=0.5, label=r"$\epsilon_g^\infty$")],

@@ -7,17 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._checks import checks_passed, choice, require_float64
-from .._models.base import AbstractModel
+from .._checks import check_truth, checks_passed, choice
+from .._models import fields
+from .._models.base import AbstractModel, checked_for_theory
 from .._models.functions import Name
-from .._models.state import State, StateAt, show
-from .._results.coarseness import warn_if_coarse_from
+from .._models.state import StateAt, show
+from .._results.base import judged
 from .._results.number import Number, bare
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
 from .._trees import select
 from .escape import check_can_specialise
-from .fixed_points import check_has_plateau, plateau
+from .fixed_points import check_has_plateau, solve
 
 Scalar = Float[Array, ""]
 
@@ -39,28 +40,30 @@ def critical(
     >>> round(float(critical(jd.SCM(eta=0.5), "delta")), 8)
     0.02822496
     """
-    require_float64("The theory")
+    model = checked_for_theory(model, [str(field)])
     check_has_plateau(model)
     check_can_specialise(model)
     model.timeline.check_settles()
     model = model.exposing([field])
-    choice("field", field, model.paths())
-    allowed = model.range(field)
+    allowed = fields.range_at(model, choice("field", field, fields.scalar_paths(model)))
     low = 1e-6 if field == "eta" or allowed.open_low else 0
     low, high = allowed.interval("between", between, low, min(allowed.high, 1e3))
-    state, begin = single_start(model, start)
+    start = single_start(model, start)
+    check_truth("throw", throw)
     checks_passed()
-    warn_if_coarse_from(model, state, begin)
-    result = _critical(model, field, StateAt(state, begin), *map(jnp.float64, (low, high)))
+    ends = jnp.float64(low), jnp.float64(high)
+    result = judged(lambda model: _critical(model, field, start, *ends), model, start)
     searched = f"for {field} from {show(low)} to {show(high)}"
     advice = f"there is no crossing: the plateau's escape rate does not change sign {searched}"
     return result.raise_if_failed(throw, {Status.not_converged: advice})
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _critical(model: AbstractModel, field: str, start: State, low: Scalar, high: Scalar) -> Number:
-    def escape_rate(model: AbstractModel, start: State, value: Scalar) -> Scalar:
-        return plateau(model.with_leaves({field: value}), start=start).escape_rate
+def _critical(
+    model: AbstractModel, field: str, start: StateAt, low: Scalar, high: Scalar
+) -> Number:
+    def escape_rate(model: AbstractModel, start: StateAt, value: Scalar) -> Scalar:
+        return solve("plateau", model.with_leaves({field: value}), start).escape_rate
 
     valid = model.with_leaves({field: low}).valid() & (low < high) & jnp.isfinite(high)
     fixed_model, fixed_start, bottom, top = jax.lax.stop_gradient((model, start, low, high))

@@ -1,5 +1,6 @@
 """The learning curve for N → ∞."""
 
+import functools
 from typing import Any
 
 import diffrax
@@ -8,21 +9,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._checks import (
-    checks_passed,
-    numbers,
-    require_float64,
-    times,
-    times_valid,
-)
-from .._models.base import AbstractModel, check_model
+from .._checks import check_truth, checks_passed, times, times_valid
+from .._models.base import AbstractModel, checked_for_theory
 from .._models.state import State, StateAt, realisable
-from .._results.coarseness import warn_if_coarse_from
+from .._results.base import judged
 from .._results.curve import Curve
 from .._results.starts import resolve_start
 from .._results.status import Status, first_of, nan_unless
 from .chart import Chart
-from .path import Solver, follow, make_solver
+from .path import follow
+from .stretch import Solver, make_solver
 
 ADVICE = {
     Status.diverged: "the students grow without bound; lower eta or add weight decay (gamma)",
@@ -55,40 +51,45 @@ def integrate(
     >>> [round(float(e), 7) for e in curve.error]
     [0.019861, 0.0132852]
     """
-    require_float64("The theory")
-    check_model(model)
-    state, begin = resolve_start(model, start)
-    alphas = times(alphas, begin)
-    model.timeline.check(begin, alphas[-1])
+    model = checked_for_theory(model)
+    start = resolve_start(model, start)
+    alphas = times(alphas, start.alpha)
+    model.timeline.check(start.alpha, alphas[-1])
     settings = make_solver(rtol, atol, max_steps, solver, adjoint)
+    check_truth("throw", throw)
     checks_passed()
-    # An undeclared jump makes the flow rough and the solver slow, so this is said beforehand.
-    warn_if_coarse_from(model, state, begin)
     name = solver if isinstance(solver, str) else type(solver).__name__
     options = {"rtol": settings.rtol, "atol": settings.atol, "max_steps": settings.max_steps}
     options |= {} if solver is Solver.method else {"solver": name}
-    curve = curves(model, state, numbers("begin", begin), alphas, settings, tuple(options.items()))
-    return curve.raise_if_failed(throw, ADVICE)
+    solve = functools.partial(
+        curves, start=start, alphas=alphas, solver=settings, options=tuple(options.items())
+    )
+    return judged(solve, model, start).raise_if_failed(throw, ADVICE)
 
 
 @eqx.filter_jit
 def curves(
-    model: AbstractModel, start: State, begin: Any, alphas: Array, solver: Solver, options: Any = ()
+    model: AbstractModel, start: StateAt, alphas: Array, solver: Solver, options: Any = ()
 ) -> Curve:
     """`integrate` without its checks."""
     chart = Chart.of(start)
 
-    def one(start: State) -> dict[str, Any]:
-        valid = model.valid(begin, alphas[-1]) & realisable(start) & times_valid(alphas, begin)
-        # Diffrax raises on bad times even with throw=False.
-        t0, ts = jnp.where(valid, begin, 0), jnp.where(valid, alphas, 0)
-        path = follow(model, chart, chart.point(start), t0, ts, solver)
+    def one(state: State) -> dict[str, Any]:
+        valid, origin, ts = made_safe(model, start.with_state(state), alphas)
+        path = follow(model, origin, ts, solver)
         values = jax.vmap(model.measure)(jax.vmap(chart.state)(path.points), ts)
         code = first_of((~valid, Status.invalid_input), otherwise=path.code)
         code = first_of(
             (code != Status.ok, code), (jnp.isnan(values["error"]).any(), Status.not_converged)
         )
-        return nan_unless(code == Status.ok, values, (model, start, alphas)) | {"code": code}
+        return nan_unless(code == Status.ok, values, (model, state, alphas)) | {"code": code}
 
-    found = (one if start.R.ndim == 2 else jax.vmap(one))(start)
-    return Curve(model=model, alpha=alphas, start=StateAt(start, begin), options=options, **found)
+    found = (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
+    return Curve(model=model, alpha=alphas, start=start, options=options, **found)
+
+
+def made_safe(model: AbstractModel, start: StateAt, alphas: Array) -> tuple[Array, StateAt, Array]:
+    """Whether the input is valid; and the start and times, all at 0 if not, or Diffrax raises."""
+    valid = model.valid(start.alpha, alphas[-1]) & realisable(start)
+    valid &= times_valid(alphas, start.alpha)
+    return valid, start.with_clock(jnp.where(valid, start.alpha, 0)), jnp.where(valid, alphas, 0)

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._checks import checks_passed, is_traced, require_float64
-from .._models.base import AbstractModel, check_model
+from .._checks import check_truth, checks_passed, is_traced
+from .._models.base import AbstractModel, checked_for_theory
 from .._models.state import State, StateAt, realisable
+from .._results.base import judged
 from .._results.fixed_point import FixedPoint
 from .._results.starts import resolve_start
 from .._results.status import Status, first_of, nan_unless
@@ -18,8 +19,9 @@ from . import curves
 from .chart import Chart
 from .implicit import known_jacobian, measure_at
 from .locate import Located, attractor, nearest
-from .path import Solver, follow
+from .path import follow
 from .spectrum import spectrum
+from .stretch import Solver
 
 ADVICE = curves.ADVICE | {
     Status.oscillates: "the flow ends on a cycle, not at a point; follow it with integrate",
@@ -37,7 +39,7 @@ def asymptote(model: AbstractModel, *, start: Any = None, throw: bool = True) ->
     >>> round(float(asymptote(jd.SCM(eta=0.5, delta=0.015)).error), 8)
     0.02705488
     """
-    return _solve("asymptote", model, start).raise_if_failed(throw, ADVICE)
+    return _verb("asymptote", model, start, throw, ADVICE)
 
 
 def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> FixedPoint:
@@ -48,13 +50,11 @@ def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> F
     >>> round(float(plateau(jd.SCM(eta=0.5)).escape_rate), 6)
     0.031618
     """
-    check_has_plateau(model)
     advice = {Status.invalid_input: "its teachers differ, so no unspecialised state is at rest"}
-    return _solve("plateau", model, start).raise_if_failed(throw, ADVICE | advice)
+    return _verb("plateau", model, start, throw, ADVICE | advice)
 
 
 def check_has_plateau(model: AbstractModel) -> None:
-    check_model(model)
     if not model.exchangeable:
         raise TypeError(
             f"model must have exchangeable students, as SCM does: {type(model).__name__} has "
@@ -67,7 +67,7 @@ def fixed_point(model: AbstractModel, guess: Any, *, throw: bool = True) -> Fixe
     if guess is None:
         raise TypeError("guess must be a State, got None")
     advice = {Status.not_converged: "no fixed point was found near the guess; try asymptote"}
-    return _solve("fixed_point", model, guess).raise_if_failed(throw, advice)
+    return _verb("fixed_point", model, guess, throw, advice)
 
 
 def at_asymptote(
@@ -87,10 +87,9 @@ def at_asymptote(
 
 
 def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
-    state = start.state
     if not model.timeline:
-        return attractor(chart, model, state)
-    state, settled, code = _settled(chart, model, state, start.alpha)
+        return attractor(chart, model, start.state)
+    state, settled, code = _settled(chart, model, start)
     located = attractor(chart, model.at(jnp.inf), state)
     return located._replace(
         code=first_of((code != Status.ok, code), otherwise=located.code),
@@ -99,41 +98,46 @@ def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _settled(chart: Chart, model: AbstractModel, start: State, begin: Array) -> Any:
+def _settled(chart: Chart, model: AbstractModel, start: StateAt) -> Any:
     """The state after the model's last change, the time of that, and the status."""
-    valid = model.valid() & realisable(start)
+    valid, begin = model.valid() & realisable(start), start.alpha
     end = jnp.where(valid, jnp.max(jnp.append(model.timeline.breaks()[0], begin)), begin)
-    path = follow(model, chart, chart.point(start), begin, end[None], Solver())
-    return (
-        chart.state(path.last),
-        end,
-        first_of((~valid, Status.invalid_input), otherwise=path.code),
-    )
+    path = follow(model, start, end[None], Solver(), chart=chart)
+    code = first_of((~valid, Status.invalid_input), otherwise=path.code)
+    return chart.state(path.points[0]), end, code
 
 
-def _solve(verb: str, model: AbstractModel, start: Any) -> FixedPoint:
-    require_float64("The theory")
-    check_model(model)
+def _verb(verb: str, model: AbstractModel, start: Any, throw: bool, advice: Any) -> FixedPoint:
+    model = checked_for_theory(model)
+    if verb == "plateau":
+        check_has_plateau(model)
     model.timeline.check_settles()
-    state, begin = resolve_start(model, start, "guess" if verb == "fixed_point" else "start")
+    start = resolve_start(model, start, "guess" if verb == "fixed_point" else "start")
+    check_truth("throw", throw)
     checks_passed()
-    chart = Chart.of(state, verb == "plateau")
+    result = judged(functools.partial(solve, verb, start=start), model, start)
+    return result.raise_if_failed(throw, advice)
+
+
+def solve(verb: str, model: AbstractModel, start: StateAt) -> FixedPoint:
+    """One of the three verbs, without its checks."""
+    chart = Chart.of(start, verb == "plateau")
 
     def one(state: State) -> dict[str, Any]:
         # Two programs, so that the long one is compiled once for values and for all derivatives.
-        fixed, origin, clock = model, state, begin
-        if is_traced(model, state, begin):
-            fixed, origin, clock = jax.lax.stop_gradient((model, state, begin))
+        fixed, origin = model, start.with_state(state)
+        if is_traced(fixed, origin):
+            fixed, origin = jax.lax.stop_gradient((fixed, origin))
         if verb == "fixed_point":
-            located = nearest(chart, fixed.at(jnp.inf), origin)
+            located = nearest(chart, fixed.at(jnp.inf), origin.state)
         else:
-            located = _locate(chart, fixed, StateAt(origin, clock))
+            located = _locate(chart, fixed, origin)
         return _describe(
             model.at(jnp.inf), chart, located, _past(model, state), verb == "asymptote"
         )
 
-    found = (one if state.R.ndim == 2 else jax.vmap(one))(state)
-    return FixedPoint(model=model, start=StateAt(state, begin), verb=verb, **found)
+    found = (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
+    return FixedPoint(model=model, start=start, verb=verb, **found)
 
 
 def _past(model: AbstractModel, start: State) -> tuple[State, Any]:

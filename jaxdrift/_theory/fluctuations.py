@@ -12,18 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import checks_passed, integer, is_traced, require_float64, times, times_valid, warn
-from .._models.base import AbstractModel, check_model
+from .._checks import check_truth, checks_passed, integer, is_traced, times, warn
+from .._models.base import AbstractModel, checked_for_theory
+from .._models.contract import require_method
 from .._models.guards import root
-from .._models.state import State, StateAt, realisable
+from .._models.state import State, StateAt
 from .._models.step import Example
-from .._results.coarseness import warn_if_coarse_from
+from .._products import gram
+from .._results.base import judged
 from .._results.fluctuations import Fluctuations
 from .._results.starts import single_start
-from .._results.status import Status, first_of, nan_unless
+from .._results.status import Status, first_of, nan_unless, without_derivative
 from .chart import Chart, Point
-from .curves import ADVICE
-from .path import Rider, Solver, follow
+from .curves import ADVICE, made_safe
+from .path import follow
+from .stretch import Rider, Solver
 
 Matrix = Float[Array, "n n"]
 
@@ -44,17 +47,20 @@ def fluctuations(
     >>> round(float(spread.R[0, 0, 0]), 3)
     0.041
     """
-    require_float64("The theory")
-    check_model(model)
+    model = checked_for_theory(model)
     model.check_simulable()
-    state, begin = single_start(model, start)
-    alphas, N = times(alphas, begin), integer("N", N, 1)
-    model.timeline.check(begin, alphas[-1])
+    require_method(model, "nodes")
+    start = single_start(model, start)
+    alphas, N = jnp.asarray(times(alphas, start.alpha)), integer("N", N, 1)
+    model.timeline.check(start.alpha, alphas[-1])
+    check_truth("throw", throw)
     checks_passed()
-    warn_if_coarse_from(model, state, begin)
-    start = StateAt(state, begin)
-    found = _fluctuations(model, state, start.alpha, jnp.asarray(alphas), jnp.asarray(float(N)))
-    result = Fluctuations(model=model, alpha=jnp.asarray(alphas), start=start, N=N, **found)
+
+    def solve(model: AbstractModel) -> Fluctuations:
+        found = _fluctuations(model, start, alphas, jnp.asarray(float(N)))
+        return Fluctuations(model=model, alpha=alphas, start=start, N=N, **found)
+
+    result = judged(solve, model, start)
     if not is_traced(result) and result.ok and not result.reliable.all():
         first = alphas[np.argmin(result.reliable)]
         warn(
@@ -66,12 +72,10 @@ def fluctuations(
 
 
 @eqx.filter_jit
-def _fluctuations(
-    model: AbstractModel, start: State, begin: Array, alphas: Array, N: Array
-) -> dict[str, Any]:
+def _fluctuations(model: AbstractModel, start: StateAt, alphas: Array, N: Array) -> dict[str, Any]:
     chart = Chart.of(start)
-    valid = model.valid(begin, alphas[-1]) & realisable(start) & times_valid(alphas, begin)
-    t0, ts = jnp.where(valid, begin, 0), jnp.where(valid, alphas, 0)
+    valid, origin, ts = made_safe(model, start, alphas)
+    t0 = origin.alpha
     ts = jnp.append(ts, jax.lax.stop_gradient(jnp.linspace(t0, ts[-1], _WATCHED + 1)[1:-1]))
     order = jnp.argsort(ts)
     ts, asked = ts[order], jnp.argsort(order)[: len(alphas)]
@@ -82,7 +86,7 @@ def _fluctuations(
 
     def switched(x: Point, sigma: Matrix, overlap: Array) -> Matrix:
         state, shrinks = chart.state(x), jnp.where(chart.is_R, overlap, 1)
-        outside = (1 - overlap**2) * (state.Q - state.R @ state.R.T)
+        outside = (1 - overlap**2) * (state.Q - gram(state.R))
         return shrinks[:, None] * sigma * shrinks + _MAGNIFIED * _between_Rs(chart, outside)
 
     def norm(error: Matrix) -> Array:
@@ -91,7 +95,7 @@ def _fluctuations(
 
     x0 = chart.point(start)
     rider = Rider(jnp.zeros((len(x0), len(x0))), rate, switched, norm)
-    path = follow(model, chart, x0, t0, ts, Solver(), rider=rider)
+    path = follow(model, origin, ts, Solver(), rider=rider)
     covariances = path.riders / (_MAGNIFIED * N)
 
     def measured(x: Point, alpha: Array) -> dict[str, Any]:
@@ -111,10 +115,13 @@ def _fluctuations(
 
     along = path.points, covariances, ts
     values = jax.vmap(deviations)(*(x[asked] for x in along))
+    # A deviation rises from the start like the root of the time.
+    steep = without_derivative(alphas == t0, alphas)
+    values = jax.tree.map(lambda x: x + steep.reshape(-1, *[1] * (x.ndim - 1)), values)
     doubts = jax.lax.map(lambda one: doubtful(*one), jax.lax.stop_gradient(along))
     code = first_of((~valid, Status.invalid_input), otherwise=path.code)
     reliable = (jnp.cumsum(doubts) == 0)[asked] & (code == Status.ok)
-    return nan_unless(code == Status.ok, values, (model, start, alphas)) | {
+    return nan_unless(code == Status.ok, values, (model, start.state, alphas)) | {
         "code": code,
         "reliable": reliable,
     }

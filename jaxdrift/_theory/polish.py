@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 
 from .._models.base import AbstractModel
 from .._models.state import State
-from .._trees import product, select
+from .._products import product
+from .._trees import select
 from .chart import Chart, Point
 
 SINGULAR = 1e-12  # singular values of the scaled Jacobian below this are rounding errors
@@ -44,10 +45,14 @@ def equation(model: AbstractModel, chart: Chart, root: Root, y: Point) -> Point:
 
 def equation_jacobian(model: AbstractModel, chart: Chart, root: Root, J: Array) -> Array:
     """That of `equation` in y, from the flow's."""
-    scale = chart.scale(root.x)
-    A = J * scale / chart.terms(jax.lax.stop_gradient(model), scale)[:, None]
+    A = _scaled(model, chart, root.x, J)
     P = jax.jacfwd(lambda x: _merged(chart, root.merge, x))(root.x)
     return product(product(P, A), P) + P - jnp.eye(len(J))
+
+
+def _scaled(model: AbstractModel, chart: Chart, x: Point, J: Array) -> Array:
+    scale = chart.scale(x)
+    return J * scale / chart.terms(jax.lax.stop_gradient(model), scale)[:, None]
 
 
 class Polished(NamedTuple):
@@ -83,7 +88,7 @@ def polish(model: AbstractModel, chart: Chart, x0: Point) -> Polished:
         ended = ~(jnp.max(abs(step)) > 1e-14) | (jnp.max(abs(step)) > 1e-3) | (count == 16)
         retry = jax.lax.cond(
             ended & jnp.any(merge != apart),
-            lambda: (least > 1) | ~(jnp.linalg.svdvals(J * scale / unit[:, None])[-1] < 1e-14),
+            lambda: (least > 1) | ~(jnp.linalg.svdvals(_scaled(model, chart, x0, J))[-1] < 1e-14),
             lambda: jnp.array(False),
         )
         root = select(retry, Root(x0, apart), Root(_merged(chart, merge, x + scale * step), merge))

@@ -16,8 +16,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._models.base import AbstractModel
 from .._models.guards import ratio
+from .._products import product
 from .._results.status import Status, first_of
-from .._trees import product, select
+from .._trees import select
 from .chart import Chart, Point
 from .rosenbrock import Rodas4
 
@@ -28,6 +29,11 @@ _MAX_STEPS = 100 * _ROUND
 _WATCH = 100  # steps of an e-fold each, after which a mode that has not shown itself is absent
 _STALL = 200  # steps; a smooth flow reaches perfect learning in fewer
 _RUNNING = -1
+# A mode's growth over one step, as the solver's resolvent shows it: from which it is being
+# watched, beyond which the step is rejected, and the share of the way to a pole that is aimed at.
+_GROWING, _TOO_FAST, _AIM = 1.3, 1.6, 0.33
+_BUSY = 1e-3  # a step that moves further shows that the flow is still under way
+_SHORTEST_STEP = 1e-40  # in units of the fastest time
 VANISHED = 1e-13  # an error below this is a rounding error
 
 Scalar = Float[Array, ""]
@@ -90,6 +96,8 @@ class _Walk(NamedTuple):
     orbit: _Orbit
     watched: Int[Array, ""]
     steps: Int[Array, ""]
+    # Whether it has reached the kink of `is_perfect`.
+    stalled: Bool[Array, ""]
     code: Int[Array, ""]
 
 
@@ -133,65 +141,94 @@ class Rest(NamedTuple):
     code: Int[Array, ""]
 
 
+class _Trial(NamedTuple):
+    """A step that has been tried."""
+
+    x: Point
+    slope: Point
+    scale: Point
+    # Its length, in units of that scale.
+    moved: Scalar
+    growth: Scalar
+    accepted: Bool[Array, ""]
+    next_h: Scalar
+
+
 def relax(model: AbstractModel, chart: Chart, x0: Point) -> Rest:
     """Where the flow from x0 rests, which may be a saddle."""
-    solver, term = Rodas4(), diffrax.ODETerm(lambda _, x, __: chart.flow(model, x))
     _, means, variances = model.mixture()
     natural = (1 + model.eta) * (1 + jnp.max(variances) + jnp.max(means**2))
     limit = _RUNAWAY * jnp.maximum(chart.extent(x0), natural)
 
     def step(walk: _Walk) -> _Walk:
-        x, h = walk.x, walk.h
-        x1, error, _, (slope, resolvent), _ = solver.step(term, 0.0, h, x, None, None, False)
-        scale = jnp.maximum(chart.scale(x), chart.scale(x1))
-        noise = chart.noise(model, x1)
-        moved = jnp.max(abs(x1 - x) / scale)
-        allowed = (_SHARE * jnp.minimum(moved, 0.1) + _floor(chart, x)) * scale
-        excess = jnp.max(abs(error) / (allowed + jnp.minimum(h * noise, 1e-3 * scale)))
-        excess = jnp.where(jnp.isfinite(excess + jnp.sum(slope)), excess, jnp.inf)
-        # A long implicit step would damp or flip a growing mode that is still too small to see.
-        growth = _spectral_radius(resolvent * scale / scale[:, None])
-        watching = walk.watched < _WATCH
-        accepted = (excess <= 1) & ~(watching & (growth > 1.6))
-        factor = jnp.clip(0.85 * excess ** (-1 / 3), 0.2, 4)
-        factor = jnp.where(
-            watching, jnp.minimum(factor, 0.33 / jnp.maximum(1 - 1 / growth, 1e-3)), factor
-        )
-
-        alpha = walk.alpha + h
-        pace = walk.pace.update(moved / jnp.log1p(h / walk.alpha), alpha)
-        busy_until = jnp.where(moved > 1e-3, alpha, walk.busy_until)
-        ahead = _Walk(x1, alpha, h, busy_until, pace, walk.orbit.update(x1, moved), *walk[-3:])
-        new = select(accepted, ahead, walk)
-
-        steps = walk.steps + 1
-        orbit, cycles = new.orbit.close(new.x, scale)
-        looks = steps % _ROUND == 0
-        quiet = accepted & jnp.all(abs(slope) <= noise)
-        # By this time a flow as large as its rounding errors would have gone a long way.
-        timeless = accepted & jnp.all(alpha * noise > 1e3 * scale)
-        stalled = jax.lax.cond(
-            steps > _STALL, lambda: is_perfect(model, chart, x1, slope), lambda: jnp.array(False)
-        )
-        grows = chart.extent(x1) > chart.extent(x)
-        code = first_of(
-            (chart.extent(new.x) > limit, Status.diverged),
-            (quiet & pace.steady & grows, Status.diverged),
-            ((quiet | timeless) & pace.halted, Status.ok),
-            (accepted & stalled, Status.ok),
-            (looks & cycles, Status.oscillates),
-            ((steps >= _MAX_STEPS) | ~(h * model.rate() > 1e-40), Status.not_converged),
-            otherwise=_RUNNING,
-        )
-        h, watched = h * jnp.nan_to_num(factor, nan=0.2), walk.watched + (growth > 1.3)
-        return new._replace(
-            h=h, watched=watched, orbit=select(looks, orbit, new.orbit), steps=steps, code=code
-        )
+        trial = _try_step(model, chart, walk)
+        new = select(trial.accepted, _advanced(walk, trial), walk)
+        new = _judged(model, chart, limit, walk, trial, new._replace(steps=walk.steps + 1))
+        return new._replace(h=trial.next_h, watched=walk.watched + (trial.growth > _GROWING))
 
     h, zero, inf = 0.1 / model.rate(), jnp.zeros(()), jnp.full((), jnp.inf)
-    count = jnp.zeros((), int)
+    count, running = jnp.zeros((), int), first_of(otherwise=_RUNNING)
     pace, orbit = _Pace(zero, inf, inf, inf, h), _Orbit(x0, x0, zero, zero)
-    first = _Walk(x0, h, h, h, pace, orbit, count, count, first_of(otherwise=_RUNNING))
+    first = _Walk(x0, h, h, h, pace, orbit, count, count, jnp.array(False), running)
     last = jax.lax.while_loop(lambda walk: walk.code == _RUNNING, step, first)
-    kinked = (last.steps > _STALL) & (model.error(chart.state(last.x)) < VANISHED)
-    return Rest(last.x, last.busy_until, kinked, last.code)
+    return Rest(last.x, last.busy_until, last.stalled, last.code)
+
+
+def _try_step(model: AbstractModel, chart: Chart, walk: _Walk) -> _Trial:
+    x, h, term = walk.x, walk.h, diffrax.ODETerm(lambda _, x, __: chart.flow(model, x))
+    x1, error, _, (slope, resolvent), _ = Rodas4().step(term, 0.0, h, x, None, None, False)
+    scale = jnp.maximum(chart.scale(x), chart.scale(x1))
+    moved = jnp.max(abs(x1 - x) / scale)
+    allowed = (_SHARE * jnp.minimum(moved, 0.1) + _floor(chart, x)) * scale
+    allowed += jnp.minimum(h * chart.noise(model, x1), 1e-3 * scale)
+    excess = jnp.max(abs(error) / allowed)
+    excess = jnp.where(jnp.isfinite(excess + jnp.sum(slope)), excess, jnp.inf)
+    factor = jnp.clip(0.85 * excess ** (-1 / 3), 0.2, 4)
+
+    # A long implicit step would damp or flip a growing mode that is still too small to see.
+    growth, watching = _spectral_radius(resolvent * scale / scale[:, None]), walk.watched < _WATCH
+    careful = jnp.minimum(factor, _AIM / jnp.maximum(1 - 1 / growth, 1e-3))
+    factor = jnp.nan_to_num(jnp.where(watching, careful, factor), nan=0.2)
+    accepted = (excess <= 1) & ~(watching & (growth > _TOO_FAST))
+    return _Trial(x1, slope, scale, moved, growth, accepted, h * factor)
+
+
+def _advanced(walk: _Walk, trial: _Trial) -> _Walk:
+    alpha = walk.alpha + walk.h
+    return walk._replace(
+        x=trial.x,
+        alpha=alpha,
+        busy_until=jnp.where(trial.moved > _BUSY, alpha, walk.busy_until),
+        pace=walk.pace.update(trial.moved / jnp.log1p(walk.h / walk.alpha), alpha),
+        orbit=walk.orbit.update(trial.x, trial.moved),
+    )
+
+
+def _judged(
+    model: AbstractModel, chart: Chart, limit: Scalar, old: _Walk, trial: _Trial, new: _Walk
+) -> _Walk:
+    """The new walk, with the verdict on whether it has ended."""
+    noise, looks = chart.noise(model, trial.x), new.steps % _ROUND == 0
+    orbit, cycles = new.orbit.close(new.x, trial.scale)
+    quiet = trial.accepted & jnp.all(abs(trial.slope) <= noise)
+    # By this time a flow as large as its rounding errors would have gone a long way.
+    timeless = trial.accepted & jnp.all(new.alpha * noise > 1e3 * trial.scale)
+    stalled = jax.lax.cond(
+        trial.accepted & (new.steps > _STALL),
+        lambda: is_perfect(model, chart, trial.x, trial.slope),
+        lambda: jnp.array(False),
+    )
+    grows = chart.extent(trial.x) > chart.extent(old.x)
+    code = first_of(
+        (chart.extent(new.x) > limit, Status.diverged),
+        (quiet & new.pace.steady & grows, Status.diverged),
+        ((quiet | timeless) & new.pace.halted, Status.ok),
+        (stalled, Status.ok),
+        (looks & cycles, Status.oscillates),
+        (
+            (new.steps >= _MAX_STEPS) | ~(old.h * model.rate() > _SHORTEST_STEP),
+            Status.not_converged,
+        ),
+        otherwise=_RUNNING,
+    )
+    return new._replace(orbit=select(looks, orbit, new.orbit), stalled=stalled, code=code)

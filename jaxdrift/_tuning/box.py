@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._checks import choice
+from .._models import fields
 from .._models.base import AbstractModel
 
 Vector = Float[Array, " n"]
@@ -26,7 +27,7 @@ class Box(eqx.Module):
     over: tuple[str, ...] = eqx.field(static=True)
 
     def read(self, model: AbstractModel) -> Vector:
-        return jnp.stack([model.value(path) for path in self.over])
+        return jnp.stack([fields.read(model, path) for path in self.over])
 
     def write(self, model: AbstractModel, values: Vector) -> AbstractModel:
         return model.with_leaves(dict(zip(self.over, values, strict=True)))
@@ -68,7 +69,7 @@ class Box(eqx.Module):
     def valid(self, model: AbstractModel) -> Bool[Array, ""]:
         """The traced twin of the checks in `make_box`."""
         ends = jnp.stack([self.low, self._top], axis=1)
-        inside = [model.range(path).holds(own) for path, own in zip(self.over, ends, strict=True)]
+        inside = [fields.range_at(model, path).holds(ends[i]) for i, path in enumerate(self.over)]
         return jnp.all(jnp.stack(inside)) & jnp.all(self.low < self.high)
 
     @property
@@ -91,7 +92,7 @@ def _is_eta(path: str) -> bool:
 
 def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any) -> Box:
     for path in over:
-        choice("each of over", path, model.paths())
+        choice("each of over", path, fields.scalar_paths(model))
     bounds = {} if bounds is None else bounds
     if not isinstance(bounds, Mapping):
         raise TypeError(f"bounds must be like {{'eta': (low, high)}}, got {bounds!r}")
@@ -102,7 +103,7 @@ def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any) -> Box:
         if _is_eta(path):
             return SMALLEST
         # Decay is worth having at about the rate of the drift.
-        size = model.at(0).delta / 2 if path == "gamma" else abs(model.value(path))
+        size = model.at(0).delta / 2 if path == "gamma" else abs(fields.read(model, path))
         return jnp.where(size > 0, size, 0.1)
 
     low, high = zip(*(_bounds(model, path, bounds.get(path)) for path in over), strict=True)
@@ -111,6 +112,6 @@ def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any) -> Box:
 
 
 def _bounds(model: AbstractModel, path: str, given: Any) -> tuple[Any, Any]:
-    allowed = model.range(path)
+    allowed = fields.range_at(model, path)
     low = SMALLEST if _is_eta(path) or allowed.open_low else max(allowed.low, -LARGEST)
     return allowed.interval(f"bounds[{path!r}]", given, low, allowed.high)

@@ -1,28 +1,38 @@
-"""Evaluates a function for many values of a model's fields, in chunks of bounded size.
+"""Evaluates a function that JAX can trace for many values of a model's fields.
 
-On a CPU the cells of a chunk follow one another, so a slow one holds up no other, and every core
-takes the next chunk when it is free. An accelerator does a chunk in lockstep.
+Every core takes the next chunk of cells when it is free. A function that simulates is called
+plainly for each cell instead.
 """
 
-import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from .._checkpoints.store import Checkpoint, CheckpointError
 from .._fingerprint import computation
 from .._host import check_memory, in_parallel
 from .._models.base import AbstractModel
+from .._models.fields import with_fields
+from .._results.base import AbstractResult
+from .._results.coarseness import some_of, warn_if_coarse
+from .._results.status import SolveError
 from .._simulation import devices
-from .._simulation.checkpoint import Checkpoint
-from .._simulation.devices import FIRST_AXIS
+from .._simulation.enclosure import Enclosure, within
+from .._simulation.job import tile_size
+from .chunks import Programs
+from .grid import Arrays, Block, Grid, judged_in, named, results_in
 
 _CHUNK_BYTES = 2**25
 _CHUNK_SECONDS = 0.2
+# Fields that results have gained since release 0.1.0, whose checkpoints hold a result's leaves by
+# their position. A grid shows none of them, so no checkpoint holds them.
+_UNSAVED = (".made",)
+
+Leaves = list[np.ndarray]
 
 
 class Untraceable(Exception):
@@ -30,106 +40,150 @@ class Untraceable(Exception):
 
 
 class Cells:
-    """fn(model, **arguments), compiled for any values of the model's real fields."""
+    """A block whose function JAX can trace. Each process takes its share of the cells."""
 
-    def __init__(
-        self, fn: Callable[..., Any], model: AbstractModel, arguments: dict[str, Any]
-    ) -> None:
-        self._model, self._lockstep = model, jax.default_backend() != "cpu"
-        # Only our own verbs are remembered. A user's function may read globals that have changed.
-        ours = getattr(fn, "__module__", "").startswith("jaxdrift._") and not arguments
-        make = _programs if ours else _programs.__wrapped__
-        self._one, self._chunk = make(fn, self._lockstep, **arguments)
+    def __init__(self, block: Block) -> None:
+        self.block, self._programs = block, Programs(block)
         try:
-            self._shapes = self._one.eval_shape(model)
+            with within(Enclosure()) as enclosure:
+                shapes = self._programs.one.eval_shape(block.model)
         except Exception as error:  # a real fault comes again when fn is called plainly
             raise Untraceable from error
+        # The most tiles in one of its simulations, or 0 if it has none.
+        self._tiles = max((-(-job.runs // tile_size(job)) for job in enclosure.jobs), default=0)
+        leaves, self._structure = jax.tree.flatten_with_path(shapes)
+        self._shapes = [shape for _, shape in leaves]
+        self._is_saved = [not jax.tree_util.keystr(x).endswith(_UNSAVED) for x, _ in leaves]
+        self._share = devices.own_share(block.cells)
 
-    def text(self) -> str:
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in self._shapes)
+        what = f"the results of {block.cells:,} cells"
+        check_memory(what, 3 * block.cells * size, "return less, or use fewer values")
+        each = -(-block.cells // jax.device_count())
+        widest = min(each, 2**14) if self._programs.lockstep else 256
+        self._width = int(np.clip(_CHUNK_BYTES // max(size, 1), 1, widest))
+
+    def code(self) -> str:
         """What a cell computes, with every number that the function reads from elsewhere."""
-        return computation(self._one, self._model)
+        return computation(self._programs.one, self.block.model)
 
-    def solve(
-        self,
-        columns: dict[str, np.ndarray],
-        tick: Callable[[float], None],
-        checkpoint: Checkpoint,
-        name: str,
-    ) -> Any:
-        """The results of all cells, stacked. `columns` has each field's value in each cell."""
-        cells, lanes = len(next(iter(columns.values()), [None])), jax.local_device_count()
-        # Every field gets a column, so that one program serves whichever of them vary.
-        models = jax.tree.map(lambda x: np.broadcast_to(x, (cells, *x.shape)), self._model)
-        models = jax.tree.map(np.asarray, models.with_leaves(columns))
-        shapes, structure = jax.tree.flatten(self._shapes)
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in shapes)
-        check_memory(
-            f"the results of {cells:,} cells", 3 * cells * size, "return less, or use fewer values"
-        )
-        widest = min(-(-cells // jax.device_count()), 2**14) if self._lockstep else 256
-        width = int(np.clip(_CHUNK_BYTES // max(size, 1), 1, widest))
-
-        share = devices.own_share(cells, self._model, columns)
-        results = [np.empty((len(share), *leaf.shape), leaf.dtype) for leaf in shapes]
+    def fill(self, grid: Grid, tick: Callable[[float], None], checkpoint: Checkpoint) -> None:
+        block, share = self.block, self._share
+        devices.agree_on(block.cells, block.model, block.columns)
+        results = [np.zeros((len(share), *leaf.shape), leaf.dtype) for leaf in self._shapes]
         missing = np.ones(len(share), bool)
 
-        def keep(index: np.ndarray, *found: np.ndarray) -> None:
-            for whole, part in zip(results, found, strict=True):
+        def keep(index: np.ndarray, found: Leaves) -> None:
+            for whole, part in zip(self._saved_of(results), found, strict=True):
                 whole[index] = part
             missing[index] = False
-            tick(len(index) * cells / len(share))
+            tick(len(index) * block.cells / len(share))
 
-        for saved in checkpoint.under(f"{name} "):
-            keep(*saved)
-        todo, lock = np.flatnonzero(missing), threading.Lock()
+        for index, *found in self._pieces(checkpoint):
+            keep(index, found)
+        self._solve(np.flatnonzero(missing), checkpoint, keep)
+        whole = jax.tree.unflatten(
+            self._structure, [devices.joined(x, block.cells) for x in results]
+        )
+        shaped = jax.tree.map(lambda x: x.reshape(block.shape + x.shape[1:]), whole)
+        grid.add(block.place, named(shaped, len(block.shape)))
+        if not self._tiles:  # else each verb has been called plainly, and has done so itself
+            self._check_quadrature(whole)
 
-        def inputs(index: np.ndarray) -> tuple[AbstractModel, np.ndarray]:
-            """Deals the cells out to the devices in turn."""
-            slots = np.arange(width * lanes).reshape(width, lanes).T.ravel()
-            dealt = share.start + index[np.minimum(slots, len(index) - 1)]
-            counts = -((np.arange(lanes) - len(index)) // lanes)
-            return jax.tree.map(lambda column: column[dealt], models), counts
+    def saved(self, checkpoint: Checkpoint) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """The cells of each piece with their arrays, up to a piece that is not this block's."""
+        for index, *found in self._pieces(checkpoint):
+            shapes = [(len(np.atleast_1d(index)), *x.shape) for x in self._saved_of(self._shapes)]
+            fits = index.ndim == 1 and [x.shape for x in found] == shapes
+            if not fits or index.max() >= len(self._share):
+                return
+            yield index, self._named(found)
+
+    def again(self, index: np.ndarray) -> Arrays:
+        step = 1 if self._tiles else self._width * jax.local_device_count()
+        chunks = [
+            self._evaluate(index[i : i + step], Enclosure()) for i in range(0, len(index), step)
+        ]
+        return self._named([np.concatenate(parts) for parts in zip(*chunks, strict=True)])
+
+    def _solve(self, todo: np.ndarray, checkpoint: Checkpoint, keep: Any) -> None:
+        lock, lanes = threading.Lock(), jax.local_device_count()
 
         def work(_: int, cancelled: threading.Event) -> None:
             nonlocal todo
-            wanted = width if self._lockstep else 1
+            wanted = self._width if self._programs.lockstep else 1
             while not cancelled.is_set():
                 with lock:
-                    index, todo = np.split(todo, [wanted * lanes])
+                    index, todo = np.split(todo, [1 if self._tiles else wanted * lanes])
                 if not len(index):
                     return
-                began, turn = time.perf_counter(), np.arange(len(index))
-                found = jax.tree.leaves(program(*inputs(index)))
-                found = [np.asarray(x)[turn % lanes * width + turn // lanes] for x in found]
-                checkpoint.put(f"{name} {index[0]}", [index, *found])
-                keep(index, *found)
-                if not self._lockstep:
+                key, began = self.block.key(index[0]), time.perf_counter()
+                enclosure = Enclosure(checkpoint.within(key), cancelled)
+                checkpoint.put(key, [index, *(found := self._evaluate(index, enclosure))])
+                enclosure.checkpoint.clear()
+                keep(index, found)
+                if not self._programs.lockstep:
                     fitting = wanted * _CHUNK_SECONDS / (time.perf_counter() - began)
-                    wanted = int(np.clip(fitting, 1, min(width, 4 * wanted)))
+                    wanted = int(np.clip(fitting, 1, min(self._width, 4 * wanted)))
 
         if len(todo):
-            program = self._chunk.lower(*inputs(todo[:1])).compile()
-            in_parallel(work, range(devices.threads()), devices.threads())
-        return jax.tree.unflatten(structure, [devices.joined(x, cells) for x in results])
+            if not self._tiles:
+                # Here, where Ctrl-C is heard, and once for all threads.
+                self._programs.compile(self._width)
+            workers = -(-devices.threads() // max(self._tiles, 1))
+            in_parallel(work, range(workers), workers)
 
+    def _evaluate(self, index: np.ndarray, enclosure: Enclosure) -> Leaves:
+        """The saved leaves of those cells of the share, stacked."""
+        if self._tiles:
+            return self._saved_of(self._simulated(self._share[index[0]], enclosure))
+        return self._saved_of(self._programs.chunk(self._share.start + index, self._width))
 
-@functools.lru_cache(maxsize=16)
-def _programs(fn: Callable[..., Any], lockstep: bool, /, **arguments: Any) -> tuple[Any, Any]:
-    one = jax.jit(lambda model: fn(model, **arguments))
+    def _simulated(self, cell: int, enclosure: Enclosure) -> Leaves:
+        """A plain call, in which a simulation is faster, hears Ctrl-C and saves as it goes."""
+        model = self._programs.model_of(cell)
+        try:
+            with within(enclosure), devices.alone():
+                found = self.block.fn(model, **self.block.arguments)
+        except CheckpointError:
+            raise
+        except (ValueError, SolveError):
+            found = self._programs.one(model)  # where a failure is NaN with a status
 
-    def chunk(models: AbstractModel, counts: Any) -> Any:
-        width = len(jax.tree.leaves(models)[0])
-        if lockstep:
-            return jax.vmap(one)(models)
+        def filled(x: Any, like: Any) -> np.ndarray:
+            # Under a trace an optimum's history has its full length.
+            gaps = [(0, full - own) for own, full in zip(np.shape(x), like.shape, strict=True)]
+            x = np.asarray(x, like.dtype)
+            return (x if x.shape == like.shape else np.pad(x, gaps, constant_values=np.nan))[None]
 
-        def cell(i: Any) -> Any:
-            return one(jax.tree.map(lambda column: column[i], models))
+        return list(map(filled, jax.tree.leaves(found), self._shapes))
 
-        def store(i: Any, results: Any) -> Any:
-            return jax.tree.map(lambda whole, part: whole.at[i].set(part), results, cell(i))
+    def _check_quadrature(self, whole: Any) -> None:
+        """Works out some of the cells again, with a finer quadrature."""
+        # The function may have made models of its own from ours. Its results hold those.
+        made = [x.model for x in results_in(whole) if isinstance(x, AbstractResult)]
+        models = [self.block.model, *jax.tree.map(lambda x: x[0], made)]
+        owner = max(models, key=lambda model: model.quadrature_order(model.start()) or 0)
+        if not (found := judged_in(whole)):
+            return
+        first = next(iter(found.values()))
+        cells = some_of(first.reshape(len(first), -1)[:, -1])
 
-        shapes = jax.eval_shape(cell, 0)
-        empty = jax.tree.map(lambda leaf: jnp.zeros((width, *leaf.shape), leaf.dtype), shapes)
-        return jax.lax.fori_loop(0, counts[0], store, empty)
+        def again(finer: AbstractModel) -> dict[str, np.ndarray]:
+            models = (with_fields(self._programs.model_of(i), order=finer.order) for i in cells)
+            each = [judged_in(self._programs.one(model)) for model in models]
+            return {name: np.stack([one[name] for one in each]) for name in found}
 
-    return one, devices.sharded(chunk, FIRST_AXIS, FIRST_AXIS)
+        warn_if_coarse(owner, owner.start(), {name: x[cells] for name, x in found.items()}, again)
+
+    def _pieces(self, checkpoint: Checkpoint) -> Iterator[Leaves]:
+        """Each holds the numbers of its cells within the share, and then their leaves."""
+        return (checkpoint.get(key) or [] for key in checkpoint.keys(self.block.key()))
+
+    def _saved_of(self, leaves: list[Any]) -> list[Any]:
+        return [x for x, saved in zip(leaves, self._is_saved, strict=True) if saved]
+
+    def _named(self, saved: Leaves) -> Arrays:
+        given = iter(saved)
+        leaves = [next(given) if is_saved else None for is_saved in self._is_saved]
+        return named(jax.tree.unflatten(self._structure, leaves), 1)

@@ -15,27 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._checks import (
-    checks_passed,
-    flag,
-    integer,
-    numbers,
-    require_float64,
-    times,
-    under_transformation,
-    warn,
-)
-from .._models.base import AbstractModel, check_model
-from .._models.state import State, StateAt
+from .._checks import check_truth, checks_passed, flag, integer, times, under_transformation, warn
+from .._models.base import AbstractModel, checked_for_theory
+from .._models.state import StateAt
+from .._results.coarseness import warn_if_coarse
 from .._results.fit import Fit
 from .._results.optimum import Search
 from .._results.starts import single_start
 from .._results.status import Status, first_of
 from .._simulation.limits import choose_engine
 from .._simulation.simulate import simulate
-from .._theory.curves import curves, integrate
-from .._theory.path import Solver
+from .._theory.curves import curves
+from .._theory.stretch import Solver
 from .box import Box, make_box, names
+from .observations import observations, with_gaps_filled
 
 _SOLVER = Solver(max_steps=100_000, adjoint=diffrax.ForwardMode())
 _MISFIT = 6.0  # standard errors
@@ -62,6 +55,7 @@ def fit(
 ) -> Fit:
     """The values of the fields `over` that best explain `errors`, of shape (T) or (runs, T).
 
+    The masked cells of a masked array, and the empty ones of a nullable table, are left out.
     Standard errors come from the spread between the runs given. For a single one they come from
     `runs` that are simulated at its `N`, with that `seed`. Given `N`, the estimate is also
     corrected where the mean of such runs differs significantly from the curve for N → ∞.
@@ -71,23 +65,23 @@ def fit(
     >>> low < 0.2 < high
     True
     """
-    require_float64("The theory")
-    check_model(model)
+    model = checked_for_theory(model, over := names(over))
     if under_transformation(model, alphas, errors):
         raise TypeError("fit cannot run under jit, vmap or grad")
-    model = model.exposing(over := names(over))
-    box, (state, begin) = make_box(model, over, bounds), single_start(model, start)
-    alphas, scan, seed = times(alphas, begin), flag("scan", scan), integer("seed", seed, 0)
-    model.timeline.check(begin, alphas[-1])
-    observed = _checked(errors, len(alphas))
+    model = model.exposing(over)
+    box, start = make_box(model, over, bounds), single_start(model, start)
+    scan, seed = flag("scan", scan), integer("seed", seed, 0)
+    check_truth("throw", throw)
+    alphas, given = observations(times(alphas, start.alpha), errors)
+    model.timeline.check(start.alpha, alphas[-1])
+    observed = with_gaps_filled(given)
     runs = integer("runs", max(256, 4 * len(observed)) if runs is None else runs, 2)
     if N is not None:
         model.check_simulable()
         N = choose_engine(model, "auto", N, float).N
     checks_passed()
 
-    start, mean = StateAt(state, begin), observed.mean(axis=0)
-    theory = _Theory(model, box, state, start.alpha, jnp.asarray(alphas))
+    mean, theory = observed.mean(axis=0), _Theory(model, box, start, jnp.asarray(alphas))
     guess = jnp.clip(box.read(model), box.low, box.high)
     best = theory.closest(mean, [box.coordinates(guess), *(box.grid() if scan else [])])
     spread, extra, bias = observed if len(observed) > 1 else None, None, np.zeros(len(alphas))
@@ -108,7 +102,7 @@ def fit(
         code=first_of(otherwise=best.status),
         alpha=theory.alphas,
         error=jnp.asarray(best.curve * failed),
-        observed=jnp.asarray(observed),
+        observed=jnp.asarray(given),
         stderr=dict(zip(over, jnp.asarray(stderr * failed), strict=True)),
         covariance=jnp.asarray(covariance * failed),
         misfit=jnp.asarray(_misfit(best.curve + bias - mean, spread, len(observed)) * failed),
@@ -124,27 +118,9 @@ def fit(
         over=over,
     )
     if result.ok:
-        if model.quadrature_order(state):
-            integrate(result.model, alphas, start=start)  # warns of a coarse quadrature
+        warn_if_coarse(result.model, start, result.judged(), theory.curve_of)
         _warn_of_doubts(result)
     return result.raise_if_failed(throw, _ADVICE, model)
-
-
-def _checked(errors: Any, T: int) -> np.ndarray:
-    rows = isinstance(errors, list | tuple) and all(hasattr(row, "__len__") for row in errors)
-    if rows and len(lengths := {len(row) for row in errors}) > 1:
-        raise ValueError(f"the curves in errors must have equal lengths, got {sorted(lengths)}")
-    errors = numbers("errors", errors)
-    if errors.ndim not in (1, 2) or errors.shape[-1] != T or not errors.size:
-        raise ValueError(
-            f"errors must have shape ({T},) or (runs, {T}), a value for each of alphas, got "
-            f"{errors.shape}"
-        )
-    for index in np.argwhere(~np.isfinite(errors))[:1]:
-        raise ValueError(
-            f"errors must be finite, without NaN, got errors{index.tolist()} = {errors[*index]}"
-        )
-    return np.atleast_2d(errors)
 
 
 class _Best(NamedTuple):
@@ -159,12 +135,14 @@ class _Best(NamedTuple):
 class _Theory(NamedTuple):
     model: AbstractModel
     box: Box
-    start: State
-    begin: Array
+    start: StateAt
     alphas: Array
 
     def at(self, u: Any) -> AbstractModel:
         return self.box.write(self.model, self.box.values(u))
+
+    def curve_of(self, model: AbstractModel) -> dict[str, Array]:
+        return {"error": curves(model, self.start, self.alphas, _SOLVER).error}
 
     def closest(self, target: np.ndarray, candidates: Sequence[Any]) -> _Best:
         """Descends from the first of the candidates, and from the two that fit best."""
@@ -216,8 +194,7 @@ class _Theory(NamedTuple):
 @eqx.filter_jit
 def _curve_and_slopes(theory: _Theory, u: Any) -> tuple[Array, Array]:
     def curve(values: Array) -> tuple[Array, Array]:
-        model = theory.box.write(theory.model, values)
-        error = curves(model, theory.start, theory.begin, theory.alphas, _SOLVER).error
+        error = theory.curve_of(theory.box.write(theory.model, values))["error"]
         return error, error
 
     values = theory.box.values(u)
@@ -276,8 +253,9 @@ def _warn_of_doubts(result: Fit) -> None:
         )
     if not result.freedom:
         warn("a single curve gives no standard errors, which are NaN; pass its N, or more runs")
-    if result.misfit > _MISFIT and result.freedom > 2:
+    if result.misfit > _MISFIT:
+        few = "; with so few runs that can be chance" if result.freedom < 3 else ""
         warn(
             f"the best curve misses the data by up to {result.misfit:.0f} standard errors, so the "
-            "estimate is not to be trusted; check the other fields and the start, or pass N"
+            f"estimate is not to be trusted; check the other fields and the start, or pass N{few}"
         )

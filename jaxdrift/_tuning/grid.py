@@ -1,18 +1,58 @@
 """Gathers what a swept function returned into arrays over the whole grid."""
 
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from .._models.base import AbstractModel
 from .._results.base import AbstractResult, Variables
 from .._results.status import Status
 
 Index = tuple[int, ...]
-Block = tuple[Variables, Variables]  # the variables and their coordinates
+Arrays = tuple[Variables, Variables]  # the variables and their coordinates
 
 
-def named(output: Any, batch: int) -> Block:
+class Block(NamedTuple):
+    """The cells of fn(model, **arguments) that differ only in the model's real fields."""
+
+    fn: Callable[..., Any]
+    model: AbstractModel
+    arguments: dict[str, Any]
+    # Its place along the other axes, and its own shape.
+    place: Index
+    shape: Index
+    # Each field's value in each cell.
+    columns: dict[str, np.ndarray]
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.shape)
+
+    def key(self, cell: Any = "") -> str:
+        """That of a checkpoint's piece which begins with this cell."""
+        return f"{self.place} {cell}"
+
+
+def results_in(output: Any) -> list[Any]:
+    """What a function returned, as results and arrays."""
+    return jax.tree.leaves(output, is_leaf=lambda x: isinstance(x, AbstractResult))
+
+
+def judged_in(output: Any) -> dict[str, np.ndarray]:
+    """The numbers in what a function returned that a finer quadrature must leave as they are."""
+    found = {}
+    for path, part in jax.tree.leaves_with_path(output, lambda x: isinstance(x, AbstractResult)):
+        own = part.judged() if isinstance(part, AbstractResult) else {"value": part}
+        for name, values in own.items():
+            if np.asarray(values).dtype.kind == "f" and np.size(values):
+                found[f"{jax.tree_util.keystr(path)} {name}".strip()] = np.asarray(values)
+    return found
+
+
+def named(output: Any, batch: int) -> Arrays:
     """What a function returned, whose leaves have `batch` axes of the grid in front."""
     variables, coordinates = {}, {}
     parts = jax.tree.leaves_with_path(output, is_leaf=lambda x: isinstance(x, AbstractResult))
@@ -44,9 +84,9 @@ class Grid:
         self._blocks: list[tuple[Index, Variables, Variables]] = []
         self._failures: dict[Index, Status] = {}
 
-    def add(self, index: Index, block: Block) -> None:
-        """The block at `index`, whose arrays begin with the grid's other axes."""
-        self._blocks.append((index, *block))
+    def add(self, index: Index, arrays: Arrays) -> None:
+        """Those at `index`, which begin with the grid's other axes."""
+        self._blocks.append((index, *arrays))
 
     def fail(self, index: Index, status: Status) -> None:
         self._failures[index] = status

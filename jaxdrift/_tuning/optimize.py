@@ -8,22 +8,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._checks import checks_passed, flag, is_traced, require_float64
-from .._models.base import AbstractModel, check_model
+from .._checks import check_truth, checks_passed, flag, is_traced, require_float64
+from .._models.base import AbstractModel, checked, checked_for_theory
 from .._models.functions import name_of
 from .._models.state import StateAt
+from .._results.coarseness import warn_if_coarse
 from .._results.optimum import History, Optimum, Search
 from .._results.starts import single_start
 from .._results.status import Status, nan_unless
-from .._theory.fixed_points import asymptote, at_asymptote
+from .._theory.fixed_points import at_asymptote
 from .box import Box, make_box, names
 from .search import Found, Objective, search
 from .sensitivity import differentiable
 
 _ADVICE = {
     Status.diverged: (
-        "the objective has no minimum: it keeps falling as a field grows, or it is NaN wherever it "
-        "was tried. Set bounds, or give the model values at which the objective is finite"
+        "the objective has no minimum: it keeps falling as a field grows, or it or its derivative "
+        "is NaN wherever it was tried. Set bounds, or give the model values at which the objective "
+        "is finite. If a field moves a jump in time, write that jump with schedules.steps"
     ),
     Status.not_converged: (
         "the search ended where the gradient does not vanish, as at a kink, a jump or the edge of "
@@ -60,17 +62,19 @@ def optimize(
     >>> round(float(best.params["eta"]), 3), round(float(best.value), 6)
     (1.589, 0.21154)
     """
+    over, scan = names(over), flag("scan", scan)
+    # A user's objective has the verbs that it calls check the averages.
+    model = checked_for_theory(model, over) if objective is None else checked(model)
     require_float64("The theory")
-    check_model(model)
-    scan = flag("scan", scan)
-    model = model.exposing(over := names(over))
+    check_truth("throw", throw)
+    model = model.exposing(over)
     box = make_box(model, over, bounds)
     if objective is None:
         model.timeline.check_settles()
     elif start is not None:
         raise ValueError("start is for the default objective; pass it on within your own")
     function = (
-        _AsymptoticError(StateAt(*single_start(model, start)))
+        _AsymptoticError(single_start(model, start))
         if objective is None
         else as_objective(objective, model)
     )
@@ -82,9 +86,10 @@ def optimize(
     goal = "asymptote" if objective is None else name_of(objective)
     search_began = Search(box.read(model), box.low, box.high, start, goal, (("scan", scan),))
     result = _describe(function, model, box, found, search_began).trimmed()
-    checked = start is not None and model.quadrature_order(start) and not is_traced(result)
-    if checked and result.ok:
-        asymptote(result.model, start=start, throw=False)  # warns of a coarse quadrature
+    if not is_traced(result) and result.ok:
+        value = function if objective is None else objective
+        state = model.start() if start is None else start
+        warn_if_coarse(result.model, state, result.judged(), lambda finer: {"value": value(finer)})
     return result.raise_if_failed(throw, _ADVICE, model)
 
 

@@ -10,18 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import POSITIVE, checks_passed, choice, integer, is_traced, require_float64
-from .._models.base import AbstractModel, check_model
-from .._models.fields import with_values
+from .._checks import POSITIVE, check_truth, checks_passed, choice, integer, is_traced
+from .._host import check_memory
+from .._models.base import AbstractModel, checked_for_theory
+from .._models.fields import scalar_paths, with_values
 from .._models.functions import name_of
 from .._models.state import StateAt, realisable
+from .._results.coarseness import warn_if_coarse
 from .._results.optimum import History, Search
 from .._results.schedule_optimum import ScheduleOptimum
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
 from .._theory.chart import Chart
-from .._theory.curves import curves, integrate
-from .._theory.path import Rider, Solver, follow
+from .._theory.curves import curves
+from .._theory.path import follow
+from .._theory.stretch import Rider, Solver
 from .._trees import select
 from ..schedules import Linear
 from .box import Box, make_box, names
@@ -29,6 +32,7 @@ from .descent import Descent, Effort, descend, nowhere
 from .optimize import as_objective
 
 _RECORDS = 500  # intervals of the curve that a user's objective gets
+_HISTORIES = 8  # copies of the steps taken that the search holds at once
 
 _ADVICE = {
     Status.diverged: "the objective is NaN for every constant that was tried; set other bounds",
@@ -61,16 +65,22 @@ def optimize_schedule(
     >>> bool(best.value < best.constant_value)
     True
     """
-    require_float64("The theory")
-    check_model(model)
     over, horizon = names(over), jnp.asarray(POSITIVE.scalar("horizon", horizon))
-    state, begin = single_start(model := model.exposing(over), start)
+    model = checked_for_theory(model, over).exposing(over)
+    start = single_start(model, start)
+    begin = start.alpha
     if not is_traced(horizon, begin) and horizon <= begin:
         raise ValueError(f"horizon must lie after {begin}, where start ended, got {horizon}")
     knots, max_steps = integer("knots", knots, 2, 10_000), integer("max_steps", max_steps, 1)
-    start, first = StateAt(state, begin), model.at(begin)
+    check_memory(
+        f"the history of max_steps = {max_steps:,}",
+        _HISTORIES * 8 * max_steps * knots * len(over),
+        "lower max_steps",
+    )
+    check_truth("throw", throw)
+    first = model.at(begin)
     for path in over:
-        choice("each of over", path, [p for p in first.paths() if first.is_schedulable(p)])
+        choice("each of over", path, [p for p in scalar_paths(first) if first.is_schedulable(p)])
     box = make_box(first, over, bounds)
     times = jnp.linspace(start.alpha, horizon, knots)
     model = _scheduled(model, over, times, box.read(first)[:, None] * jnp.ones(knots))
@@ -89,8 +99,13 @@ def optimize_schedule(
     result = _describe(
         task, found, Search(box.read(first), box.low, box.high, start, name, options)
     )
-    if not is_traced(result) and result.ok and model.quadrature_order(state):
-        integrate(result.model, times, start=start, throw=False)  # warns of a coarse quadrature
+    if not is_traced(result) and result.ok:
+        value: Any = functools.partial(_of_curve, objective) if callable(objective) else goal
+
+        def again(finer: AbstractModel) -> dict[str, Array]:
+            return {"value": value(finer, start, horizon)}
+
+        warn_if_coarse(result.model, start, result.judged(), again)
     return result.trimmed().raise_if_failed(throw, _ADVICE, first)
 
 
@@ -100,7 +115,7 @@ def _scheduled(model: Any, over: tuple[str, ...], times: Array, values: Array) -
 
 def _of_curve(objective: Any, model: AbstractModel, start: StateAt, horizon: Array) -> Any:
     alphas = jnp.linspace(start.alpha, horizon, _RECORDS + 1)
-    return objective(curves(model, start.state, start.alpha, alphas, Solver()))
+    return objective(curves(model, start, alphas, Solver()))
 
 
 class _Error(eqx.Module):
@@ -110,13 +125,12 @@ class _Error(eqx.Module):
         chart = Chart.of(start)
         # The integral rides along, since no grid of times would resolve every transient.
         rider = Rider(jnp.zeros(()), lambda now, x, _, alpha: now.error(chart.state(x), alpha))
-        solver = Solver(max_steps=100_000)
-        x0, rider = chart.point(start), rider if self.mean else Rider()
-        path = follow(model, chart, x0, start.alpha, horizon[None], solver, rider=rider)
+        solver, rider = Solver(max_steps=100_000), rider if self.mean else Rider()
+        path = follow(model, start, horizon[None], solver, rider=rider)
         if self.mean:
             value = path.riders[0] / (horizon - start.alpha)
         else:
-            value = model.measure(chart.state(path.last), horizon)["error"]
+            value = model.measure(chart.state(path.points[0]), horizon)["error"]
         return nan_unless(path.code == Status.ok, value, model)
 
 

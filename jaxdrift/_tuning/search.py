@@ -20,6 +20,8 @@ Objective = Callable[[AbstractModel], Array]
 # The specialised and the unspecialised minimum can be too close for a coarse scan to tell apart,
 # so the search also starts this far to each side of the best point.
 _HOP = 0.9
+# A minimum below this share of the objective's unit is tiny, and one below the least is zero.
+_TINY, _LEAST = 1e-7, 1e-200
 
 
 class Found(NamedTuple):
@@ -34,6 +36,30 @@ class Found(NamedTuple):
 
 @eqx.filter_jit
 def search(objective: Objective, model: AbstractModel, box: Box, scan: bool) -> Found:
+    """A search takes changes below 10⁻¹³ for rounding errors, which a tiny objective may not have.
+
+    So a tiny minimum is searched for again in units of its own size, and the last true one counts.
+    """
+
+    @jax.jit  # so that it is traced once
+    def once(unit: Array) -> Found:
+        found = _search(lambda model: objective(model) / unit, model, box, scan)
+        path = found.path.at[:, -1].multiply(unit)
+        return found._replace(value=found.value * unit, hessian=found.hessian * unit, path=path)
+
+    def again(loop: tuple[Found, Array, Array]) -> tuple[Found, Array, Array]:
+        best, unit, _ = loop
+        new = once(unit)
+        size = abs(new.value)
+        better = (unit == 1) | (new.code == Status.ok)
+        return select(better, new, best), size, (size < _TINY * unit) & (size > _LEAST)
+
+    one = jnp.ones(())
+    blank = jax.tree.map(jnp.zeros_like, once.eval_shape(one))
+    return jax.lax.while_loop(lambda loop: loop[2], again, (blank, one, jnp.array(True)))[0]
+
+
+def _search(objective: Objective, model: AbstractModel, box: Box, scan: bool) -> Found:
     n, guess = len(box.over), jnp.clip(box.read(model), box.low, box.high)
     grid = box.grid() if scan else jnp.zeros((0, n))
     hops = _HOP * jnp.vstack([jnp.eye(n), -jnp.eye(n)])

@@ -3,30 +3,39 @@
 import contextlib
 import functools
 import inspect
-import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
-from .._checks import ONLY_CHECKING, check_only, checks_passed, choice, is_traced, numbers
+from .._checkpoints.arguments import written
+from .._checkpoints.study import Study, check_checkpoint, opened
+from .._checks import (
+    ONLY_CHECKING,
+    check_only,
+    check_truth,
+    checks_passed,
+    choice,
+    is_list,
+    is_traced,
+    numbers,
+)
 from .._fingerprint import fingerprint
 from .._host import check_memory, progress_bar
 from .._io.codec import encode
-from .._models.base import AbstractModel, check_model
+from .._models.base import AbstractModel, checked
+from .._models.fields import scalar_paths
 from .._models.functions import describe, name_of
-from .._results.base import AbstractResult, dataset, model_attributes
+from .._results.base import dataset, model_attributes
 from .._results.number import with_status
-from .._results.status import Status
-from .._simulation.checkpoint import another_study, check_path, opened
 from .._simulation.simulate import simulate
 from .cells import Cells, Untraceable
-from .grid import Grid, named
-from .plain_cells import PlainCells, is_unchanged
+from .grid import Block, Grid
+from .plain_cells import PlainCells
+from .recognition import check_plain_cells, reproduces
 
 if TYPE_CHECKING:
     import xarray
@@ -52,66 +61,51 @@ def sweep(
     >>> grid.error.dims
     ('delta', 'gamma')
     """
-    check_model(model)
+    model = checked(model)
     if not callable(fn):
         raise TypeError(
             f"fn must be a function of the model, such as jaxdrift.asymptote, got {fn!r}"
         )
     if is_traced(model, over):
         raise TypeError("sweep cannot run under jit, vmap or grad; use jax.vmap there")
-    check_path(checkpoint)
+    check_truth("progress", progress)
     axes = _axes(fn, model, over, keywords)
     cells = math.prod(map(len, axes.values()))
     check_memory(f"a grid of {cells:,} cells", cells * 8 * (len(axes) + 32), "use fewer values")
+    partial = fn.keywords if isinstance(fn, functools.partial) else {}
+
+    def arguments() -> dict[str, str]:
+        own = {"verb": "sweep", "fn": name_of(fn), "model": model, "axes": list(axes)}
+        # The function's own keywords stand under their names, unless the sweep has the same.
+        others = {
+            f"fn.{k}" if k in (*own, "over") else k: x for k, x in (partial | keywords).items()
+        }
+        return written(**own, over=axes, **others)
+
+    check_checkpoint(checkpoint, arguments)
 
     # Real-valued fields share one compiled program. Each value of another axis has its own.
     real = {name: values for name, values in axes.items() if isinstance(values, np.ndarray)}
     static = {name: values for name, values in axes.items() if name not in real}
-    shape = tuple(map(len, real.values()))
-    columns = dict(
-        zip(real, (x.ravel() for x in np.meshgrid(*real.values(), indexing="ij")), strict=True)
-    )
-    grid, function = Grid((*map(len, static.values()), *shape)), with_status(fn)
-
-    blocks = []
-    for index in itertools.product(*(range(len(values)) for values in static.values())):
-        chosen = {name: static[name][i] for name, i in zip(static, index, strict=True)}
-        fields = {k: v for k, v in chosen.items() if _is_field(model, k)}
-        variant = model.replace(**fields).exposing(real)
-        arguments = keywords | {k: v for k, v in chosen.items() if k not in fields}
-        if ONLY_CHECKING.get():
-            check_only(function, variant, **arguments)
-            continue
-        blocks.append((index, _block(function, variant, arguments, bool(real))))
-    partial = fn.keywords if isinstance(fn, functools.partial) else {}
+    blocks = list(_blocks(with_status(fn), model, keywords, static, real))
     call = {"fn": name_of(fn), "model": model, "keywords": partial | keywords, "over": static}
     call["axes"] = list(axes)
     attributes = model_attributes(model) | {"jaxdrift_sweep": json.dumps(encode(call))}
     checks_passed()
 
-    def study() -> str:
-        return fingerprint(
-            model, list(axes.items()), partial, keywords, [block.text() for _, block in blocks]
-        )
+    def code() -> str:
+        return fingerprint([block.code() for block in blocks])
 
+    def released_digest() -> str:
+        texts = [block.code() for block in blocks]
+        return fingerprint(model, list(axes.items()), partial, keywords, texts)
+
+    study = Study(arguments, code, functools.partial(reproduces, blocks, released_digest))
+    grid = Grid((*map(len, static.values()), *map(len, real.values())))
     with opened(checkpoint, study) as saved, progress_bar("sweeping", cells, progress) as tick:
-        plain = {str(index): block for index, block in blocks if isinstance(block, PlainCells)}
-        if not is_unchanged(plain, columns, saved):
-            raise another_study(checkpoint)
-        for index, block in blocks:
-            found = block.solve(columns, tick, saved, str(index))
-            if isinstance(block, Cells):
-                found = jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), found)
-                grid.add(index, named(found, len(shape)))
-                for part in jax.tree.leaves(found, is_leaf=lambda x: isinstance(x, AbstractResult)):
-                    if isinstance(part, AbstractResult):
-                        part.check_quadrature()
-                continue
-            for place, cell in zip(np.ndindex(shape), found, strict=True):
-                if isinstance(cell, Status):
-                    grid.fail((*index, *place), cell)
-                else:
-                    grid.add((*index, *place), cell)
+        check_plain_cells(blocks, saved)
+        for block in blocks:
+            block.fill(grid, tick, saved)
 
     variables, coordinates = grid.arrays()
     for name in axes.keys() & variables.keys():
@@ -122,12 +116,29 @@ def sweep(
     )
 
 
-def _block(fn: Any, model: AbstractModel, arguments: Any, varies: bool) -> Cells | PlainCells:
-    # A simulation that is a block of its own is faster outside a trace, and hears Ctrl-C.
-    if varies or getattr(fn, "func", fn) is not simulate:
+def _blocks(
+    fn: Any, model: AbstractModel, keywords: Any, static: Any, real: dict[str, np.ndarray]
+) -> Iterator[Cells | PlainCells]:
+    """One for each combination of the values of the axes that are no real fields."""
+    shape, mesh = tuple(map(len, real.values())), np.meshgrid(*real.values(), indexing="ij")
+    columns = {name: values.ravel() for name, values in zip(real, mesh, strict=True)}
+    for index in np.ndindex(*map(len, static.values())):
+        chosen = {name: static[name][i] for name, i in zip(static, index, strict=True)}
+        fields = {k: v for k, v in chosen.items() if _is_field(model, k)}
+        variant = checked(model.replace(**fields)).exposing(real)
+        arguments = keywords | {k: v for k, v in chosen.items() if k not in fields}
+        if ONLY_CHECKING.get():
+            check_only(fn, variant, **arguments)
+        else:
+            yield _evaluator(Block(fn, variant, arguments, index, shape, columns))
+
+
+def _evaluator(block: Block) -> Cells | PlainCells:
+    # Processes share the cells of a block. If it is one simulation, they had better share its runs.
+    if block.columns or getattr(block.fn, "func", block.fn) is not simulate:
         with contextlib.suppress(Untraceable):
-            return Cells(fn, model, arguments)
-    return PlainCells(fn, model, arguments)
+            return Cells(block)
+    return PlainCells(block)
 
 
 def _is_field(model: AbstractModel, path: str) -> bool:
@@ -146,7 +157,7 @@ def _axes(fn: Any, model: AbstractModel, over: Any, keywords: dict[str, Any]) ->
         raise TypeError(f"over must be like {{'delta': [0, 0.1]}}, got {over!r}")
     _, *parameters = list(inspect.signature(fn).parameters.values()) or [None]
     takes_any = any(p is not None and p.kind is p.VAR_KEYWORD for p in parameters)
-    paths = model.exposing(over).paths()
+    paths = scalar_paths(model.exposing(over))
     known = [*paths, *model.__dataclass_fields__, *(p.name for p in parameters if p)]
     axes = {}
     for name, values in over.items():
@@ -154,11 +165,13 @@ def _axes(fn: Any, model: AbstractModel, over: Any, keywords: dict[str, Any]) ->
             choice("each axis of over", name, known)
         if name in keywords:
             raise ValueError(f"{name} is given twice, as an axis and as a keyword")
-        listed = isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) == 1
-        if not listed or not len(values):
+        if not is_list(values) or not len(values):
             raise ValueError(f"over[{name!r}] must be a list of one or more values, got {values!r}")
+        if np.ma.is_masked(values):
+            raise ValueError(f"over[{name!r}] must have a value in every cell, but some are masked")
         values = values if isinstance(values, list | tuple | range) else np.asarray(values)
-        if name in paths and (isinstance(values, np.ndarray) or not any(map(callable, values))):
+        numeric = getattr(values, "dtype", object) != np.dtype(object)
+        if name in paths and (numeric or not any(map(callable, values))):
             axes[name] = numbers(f"over[{name!r}]", values)
             if axes[name].ndim > 1:
                 raise ValueError(f"over[{name!r}] must be a list of numbers, got {values!r}")

@@ -12,10 +12,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import released
+from jaxdrift._simulation.checkpoint import Checkpoint
 
 import jaxdrift as jd
 from jaxdrift._simulation import devices, tiles
-from jaxdrift._simulation.checkpoint import Checkpoint
 
 HERE = Path(__file__).parent
 # After how many writes an unfinished study was stopped.

@@ -1,0 +1,97 @@
+"""A call's arguments as text that people can read, and the differences between two such texts."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._fingerprint import fingerprint
+from .._models.base import AbstractModel
+from .._models.configured import is_left_out
+from .._models.functions import Function, name_of
+
+_SPELT_OUT = 10**4  # numbers; a larger array stands as its digest
+# Another NumPy may round a grid's numbers otherwise, and a start may come out of a solver.
+_ROUNDING, _SOLVED = 1e-14, 1e-8
+
+
+def written(**arguments: Any) -> dict[str, str]:
+    """JSON by dotted name. What was not given is left out, so that later options change nothing."""
+    return {
+        name: json.dumps(x) for key, value in arguments.items() for name, x in _flat(key, value)
+    }
+
+
+def differences(saved: Mapping[str, str], given: Mapping[str, str]) -> list[str]:
+    found = []
+    for name in {**given, **saved}:
+        old, new = (json.loads(side.get(name, '"not given"')) for side in (saved, given))
+        if saved.get(name) != given.get(name) and (difference := _difference(name, old, new)):
+            found.append(difference)
+    return found
+
+
+def _difference(name: str, old: Any, new: Any) -> str | None:
+    before, after = np.asarray(old), np.asarray(new)
+    if before.shape == after.shape and {before.dtype.kind, after.dtype.kind} <= {"i", "f"}:
+        same = before == after
+        if "f" in (before.dtype.kind, after.dtype.kind):
+            tolerance = _SOLVED if name.startswith("start.") else _ROUNDING
+            size = abs(after).max(initial=0) if name.startswith("start.") else abs(after)
+            same |= abs(before - after) <= tolerance * size
+        if same.all():
+            return None
+        index = tuple(np.argwhere(~same)[0].tolist())
+        name, old, new = f"{name}{list(index) or ''}", before[index].item(), after[index].item()
+    return f"{name} is {_brief(new)} here and {_brief(old)} there"
+
+
+def _brief(value: Any) -> str:
+    return f"an array of shape {np.shape(value)}" if np.size(value) > 6 else str(value)
+
+
+def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if value is None:
+        return
+    if isinstance(value, str | bool):
+        yield name, value
+    elif isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
+        yield from _flat(name, jax.random.key_data(value))
+    elif _is_numbers(value):
+        array = np.asarray(value)
+        large = array.size > _SPELT_OUT or array.dtype.kind not in "biuf"
+        yield name, f"{array.shape}, digest {fingerprint(array)[:32]}" if large else array.tolist()
+    elif isinstance(value, functools.partial):
+        yield from _flat(name, value.func)
+        yield from _parts(name, {**dict(enumerate(value.args)), **value.keywords})
+    elif isinstance(value, Mapping):
+        yield from _parts(name, value)
+    elif isinstance(value, list | tuple):
+        keys = getattr(value, "_fields", range(len(value)))
+        yield from _parts(name, dict(zip(keys, value, strict=True)))
+    elif isinstance(value, Function):
+        yield name, name_of(value.fn)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        if callable(value) or isinstance(value, AbstractModel):
+            yield name, type(value).__name__
+        given = {field: getattr(value, field.name) for field in dataclasses.fields(value)}
+        yield from _parts(name, {f.name: x for f, x in given.items() if not is_left_out(f, x)})
+    else:
+        yield name, name_of(value) if callable(value) else re.sub(r" at 0x\w+", "", repr(value))
+
+
+def _parts(name: str, parts: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in parts.items():
+        yield from _flat(f"{name}.{key}", value)
+
+
+def _is_numbers(value: Any) -> bool:
+    if type(value) in (list, tuple, range):
+        return len(value) > 0 and all(isinstance(x, Real) for x in value)
+    return isinstance(value, Real) or (hasattr(value, "__array__") and not isinstance(value, type))

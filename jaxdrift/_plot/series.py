@@ -1,0 +1,128 @@
+"""Gives each line and each row of dots on an axes its style and its label.
+
+What is known of a series stays on its artist, so that later calls go on where earlier ones ended.
+"""
+
+import collections
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from .._results.fit import Fit
+from .._results.fixed_point import FixedPoint
+from .._results.fluctuations import Fluctuations
+from .._results.moments import Moments
+from .._results.runs import Runs
+from .style import symbol, text
+
+_MOST_ENTRIES = 12  # of a matrix that are still named in a legend
+_LONGEST_VALUE = 24  # characters
+_LETTERS = {"class_errors": r"\epsilon", "readout": "u", "thresholds": r"\theta"}
+
+
+@dataclass
+class Series:
+    kind: str  # "line", "dots", "level" or "band"
+    fields: dict[str, str]  # the model's
+    quantity: str
+    entry: tuple[int, ...]
+    # What is said of the result beside its model, and the user's own label in place of both.
+    remark: str
+    given: str | None
+    style: int = 0
+    # The label that it was last given here. Another one is the user's, and stays.
+    label: str = ""
+
+    @property
+    def subject(self) -> tuple[Any, ...]:
+        """Series of different kinds that show the same subject share a style."""
+        return tuple(self.fields.items()), self.quantity, self.entry
+
+
+def series_of(result: Any, kind: str, quantity: str, entry: Any, given: str | None) -> Series:
+    fields = {name: text(x) for name, x in result.model.described().items()}
+    fields[""] = repr(result.model).lstrip("<").partition("(")[0]
+    return Series(kind, fields, quantity, entry, _remark(result, kind), given)
+
+
+def drawn_on(ax: Axes) -> list[tuple[Any, Series]]:
+    """The artists that we have drawn there, each with its series."""
+    artists = *ax.lines, *ax.collections, *ax.containers
+    return [(artist, artist.jaxdrift) for artist in artists if hasattr(artist, "jaxdrift")]  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def choose_styles(ax: Axes, new: list[Series]) -> None:
+    """A second series of the same kind and subject, as from another N, gets a style of its own."""
+    earlier = [series for _, series in drawn_on(ax)]
+    for series in new:
+        taken = {(x.style, x.kind) for x in earlier}
+        shared = (x.style for x in earlier if x.subject == series.subject)
+        unused = (i for i in itertools.count() if all(x.style != i for x in earlier))
+        options = itertools.chain(shared, unused)
+        series.style = next(style for style in options if (style, series.kind) not in taken)
+        earlier.append(series)
+
+
+def write_labels(ax: Axes) -> None:
+    """They name what differs between the series: the quantity, the model's fields, N."""
+    drawn = drawn_on(ax)
+    every = [series for _, series in drawn]
+    names = sorted({name for series in every for name in series.fields})
+    differing = [k for k in names if len({x.fields[k] for x in every if k in x.fields}) > 1]
+    several = len({series.quantity for series in every}) > 1
+    entries = len({(series.quantity, series.entry) for series in every})
+    lines = {series.style for series in every if series.kind == "line"}
+    seen, said = collections.Counter(), set()
+    for artist, series in drawn:
+        words = [_setting(k, series.fields[k]) for k in differing if k in series.fields]
+        about = ", ".join(filter(None, [*words, series.remark]))
+        about = about if series.given is None else series.given
+        what = _entry(series) if series.entry or several else ""
+        if what and (entries > _MOST_ENTRIES or (series.kind != "line" and series.style in lines)):
+            # The line of this colour says what it is, so the result is named once.
+            label = "_" if (about, series.kind) in said else about or "theory"
+            said.add((about, series.kind))
+        else:
+            hidden = series.given is not None and series.given[:1] in ("", "_")
+            label = "_" if hidden else ", ".join(filter(None, [what, about])) or "theory"
+        seen[label] += 1
+        label += f" ({seen[label]})" * (seen[label] > 1 and series.given is None)
+        if not series.label or artist.get_label() == series.label:
+            artist.set_label(label)
+            series.label = label
+
+
+def _remark(result: Any, kind: str) -> str:
+    if isinstance(result, Runs | Moments):
+        runs = len(result.code) if isinstance(result, Runs) else result.runs
+        return f"{runs} run{'s' * (runs > 1)}, $N$ = {result.N}"
+    if isinstance(result, Fluctuations):
+        return f"predicted, $N$ = {result.N}"
+    if isinstance(result, FixedPoint):
+        return result.verb.replace("_", " ")
+    if isinstance(result, Fit):
+        return "observed" if kind == "dots" else _estimates(result)
+    return ""
+
+
+def _estimates(fit: Fit) -> str:
+    return ", ".join(f"{symbol(k)} = {x:.4g} ± {fit.stderr[k]:.2g}" for k, x in fit.params.items())
+
+
+def _setting(name: str, value: str) -> str:
+    if name == "switches":
+        return f"{value.count('Switch')} switch{'es' * (value.count('Switch') != 1)}"
+    if len(value) >= _LONGEST_VALUE:
+        value = value.partition("(")[0] or value
+        value = value if len(value) < _LONGEST_VALUE else value[: _LONGEST_VALUE - 4] + "…"
+    return f"{symbol(name)} = {value}" if name else value
+
+
+def _entry(series: Series) -> str:
+    name, index = series.quantity, "".join(str(i + 1) for i in series.entry)
+    if not index:
+        return symbol(name)
+    letter = _LETTERS.get(name, name)
+    return f"${letter}_{{{index}}}$" if letter != name or len(name) == 1 else f"{name} {index}"

@@ -1,0 +1,167 @@
+"""Integrates the flow over a stretch of time within which the model declares no jump."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optimistix
+from jaxtyping import Array, Bool, Float, Int
+
+from .._checks import POSITIVE, integer
+from .._models.base import AbstractModel
+from .._results.status import Status, first_of
+from .chart import Chart, Point
+
+Scalar = Float[Array, ""]
+
+# A stretch is solved for at least this long, in units of its fastest time. The solver's
+# interpolation then has the right slope at a record even if the stretch has no length.
+_SHORTEST = 1e-7
+_LONGEST = 1e150  # stands for an endless stretch
+
+
+class Solver(eqx.Module):
+    """How a curve is integrated."""
+
+    rtol: float = 1e-10
+    atol: float = 1e-12
+    max_steps: int = 1_000_000
+    method: diffrax.AbstractSolver = diffrax.Tsit5()
+    adjoint: diffrax.AbstractAdjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints=256)
+
+
+def make_solver(
+    rtol: Any, atol: Any, max_steps: Any, method: Any, adjoint: Any = Solver.adjoint
+) -> Solver:
+    rtol, atol = float(POSITIVE.scalar("rtol", rtol)), float(POSITIVE.scalar("atol", atol))
+    if method == "stiff":
+        # Diffrax's default root finder takes rounding errors for divergence once the flow rests.
+        method = diffrax.Kvaerno5(root_finder=optimistix.Chord(rtol / 10, atol / 10))
+    if not isinstance(method, diffrax.AbstractAdaptiveSolver):
+        raise TypeError(f"solver must be 'stiff' or an adaptive Diffrax solver, got {method!r}")
+    if not isinstance(adjoint, diffrax.AbstractAdjoint):
+        raise TypeError(f"adjoint must be one of Diffrax's, got {adjoint!r}")
+    return Solver(rtol, atol, integer("max_steps", max_steps, 1), method, adjoint)
+
+
+class Rider(NamedTuple):
+    """A quantity that is integrated along with the state and does not act on it."""
+
+    first: Any = None
+    # Its derivative, from the model at that time, the point, its own value and α.
+    rate: Callable[[AbstractModel, Point, Any, Any], Any] = lambda *_: None
+    # Its value after a switch, from the point before, its own value and the overlap.
+    switched: Callable[[Point, Any, Any], Any] = lambda x, value, overlap: value
+    # The size of its error, which is given in units of the solver's tolerance.
+    norm: Callable[[Any], Any] = lambda error: optimistix.rms_norm(error)
+
+
+class Path(NamedTuple):
+    """The points and the rider's values at the times asked for, and how the solve ended."""
+
+    points: Float[Array, "T n"]
+    riders: Any
+    # The time and the point at which the event stopped it, if it did.
+    end: Scalar
+    last: Point
+    stopped: Bool[Array, ""]
+    solved: Bool[Array, ""]  # to the last time
+
+    @property
+    def code(self) -> Int[Array, ""]:
+        """The status, if the event is the default one."""
+        solved = self.solved & jnp.isfinite(self.points).all()
+        return first_of((self.stopped, Status.diverged), (~solved, Status.not_converged))
+
+
+class Problem(NamedTuple):
+    model: AbstractModel
+    chart: Chart
+    solver: Solver
+    event: diffrax.Event
+    rider: Rider
+    longest_step: Any
+
+
+def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Array, " T"]) -> Path:
+    """From y0 = (point, rider) at α = a up to b. Records outside of that are those of its ends.
+
+    The solver's own time u runs from 0 to a fixed length, so that derivatives reach a and b. Its
+    unit is the flow's fastest time, since an implicit solver's tolerance applies to dy/du.
+    """
+    model, chart, solver, event, rider, longest = problem
+    fixed, origin, low, high = jax.lax.stop_gradient((model, y0[0], a, b))
+    # A schedule has its next value at b already.
+    high = jnp.maximum(low, high * (1 - 4e-16))
+    rate = jnp.maximum(fixed.at(low).rate(), fixed.at(high).rate())
+    rate, shortest = jax.lax.stop_gradient((rate, _SHORTEST / jnp.fmax(rate, 1)))
+    span = jnp.where(b - a > shortest, jnp.minimum(b - a, _LONGEST), shortest)
+    length = jax.lax.stop_gradient(jnp.fmin(jnp.fmax(span * rate, 1), _LONGEST))
+    speed = span / length
+    twins = origin[:, None] == origin
+
+    def flow(u: Any, y: Any, model: AbstractModel) -> Any:
+        alpha = _clipped(a + u * speed, low, high)
+        now = model.at(alpha)
+        slope = chart.flow(now, y[0], alpha)
+        # An exact symmetry of the start lasts for ever, but rounding would break it and so end a
+        # plateau at an arbitrary time. Coordinates that began equal share a rate that they have
+        # in common to within rounding.
+        value, noise = jax.lax.stop_gradient((slope, chart.noise(now, y[0])))
+        same = twins & (abs(value[:, None] - value) <= 10 * noise)
+        slope += value[jnp.argmax(same, axis=1)] - value
+        return jax.tree.map(lambda x: speed * x, (slope, rider.rate(now, y[0], y[1], alpha)))
+
+    # Step sizes answer to the state and not to its derivatives, which move even from a start at
+    # rest. So steps grow slowly, and from such a start they stay small.
+    at_first = fixed.at(low)
+    first_slope = chart.flow(at_first, origin, low)
+    rests = jnp.all(abs(first_slope) <= 1e3 * chart.noise(at_first, origin))
+    longest = jnp.minimum(longest, jnp.where(rests, 1 / (max(model.shape) * rate), jnp.inf))
+    first = jnp.minimum((0.1 if model.timeline else 0.01) / abs(rate), longest)
+    first, longest = jax.lax.stop_gradient(
+        [jnp.where(x > 0, x / speed, 1.0) for x in (first, longest)]
+    )
+
+    def norm(error: Any) -> Any:
+        own = optimistix.rms_norm(error[0])
+        return own if rider.first is None else jnp.maximum(own, rider.norm(error[1]))
+
+    # From a flow that is NaN the solver would try ever smaller steps, until it has none left.
+    can_begin = jnp.isfinite(first_slope).all()
+    length = jnp.where(can_begin, length, 0)
+    top = jnp.where(b - a > shortest, length, jnp.fmax(b - a, 0) / speed)
+    records = diffrax.SubSaveAt(ts=_clipped((ts - a) / speed, 0, jnp.minimum(top, length)))
+    solution = diffrax.diffeqsolve(
+        diffrax.ODETerm(flow),
+        solver.method,
+        0.0,
+        length,
+        first,
+        y0,
+        model,
+        saveat=diffrax.SaveAt(subs=[records, diffrax.SubSaveAt(t1=True)]),
+        stepsize_controller=diffrax.PIDController(
+            solver.rtol, solver.atol, dtmax=longest, factormax=1.2, norm=norm
+        ),
+        event=event,
+        adjoint=solver.adjoint,
+        max_steps=solver.max_steps,
+        throw=False,
+    )
+    assert solution.ts is not None and solution.ys is not None
+    (points, riders), (last, _) = solution.ys
+    outcomes = diffrax.RESULTS.event_occurred, diffrax.RESULTS.successful
+    stopped, solved = (jnp.asarray(solution.result == outcome) for outcome in outcomes)
+    solved &= can_begin | (b <= a)
+    return Path(points, riders, a + solution.ts[1][0] * speed, last[0], stopped, solved)
+
+
+def _clipped(x: Array, low: Any, high: Any) -> Array:
+    """The clipped value, with the derivative of x. Rounding must not cost an end its derivative."""
+    finite = jnp.minimum(x, _LONGEST**2)
+    fixed = jax.lax.stop_gradient(finite)
+    return jax.lax.stop_gradient(jnp.clip(finite, low, high)) + (finite - fixed)

@@ -1,0 +1,66 @@
+"""The error curves that `fit` is given."""
+
+from typing import Any
+
+import numpy as np
+
+from .._containers import with_gaps
+
+
+def observations(alphas: np.ndarray, errors: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The times that have any data, and the errors there as (runs, T), with NaN in the gaps."""
+    rows = isinstance(errors, list | tuple) and all(np.ndim(row) == 1 for row in errors)
+    if rows and len(lengths := {len(row) for row in errors}) > 1:
+        raise ValueError(f"the curves in errors must have equal lengths, got {sorted(lengths)}")
+    errors, T = with_gaps("errors", _with_time_last(alphas, errors)), len(alphas)
+    if errors.ndim not in (1, 2) or errors.shape[-1] != T or not errors.count():
+        raise ValueError(
+            f"errors must have shape ({T},) or (runs, {T}), a value for each of alphas, got "
+            f"{errors.shape}{'' if errors.count() else ' without any number'}"
+        )
+    for index in np.argwhere(~np.isfinite(errors.filled(0)))[:1]:
+        raise ValueError(
+            f"errors must be finite, without NaN, got errors{index.tolist()} = {errors[*index]}; "
+            "to leave such cells out, pass numpy.ma.masked_invalid(errors)"
+        )
+    errors = np.atleast_2d(errors.filled(np.nan))
+    if T > 1 and any(_are(row, alphas) for row in errors[:1]):
+        raise ValueError("the first row of errors holds the times; pass the errors alone")
+    runs, times = (~np.isnan(errors).all(axis=axis) for axis in (1, 0))
+    return alphas[times], errors[runs][:, times]
+
+
+def with_gaps_filled(errors: np.ndarray) -> np.ndarray:
+    """Whole curves with the same mean, whose spread gives that mean's standard error."""
+    given, mean = ~np.isnan(errors), np.nanmean(errors, axis=0)
+    if given.all():
+        return errors
+    n, counts = len(errors), given.sum(axis=0)
+    stretch = np.sqrt(n * (n - 1) / (counts * np.maximum(counts - 1, 1)))
+    return mean + np.where(given, errors - mean, 0) * stretch
+
+
+def _with_time_last(alphas: np.ndarray, errors: Any) -> Any:
+    """A labelled table says itself along which axis its times run, and they must be `alphas`."""
+    if "alpha" in getattr(errors, "dims", ()):
+        _check_times(errors.coords.get("alpha", alphas), alphas)
+        return errors.transpose(..., "alpha")
+    if hasattr(errors, "columns") and hasattr(errors, "index"):
+        down = _are(errors.index, alphas) and not _are(errors.columns, alphas)
+        by_position = _are(errors.index, np.arange(len(errors))) and errors.shape[1] == len(alphas)
+        errors = errors.T if errors.index.name == "alpha" or (down and not by_position) else errors
+    for labels in getattr(errors, "axes", ())[-1:]:
+        _check_times(labels if labels.name == "alpha" else alphas, alphas)
+    return errors
+
+
+def _check_times(labels: Any, alphas: np.ndarray) -> None:
+    if not _are(labels := np.asarray(labels), alphas):
+        first, second = (np.array2string(x, threshold=6, precision=7) for x in (labels, alphas))
+        raise ValueError(f"errors has the times {first}, which must be alphas, {second}")
+
+
+def _are(labels: Any, alphas: np.ndarray) -> bool:
+    labels = np.asarray(labels)
+    numeric = labels.shape == alphas.shape and labels.dtype.kind in "iuf"
+    return numeric and np.allclose(labels, alphas, rtol=1e-6, atol=0)
