@@ -45,7 +45,7 @@ def run(*arguments):
 
 def approx(expected, **tolerances):
     """pytest's, which cannot take a JAX array as the expected value."""
-    return pytest.approx(float(expected), **tolerances)
+    return pytest.approx(float(expected), **{name: float(x) for name, x in tolerances.items()})
 
 
 def random_state(seed, K, M):

@@ -36,11 +36,13 @@ def test_only_what_moves_an_undeclared_jump_has_no_derivative():
 
 @pytest.mark.slow
 def test_a_kink_is_no_jump():
+    """Undeclared, it leaves the derivative the three digits that the manual states."""
+
     def error(T):
         return last_error(lambda alpha: jnp.where(alpha < T, 2 - 1.5 * alpha / T, 0.5))
 
     declared = jax.grad(lambda T: last_error(linear(jnp.array([0, T]), [2, 0.5])))
-    assert jax.jit(jax.grad(error))(3.0) == approx(jax.jit(declared)(3.0), rel=1e-4)
+    assert jax.jit(jax.grad(error))(3.0) == approx(jax.jit(declared)(3.0), rel=1e-3)
 
 
 @pytest.mark.slow

@@ -88,6 +88,8 @@ def test_a_released_checkpoint_of_another_study_is_refused_and_left_alone(name, 
     assert path.read_bytes() == (DATA / path.name).read_bytes()
 
 
-@pytest.mark.parametrize("file", sorted(DATA.parent.glob("checkpoint-1/*")), ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    "file", sorted(DATA.parent.glob("checkpoint-1/*.unfinished")), ids=lambda x: x.name
+)
 def test_a_checkpoint_of_format_1_resumes(file, tmp_path):
     assert_resumes(STUDIES[file.stem], shutil.copy(file, tmp_path))

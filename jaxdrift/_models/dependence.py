@@ -9,6 +9,7 @@ from jax.extend import core
 from .._jaxprs import CALLS, called, within
 from . import fields
 from .state import State
+from .timeline import value_at
 from .user_code import dynamics, is_built_in, trial_example
 
 # Their derivative leaves out the steps that they make.
@@ -42,7 +43,10 @@ def suspects(model: Any, state: State) -> Suspects:
         return Suspects()
 
     def code(model: Any, state: State, example: Any, alpha: Any) -> Any:
-        return dynamics(with_declared_at(model, 0.0).at(alpha), example, state, alpha)
+        # `at` would also compare each value with its range, which is no jump.
+        held = with_declared_at(model, 0.0)
+        values = {path: value_at(s, alpha) for path, (s, _) in held.schedules().items()}
+        return dynamics(fields.with_values(held, values).at(alpha), example, state, alpha)
 
     arguments = model, state, trial_example(model), 0.0
     trace = jax.make_jaxpr(code)(*arguments)
