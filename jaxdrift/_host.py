@@ -4,11 +4,13 @@ import collections
 import contextlib
 import functools
 import math
+import platform
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -29,6 +31,14 @@ def cores() -> int:
     process = psutil.Process()
     count = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
     return math.ceil(min(count or 1, _cgroups.core_limit()))
+
+
+def processor() -> str:
+    """Tells apart CPUs with other instructions. Only Linux lists them; elsewhere the host does."""
+    info = Path("/proc/cpuinfo")
+    first = info.read_text().partition("\n\n")[0] if info.exists() else ""
+    kind = [x for x in first.splitlines() if x.startswith(("model", "flags", "Features", "CPU p"))]
+    return "\n".join([platform.machine(), *(kind or [platform.node()])])
 
 
 @functools.cache

@@ -168,12 +168,13 @@ def test_a_file_has_a_format_number_and_readable_arguments(tmp_path):
         simulate(checkpoint=tmp_path / "file")
 
 
-def test_after_an_upgrade_a_function_is_known_by_its_results(monkeypatch, tmp_path):
+def test_after_an_upgrade_or_a_move_a_function_is_known_by_its_results(monkeypatch, tmp_path):
     def sweep(fn):
         return jd.sweep(fn, LVQ, GRID, checkpoint=tmp_path / "file")
 
     first = sweep(lambda model: 2 * model.eta)
-    monkeypatch.setattr(study, "_software", lambda: "another JAX")
+    monkeypatch.setattr(study, "processor", lambda: "another CPU, under the same host name")
+    monkeypatch.setattr(study, "_software", study._software.__wrapped__)
     with pytest.raises(ValueError, match="comes out otherwise"):
         sweep(lambda model: 3 * model.eta)
     assert sweep(lambda model: model.eta + model.eta).identical(first)

@@ -196,7 +196,7 @@ def command(*arguments, **environment):
         env=os.environ | environment,
         capture_output=True,
         check=True,
-        text=True,
+        encoding=environment.get("PYTHONIOENCODING", "utf-8"),
     )
     return done.stderr
 

@@ -150,7 +150,8 @@ def test_other_files_are_refused(tmp_path):
     for other, message in (
         (data.drop_attrs(), "not written by"),
         (data.assign_attrs(jaxdrift_format=2), "upgrade"),
-        (data.isel(alpha=[0]), "dimensions have changed"),
+        (data.isel(alpha=[0]), "was changed after.*alpha"),
+        (data.isel(student=[0]), "dimensions have changed"),
         (data.sortby("alpha", ascending=False), "alpha has changed"),
         (data.assign_attrs(jaxdrift_result=text), "changed"),
     ):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .._fingerprint import fingerprint
+from .._host import processor
 from .arguments import differences
 from .store import Checkpoint, CheckpointError, connected
 
@@ -92,5 +93,5 @@ def _software() -> str:
     """All that a trace depends on, beside the user's code. Our constants vary with the machine."""
     source = [file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
     versions = [f"{name} {version(name)}" for name in _LIBRARIES]
-    ours = fingerprint(source, platform.node(), jax.default_backend())[:16]
+    ours = fingerprint(source, platform.node(), processor(), jax.default_backend())[:16]
     return ", ".join([f"Python {platform.python_version()}", *versions, f"jaxdrift {ours}"])

@@ -140,7 +140,10 @@ def _decoded(path: Any, data: "xarray.Dataset", attribute: str) -> Any:
 
 def _check_unchanged(expected: "xarray.Dataset", data: "xarray.Dataset") -> None:
     """A file that was cut down or sorted in xarray keeps a description that no longer fits it."""
-    if any(data.sizes.get(dim) != size for dim, size in expected.sizes.items()):
+    sizes = dict(expected.sizes)
+    if "other_student" in sizes:
+        sizes["other_student"] = sizes["student"]
+    if any(data.sizes.get(dim) != size for dim, size in sizes.items()):
         raise ValueError("its dimensions have changed")
     for name in expected.coords.keys() & data.coords.keys():
         if not expected[name].variable.broadcast_equals(data[name].variable):
