@@ -17,8 +17,7 @@ from jaxtyping import Array, Bool, Float
 
 from ._containers import without_gaps
 
-# Loops count in 64 bits, with room to spare.
-_LARGEST_INTEGER = 2**62
+_LARGEST_INTEGER = 2**63 - 1  # loops count in 64 bits
 
 
 def is_traced(*trees: Any) -> bool:

@@ -21,9 +21,8 @@ def in_standard_order(dims: tuple[Any, ...]) -> list[Any]:
 
 def with_gaps(name: str, value: Any) -> np.ma.MaskedArray:
     """`value` as floats, masked where it has no number. xarray's axes count by their names."""
-    dims = getattr(value, "dims", ())
-    if dims and set(dims) <= set(_AXES):
-        value = value.transpose(*in_standard_order(dims))
+    if known := tuple(dim for dim in getattr(value, "dims", ()) if dim in _AXES):
+        value = value.transpose(..., *in_standard_order(known))
     try:
         array = np.ma.asarray(value) if _holds_masks(value) else np.asarray(value)
     except (TypeError, ValueError):

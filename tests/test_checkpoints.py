@@ -17,6 +17,7 @@ import jaxdrift as jd
 from jaxdrift._checkpoints import store, study
 from jaxdrift._checkpoints.store import Checkpoint
 from jaxdrift._simulation import tile, tiles
+from jaxdrift._tuning import recognition
 
 simulate = functools.partial(jd.simulate, LVQ, [0, 1, 3], N=20, runs=300)
 GRID = {"eta": [1, 2, 3], "delta": [0.1, 0.2, 0.3, 0.4, 0.5]}
@@ -126,7 +127,10 @@ def test_a_sweep_of_simulations_saves_within_a_cell(fn, interrupt, tmp_path):
     np.testing.assert_array_equal(next(iter(unbroken.values()))[0], simulate().error)
 
 
-def test_a_sweep_of_simulations_hears_ctrl_c_within_a_cell(monkeypatch):
+def test_a_sweep_of_simulations_hears_ctrl_c_within_a_cell(monkeypatch, request):
+    # A process that a script starts in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     advance, segments = tile.Tile.advance, []
 
     def counted(self):
@@ -178,6 +182,32 @@ def test_after_an_upgrade_or_a_move_a_function_is_known_by_its_results(monkeypat
     with pytest.raises(ValueError, match="comes out otherwise"):
         sweep(lambda model: 3 * model.eta)
     assert sweep(lambda model: model.eta + model.eta).identical(first)
+
+
+def test_cells_that_are_not_done_again_after_an_upgrade_are_owned_up_to(monkeypatch, tmp_path):
+    def sweep(middle):
+        def fn(model):
+            return middle if 0.15 < float(model.delta) < 0.35 else 1.0
+
+        return jd.sweep(fn, LVQ, {"delta": [0.1, 0.2, 0.3, 0.4]}, checkpoint=tmp_path / "file")
+
+    sweep(2.0)
+    monkeypatch.setattr(study, "_software", lambda: "another JAX")
+    with pytest.raises(ValueError, match="comes out otherwise"):
+        sweep(3.0)
+    monkeypatch.setattr(recognition, "_SECONDS", 0)
+    with pytest.warns(UserWarning, match="2 others are taken on trust"):
+        sweep(3.0)
+
+
+def test_a_finished_sweep_over_seeds_simulates_nothing_again(monkeypatch, tmp_path):
+    def sweep():
+        options = {"alphas": [3], "N": 20, "runs": 300, "checkpoint": tmp_path / "file"}
+        return jd.sweep(jd.simulate, LVQ, {"seed": [1, 2]}, **options)
+
+    first = sweep()
+    monkeypatch.delattr(tile.Tile, "advance")
+    assert sweep().identical(first)
 
 
 def test_a_piece_may_be_larger_than_a_value_in_sqlite(monkeypatch, tmp_path):

@@ -83,3 +83,9 @@ def test_a_number_is_read_exactly(tmp_path_factory, value, mark):
 def test_a_table_that_is_unclear_is_refused_by_its_line(text, message, saved):
     with pytest.raises(ValueError, match=message):
         read_errors(saved(text))
+
+
+def test_times_of_another_name_stay_beside_their_errors(saved):
+    path = saved("t,loss\n3,0.1\n1,0.4\n2,0.2\n")
+    pairs = zip(read_times(path, "t"), read_errors(path, "loss")[0], strict=True)
+    assert dict(pairs) == {3: 0.1, 1: 0.4, 2: 0.2}

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -64,6 +65,23 @@ def test_axes_that_xarray_has_reordered_keep_their_meaning(name, tmp_path):
     xarray.load_dataset(path).transpose().to_netcdf(path, engine="h5netcdf")
     for ours, theirs in zip(*map(jax.tree.leaves, (jd.load(path), result)), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_declared_axes_keep_their_order_in_moments(tmp_path):
+    class Confused(jd.LVQ):
+        observable_dims: ClassVar = {"table": ("true", "predicted")}
+
+        def observables(self, state, alpha=0):
+            return super().observables(state) | {"table": state.R + np.array([[0, 1], [2, 3]])}
+
+    moments = jd.simulate(Confused(1), [1], N=20, runs=8, keep_runs=False)
+    jd.save(moments, tmp_path / "file.nc")
+    np.testing.assert_array_equal(jd.load(tmp_path / "file.nc").mean.table, moments.mean.table)
+
+
+def test_a_state_reads_its_axes_by_name_beside_those_of_a_sweep():
+    R = xarray.DataArray([[[0.1, 0.2], [0.3, 0.4]]], dims=("delta", "student", "teacher"))
+    np.testing.assert_array_equal(jd.State(R.transpose(), np.eye(2)[None]).R, R)
 
 
 @pytest.mark.parametrize("name", ["runs", "later runs"])

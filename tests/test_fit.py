@@ -76,6 +76,16 @@ def test_masked_and_empty_cells_are_left_out(errors):
         assert np.isnan(fit.observed).sum() == gaps.sum()
 
 
+def test_a_time_with_one_value_does_not_count_as_exact(errors):
+    late = (np.arange(8)[:, None] > 0) & (np.arange(16) >= 15)
+    with pytest.warns(UserWarning, match="only one run's value"):
+        fit = jd.fit(GUESS, ALPHAS, np.ma.masked_array(errors[:8], late), scan=False)
+    assert fit.stderr == jd.fit(GUESS, ALPHAS[:15], errors[:8, :15], scan=False).stderr
+    apart = np.arange(16) % 4 != np.arange(4)[:, None]
+    with pytest.raises(ValueError, match="share no time"):
+        jd.fit(GUESS, ALPHAS, np.ma.masked_array(errors[:4], apart))
+
+
 def test_labelled_errors_are_read_by_their_labels(errors):
     square = xarray.DataArray(errors[:16], {"alpha": ALPHAS}, ("run", "alpha"))
     plain, turned = (jd.fit(GUESS, ALPHAS, x, scan=False) for x in (errors[:16], square.T))

@@ -35,6 +35,47 @@ def test_only_what_moves_an_undeclared_jump_has_no_derivative():
 
 
 @pytest.mark.slow
+def test_a_record_may_move_with_a_jump():
+    def error(T):
+        return jd.integrate(jd.LVQ(steps(T[None], [2, 0.5]), delta=0.1), T[None]).error[0]
+
+    both = jax.jit(jax.value_and_grad(error))
+    assert both(3.0)[1] == approx((both(3.001)[0] - both(2.999)[0]) / 0.002, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_small_jump_does_not_hide_in_a_curved_schedule():
+    def error(T, height):
+        def eta(alpha):
+            return (1 + 0.5 * jnp.sin(alpha)) * jnp.where(alpha < T, 1, height)
+
+        return jd.integrate(jd.LVQ(eta, delta=0.1), [400.0]).error[0]
+
+    slope = jax.jit(jax.grad(error))
+    assert all(np.isnan(slope(T, 0.997)) for T in (396.0, 397.0, 398.0, 399.0))
+    assert slope(399.0, 1.0) == 0
+
+
+@pytest.mark.slow
+def test_a_jump_for_one_label_is_a_jump():
+    class Late(jd.LVQ):
+        T: float = 2.0
+
+        def __init__(self, eta, T):
+            super().__init__(eta, order=4)
+            self.T = T
+
+        def step(self, example, state, alpha=0):
+            return jd.Step(
+                (example.label == jnp.arange(2)) * 1.0 * (alpha >= self.T * example.label)
+            )
+
+        averages = jd.AbstractModel.averages
+
+    assert np.isnan(jax.jit(jax.grad(lambda T: jd.integrate(Late(1, T), [4]).error[0]))(2.0))
+
+
+@pytest.mark.slow
 def test_a_kink_is_no_jump():
     """Undeclared, it leaves the derivative the three digits that the manual states."""
 

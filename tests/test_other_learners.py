@@ -235,6 +235,17 @@ def test_a_coarse_quadrature_is_told():
         jd.integrate(model, [1])
 
 
+@pytest.mark.slow
+def test_a_sweep_tells_of_a_coarse_quadrature_in_any_model_that_it_solves():
+    model = jd.SCM(0.5, K=1, M=1, activation=jnp.tanh, small_eta=True, order=3)
+    for swept, fn in (
+        (model, lambda own: jd.integrate(own, [1])),
+        (jd.SCM(1), lambda other: jd.integrate(model.replace(eta=other.eta), [1])),
+    ):
+        with pytest.warns(jd.QuadratureWarning, match="order 3 is too coarse"):
+            jd.sweep(fn, swept, {"eta": [0.5, 1]})
+
+
 def test_the_hebbian_perceptron_has_its_exact_solution():
     eta, delta, gamma, alphas = 1.5, 0.1, 0.2, np.array([0.5, 2])
     curve = jd.integrate(Perceptron(eta, delta=delta, gamma=gamma, hebbian=True), alphas)

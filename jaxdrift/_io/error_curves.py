@@ -16,14 +16,15 @@ _SYNONYMS = {"α": "alpha", "alphas": "alpha", "errors": "error", "runs": "run"}
 
 
 def read_times(path: Path, column: Any = None) -> np.ndarray:
-    """The distinct times, in rising order."""
+    """The times, in the order in which `read_errors` gives the errors."""
     table = _Table(Sheet(path), wanted := _wanted(column))
     if not table.names:
         times = np.squeeze(table.matrix())
         if times.ndim > 1:
             raise ValueError("it has no column named alpha")
         return np.atleast_1d(times.filled(np.nan))
-    return np.unique(table.times(*wanted[:1]))
+    times = table.times(*wanted[:1])
+    return np.unique(times) if "alpha" in table.names else times
 
 
 def read_errors(path: Path, column: Any = None) -> Any:

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -124,7 +125,7 @@ def _decoded(path: Any, data: "xarray.Dataset", attribute: str) -> Any:
 
         def fetch(name: str) -> np.ndarray:
             """xarray may have reordered the axes, so they go by their names."""
-            last = declared.get(name, ())
+            last = declared.get(name) or declared.get(re.sub("_(mean|std)$", "", name), ())
             first = in_standard_order(tuple(dim for dim in data[name].dims if dim not in last))
             return data[name].transpose(*first, *last, missing_dims="ignore").values
 

@@ -81,7 +81,7 @@ def _across_breaks(
 
     # Each stretch's first record, its beginning, and the overlap of the switch there.
     firsts = jnp.concatenate([np.zeros(1, int), jnp.searchsorted(ts, times), cuts])
-    inside = jnp.where(times <= t0, t0, jnp.where(times >= t1, t1, times))
+    inside = jnp.where(times <= t0, t0, jnp.where(times > t1, t1, times))
     begins = jnp.concatenate([t0[None], inside, jax.lax.stop_gradient(ts[cuts])])
     overlaps = jnp.concatenate(
         [np.ones(1), jnp.where(times <= t1, overlaps, 1), np.ones(len(cuts))]

@@ -19,6 +19,7 @@ from .chart import Chart, Point
 # The shares of a curve's time at which it is watched. Early transients get more of them.
 WATCHED = np.union1d(np.linspace(0, 1, 257), np.geomspace(1e-5, 0.1, 48))
 
+_PARTS = 64  # of the time between two of those
 _HALVINGS = 30
 # A second difference that has shrunk to this share is that of a bend, not of a jump.
 _SHRUNK = 1e-3
@@ -39,14 +40,35 @@ def meets_a_jump(
         t0, t1, x0, x1, in_time = stretch
         held = with_declared_at(model, t0)
 
-        def flow(share: Array) -> Point:
+        def place(share: Array) -> tuple[Point, Array]:
             # Only one of the two moves, so that a bend in the other cannot hide a jump.
-            alpha = t0 + jnp.where(in_time, share, 0) * (t1 - t0)
             x = x1 + jnp.where(in_time, 0, 1 - share) * (x0 - x1)
-            now = held.at(alpha)
-            return chart.flow(now, x, alpha) / chart.terms(held.at(t0), x1)
+            return x, t0 + jnp.where(in_time, share, 0) * (t1 - t0)
 
-        return _jumps(flow)
+        def outcomes(share: Array) -> Array:
+            x, alpha = place(share)
+            return suspects.outcomes(chart.state(x), alpha)
+
+        def flow(share: Array) -> Point:
+            x, alpha = place(share)
+            return chart.flow(held.at(alpha), x, alpha) / chart.terms(held.at(t0), x1)
+
+        # A curved schedule would hide a small jump, so look closely where an operation steps.
+        seen = jax.vmap(outcomes)(np.linspace(0, 1, _PARTS + 1))
+        steps = jnp.any(seen[1:] != seen[:-1], axis=1)
+
+        def look(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            left, whole, _ = loop
+            part = jnp.argmax(left)
+            low, width = jnp.where(whole, 0, part / _PARTS), jnp.where(whole, 1, 1 / _PARTS)
+            found = _jumps(lambda share: flow(low + width * share))
+            return left & (whole | (np.arange(_PARTS) != part)), jnp.array(False), found
+
+        def goes_on(loop: tuple[Array, Array, Array]) -> Array:
+            left, whole, found = loop
+            return (whole | left.any()) & ~found
+
+        return jax.lax.while_loop(goes_on, look, (steps, jnp.array(True), jnp.array(False)))[2]
 
     kinds = [True] * suspects.in_time + [False] * suspects.in_state
     ends = [jnp.concatenate([x] * len(kinds)) for x in (times[:-1], times[1:])]

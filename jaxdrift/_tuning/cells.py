@@ -4,6 +4,7 @@ Every core takes the next chunk of cells when it is free. A function that simula
 plainly for each cell instead.
 """
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -160,21 +161,24 @@ class Cells:
 
     def _check_quadrature(self, whole: Any) -> None:
         """Works out some of the cells again, with a finer quadrature."""
-        # The function may have made models of its own from ours. Its results hold those.
-        made = [x.model for x in results_in(whole) if isinstance(x, AbstractResult)]
-        models = [self.block.model, *jax.tree.map(lambda x: x[0], made)]
-        owner = max(models, key=lambda model: model.quadrature_order(model.start()) or 0)
         if not (found := judged_in(whole)):
             return
-        first = next(iter(found.values()))
+        first, model = next(iter(found.values())), self.block.model
         cells = some_of(first.reshape(len(first), -1)[:, -1])
+        made = [x.model for x in results_in(whole) if isinstance(x, AbstractResult)]
+        if set(map(_order, jax.tree.map(lambda x: x[0], made))) - {None, _order(model)}:
+            # The function makes models of its own. Called plainly, its verbs judge those.
+            for cell in cells[:3]:
+                with contextlib.suppress(ValueError, SolveError), devices.alone():
+                    self.block.fn(self._programs.model_of(cell), **self.block.arguments)
+            return
 
         def again(finer: AbstractModel) -> dict[str, np.ndarray]:
             models = (with_fields(self._programs.model_of(i), order=finer.order) for i in cells)
             each = [judged_in(self._programs.one(model)) for model in models]
             return {name: np.stack([one[name] for one in each]) for name in found}
 
-        warn_if_coarse(owner, owner.start(), {name: x[cells] for name, x in found.items()}, again)
+        warn_if_coarse(model, model.start(), {name: x[cells] for name, x in found.items()}, again)
 
     def _pieces(self, checkpoint: Checkpoint) -> Iterator[Leaves]:
         """Each holds the numbers of its cells within the share, and then their leaves."""
@@ -187,3 +191,7 @@ class Cells:
         given = iter(saved)
         leaves = [next(given) if is_saved else None for is_saved in self._is_saved]
         return named(jax.tree.unflatten(self._structure, leaves), 1)
+
+
+def _order(model: AbstractModel) -> int | None:
+    return model.quadrature_order(model.start())

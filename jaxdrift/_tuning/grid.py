@@ -31,6 +31,15 @@ class Block(NamedTuple):
     def cells(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def verb(self) -> Any:
+        """The function without its bound arguments, if it is ours and is handed no other."""
+        function, given = getattr(self.fn, "func", self.fn), getattr(self.fn, "keywords", {})
+        ours = getattr(function, "__module__", "").startswith("jaxdrift._")
+        return (
+            function if ours and not any(map(callable, (given | self.arguments).values())) else None
+        )
+
     def key(self, cell: Any = "") -> str:
         """That of a checkpoint's piece which begins with this cell."""
         return f"{self.place} {cell}"

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from .._checks import warn
 from .._containers import with_gaps
+from .._models.state import show
 
 
 def observations(alphas: np.ndarray, errors: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The times that have any data, and the errors there as (runs, T), with NaN in the gaps."""
+    """The times that have data, and the errors there as (runs, T), with NaN in the gaps."""
     rows = isinstance(errors, list | tuple) and all(np.ndim(row) == 1 for row in errors)
     if rows and len(lengths := {len(row) for row in errors}) > 1:
         raise ValueError(f"the curves in errors must have equal lengths, got {sorted(lengths)}")
@@ -26,8 +28,15 @@ def observations(alphas: np.ndarray, errors: Any) -> tuple[np.ndarray, np.ndarra
     errors = np.atleast_2d(errors.filled(np.nan))
     if T > 1 and any(_are(row, alphas) for row in errors[:1]):
         raise ValueError("the first row of errors holds the times; pass the errors alone")
-    runs, times = (~np.isnan(errors).all(axis=axis) for axis in (1, 0))
-    return alphas[times], errors[runs][:, times]
+    errors = errors[~np.isnan(errors).all(axis=1)]
+    counts = np.sum(~np.isnan(errors), axis=0)
+    # A lone value has no spread, and would count as exact in the standard errors.
+    kept = counts >= min(2, len(errors))
+    if not kept.any():
+        raise ValueError("the runs in errors share no time, so their spread is unknown; pass one")
+    if len(lone := alphas[~kept & (counts > 0)]):
+        warn(f"errors has only one run's value at α = {show(lone)}, which the fit leaves out")
+    return alphas[kept], errors[:, kept][~np.isnan(errors[:, kept]).all(axis=1)]
 
 
 def with_gaps_filled(errors: np.ndarray) -> np.ndarray:
@@ -36,7 +45,7 @@ def with_gaps_filled(errors: np.ndarray) -> np.ndarray:
     if given.all():
         return errors
     n, counts = len(errors), given.sum(axis=0)
-    stretch = np.sqrt(n * (n - 1) / (counts * np.maximum(counts - 1, 1)))
+    stretch = np.sqrt(n * (n - 1) / (counts * (counts - 1)))
     return mean + np.where(given, errors - mean, 0) * stretch
 
 

@@ -9,12 +9,13 @@ import numpy as np
 from .._checkpoints.store import Checkpoint
 from .._checkpoints.study import another_study
 from .._checks import warn
+from .._models.user_code import has_user_code
 from .._results.status import Status
 from .cells import Cells
 from .grid import Arrays
 from .plain_cells import PlainCells
 
-# For this long, compiled pieces beyond the first and the last are done again too.
+# For this long, pieces beyond the first and the last are done again too.
 _SECONDS = 10.0
 # Relative. Other software gives a curve to about this.
 _TOLERANCE = 1e-7
@@ -42,29 +43,32 @@ def reproduces(
     if len(pieces) != len(set(checkpoint.keys()) - {"study"}):
         return False
     telling = [piece for piece in pieces if _is_telling(piece.saved)] or pieces
-    ends = telling[-1:] + telling[:-1][:1]
+    ends, deadline = telling[-1:] + telling[:-1][:1], time.monotonic() + _SECONDS
     if not all(piece.repeats() for piece in ends):
         return False
-    deadline, trusted = time.monotonic() + _SECONDS, 0
+    trusted = 0
     for piece in pieces[::-1]:
         if any(piece is end for end in ends):
             continue
-        if isinstance(piece.block, PlainCells) or time.monotonic() > deadline:
+        if time.monotonic() > deadline:
             trusted += np.size(piece.cells)
         elif not piece.repeats():
             return False
-    if trusted and not checkpoint.format:
+    own_code = any(not x.block.verb or has_user_code(x.block.model) for x in blocks)
+    if trusted and (own_code or not checkpoint.format):
         warn(
-            f"checkpoint {str(checkpoint.path)!r} is from release 0.1.0 and does not list its "
-            f"arguments. The cells that were done again agree, and {trusted} others are taken on "
-            "trust: if you have changed an axis since, give another path"
+            f"checkpoint {str(checkpoint.path)!r} was written by other software or on another "
+            f"machine. The cells that were done again agree, and {trusted} others are taken on "
+            f"trust: if you have changed {'your code' if checkpoint.format else 'anything'} "
+            "since, give another path"
         )
     return True
 
 
 def check_plain_cells(blocks: list[Cells | PlainCells], checkpoint: Checkpoint) -> None:
     """Does one saved cell again, since little is known of a function that JAX cannot trace."""
-    pieces = _pieces([block for block in blocks if isinstance(block, PlainCells)], checkpoint)
+    unknown = [x for x in blocks if isinstance(x, PlainCells) and not x.block.verb]
+    pieces = _pieces(unknown, checkpoint)
     if pieces and not pieces[-1].repeats():
         raise another_study(checkpoint, "a saved cell comes out otherwise when done again")
 

@@ -29,6 +29,7 @@ from .._io.codec import encode
 from .._models.base import AbstractModel, checked
 from .._models.fields import scalar_paths
 from .._models.functions import describe, name_of
+from .._models.user_code import last_reading
 from .._results.base import dataset, model_attributes
 from .._results.number import with_status
 from .._simulation.simulate import simulate
@@ -94,7 +95,7 @@ def sweep(
     checks_passed()
 
     def code() -> str:
-        return fingerprint([block.code() for block in blocks])
+        return fingerprint([(x.code(), last_reading(x.block.model).digest) for x in blocks])
 
     def released_digest() -> str:
         texts = [block.code() for block in blocks]
@@ -135,7 +136,7 @@ def _blocks(
 
 def _evaluator(block: Block) -> Cells | PlainCells:
     # Processes share the cells of a block. If it is one simulation, they had better share its runs.
-    if block.columns or getattr(block.fn, "func", block.fn) is not simulate:
+    if block.columns or block.verb is not simulate:
         with contextlib.suppress(Untraceable):
             return Cells(block)
     return PlainCells(block)
