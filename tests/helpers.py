@@ -43,6 +43,11 @@ def run(*arguments):
     return CliRunner().invoke(app, [str(argument) for argument in arguments])
 
 
+def slow(*values, **options):
+    """A case of a parametrised test that only `pytest -m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def approx(expected, **tolerances):
     """pytest's, which cannot take a JAX array as the expected value."""
     return pytest.approx(float(expected), **{name: float(x) for name, x in tolerances.items()})

@@ -2,7 +2,16 @@ import diffrax
 import jax
 import numpy as np
 import pytest
-from helpers import ERF, IDENTICAL, LVQ, MODELS, SYMMETRIC, approx, assert_gradient, random_state
+from helpers import (
+    ERF,
+    IDENTICAL,
+    LVQ,
+    SYMMETRIC,
+    approx,
+    assert_gradient,
+    random_state,
+    slow,
+)
 from scipy.integrate import solve_ivp
 
 import jaxdrift as jd
@@ -67,6 +76,7 @@ def test_accuracy_through_the_escape_and_down_to_zero(model, end):
     assert abs(found[-1] / found[20] - 1) > 0.01, "the curve must leave its plateau"
 
 
+@pytest.mark.slow
 def test_the_stiff_solver_reaches_far_times():
     curve = integrate(jd.SCM(0.5, delta=0.005), [400, 1e9], solver="stiff", max_steps=5000)
     np.testing.assert_allclose(curve.error[-2:], [0.0132852411, 0.011044235028], rtol=1e-6)
@@ -86,7 +96,7 @@ def test_pure_drift_and_decay_are_exponential():
     np.testing.assert_allclose(curve.final.Q, start.Q * np.exp(-0.4), rtol=1e-8)
 
 
-@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+@pytest.mark.parametrize("model", [LVQ, ERF, slow(RELU)], ids=["lvq", "erf", "relu"])
 def test_gradient_in_every_field(model):
     def errors(model):
         return integrate(model, [5, 120]).error.sum()
@@ -150,7 +160,7 @@ def test_bad_members_of_a_batch_have_nan_gradients_and_spoil_no_other():
     assert np.isnan(slope[1:]).all()
 
 
-@pytest.mark.parametrize("switches", [(), pytest.param([jd.Switch(3, 0)], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("switches", [(), slow([jd.Switch(3, 0)])])
 def test_derivatives_in_the_times_are_the_flow_even_where_no_time_passes(switches):
     model = jd.LVQ(1, delta=0.1, switches=switches)
     slopes = jax.jit(jax.grad(lambda ts: jd.integrate(model, ts).R[:, 0, 0].sum()))

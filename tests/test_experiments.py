@@ -208,6 +208,7 @@ def test_help_loads_no_numerical_library():
     assert not modules & {"jax", "numpy", "xarray", "matplotlib"}
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_and_needs_no_unicode(tmp_path):
     options = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),

@@ -16,6 +16,7 @@ def errors():
 
 
 @pytest.mark.filterwarnings("ignore:the best curve misses")  # now and then, among four runs
+@pytest.mark.slow
 def test_intervals_cover_the_truth_as_often_as_they_claim(errors):
     fits = [jd.fit(GUESS, ALPHAS, group, scan=False) for group in errors.reshape(300, 4, -1)]
     for level in 0.68, 0.95:
@@ -23,6 +24,7 @@ def test_intervals_cover_the_truth_as_often_as_they_claim(errors):
         assert np.mean(covered) == pytest.approx(level, abs=3 * (level * (1 - level) / 300) ** 0.5)
 
 
+@pytest.mark.slow
 def test_a_single_run_gets_its_error_from_runs_at_its_n(errors):
     fits = [jd.fit(GUESS, ALPHAS, run, N=500, runs=64, scan=False) for run in errors[:100]]
     z = [(fit.params["delta"] - 0.2) / fit.stderr["delta"] for fit in fits]
@@ -40,6 +42,7 @@ def test_given_n_the_bias_of_the_flow_is_removed():
     assert abs(corrected.params["delta"] - 0.2) < 3.5 * corrected.stderr["delta"]
 
 
+@pytest.mark.slow
 def test_fields_that_act_only_together_are_undetermined():
     """Without learning the error depends on the offset and the variances through λ²/v alone."""
     model, start = jd.LVQ(0, delta=0.2, prior=1), jd.State(0.5 * np.eye(2), np.eye(2))

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import ERF, LVQ, RELU, approx, assert_gradient, difference
+from helpers import ERF, LVQ, RELU, approx, assert_gradient, difference, slow
 
 import jaxdrift as jd
 
@@ -27,7 +27,7 @@ def test_reference_derivatives():
 
 @pytest.mark.parametrize(
     "model",
-    [LVQ, ERF, RELU, ERF.replace(delta=0.05), ERF.replace(eta=1e-6, delta=3e-8, gamma=1e-9)],
+    [LVQ, ERF, slow(RELU), ERF.replace(delta=0.05), ERF.replace(eta=1e-6, delta=3e-8, gamma=1e-9)],
     ids=["lvq", "erf", "relu", "unspecialised", "tiny-eta"],
 )
 def test_gradient_in_every_field(model):
@@ -46,6 +46,7 @@ def test_one_sided_derivative_without_drift(activation, rtol):
     assert gradient(model).eta == approx(0, abs=1e-10)
 
 
+@pytest.mark.slow
 def test_forward_and_second_derivatives_of_every_field_of_a_plateau():
     def numbers(delta):
         found = jd.plateau(ERF.replace(delta=delta))
@@ -62,11 +63,13 @@ def test_forward_and_second_derivatives_of_every_field_of_a_plateau():
     np.testing.assert_allclose([slope, curvature], (up - down) / 2e-6, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_hessian_of_an_asymptote():
     curvature = jax.jit(jax.hessian(lambda eta: jd.asymptote(LVQ.replace(eta=eta)).error))(1.0)
     assert curvature == approx(difference(lambda model: gradient(model).eta, LVQ, "eta"), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_gradient_of_fixed_point():
     guess = jd.State([[1.5, -0.5], [-0.5, 1.5]], [[3, -1], [-1, 3]])
     value, slope = jax.jit(jax.value_and_grad(lambda model: jd.fixed_point(model, guess).error))(
@@ -76,6 +79,7 @@ def test_gradient_of_fixed_point():
     assert_gradient(slope, error, LVQ)
 
 
+@pytest.mark.slow
 def test_on_a_continuum_a_derivative_is_right_or_nan():
     """Without learning, Q stays wherever it started, and any η or γ would end that."""
     found = jax.jit(
@@ -88,6 +92,7 @@ def test_on_a_continuum_a_derivative_is_right_or_nan():
     assert np.isnan(gradient(jd.LVQ(0, delta=1)).eta)
 
 
+@pytest.mark.slow
 def test_spare_relu_students_give_no_plausible_derivative():
     """They share a teacher in any proportion at δ = 0, and the cost of drift depends on it."""
     slope = gradient(jd.SCM(0.5, K=3, activation="relu"))

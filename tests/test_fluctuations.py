@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import ERF, LVQ, RELU, approx
+from helpers import ERF, LVQ, RELU, approx, slow
 
 import jaxdrift as jd
 
@@ -13,7 +13,7 @@ SPECIALISED = jd.State([[0.7, 0.1], [0.05, 0.6]], [[0.7, 0.1], [0.1, 0.6]])
     [
         LVQ.replace(eta=jd.schedules.steps([1], [2, 1]), switches=[jd.Switch(2, 0.7)]),
         ERF.replace(eta=1, delta=0.03),
-        RELU.replace(delta=0.03),
+        slow(RELU.replace(delta=0.03)),
     ],
     ids=["lvq", "erf", "relu"],
 )

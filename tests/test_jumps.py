@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import Perceptron, approx
+from helpers import Perceptron, approx, slow
 
 import jaxdrift as jd
 from jaxdrift.schedules import linear, steps
@@ -113,7 +113,7 @@ def test_a_new_switch_at_the_joint_is_made_once():
     np.testing.assert_allclose(again.R, 0.5 * jd.integrate(MODEL, [3]).R, rtol=1e-9)
 
 
-@pytest.mark.parametrize("engine", ["overlaps", pytest.param("weights", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["overlaps", slow("weights")])
 def test_runs_make_a_new_switch_at_the_joint(engine):
     new = MODEL.replace(switches=[jd.Switch(3, 0)])
     options = {"N": 200, "runs": 64, "engine": engine, "keep_weights": engine == "weights"}

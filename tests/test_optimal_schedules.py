@@ -33,6 +33,7 @@ def test_through_a_plateau_it_passes_the_best_constants():
     assert best.model.gamma(500) == approx(0.002874, rel=0.01)
 
 
+@pytest.mark.slow
 def test_lvq_keeps_its_bounds_and_simulation_confirms_the_gain():
     best = jd.optimize_schedule(**B)
     assert_reaches(best, 0.2164409, 0.2145670)

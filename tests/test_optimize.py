@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx, difference
+from helpers import approx, difference, slow
 
 import jaxdrift as jd
 
@@ -15,7 +15,7 @@ BOTH = "eta", "gamma"
         (jd.LVQ(1, delta=1e-4), {"eta": 0.04164}, 0.16036620),
         (jd.LVQ(30, delta=0.01), {"eta": 0.4372}, 0.17572351),
         (jd.LVQ(1e-3, delta=0.1), {"eta": 1.5886}, 0.21154027),
-        (jd.SCM(0.5, delta=0.015), {"gamma": 0.005616}, 0.025824776452),
+        slow(jd.SCM(0.5, delta=0.015), {"gamma": 0.005616}, 0.025824776452),
         (jd.SCM(0.5, delta=0.005), {"eta": 1.1584, "gamma": 0.002874}, 0.0076354616),
         (jd.SCM(0.5, delta=0.03), {"eta": 0.9049, "gamma": 0.013199}, 0.0368868446),
         # From the unspecialised local minimum, and from a guess that diverges.
@@ -25,7 +25,7 @@ BOTH = "eta", "gamma"
             0.0368868446,
         ),
         (jd.SCM(20, delta=0.005), {"eta": 1.1584, "gamma": 0.002874}, 0.0076354616),
-        (jd.SCM(1, delta=0.2, activation="relu", small_eta=True), {"gamma": 0.0871}, 0.151264),
+        slow(jd.SCM(1, delta=0.2, activation="relu", small_eta=True), {"gamma": 0.0871}, 0.151264),
     ],
 )
 def test_reference_optima(model, best, error):
@@ -69,6 +69,7 @@ def test_a_guess_in_a_diverging_region_is_left():
     assert found.value < 0.15, "always guessing the commoner label is the error to beat"
 
 
+@pytest.mark.slow
 def test_vmap_gives_the_line_of_optima_and_a_status_for_each():
     deltas = jnp.array([1e-4, 0.01, 0.1, -1])
     line = jax.vmap(lambda delta: jd.optimize(jd.LVQ(1, delta=delta), over="eta"))(deltas)
@@ -77,6 +78,7 @@ def test_vmap_gives_the_line_of_optima_and_a_status_for_each():
     assert line.to_xarray().best_eta.dims == ("batch_0",)
 
 
+@pytest.mark.slow
 def test_no_point_of_a_fine_grid_beats_the_optimum():
     """The two minima change places between the middle drifts; the others lie far away."""
     for delta in 1e-4, 0.033, 0.035, 1:
@@ -120,6 +122,7 @@ def test_own_objective_with_a_closure_a_dotted_field_and_a_moving_bound():
     np.testing.assert_allclose(solved[1], [[0.2, 0, 4], [0.4, 1, -2]], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_objective_through_integrate():
     def mean_error(model):
         errors = jd.integrate(model, np.linspace(0, 50, 2001)).error

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import LVQ, Perceptron, approx, random_state
+from helpers import LVQ, Perceptron, approx, random_state, slow
 
 import jaxdrift as jd
 from jaxdrift._models.base import checked_for_theory
@@ -80,12 +80,19 @@ def test_rslvq_is_its_definition():
     [
         "lfm",
         jd.RSLVQ(0.7),
-        *(pytest.param(r, marks=pytest.mark.slow) for r in ("lvq+", "lvq+-", "vq", Window(1))),
+        *(slow(r) for r in ("lvq+", "lvq+-", Window(1))),
     ],
     ids=str,
 )
 def test_rules_agree_with_their_simulation(rule):
     assert_runs_follow_the_flow(LVQ.replace(rule=rule), START)
+
+
+@pytest.mark.slow
+def test_vq_agrees_with_its_simulation():
+    """It reads no labels, so its error moves only from prototypes that lean towards a cluster."""
+    leaning = jd.State([[0.3, -0.2], [-0.2, 0.3]], 2 * np.eye(2))
+    assert_runs_follow_the_flow(LVQ.replace(rule="vq", variances=(0.3, 0.5)), leaning)
 
 
 def test_lvq1_as_a_function_matches_its_closed_form():
@@ -170,9 +177,10 @@ def test_closed_forms_must_be_those_of_the_step():
     ("name", "function", "delta", "end", "within"),
     [
         ("erf", lambda x: jax.lax.erf(x / math.sqrt(2)), 0.005, 800, 1e-6),
-        pytest.param("relu", jax.nn.relu, 0.02, 200, 1e-4, marks=pytest.mark.slow),
+        ("relu", jax.nn.relu, 0.02, 200, 1e-4),
     ],
 )
+@pytest.mark.slow
 def test_plain_activations_match_their_closed_forms(name, function, delta, end, within):
     model, alphas = jd.SCM(0.5, delta=delta, activation=name), np.linspace(0, end, 41)
     found, exact = (jd.integrate(m, alphas) for m in (model.replace(activation=function), model))
@@ -194,7 +202,9 @@ FULL = jd.SCM(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("engine", "N", "runs"), [("overlaps", 4000, 512), ("weights", 1000, 512)])
+@pytest.mark.parametrize(
+    ("engine", "N", "runs"), [("overlaps", 4000, 512), ("weights", 1500, 1024)]
+)
 def test_readout_and_thresholds_agree_with_their_simulation(engine, N, runs):
     start = jd.State(START.R, START.Q, readout=[0.5, -1], thresholds=[0.4, -0.2])
     assert_runs_follow_the_flow(FULL, start, engine, N, runs)
@@ -257,7 +267,7 @@ def test_the_hebbian_perceptron_has_its_exact_solution():
     np.testing.assert_allclose(curve.error, np.arccos(R / np.sqrt(Q)) / np.pi, rtol=1e-8)
 
 
-@pytest.mark.parametrize(("engine", "N"), [("overlaps", 4000), ("weights", 1000)])
+@pytest.mark.parametrize(("engine", "N"), [("overlaps", 4000), slow("weights", 1000)])
 def test_the_perceptron_rule_agrees_with_its_simulation(engine, N):
     assert_runs_follow_the_flow(Perceptron(1.5, delta=0.1, gamma=0.2), engine=engine, N=N)
 

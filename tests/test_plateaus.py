@@ -33,6 +33,7 @@ def test_escape_time_is_infinite_zero_or_an_error_where_it_should_be():
         jd.escape_time(jd.SCM(6, delta=0.01))
 
 
+@pytest.mark.slow
 def test_escape_time_gradient():
     gradient = jax.jit(jax.grad(jd.escape_time))
     assert_gradient(gradient(ERF), jd.escape_time, ERF)
@@ -52,6 +53,7 @@ def test_reference_critical_drifts(model, delta, within):
     assert jd.critical(model, "delta") == pytest.approx(delta, abs=within)
 
 
+@pytest.mark.slow
 def test_critical_rates_lie_on_the_same_border():
     eta = jd.critical(jd.SCM(1, delta=0.0282249556), "eta")
     assert eta == pytest.approx(0.5, rel=1e-8)
@@ -65,6 +67,7 @@ def test_critical_finds_a_crossing_just_before_the_plateau_diverges():
     assert np.isnan(jd.critical(jd.SCM(1), "eta", between=(0, 1), throw=False))
 
 
+@pytest.mark.slow
 def test_critical_for_more_students_than_teachers_separates_the_curves():
     model = jd.SCM(0.5, K=3, M=2, gamma=0.02)
     delta = jd.critical(model, "delta")
@@ -83,6 +86,7 @@ def test_critical_says_when_there_is_no_crossing():
     assert jd.critical(jd.SCM(0.5), "delta", between=(0.02, 0.03)) == pytest.approx(0.0282249556)
 
 
+@pytest.mark.slow
 def test_critical_gradient():
     gradient = jax.jit(jax.grad(jd.critical))
     for path in "eta", "gamma", "noise_std":

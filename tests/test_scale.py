@@ -7,7 +7,7 @@ import socket
 import jax
 import numpy as np
 import pytest
-from helpers import ERF, LVQ, RELU, python
+from helpers import ERF, LVQ, RELU, python, slow
 
 import jaxdrift as jd
 from jaxdrift import _cgroups, _host
@@ -78,7 +78,7 @@ def test_what_a_control_group_would_kill_is_refused(monkeypatch):
 
 
 # An exchange between processes gives up after 30 s.
-@pytest.mark.parametrize("delay", [0, pytest.param(38, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("delay", [0, slow(38)])
 def test_two_processes_with_three_devices_each_give_the_same_numbers(delay, tmp_path):
     code = f"""
 import time

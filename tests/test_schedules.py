@@ -56,6 +56,7 @@ def test_without_learning_the_decay_is_the_exact_integral():
     np.testing.assert_allclose(final.Q, start.Q * np.exp(-2), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_derivatives_in_every_value_and_time():
     def errors(model):
         return jd.integrate(model, TIMES + 0.05).error.sum()
@@ -118,11 +119,13 @@ def test_a_model_that_settles_has_the_asymptote_of_its_last_values():
             jd.asymptote(LVQ.replace(eta=restless))
 
 
+@pytest.mark.slow
 def test_a_pause_delays_the_escape_by_its_length():
     model = jd.SCM(steps([50, 80], [0.5, 0, 0.5]), delta=steps([50, 80], [0.005, 0, 0.005]))
     assert jd.escape_time(model) == approx(343.9440 + 30, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_bad_schedule_under_a_transformation_has_a_status():
     def status(values):
         return jd.integrate(CHANGING.replace(**{"eta.values": values}), TIMES).status

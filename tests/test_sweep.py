@@ -33,6 +33,7 @@ def test_an_axis_that_is_no_field_goes_to_the_function():
     np.testing.assert_allclose(grid.error[1, 1], single.error, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_verbs_that_return_a_number_or_an_optimum_keep_their_status():
     times = jd.sweep(jd.escape_time, jd.LVQ(1, delta=0.1), {"prior": [0.5, 0.85]})
     assert times.status.values.tolist() == [jd.Status.ok, jd.Status.diverged]
