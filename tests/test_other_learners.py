@@ -221,7 +221,7 @@ def test_readout_and_thresholds_agree_with_their_simulation(engine, N, runs):
     ids=["gelu", "clipped", "relu-readout"],
 )
 def test_other_networks_agree_with_their_simulation(model):
-    assert_runs_follow_the_flow(model)
+    assert_runs_follow_the_flow(model, N=50_000)
 
 
 @pytest.mark.slow

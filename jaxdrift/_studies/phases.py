@@ -12,11 +12,18 @@ import jaxdrift as jd
 
 from .study import Study, labelled
 
-_PHASES = {"specialised": "#FFF3C4", "unspecialised": "#9CC9E8", "divergent": "#6B6B6B"}
+_PHASES = {
+    "specialised": "#FFF3C4",
+    "unspecialised": "#9CC9E8",
+    "divergent": "#6B6B6B",
+    "unresolved": "white",
+}
+# It is what the others leave, since it ends in a wedge that is thinner than a cell.
+_BACKGROUND = "unspecialised"
 _SIDE = 48
 _PROBES = 9  # between two neighbouring cells of different phases
 
-# The place (field, δ) of the border, by the indices (row, column) halfway between the two cells.
+# The place (field, δ) of a phase's edge, by the indices (row, column) halfway between two cells.
 Borders = dict[tuple[float, float], tuple[float, float]]
 
 
@@ -39,7 +46,8 @@ def phases() -> Study:
             plane = labelled(
                 plane.assign(phase=_phase(plane)), model, "error", "specialization", "phase"
             )
-            borders = _borders(model, field, plane)
+            drawn = [x for x in _PHASES if x != _BACKGROUND and (plane.phase == x).any()]
+            borders = {phase: _borders(model, field, plane, phase) for phase in drawn}
             panels.append((f"{name}, {title}", field, borders, plane, line.drop_vars(field)))
 
     def draw(*axes: Axes) -> None:
@@ -62,39 +70,39 @@ def _phase(plane: xarray.Dataset) -> xarray.DataArray:
     return phase.where(plane.status != jd.Status.diverged, "divergent")
 
 
-def _borders(model: jd.SCM, field: str, plane: xarray.Dataset) -> Borders:
-    """Finds where the phase changes between each two neighbouring cells that differ."""
-    names, phase, borders = (field, "delta"), plane.phase.values, {}
+def _borders(model: jd.SCM, field: str, plane: xarray.Dataset, phase: str) -> Borders:
+    """Finds where the phase ends between each of its cells and a neighbour outside."""
+    names, inside, borders = (field, "delta"), plane.phase.values == phase, {}
     axes, shares = [plane[name].values for name in names], np.linspace(0, 1, _PROBES + 2)
     for along, step in enumerate(np.eye(2)):
-        pairs = np.moveaxis(phase, along, 0)
+        pairs = np.moveaxis(inside, along, 0)
         for cell in np.argwhere(np.moveaxis(pairs[1:] != pairs[:-1], 0, along)):
             place: list[Any] = [values[i] for values, i in zip(axes, cell, strict=True)]
             probes = place[along] + shares * np.diff(axes[along])[cell[along]]
             at_cell = model.replace(**dict(zip(names, place, strict=True)))
             found = _phase(jd.sweep(jd.asymptote, at_cell, {names[along]: probes[1:-1]})).values
-            last = np.argmax([*(found != phase[*cell]), True])
+            last = np.argmax([*((found == phase) != inside[*cell]), True])
             place[along] = probes[last : last + 2].mean()
             borders[*(cell + step / 2)] = place[0], place[1]
     return borders
 
 
-def _draw_phases(ax: Axes, field: str, plane: xarray.Dataset, borders: Borders) -> None:
+def _draw_phases(ax: Axes, field: str, plane: xarray.Dataset, borders: dict[str, Borders]) -> None:
     """Matplotlib outlines each phase halfway between cells. Those points move onto the borders."""
     rows, deltas = plane[field].values, plane.delta.values
 
-    def moved(column: float, row: float) -> Any:
+    def moved(edge: Borders, column: float, row: float) -> Any:
         row, column = round(2 * row) / 2, round(2 * column) / 2
-        return borders.get((row, column), (rows[int(row)], deltas[int(column)]))[::-1]
+        return edge.get((row, column), (rows[int(row)], deltas[int(column)]))[::-1]
 
-    for phase, colour in _PHASES.items():
-        if (inside := (plane.phase.values == phase).astype(float)).any():
-            area = ax.contourf(inside, [0.5, 2], colors=colour)
-            outline = ax.contour(inside, [0.5], colors="black", linewidths=0.9, zorder=3)
-            for path in *area.get_paths(), *outline.get_paths():
-                points = [moved(*point) for point in np.asarray(path.vertices)]
-                path.vertices = np.reshape(points, (-1, 2))
-    ax.set(xlim=deltas[[0, -1]], ylim=rows[[0, -1]])
+    for phase, edge in borders.items():
+        inside = (plane.phase.values == phase).astype(float)
+        area = ax.contourf(inside, [0.5, 2], colors=_PHASES[phase])
+        outline = ax.contour(inside, [0.5], colors="black", linewidths=0.9, zorder=3)
+        for path in *area.get_paths(), *outline.get_paths():
+            points = [moved(edge, *point) for point in np.asarray(path.vertices)]
+            path.vertices = np.reshape(points, (-1, 2))
+    ax.set(facecolor=_PHASES[_BACKGROUND], xlim=deltas[[0, -1]], ylim=rows[[0, -1]])
 
 
 def _draw_errors(ax: Axes, field: str, plane: xarray.Dataset, line: xarray.Dataset) -> None:
