@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,11 @@ from rich.table import Table
 
 
 def options(
-    description: str | None, name: str, pinned: bool = True, **choices: list[str]
+    description: str | None,
+    name: str,
+    pinned: bool = True,
+    paths: Sequence[str] = (),
+    **choices: list[str],
 ) -> argparse.Namespace:
     """Parses the command line and pins the process to its cores. Call it before using JAX."""
     parser = argparse.ArgumentParser(description=description)
@@ -26,9 +30,14 @@ def options(
             "--cores", type=int, default=1, help="how many cores to use (default 1)"
         )
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name(f"{name}.json"))
+    for option in paths:
+        parser.add_argument(f"--{option}", required=True)
     for option, allowed in choices.items():
         parser.add_argument(f"--{option}", choices=allowed, default=allowed[0])
     args = parser.parse_args()
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # so that a first call compiles
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_enable_compilation_cache", False)
     if pinned:
         pin(args.cores)
     return args

@@ -4,7 +4,6 @@ import functools
 import multiprocessing
 import resource
 import sys
-import tempfile
 from typing import Any
 
 from report import options, pin, report, timed
@@ -23,34 +22,24 @@ CASES = [
 ]
 
 
-def measure(case: dict[str, Any], cache: str | None = None) -> dict[str, Any]:
+def measure(case: dict[str, Any]) -> dict[str, Any]:
     pin(case["cores"])
-    import jax
-
     import jaxdrift as jd
-    from jaxdrift._cli.compiler import keep_programs
 
-    if cache:
-        keep_programs(cache)
-    compiled = []
-    jax.monitoring.register_event_listener(lambda event, **_: compiled.append(event))
     alphas = [case["examples"] / case["N"] * (i + 1) / 10 for i in range(10)]
     arguments = {name: case[name] for name in ("N", "runs", "keep_runs")}
     call = functools.partial(jd.simulate, jd.SCM(0.5, delta=0.01), alphas, **arguments)
-    seconds, first = timed(lambda: call().code, 1 if case["runs"] > 10**5 else 4)[1:]
+    seconds = timed(lambda: call().code, 1 if case["runs"] > 10**5 else 4)[1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return case | {
         "seconds": seconds,
         "ns": 1e9 * seconds / (case["runs"] * case["examples"]),
         "peak MiB": peak >> (20 if sys.platform == "darwin" else 10),
-        "first call, extra (s)": first,
-        "cache misses": sum("cache_misses" in event for event in compiled) if cache else "",
     }
 
 
 if __name__ == "__main__":
     args = options(__doc__, "scaling", pinned=False)
     context = multiprocessing.get_context("spawn")
-    with context.Pool(1, maxtasksperchild=1) as pool, tempfile.TemporaryDirectory() as cache:
-        jobs = [(BASE | case,) for case in CASES] + [(BASE, cache)] * 2
-        report(pool.starmap(measure, jobs, chunksize=1), args)
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        report(pool.map(measure, [BASE | case for case in CASES], chunksize=1), args)

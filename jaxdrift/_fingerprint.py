@@ -17,7 +17,7 @@ def fingerprint(*trees: Any) -> str:
     for path, leaf in jax.tree.leaves_with_path(trees):
         digest.update(jax.tree_util.keystr(path).encode())
         if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type):
-            digest.update(_bytes(leaf))
+            digest.update(array_bytes(leaf))
         else:
             digest.update(re.sub(r" at 0x\w+", "", repr(leaf)).encode())
     return digest.hexdigest()
@@ -38,7 +38,9 @@ def jaxpr_digest(trace: Any) -> str:
 
         def read(variables: Any) -> None:
             for x in variables:
-                digest.update(_bytes(x.val) if isinstance(x, core.Literal) else b"%d," % places[x])
+                digest.update(
+                    array_bytes(x.val) if isinstance(x, core.Literal) else b"%d," % places[x]
+                )
 
         for equation in jaxpr.eqns:
             params = [(name, of(value)) for name, value in sorted(equation.params.items())]
@@ -63,7 +65,7 @@ def jaxpr_digest(trace: Any) -> str:
     return of(trace)
 
 
-def _bytes(array: Any) -> bytes:
+def array_bytes(array: Any) -> bytes:
     if is_traced(array):
         return b"traced"
     if isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import math
 import platform
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,20 @@ T = TypeVar("T")
 
 # Held while a bar is up: a job within a job shows none of its own.
 _BAR = threading.Lock()
+
+
+def is_accelerated() -> bool:
+    """Whether programs go to a GPU or TPU here and now."""
+    chosen = jax.config.values["jax_default_device"]
+    return getattr(chosen, "platform", chosen or jax.default_backend()) != "cpu"
+
+
+def on_cpu() -> contextlib.AbstractContextManager[Any]:
+    """Makes the CPU the default device, unless the user has chosen one or has shut the CPU out."""
+    if jax.default_backend() != "cpu" and jax.config.values["jax_default_device"] is None:
+        with contextlib.suppress(RuntimeError):
+            return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return contextlib.nullcontext()
 
 
 def cores() -> int:
@@ -90,6 +105,19 @@ def in_parallel(
     finally:
         cancelled.set()
         pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def notice(text: str) -> Iterator[None]:
+    """Shows a line on a terminal for as long as the block takes."""
+    line, stream = f"jaxdrift: {text} ...", sys.stderr
+    if shown := stream is not None and stream.isatty():
+        print(line, end="\r", file=stream, flush=True)
+    try:
+        yield
+    finally:
+        if shown:
+            print(" " * len(line), end="\r", file=stream, flush=True)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ def horner(coefficients: Sequence[float], x: Array) -> Any:
     return total
 
 
-def chebyshev(coefficients: Sequence[float], x: Array) -> Array:
+def chebyshev(coefficients: Sequence[Any], x: Array) -> Array:
     """Clenshaw's sum of a Chebyshev series."""
     last: Any = 0.0
     before: Any = 0.0

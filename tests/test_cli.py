@@ -6,6 +6,7 @@ import jaxdrift as jd
 from jaxdrift._studies.study import claim
 
 
+@pytest.mark.slow
 def test_reproduce_writes_figures_numbers_and_claims(tmp_path):
     out = tmp_path / "new" / "folder"
     result = run("reproduce", "fig1", "fig2", "--out", out)

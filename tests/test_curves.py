@@ -6,6 +6,7 @@ from helpers import (
     ERF,
     IDENTICAL,
     LVQ,
+    RELU,
     SYMMETRIC,
     approx,
     assert_gradient,
@@ -57,6 +58,7 @@ def test_reference_curves(model, errors):
     ("model", "end"),
     [(jd.SCM(0.5), 1500), (jd.SCM(0.5, delta=0.025), 5000), (jd.SCM(0.5, activation="relu"), 1200)],
 )
+@pytest.mark.slow
 def test_accuracy_through_the_escape_and_down_to_zero(model, end):
     alphas = np.linspace(0, end, 301)
 
@@ -146,6 +148,7 @@ def test_failures_raise_or_are_nan_with_a_status():
         integrate(LVQ, [1000], max_steps=10)
 
 
+@pytest.mark.slow
 def test_bad_members_of_a_batch_have_nan_gradients_and_spoil_no_other():
     def last(eta, end):
         curve = jd.integrate(LVQ.replace(eta=eta), end[None])

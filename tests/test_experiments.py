@@ -212,9 +212,10 @@ def test_help_loads_no_numerical_library():
 def test_a_second_process_compiles_nothing_and_needs_no_unicode(tmp_path):
     options = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
-        "JAX_EXPLAIN_CACHE_MISSES": "1",
+        "JAX_LOG_COMPILES": "1",
         "PYTHONIOENCODING": "cp1252",  # which has no α
     }
     first, second = (command("run", "small.toml", **options) for _ in range(2))
-    assert "PERSISTENT COMPILATION CACHE MISS" in first
-    assert "PERSISTENT COMPILATION CACHE MISS" not in second
+    for program in "curves", "_segment":
+        assert f"jit({program})" in first
+        assert f"jit({program})" not in second

@@ -152,6 +152,7 @@ def test_files_of_format_1_open_whole(file):
     assert jd.load_model(file).delta.shape == ()
 
 
+@pytest.mark.slow
 def test_the_curve_of_format_1_is_repeated():
     curve = jd.load(DATA / "format-1" / "integrate.nc")
     again = jd.integrate(curve.model, curve.alpha, start=curve.start, **dict(curve.options))

@@ -40,6 +40,7 @@ def test_gradient_where_students_coincide():
 
 
 @pytest.mark.parametrize(("activation", "rtol"), [("erf", 1e-5), ("relu", 1e-3)])
+@pytest.mark.slow
 def test_one_sided_derivative_without_drift(activation, rtol):
     model = jd.SCM(0.5, activation=activation)
     assert gradient(model).delta == approx(error(model.replace(delta=1e-9)) / 1e-9, rel=rtol)

@@ -11,7 +11,7 @@ SPECIALISED = jd.State([[0.7, 0.1], [0.05, 0.6]], [[0.7, 0.1], [0.1, 0.6]])
 @pytest.mark.parametrize(
     "model",
     [
-        LVQ.replace(eta=jd.schedules.steps([1], [2, 1]), switches=[jd.Switch(2, 0.7)]),
+        slow(LVQ.replace(eta=jd.schedules.steps([1], [2, 1]), switches=[jd.Switch(2, 0.7)])),
         ERF.replace(eta=1, delta=0.03),
         slow(RELU.replace(delta=0.03)),
     ],

@@ -22,6 +22,7 @@ def test_a_declared_jump_has_its_derivative():
     assert slope == approx(-0.00465242, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_only_what_moves_an_undeclared_jump_has_no_derivative():
     def error(T, height):
         return last_error(lambda alpha: jnp.where(alpha < T, height, 0.5))
@@ -131,6 +132,7 @@ def test_the_stiff_solver_goes_on_after_a_jump():
     assert curve.error[0] == approx(0.21540498, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_a_schedule_may_end_on_the_root_of_zero():
     def formula(alpha):
         return 0.1 + 0.9 * jnp.sqrt(jnp.maximum(1 - alpha / 100, 0))

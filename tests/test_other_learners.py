@@ -79,8 +79,7 @@ def test_rslvq_is_its_definition():
     "rule",
     [
         "lfm",
-        jd.RSLVQ(0.7),
-        *(slow(r) for r in ("lvq+", "lvq+-", Window(1))),
+        *(slow(r) for r in (jd.RSLVQ(0.7), "lvq+", "lvq+-", Window(1))),
     ],
     ids=str,
 )
@@ -95,6 +94,7 @@ def test_vq_agrees_with_its_simulation():
     assert_runs_follow_the_flow(LVQ.replace(rule="vq", variances=(0.3, 0.5)), leaning)
 
 
+@pytest.mark.slow
 def test_lvq1_as_a_function_matches_its_closed_form():
     alphas = [1, 10, 50]
     found = jd.integrate(LVQ.replace(rule=lvq1), alphas).error
@@ -256,6 +256,7 @@ def test_a_sweep_tells_of_a_coarse_quadrature_in_any_model_that_it_solves():
             jd.sweep(fn, swept, {"eta": [0.5, 1]})
 
 
+@pytest.mark.slow
 def test_the_hebbian_perceptron_has_its_exact_solution():
     eta, delta, gamma, alphas = 1.5, 0.1, 0.2, np.array([0.5, 2])
     curve = jd.integrate(Perceptron(eta, delta=delta, gamma=gamma, hebbian=True), alphas)

@@ -10,6 +10,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 from jaxdrift._simulation import random
+from jaxdrift._simulation.chi import Chi
 from jaxdrift._simulation.small_matrices import cholesky
 from jaxdrift._simulation.unroll import unrolled
 
@@ -50,13 +51,19 @@ def test_chi_has_the_exact_quantiles(dof):
         z < 0, stats.chi.ppf(stats.norm.cdf(z), dof), stats.chi.isf(stats.norm.sf(z), dof)
     )
     np.testing.assert_allclose(
-        jax.jit(random.chi, static_argnums=1)(z, dof), exact, rtol=1e-11, atol=1e-11
+        jax.jit(Chi.__call__)(Chi.of([dof], float, False), z[None])[0],
+        exact,
+        rtol=1e-11,
+        atol=1e-11,
     )
 
 
 def test_chi_has_the_exact_moments_where_scipy_has_no_quantiles():
     z, weights = np.polynomial.hermite_e.hermegauss(12)
-    squares, weights = np.asarray(random.chi(jnp.asarray(z), 10**9)) ** 2, weights / weights.sum()
+    squares, weights = (
+        np.asarray(Chi.of([10**9], float)(jnp.asarray(z)[None])[0]) ** 2,
+        weights / weights.sum(),
+    )
     assert weights @ squares == pytest.approx(1e9, rel=1e-11)
     assert weights @ (squares - 1e9) ** 2 == pytest.approx(2e9, rel=1e-6)
 

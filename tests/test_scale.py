@@ -11,7 +11,7 @@ from helpers import ERF, LVQ, RELU, python, slow
 
 import jaxdrift as jd
 from jaxdrift import _cgroups, _host
-from jaxdrift._simulation import limits, random
+from jaxdrift._simulation import devices, limits, random
 from jaxdrift._simulation.one_loop import in_one_loop
 
 simulate = functools.partial(jd.simulate, LVQ, [0, 1, 3], N=20, runs=300)
@@ -138,17 +138,41 @@ def test_an_accelerators_loops_give_the_same_runs(engine):
 @pytest.mark.parametrize("engine", limits.ENGINES)
 @pytest.mark.parametrize("model", [LVQ, ERF, RELU.replace(K=4)], ids=["lvq", "erf", "relu-4x2"])
 def test_engines_lower_for_cuda_without_callbacks_or_library_calls_in_a_step(engine, model):
-    engine = limits.ENGINES[engine](1000, np.dtype(float), accelerator=True)
+    engine = limits.ENGINES[engine](1000, np.dtype(float), accelerator=True).for_any_N(model)
     keys = random.run_keys(0, np.arange(8))
-    carry = jax.eval_shape(
-        engine.realise, keys, jax.tree.map(lambda x: np.stack([x] * 8), model.start())
+    factors = jax.eval_shape(
+        engine.factor, jax.tree.map(lambda x: np.stack([x] * 8), model.start())
     )
-    exported = jax.export.export(jax.jit(engine.advance), platforms=["cuda"])(
+    carry = jax.eval_shape(engine.realise, keys, factors)
+    exported = jax.export.export(jax.jit(lambda *x: engine.advance(*x)), platforms=["cuda"])(
         model, keys, carry, 0, 100
     )
     text = exported.mlir_module()
     assert "stablehlo.while" in text
     assert not re.findall(r"hlo\.(custom_call|dot|cholesky|triangular_solve|infeed|outfeed)", text)
+
+
+def test_an_accelerator_gets_no_eigenvalue_problem_and_returns_every_record(monkeypatch):
+    options = {
+        "runs": 8,
+        "N": 131,
+        "engine": "weights",
+        "start": jd.RandomStart([[1, 0.6], [0.6, 0.5]]),
+    }
+    expected, sharded, texts = simulate(**options), devices.sharded, []
+
+    def watched(function, *outputs):
+        def traced(*arguments):
+            texts.append(str(jax.make_jaxpr(function)(*arguments)))
+            return sharded(function, *outputs)(*arguments)
+
+        return traced
+
+    monkeypatch.setattr(devices, "sharded", watched)
+    accelerated = functools.partial(limits.WeightsEngine, accelerator=True)
+    monkeypatch.setitem(limits.ENGINES, "weights", accelerated)
+    np.testing.assert_allclose(simulate(**options).Q, expected.Q, rtol=1e-10, atol=1e-13)
+    assert [("eigh" in text) for text in texts] == [False, False]
 
 
 def test_long_vectors_drift_as_an_orthonormal_frame_by_the_exact_angle():

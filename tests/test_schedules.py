@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ERF, LVQ, approx, random_state
+from helpers import ERF, LVQ, approx, random_state, slow
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -69,7 +69,9 @@ def test_derivatives_in_every_value_and_time():
         assert gradient.value(path) == approx(expected, rel=1e-4), path
 
 
-@pytest.mark.parametrize(("engine", "N", "runs"), [("overlaps", 4000, 256), ("weights", 400, 256)])
+@pytest.mark.parametrize(
+    ("engine", "N", "runs"), [("overlaps", 4000, 256), slow("weights", 400, 256)]
+)
 def test_runs_follow_the_changing_flow_and_go_on_unbroken(engine, N, runs):
     options = {"N": N, "runs": runs, "engine": engine, "keep_weights": engine == "weights"}
     found, curve = jd.simulate(CHANGING, TIMES, **options), jd.integrate(CHANGING, TIMES)

@@ -3,7 +3,6 @@
 import os
 
 import jax
-import platformdirs
 
 from .._checks import require_float64
 from .._precision import enable_float64
@@ -21,23 +20,12 @@ def prepare() -> None:
     enable_float64()
     require_float64("The command line")
     compile_quickly()
-    keep_programs()
+    # Equinox's runtime checks are callbacks, which no stored program may hold. Some are left in
+    # the derivatives of curves.
+    os.environ.setdefault("EQX_ON_ERROR", "nan")
 
 
 def compile_quickly() -> None:
     """Takes effect only before JAX's first computation, and yields to the user's own XLA_FLAGS."""
     if jax.__version__.startswith("0.10."):
         os.environ.setdefault("XLA_FLAGS", _FLAGS_0_10)
-
-
-def keep_programs(folder: str | None = None) -> None:
-    """Turns JAX's persistent cache on, in the user's cache folder unless they have named one."""
-    folder = folder or jax.config.values["jax_compilation_cache_dir"]
-    jax.config.update(
-        "jax_compilation_cache_dir", folder or platformdirs.user_cache_dir("jaxdrift")
-    )
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
-    # Equinox's runtime checks, which Diffrax uses, are callbacks that no cached program may hold.
-    # The verbs have made the same checks already.
-    os.environ.setdefault("EQX_ON_ERROR", "nan")

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import jaxdrift as jd
 
-from .._io.atomic import replacing
+from .._atomic import replacing
 from .._io.tables import WITHIN
 from .._models.functions import Missing
 

@@ -14,9 +14,9 @@ import pandas
 import typer
 import xarray
 
+from .._atomic import replacing
 from .._fingerprint import fingerprint
 from .._io import vocabulary
-from .._io.atomic import replacing
 from .._io.experiment import Experiment
 from .._io.netcdf import save
 from .._io.tables import tidy

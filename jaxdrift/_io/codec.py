@@ -31,7 +31,7 @@ from .._results.number import Number
 from .._results.optimum import History, Optimum, Search
 from .._results.runs import Paused, Resume, Runs, Stream
 from .._results.schedule_optimum import ScheduleOptimum
-from .._simulation.overlaps import Overlaps
+from .._simulation.overlap_step import Overlaps
 from .._simulation.weights import Weights
 from .placeholders import MissingFunction, MissingModel
 

@@ -78,6 +78,8 @@ class _Table:
                 return [self.place(name)]
         others = [name for name in self.names if name not in ("", "alpha", "run")]
         stems = {re.sub(r"[\s_.#-]*\d+$", "", name) for name in others}
+        if not others:
+            raise ValueError("it has no column named error")
         if len(stems) != 1 or stems - {"", "run", "seed", "error"}:
             raise ValueError(
                 f"it has no column named error; say which of {', '.join(others):.200} holds the "

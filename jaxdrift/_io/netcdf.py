@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._atomic import replacing
 from .._checks import is_traced
 from .._containers import in_standard_order
 from .._models.base import AbstractModel
 from .._results.base import AbstractResult
 from .._version import __version__
-from .atomic import replacing
 from .codec import FORMAT, decode, encode, inline
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """How the teachers move. The flow and the engines know the drift through this object alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -35,6 +35,6 @@ class Diffusion(NamedTuple):
         """N times the rate at which it adds covariance between R_im and R_km."""
         return 2 * self.delta * (state.Q - gram(state.R))
 
-    def rotation(self, N: int) -> Rotation:
-        loss = self.delta / float(N)
+    def rotation(self, N: Any) -> Rotation:
+        loss = self.delta * (1 / N)
         return Rotation(loss, jnp.sqrt(loss * (2 - loss)))

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -127,7 +128,7 @@ class RandomStart(eqx.Module):
 
 
 def _on_device(array: Any) -> Array:
-    return array if isinstance(array, Array) else jnp.asarray(array)
+    return array if isinstance(array, Array) else jax.device_put(array)
 
 
 def _floats(name: str, value: Any) -> Any:

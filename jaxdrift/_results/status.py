@@ -31,15 +31,17 @@ class SolveError(RuntimeError):
         self.status = status
 
 
-def first_of(*cases: tuple[Any, Any], otherwise: Any = Status.ok) -> Int[Array, "..."]:
+def first_of(
+    *cases: tuple[Any, Any], otherwise: Any = Status.ok, xp: Any = jnp
+) -> Int[Array, "..."]:
     """The status of the first (condition, status) whose condition holds."""
 
     def code(status: Any) -> Array:
-        return jnp.asarray(status.value if isinstance(status, Status) else status, jnp.int32)
+        return xp.asarray(status.value if isinstance(status, Status) else status, jnp.int32)
 
     result = code(otherwise)
     for condition, status in reversed(cases):
-        result = jnp.where(condition, code(status), result)
+        result = xp.where(condition, code(status), result)
     return result
 
 

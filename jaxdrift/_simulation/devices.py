@@ -14,9 +14,9 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from .._fingerprint import fingerprint
-from .._host import compiler_options, cores
+from .._host import cores
 
-SHARED, FIRST_AXIS, SECOND_AXIS = PartitionSpec(), PartitionSpec("d"), PartitionSpec(None, "d")
+FIRST_AXIS, SECOND_AXIS = PartitionSpec("d"), PartitionSpec(None, "d")
 
 _ALONE = contextvars.ContextVar("alone", default=False)
 
@@ -26,14 +26,14 @@ def threads() -> int:
     return max(1, cores() // jax.local_device_count())
 
 
-def sharded(function: Callable[..., Any], inputs: Any, outputs: Any, **options: Any) -> Any:
-    """The compiled function, of which each local device does one part."""
-    if jax.local_device_count() > 1:
-        mesh = Mesh(np.array(jax.local_devices()), ("d",))
-        function = jax.shard_map(
-            function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False
-        )
-    return jax.jit(function, compiler_options=compiler_options() | options)
+def sharded(function: Callable[..., Any], outputs: Any = FIRST_AXIS) -> Callable[..., Any]:
+    """The same function, of which each local device does one part of the arguments' first axis."""
+    if jax.local_device_count() == 1:
+        return function
+    mesh = Mesh(np.array(jax.local_devices()), ("d",))
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=FIRST_AXIS, out_specs=outputs, check_vma=False
+    )
 
 
 @contextlib.contextmanager

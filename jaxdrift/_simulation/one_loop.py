@@ -14,7 +14,7 @@ from .._trees import select
 from . import random
 from .engine import AbstractEngine
 from .limits import rates_valid
-from .segments import Records, begin, segment
+from .segments import Records, factored, segment, start_lengths
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -32,14 +32,19 @@ def in_one_loop(
     valid = times_valid(alphas, clock) & (alphas[-1] * engine.N <= random.most_examples())
     marks = jnp.round(jnp.where(valid, jnp.append(clock, alphas), 0) * engine.N).astype(int)
     valid &= model.valid(clock, alphas[-1]) & rates_valid(model, engine, clock, alphas[-1])
-    origin = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(keys[0]), *x.shape[1:])), origin)
     if isinstance(origin, RandomStart):
         valid &= realisable(State(jnp.zeros_like(origin.Q), origin.Q))
     elif isinstance(origin, State):
         valid &= realisable(origin)
     valid = jnp.broadcast_to(valid, keys[0].shape)
+    chi, engine = start_lengths(model, engine.N), engine.for_any_N(model)
+    carry = origin
+    if isinstance(origin, State | RandomStart):
+        factors = factored(engine, model, keys, origin, chi)
+        each = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(valid), *x.shape[1:])), factors)
+        carry = engine.realise(keys, each)
     carry = jax.vmap(lambda ok, one: select(ok, one, jax.tree.map(lambda x: x * jnp.nan, one)))(
-        valid, begin(engine, model, keys, origin)
+        valid, carry
     )
     carry, records = segment(engine, model, keys, carry, marks, len(alphas), opening)
     return marks, valid, carry, jax.tree.map(lambda x: x.swapaxes(0, 1), records)

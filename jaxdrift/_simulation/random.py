@@ -4,18 +4,16 @@ The bits are JAX's own: Threefry-2x32 with 20 rounds (Salmon et al., SC 2011). T
 polynomials, since XLA's float64 logarithm and sine call the C library one number at a time.
 """
 
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jaxtyping import Array, UInt32
 
 from .._checks import integer, is_traced
-from .._polynomial import chebyshev, fit, horner
+from .._polynomial import fit, horner
 
 Words = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
 
@@ -24,7 +22,7 @@ ORIENTATION, DIRECTIONS, LABEL, SWITCH = range(4)
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _BARRIER = jax.lax.optimization_barrier
 _QUARTER = np.uint32(2**30)
-_LARGEST_NORMAL = math.sqrt(2 * 33 * math.log(2))
+LARGEST_NORMAL = math.sqrt(2 * 33 * math.log(2))
 
 
 def threefry(key: Words, counter: Words) -> Words:
@@ -132,34 +130,3 @@ def sine(word: UInt32[Array, "..."], dtype: Any) -> Array:
     turn = jnp.where((turn ^ (turn << 1)) < 0, np.int32(2**31 - 1) - turn, turn)
     x = (turn.astype(dtype) + 0.5) * 2.0**-30
     return x * horner(series, x * x)
-
-
-def chi(z: Array, dof: int) -> Array:
-    """The χ variate with the same quantile as the standard normal z.
-
-    The map is smooth, so a polynomial gives it to 10⁻¹² for any dof, with no rejection loop.
-    """
-    return chebyshev(
-        _chi_series(dof, max(1e-12, float(np.finfo(z.dtype).eps))), z / _LARGEST_NORMAL
-    )
-
-
-@functools.cache
-def _chi_series(dof: int, tolerance: float) -> tuple[float, ...]:
-    def quantile(x: np.ndarray) -> np.ndarray:
-        z = x * _LARGEST_NORMAL
-        if dof >= 10**5:
-            # SciPy's tails are inaccurate here, while the Cornish–Fisher expansion is complete.
-            r = math.sqrt(2 * dof)
-            terms = [r * z, 2 * (z**2 - 1) / 3, (z**3 - 7 * z) / (9 * r)]
-            terms += [(32 - 14 * z**2 - 6 * z**4) / (405 * dof)]
-            return np.sqrt(dof + sum(terms) + (9 * z**5 + 256 * z**3 - 433 * z) / (4860 * r * dof))
-        tail = scipy.special.ndtr(-abs(z))
-        inverses = (
-            scipy.special.gammaincinv(dof / 2, tail),
-            scipy.special.gammainccinv(dof / 2, tail),
-        )
-        return np.sqrt(2 * np.where(z < 0, *inverses))
-
-    series = np.polynomial.Chebyshev.interpolate(quantile, 160).coef.astype(float)
-    return tuple(np.polynomial.chebyshev.chebtrim(series, tolerance * series[0]).tolist())

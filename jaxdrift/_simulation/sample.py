@@ -1,6 +1,5 @@
 """The drifting data itself."""
 
-import functools
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from .._checks import checks_passed, integer
 from .._host import check_memory
 from .._models.base import AbstractModel, checked
 from .._models.contract import require_method
+from .._programs.program import Program
 from .._results.runs import Stream
 from .._results.status import Status, first_of
 from . import random
@@ -45,7 +45,7 @@ def sample(model: AbstractModel, *, N: int, examples: int, seed: Any = 0) -> Str
     return _sample(engine, model, examples, seed)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
+@Program
 def _sample(engine: WeightsEngine, model: AbstractModel, examples: int, seed: Array) -> Stream:
     key = random.run_keys(seed, jnp.array(0))
 

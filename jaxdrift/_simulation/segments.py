@@ -1,6 +1,5 @@
 """The compiled pieces of a simulation: its start, and a stretch of steps with records."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,14 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from .._checks import numbers
 from .._models.base import AbstractModel
 from .._models.drift import Rotation
 from .._models.state import RUNAWAY, RandomStart, State
 from .._models.timeline import Switch
+from .._programs.program import Program
 from .._results.runs import Paused
 from . import random
+from .chi import Chi
 from .engine import AbstractEngine
-from .overlaps import frame, frame_normals
+from .overlap_step import frame_dofs, frame_normals, random_frame
 from .weights import square_root
 
 
@@ -29,19 +31,26 @@ class Records(NamedTuple):
     extras: dict[str, Any]
 
 
-def begin(engine: AbstractEngine, model: AbstractModel, keys: random.Words, start: Any) -> Any:
-    """The carry for a batch of states, a `RandomStart`, or an earlier carry."""
+def start_lengths(model: AbstractModel, N: int) -> Chi:
+    """What a `RandomStart` needs to know of N."""
+    return Chi.of(frame_dofs(*model.shape, N), float, fixed_length=False)
+
+
+def factored(
+    engine: AbstractEngine, model: AbstractModel, keys: random.Words, start: Any, chi: Chi
+) -> Any:
+    """The engine's factors of a batch of states, or of a `RandomStart` for each of the keys."""
     if isinstance(start, RandomStart):
         K, M = model.shape
 
-        def overlaps(key: random.Words, Q: Array) -> Array:
+        def overlaps(key: random.Words, root: Array) -> Array:
             key = random.subkey(key, random.DIRECTIONS)
             z = random.table(key, 0, 1, frame_normals(K, M), np.dtype(float))[0]
-            return jnp.sum(square_root(Q)[:, None] * frame(z, K, M, engine.N), axis=-1)
+            return jnp.sum(root[:, None] * random_frame(z, K, M, chi), axis=-1)
 
-        start = State(jax.vmap(overlaps)(keys, start.Q), start.Q)
-        start = model.complete(start)
-    return engine.realise(keys, start) if isinstance(start, State) else start
+        R = jax.vmap(overlaps, (0, None))(keys, square_root(start.Q[0]))
+        start = model.complete(State(R, jnp.broadcast_to(start.Q, (len(R), K, K))))
+    return engine.factor(start)
 
 
 class Switches(NamedTuple):
@@ -51,7 +60,7 @@ class Switches(NamedTuple):
     examples: Int[Array, " n"]
 
     @classmethod
-    def of(cls, model: AbstractModel, N: int) -> "Switches":
+    def of(cls, model: AbstractModel, N: Any) -> "Switches":
         each = model.timeline.switches
         return cls(each, jnp.round(jnp.minimum(each.alpha * N, random.most_examples())).astype(int))
 
@@ -70,10 +79,12 @@ def opening_ranks(model: AbstractModel, N: int, start: Any) -> Any:
     if not model.switches:
         return np.zeros(0, int)
     clock, made = getattr(start, "alpha", 0.0), getattr(start, "made", None)
-    return _opening_ranks(model, N, clock, made, isinstance(start, Paused))
+    return _opening_ranks(
+        model, np.float64(N), numbers("clock", clock), made, isinstance(start, Paused)
+    )
 
 
-@functools.partial(jax.jit, static_argnames="unbroken")
+@Program
 def _opening_ranks(model: AbstractModel, N: Any, clock: Any, made: Any, unbroken: bool) -> Array:
     switches, first = Switches.of(model, N), jnp.round(clock * N)
     due = (switches.examples <= first) & switches.each.ahead(clock, made)

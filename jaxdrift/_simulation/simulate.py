@@ -70,39 +70,48 @@ def simulate(
     if job.traced:
         marks, valid, carry, found = _traced(job)
     else:
-        marks, valid = np.round(np.append(job.clock, job.alphas) * job.engine.N).astype(int), True
+        marks, valid = (
+            np.round(np.append(job.clock, job.alphas) * job.engine.N).astype(int),
+            np.True_,
+        )
         carry, found = run_tiles(job, marks, progress, checkpoint)
 
-    job = job._replace(seed=jnp.asarray(job.seed), first_run=jnp.asarray(job.first_run))
+    # JAX would compile each of these small steps for each number of runs and of times.
+    xp = jnp if job.traced else np
     shared = {"model": job.model, "N": job.engine.N, "engine": job.engine.name, "start": job.start}
-    shared |= {"alpha": jnp.asarray(job.alphas), "examples": jnp.asarray(marks[1:])}
-    carry, found = jax.tree.map(jnp.asarray, (carry, found))
+    shared |= _on_device({"alpha": job.alphas, "examples": marks[1:]})
     if job.keep_runs:
-        return _runs(job, valid, carry, found, shared)
-    return _moments(job, valid, found[0], found[1], shared)
+        return _runs(xp, job, valid, carry, found, shared)
+    return _moments(xp, job, valid, found[0], found[1], shared)
 
 
-def _runs(job: Job, valid: Any, carry: Any, found: Records, shared: dict[str, Any]) -> Runs:
-    dead = jnp.isnan(found.error[:, -1])
-    code = first_of((jnp.logical_not(valid), Status.invalid_input), (dead, Status.diverged))
+def _on_device(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
+
+
+def _runs(
+    xp: Any, job: Job, valid: Any, carry: Any, found: Records, shared: dict[str, Any]
+) -> Runs:
+    dead = xp.isnan(found.error[:, -1])
+    code = first_of((~valid, Status.invalid_input), (dead, Status.diverged), xp=xp)
     _warn_of(dead.sum(), job.runs, "are NaN from there on (see .ok)")
     warn_if_errors_are_coarse(job.model, State(found.R, found.Q, **found.extras), job.alphas)
     resume = Resume(job.seed, job.first_run, carry if job.keep_carry else None)
-    return Runs(code=code, resume=resume, **shared, **found._asdict())
+    return Runs(**shared, **_on_device({"code": code, "resume": resume, **found._asdict()}))
 
 
 def _moments(
-    job: Job, valid: Any, mean: dict[str, Any], std: dict[str, Any], shared: dict[str, Any]
+    xp: Any, job: Job, valid: Any, mean: dict[str, Any], std: dict[str, Any], shared: dict[str, Any]
 ) -> Moments:
-    dead, _ = jnp.round(job.runs * mean.pop("diverged")).astype(int), std.pop("diverged")
-    code = first_of((~jnp.all(valid), Status.invalid_input), (dead[-1] > 0, Status.diverged))
+    dead, _ = xp.round(job.runs * mean.pop("diverged")).astype(int), std.pop("diverged")
+    code = first_of((~valid.all(), Status.invalid_input), (dead[-1] > 0, Status.diverged), xp=xp)
     _warn_of(dead[-1], job.runs, "make the moments NaN from there on (see .diverged)")
     extras = getattr(job.origin, "extras", job.model.start().extras)
     typical = State(mean["R"], mean["Q"], **{name: mean[name] for name in extras})
     warn_if_errors_are_coarse(job.model, typical, job.alphas)
-    shared |= {"seed": job.seed, "first_run": job.first_run, "dtype": job.engine.dtype.name}
-    statistics = {"mean": Statistic(mean), "std": Statistic(std), "diverged": dead}
-    return Moments(code=code, runs=job.runs, **statistics, **shared)
+    own = {"mean": Statistic(mean), "std": Statistic(std), "diverged": dead, "code": code}
+    own |= {"seed": job.seed, "first_run": job.first_run}
+    return Moments(runs=job.runs, dtype=job.engine.dtype.name, **_on_device(own), **shared)
 
 
 def _traced(job: Job) -> tuple[Any, Any, Any, Any]:

@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from .._host import compiler_options
 from .._models.base import AbstractModel
+from .._models.state import RandomStart, State
+from .._programs.program import HostProgram, Program
 from . import devices, random
+from .chi import Chi
 from .collectors import Arrays
-from .devices import FIRST_AXIS, SECOND_AXIS, SHARED
+from .devices import FIRST_AXIS, SECOND_AXIS
 from .engine import AbstractEngine
 from .job import Job
 from .old_jax import one_kernel_options
-from .segments import begin, segment
+from .segments import factored, segment, start_lengths
 
 _SLOTS = 32  # records in a segment
 _SEGMENT_NANOSECONDS = 2e8
@@ -43,19 +47,28 @@ class Plan:
         self.job, self.marks, self.size, self.collector = job, marks, size, collector
         width = -(-size // jax.local_device_count())
         self._slots = np.arange(width * jax.local_device_count())
-        cost = min(width, 128) * job.engine.cost(job.model)
-        self.stride = max(1, int(_SEGMENT_NANOSECONDS / cost))
-        self.begin, self.advance = _programs(job.engine)
-        keys, self.carry_shapes = self.begin.eval_shape(*self.first_arguments(range(1)))
-        arguments = keys, self.carry_shapes, np.zeros(_SLOTS + 1, int), 0, job.switch_ranks
-        collector.prepare(self.advance.eval_shape(job.model, *arguments)[1], len(marks) - 1)
+        self.stride = max(1, int(_SEGMENT_NANOSECONDS / job.engine.tile_cost(job.model, width)))
+        self.parts = job.engine.for_any_N(job.model), job.model
+        # The programs are compiled here, where Ctrl-C is heard, and once for all threads.
+        keys, self.carry_shapes = _begin.shapes(*self.first_arguments(range(1)))
+        span = np.zeros(_SLOTS + 1, int), np.int64(0), job.switch_ranks
+        records = _segment.shapes(*self.parts, keys, self.carry_shapes, *span)[1]
+        collector.prepare(records, len(marks) - 1)
 
     def first_arguments(self, runs: range) -> tuple[Any, ...]:
-        job = self.job
-        start = jax.tree.map(
-            lambda x: self.padded(x[runs.start : runs.stop] if len(x) > 1 else x), job.origin
-        )
-        return job.model, job.seed, self.padded(job.first_run + np.array(runs)), start
+        """Those of `_begin`. A start is factored on the host: a GPU's eigenvectors may have other
+        signs, which would give other runs, and its solver fails on large batches.
+        """
+        job, start = self.job, self.job.origin
+        numbers = self.padded(job.first_run + np.array(runs))
+        if any(len(x) > 1 for x in jax.tree.leaves(start)):
+            start = jax.tree.map(lambda x: self.padded(x[runs.start : runs.stop]), start)
+        if fresh := isinstance(start, State | RandomStart):
+            own = numbers if isinstance(start, RandomStart) else numbers[:1]
+            chi = start_lengths(job.model, job.engine.N)
+            start = _factored(*self.parts, job.seed, own, start, chi)
+        start = jax.tree.map(lambda x: self.padded(np.asarray(x)), start)
+        return self.parts[0], fresh, job.seed, numbers, start
 
     def padded(self, rows: np.ndarray) -> np.ndarray:
         """The last tile is filled up with copies of its last run."""
@@ -65,7 +78,7 @@ class Plan:
 class Tile:
     def __init__(self, plan: Plan, runs: range, saved: Progress | None = None) -> None:
         self._plan, self._runs = plan, runs
-        self._keys, self._carry = plan.begin(*plan.first_arguments(runs))
+        self._keys, self._carry = _begin(*plan.first_arguments(runs))
         self._position, self._done, self._digests = int(plan.marks[0]), 0, []
         if saved:
             self._position, self._done, self._digests = saved.position, saved.done, [saved.digest]
@@ -85,14 +98,21 @@ class Tile:
         padded = np.pad(stops, (0, _SLOTS + 1 - len(stops)), mode="edge")
         at_start = first == plan.marks[0] and not self._done
         ranks = job.switch_ranks if at_start else np.full_like(job.switch_ranks, -1)
-        self._carry, records = plan.advance(
-            job.model, self._keys, self._carry, padded, len(stops) - 1, ranks
+        self._carry, records = _segment(
+            *plan.parts, self._keys, self._carry, padded, np.int64(len(stops) - 1), ranks
         )
-        records = jax.tree.map(lambda x: np.asarray(x)[:new, : len(self._runs)].copy(), records)
+        records = jax.tree.map(lambda x: self._fetched(x, new), records)
         if new or not self._digests:
             self._digests.append(plan.collector.digest(records))
         self._position, self._done = int(stops[-1]), self._done + new
         return self._position - first
+
+    def _fetched(self, slots: jax.Array, filled: int) -> np.ndarray:
+        """A CPU's array can be read in place. Of an accelerator's only the filled slots move."""
+        rows: Any = slots.block_until_ready()
+        if self._plan.job.engine.accelerator:
+            rows = np.reshape([slots[i] for i in range(filled)], (filled, *slots.shape[1:]))
+        return np.asarray(rows, slots.dtype)[:filled, : len(self._runs)].copy()
 
     def progress(self, with_carry: bool) -> Progress:
         held = [
@@ -102,21 +122,29 @@ class Tile:
         return Progress(self._position, self._done, held, self._digests[0])
 
 
-def _begin(engine: AbstractEngine, model: AbstractModel, seed: Any, run: Any, start: Any) -> Any:
-    keys = random.run_keys(seed, run)
-    return keys, begin(engine, model, keys, start)
+@HostProgram
+def _factored(
+    engine: AbstractEngine, model: AbstractModel, seed: Any, run: Any, start: Any, chi: Chi
+) -> Any:
+    return factored(engine, model, random.run_keys(seed, run), start, chi)
 
 
-@functools.cache
-def _programs(engine: AbstractEngine) -> tuple[Any, Any]:
-    first = functools.partial(_begin, engine)
-    later = functools.partial(segment, engine)
-    return (
-        devices.sharded(first, (SHARED, SHARED, FIRST_AXIS, FIRST_AXIS), FIRST_AXIS),
-        devices.sharded(
-            later,
-            (SHARED, FIRST_AXIS, FIRST_AXIS, *[SHARED] * 3),
-            (FIRST_AXIS, SECOND_AXIS),
-            **one_kernel_options(),
-        ),
-    )
+@functools.partial(Program, options=compiler_options)
+def _begin(engine: AbstractEngine, fresh: bool, seed: Any, run: Any, start: Any) -> Any:
+    """The keys and the carry. `start` is an earlier carry unless it is fresh."""
+
+    def part(run: Any, start: Any) -> Any:
+        keys = random.run_keys(seed, run)
+        return keys, engine.realise(keys, start) if fresh else start
+
+    return devices.sharded(part)(run, start)
+
+
+@functools.partial(Program, options=lambda: compiler_options() | one_kernel_options())
+def _segment(
+    engine: AbstractEngine, model: AbstractModel, keys: Any, carry: Any, *span: Any
+) -> Any:
+    def part(keys: Any, carry: Any) -> Any:
+        return segment(engine, model, keys, carry, *span)
+
+    return devices.sharded(part, (FIRST_AXIS, SECOND_AXIS))(keys, carry)

@@ -1,6 +1,5 @@
 """Exact finite-N steps on real N-dimensional vectors."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from .._models.step import Example
 from .._products import inner
 from .._results.axes import in_order
 from . import random
-from .engine import AbstractEngine, cluster, gained
+from .engine import AbstractEngine, Clusters, gained
 from .small_matrices import whiten
 
 Vectors = Float[Array, "n N"]
@@ -36,19 +35,23 @@ class Weights(NamedTuple):
         return Weights(in_order(self.W, ("student", "component"), order), self.B, extras)
 
 
-@dataclass(frozen=True)
 class WeightsEngine(AbstractEngine):
     name = "weights"
 
-    def realise(self, keys: random.Words, start: State) -> Weights:
-        K, M = start.R.shape[1:]
+    def factor(self, start: State) -> tuple[Float[Array, "runs K M+K"], dict[str, Array]]:
+        """The students' coordinates along the teachers and K further directions, and the extras."""
 
-        def one(key: random.Words, R: Array, Q: Array) -> tuple[Vectors, Vectors]:
-            basis = self.basis(key, M + K)
-            W = _combine(jnp.hstack([R, square_root(Q - _overlaps(R, R))]), basis)
-            return W, basis[:M]
+        def one(R: Array, Q: Array) -> Array:
+            return jnp.hstack([R, square_root(Q - _overlaps(R, R))])
 
-        return self.rounded(Weights(*jax.vmap(one)(keys, start.R, start.Q), start.extras))
+        return jax.vmap(one)(start.R, start.Q), start.extras
+
+    def realise(self, keys: random.Words, factors: tuple[Array, dict[str, Array]]) -> Weights:
+        def one(key: random.Words, coordinates: Array) -> tuple[Vectors, Vectors]:
+            basis = self.basis(key, coordinates.shape[1])
+            return _combine(coordinates, basis), basis[: -len(coordinates)]
+
+        return self.rounded(Weights(*jax.vmap(one)(keys, factors[0]), factors[1]))
 
     def state(self, carry: Weights) -> State:
         W, B, extras = jax.tree.map(lambda x: x.astype(float), carry)
@@ -77,10 +80,11 @@ class WeightsEngine(AbstractEngine):
             state = State(self.overlaps(W, B), self.overlaps(W, W), **weights.extras)
             seen = seen._replace(h=self.overlaps(W, xi[None])[:, 0])
             a, c, changes = now.learn(seen, state, alpha)
-            gain, decay = now.eta / float(self.N) * a, (now.gamma + now.eta * c) / float(self.N)
+            unit = self.per_example
+            gain, decay = now.eta * unit * a, (now.gamma + now.eta * c) * unit
             gain, decay = store((gain, decay))
             W += gain[:, None] * xi - decay[:, None] * W
-            return Weights(W, B, gained(weights.extras, changes, self.N))
+            return Weights(W, B, gained(weights.extras, changes, unit))
 
         def learn(drifts: bool) -> Weights:
             if self._one_by_one:
@@ -124,7 +128,7 @@ class WeightsEngine(AbstractEngine):
         if drifts:
             B = store(self.turned(rotation, key, B, store))
         u = random.uniform(random.subkey(key, random.LABEL)[0], self.dtype)
-        label, mean, deviation = cluster(now.mixture(alpha), u)
+        label, mean, deviation = Clusters.of(now.mixture(alpha)).pick(u)
         xi = deviation * random.table(key, _INPUT, 1, self.N, self.dtype, store)[0]
         xi = store(xi + _combine(store(mean[None]), B)[0])
         b = self.overlaps(B, xi[None])[:, 0]

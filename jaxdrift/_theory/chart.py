@@ -1,7 +1,7 @@
 """Independent coordinates for a state, and the natural sizes of those and of their rates."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from .._models.state import State
 Point = Float[Array, " n"]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Chart:
     """R, one triangle of Q and the extras as a vector; or, held unspecialised, one of each kind."""
 
@@ -28,6 +28,10 @@ class Chart:
     def of(cls, state: State, unspecialised: bool = False) -> "Chart":
         K, M = state.R.shape[-2:]
         return cls(K, M, tuple(state.extras), unspecialised)
+
+    def __reduce__(self) -> Any:
+        """Without what it has cached, since a stored program is named by this."""
+        return Chart, dataclasses.astuple(self)
 
     @functools.cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ from .._models import fields
 from .._models.base import AbstractModel, checked_for_theory
 from .._models.functions import Name
 from .._models.state import StateAt, show
+from .._programs.program import HostProgram
 from .._results.base import judged
 from .._results.number import Number, bare
 from .._results.starts import single_start
@@ -58,7 +59,7 @@ def critical(
     return result.raise_if_failed(throw, {Status.not_converged: advice})
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@HostProgram
 def _critical(
     model: AbstractModel, field: str, start: StateAt, low: Scalar, high: Scalar
 ) -> Number:

@@ -1,17 +1,17 @@
 """The learning curve for N → ∞."""
 
-import functools
 from typing import Any
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from .._checks import check_truth, checks_passed, times, times_valid
+from .._checks import check_truth, checks_passed, times, times_valid, under_transformation
 from .._models.base import AbstractModel, checked_for_theory
 from .._models.state import State, StateAt, realisable
+from .._programs.program import HostProgram
 from .._results.base import judged
 from .._results.curve import Curve
 from .._results.starts import resolve_start
@@ -19,6 +19,8 @@ from .._results.status import Status, first_of, nan_unless
 from .chart import Chart
 from .path import follow
 from .stretch import Solver, make_solver
+
+_LEAST_SLOTS = 32
 
 ADVICE = {
     Status.diverged: "the students grow without bound; lower eta or add weight decay (gamma)",
@@ -61,17 +63,34 @@ def integrate(
     name = solver if isinstance(solver, str) else type(solver).__name__
     options = {"rtol": settings.rtol, "atol": settings.atol, "max_steps": settings.max_steps}
     options |= {} if solver is Solver.method else {"solver": name}
-    solve = functools.partial(
-        curves, start=start, alphas=alphas, solver=settings, options=tuple(options.items())
-    )
+
+    def solve(model: AbstractModel) -> Curve:
+        found = at_times(curves, model, start, alphas, settings)
+        return Curve(model=model, start=start, options=tuple(options.items()), **found)
+
     return judged(solve, model, start).raise_if_failed(throw, ADVICE)
 
 
-@eqx.filter_jit
-def curves(
-    model: AbstractModel, start: StateAt, alphas: Array, solver: Solver, options: Any = ()
-) -> Curve:
-    """`integrate` without its checks."""
+def at_times(
+    program: HostProgram, model: AbstractModel, start: StateAt, alphas: Any, *more: Any
+) -> dict[str, Any]:
+    """Its result and `alpha`. The last time is repeated up to a power of two, so that one program
+    serves similar numbers of times.
+    """
+    if under_transformation(model, start, alphas):
+        return program(model, start, alphas, *more) | {"alpha": jnp.asarray(alphas)}
+    T = len(alphas)
+    slots = max(_LEAST_SLOTS, 1 << (T - 1).bit_length())
+    found = program(model, start, alphas[np.minimum(np.arange(slots), T - 1)], *more)
+    code, asked = found.pop("code"), (*[slice(None)] * (start.R.ndim - 2), slice(T))
+    # NumPy cuts them, since JAX would compile a program for each length.
+    found = jax.tree.map(lambda x: np.asarray(x)[asked], found) | {"alpha": alphas}
+    return jax.device_put(found) | {"code": code}
+
+
+@HostProgram
+def curves(model: AbstractModel, start: StateAt, alphas: Array, solver: Solver) -> dict[str, Any]:
+    """The quantities and the `code` of a `Curve`."""
     chart = Chart.of(start)
 
     def one(state: State) -> dict[str, Any]:
@@ -84,8 +103,7 @@ def curves(
         )
         return nan_unless(code == Status.ok, values, (model, state, alphas)) | {"code": code}
 
-    found = (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
-    return Curve(model=model, alpha=alphas, start=start, options=options, **found)
+    return (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
 
 
 def made_safe(model: AbstractModel, start: StateAt, alphas: Array) -> tuple[Array, StateAt, Array]:

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optimistix
@@ -14,6 +13,7 @@ from jaxtyping import Array
 from .._checks import Range, check_truth, checks_passed
 from .._models.base import AbstractModel, checked_for_theory
 from .._models.state import StateAt, specialization
+from .._programs.program import HostProgram
 from .._results.base import judged
 from .._results.number import Number, bare
 from .._results.starts import single_start
@@ -69,7 +69,7 @@ def check_can_specialise(model: AbstractModel) -> None:
         )
 
 
-@eqx.filter_jit
+@HostProgram
 def _escape_time(model: AbstractModel, start: StateAt, fraction: Array, solver: Solver) -> Number:
     chart, begin = Chart.of(start), start.alpha
     final, located = at_asymptote(lambda _, state: specialization(state.R), model, start)

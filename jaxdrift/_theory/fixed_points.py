@@ -11,6 +11,7 @@ from jaxtyping import Array
 from .._checks import check_truth, checks_passed, is_traced
 from .._models.base import AbstractModel, checked_for_theory
 from .._models.state import State, StateAt, realisable
+from .._programs.program import HostProgram
 from .._results.base import judged
 from .._results.fixed_point import FixedPoint
 from .._results.starts import resolve_start
@@ -97,7 +98,7 @@ def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@HostProgram
 def _settled(chart: Chart, model: AbstractModel, start: StateAt) -> Any:
     """The state after the model's last change, the time of that, and the status."""
     valid, begin = model.valid() & realisable(start), start.alpha
@@ -145,7 +146,7 @@ def _past(model: AbstractModel, start: State) -> tuple[State, Any]:
     return start, model if model.timeline else None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 4))
+@HostProgram
 def _describe(
     model: AbstractModel, chart: Chart, located: Located, past: Any, attracts: bool
 ) -> dict[str, Any]:

@@ -6,7 +6,6 @@ dΣ/dα = JΣ + ΣJᵀ + D. J is the flow's Jacobian and D the covariance of N t
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,12 +18,13 @@ from .._models.guards import root
 from .._models.state import State, StateAt
 from .._models.step import Example
 from .._products import gram
+from .._programs.program import HostProgram
 from .._results.base import judged
 from .._results.fluctuations import Fluctuations
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless, without_derivative
 from .chart import Chart, Point
-from .curves import ADVICE, made_safe
+from .curves import ADVICE, at_times, made_safe
 from .path import follow
 from .stretch import Rider, Solver
 
@@ -51,18 +51,18 @@ def fluctuations(
     model.check_simulable()
     require_method(model, "nodes")
     start = single_start(model, start)
-    alphas, N = jnp.asarray(times(alphas, start.alpha)), integer("N", N, 1)
+    alphas, N = times(alphas, start.alpha), integer("N", N, 1)
     model.timeline.check(start.alpha, alphas[-1])
     check_truth("throw", throw)
     checks_passed()
 
     def solve(model: AbstractModel) -> Fluctuations:
-        found = _fluctuations(model, start, alphas, jnp.asarray(float(N)))
-        return Fluctuations(model=model, alpha=alphas, start=start, N=N, **found)
+        found = at_times(_fluctuations, model, start, alphas, np.float64(N))
+        return Fluctuations(model=model, start=start, N=N, **found)
 
     result = judged(solve, model, start)
-    if not is_traced(result) and result.ok and not result.reliable.all():
-        first = alphas[np.argmin(result.reliable)]
+    if not is_traced(result) and result.ok and not np.all(np.asarray(result.reliable)):
+        first = alphas[np.argmin(np.asarray(result.reliable))]
         warn(
             f"the predicted deviations are not reliable from α = {first:g} on: "
             "the spread is no longer small and Gaussian, as when runs leave a plateau at "
@@ -71,7 +71,7 @@ def fluctuations(
     return result.raise_if_failed(throw, ADVICE)
 
 
-@eqx.filter_jit
+@HostProgram
 def _fluctuations(model: AbstractModel, start: StateAt, alphas: Array, N: Array) -> dict[str, Any]:
     chart = Chart.of(start)
     valid, origin, ts = made_safe(model, start, alphas)

@@ -12,8 +12,10 @@ import optimistix
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float, Int
 
+from .._host import is_accelerated
 from .._models.base import AbstractModel
 from .._models.state import State, realisable
+from .._programs.program import HostProgram
 from .._results.status import Status, first_of
 from .chart import Chart, Point
 from .polish import Root, equation, polish, separations
@@ -32,12 +34,12 @@ class Located(NamedTuple):
     kinked: Bool[Array, ""] | bool = False
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@HostProgram
 def attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
     """The stable fixed point that the flow reaches within the chart."""
     solve = functools.partial(_attractor, chart)
     # A CPU gains nothing from lockstep, in which all of a batch would wait for its slowest member.
-    return (sequential_vmap(solve) if jax.default_backend() == "cpu" else solve)(model, start)
+    return (solve if is_accelerated() else sequential_vmap(solve))(model, start)
 
 
 def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
@@ -78,7 +80,7 @@ def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
     return jax.lax.while_loop(lambda carry: carry[2], attempt, first)[0]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@HostProgram
 def nearest(chart: Chart, model: AbstractModel, guess: State) -> Located:
     """The fixed point to which Newton's steps lead from the guess, within a trust region."""
     near = Root(chart.point(guess), jnp.eye(chart.K))

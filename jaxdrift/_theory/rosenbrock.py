@@ -38,6 +38,24 @@ _STAGES = tuple(np.array([row + [0.0] * (6 - len(row)) for row in table]) for ta
 
 Vector = Float[Array, " n"]
 
+_SMALL = 12  # coordinates, up to which a call of LAPACK costs more than its work
+
+
+def _inverse(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """A small one by Gauss–Jordan with partial pivoting, so that a whole solve is one kernel."""
+    n = len(A)
+    if n > _SMALL:
+        return jnp.linalg.inv(A)
+    rows = np.arange(n)[:, None]
+
+    def eliminate(j: Array, both: Array) -> Array:
+        pivot = jnp.argmax(jnp.where(rows[:, 0] >= j, abs(both[:, j]), -1))
+        row = both[pivot] / both[pivot, j]
+        both = jnp.where(rows == pivot, both[j], both)
+        return jnp.where(rows == j, row, both - both[:, j, None] * row)
+
+    return jax.lax.fori_loop(0, n, eliminate, jnp.hstack([A, jnp.eye(n)]))[:, n:]
+
 
 class Rodas4(diffrax.AbstractAdaptiveSolver):
     """L-stable and of order 4, for autonomous flows of a vector.
@@ -63,7 +81,7 @@ class Rodas4(diffrax.AbstractAdaptiveSolver):
     ) -> tuple[Any, Any, Any, Any, Any]:
         h = t1 - t0
         J, slope = jax.jacfwd(lambda y: (terms.vf(t0, y, args),) * 2, has_aux=True)(y0)
-        inverse = jnp.linalg.inv(jnp.eye(len(y0)) / (_GAMMA * h) - J)
+        inverse = _inverse(jnp.eye(len(y0)) / (_GAMMA * h) - J)
 
         # A loop, so that the flow is compiled once and not six times.
         def stage(carry: Any, table: Any) -> Any:

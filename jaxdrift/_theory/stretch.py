@@ -86,6 +86,27 @@ class Problem(NamedTuple):
     longest_step: Any
 
 
+# Diffrax checks the first step and the times of the records in callbacks to Python, and a program
+# that has one cannot be stored. Ours are right by construction, so these two classes hand them to
+# the solver's loop directly. The checks then have no effect, and JAX drops them.
+
+
+class _Controller(diffrax.PIDController):
+    first: Any = None
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, *rest: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return super().init(terms, t0, t1, y0, self.first, *rest)
+
+
+class _Unchecked(diffrax.AbstractAdjoint):
+    adjoint: diffrax.AbstractAdjoint
+    times: Array
+
+    def loop(self, *, saveat: Any, **rest: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        saveat = eqx.tree_at(lambda x: x.subs[0].ts, saveat, self.times)
+        return self.adjoint.loop(saveat=saveat, **rest)
+
+
 def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Array, " T"]) -> Path:
     """From y0 = (point, rider) at α = a up to b. Records outside of that are those of its ends.
 
@@ -134,21 +155,21 @@ def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Arr
     can_begin = jnp.isfinite(first_slope).all()
     length = jnp.where(can_begin, length, 0)
     top = jnp.where(b - a > shortest, length, jnp.fmax(b - a, 0) / speed)
-    records = diffrax.SubSaveAt(ts=_clipped((ts - a) / speed, 0, jnp.minimum(top, length)))
+    own_times = _clipped((ts - a) / speed, 0, jnp.minimum(top, length))
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(flow),
         solver.method,
         0.0,
         length,
-        first,
+        None,
         y0,
         model,
-        saveat=diffrax.SaveAt(subs=[records, diffrax.SubSaveAt(t1=True)]),
-        stepsize_controller=diffrax.PIDController(
-            solver.rtol, solver.atol, dtmax=longest, factormax=1.2, norm=norm
+        saveat=diffrax.SaveAt(subs=[diffrax.SubSaveAt(ts=own_times), diffrax.SubSaveAt(t1=True)]),
+        stepsize_controller=_Controller(
+            solver.rtol, solver.atol, dtmax=longest, factormax=1.2, norm=norm, first=first
         ),
         event=event,
-        adjoint=solver.adjoint,
+        adjoint=_Unchecked(solver.adjoint, own_times),
         max_steps=solver.max_steps,
         throw=False,
     )

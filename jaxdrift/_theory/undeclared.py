@@ -54,7 +54,7 @@ def meets_a_jump(
             return chart.flow(held.at(alpha), x, alpha) / chart.terms(held.at(t0), x1)
 
         # A curved schedule would hide a small jump, so look closely where an operation steps.
-        seen = jax.vmap(outcomes)(np.linspace(0, 1, _PARTS + 1))
+        seen = jax.vmap(outcomes)(jnp.linspace(0, 1, _PARTS + 1))
         steps = jnp.any(seen[1:] != seen[:-1], axis=1)
 
         def look(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

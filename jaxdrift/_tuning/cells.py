@@ -44,15 +44,15 @@ class Cells:
     """A block whose function JAX can trace. Each process takes its share of the cells."""
 
     def __init__(self, block: Block) -> None:
-        self.block, self._programs = block, Programs(block)
+        self.block = block
         try:
             with within(Enclosure()) as enclosure:
-                shapes = self._programs.one.eval_shape(block.model)
+                self._programs = Programs(block)
         except Exception as error:  # a real fault comes again when fn is called plainly
             raise Untraceable from error
         # The most tiles in one of its simulations, or 0 if it has none.
         self._tiles = max((-(-job.runs // tile_size(job)) for job in enclosure.jobs), default=0)
-        leaves, self._structure = jax.tree.flatten_with_path(shapes)
+        leaves, self._structure = jax.tree.flatten_with_path(self._programs.shapes)
         self._shapes = [shape for _, shape in leaves]
         self._is_saved = [not jax.tree_util.keystr(x).endswith(_UNSAVED) for x, _ in leaves]
         self._share = devices.own_share(block.cells)
@@ -66,7 +66,7 @@ class Cells:
 
     def code(self) -> str:
         """What a cell computes, with every number that the function reads from elsewhere."""
-        return computation(self._programs.one, self.block.model)
+        return computation(jax.jit(lambda model: self._programs.function(model)), self.block.model)
 
     def fill(self, grid: Grid, tick: Callable[[float], None], checkpoint: Checkpoint) -> None:
         block, share = self.block, self._share
@@ -145,7 +145,7 @@ class Cells:
         model = self._programs.model_of(cell)
         try:
             with within(enclosure), devices.alone():
-                found = self.block.fn(model, **self.block.arguments)
+                found = self._programs.function(model)
         except CheckpointError:
             raise
         except (ValueError, SolveError):
@@ -170,7 +170,7 @@ class Cells:
             # The function makes models of its own. Called plainly, its verbs judge those.
             for cell in cells[:3]:
                 with contextlib.suppress(ValueError, SolveError), devices.alone():
-                    self.block.fn(self._programs.model_of(cell), **self.block.arguments)
+                    self._programs.function(self._programs.model_of(cell))
             return
 
         def again(finer: AbstractModel) -> dict[str, np.ndarray]:

@@ -5,41 +5,44 @@ does a chunk in lockstep.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._host import compiler_options
 from .._models.base import AbstractModel
+from .._programs.program import Program
+from .._programs.traced import Traced
 from .._simulation import devices
-from .._simulation.devices import FIRST_AXIS
 from .grid import Block
 
 
 class Programs:
     def __init__(self, block: Block) -> None:
-        self._block, self.lockstep, self._compiled = block, jax.default_backend() != "cpu", None
-        fn, _, arguments = block[:3]
-        # Only our own verbs are remembered. A user's function may read globals that have changed.
-        ours = getattr(fn, "__module__", "").startswith("jaxdrift._") and not arguments
-        make = _programs if ours else _programs.__wrapped__
-        self.one, self._chunk = make(fn, self.lockstep, **arguments)
+        self._block, self.lockstep = block, jax.default_backend() != "cpu"
+        self._traced = Traced(self.function, block.model)
+        self.shapes = self._traced.operations.shapes
+
+    def function(self, model: AbstractModel) -> Any:
+        return self._block.fn(model, **self._block.arguments)
+
+    def one(self, model: AbstractModel) -> Any:
+        """The model may differ from the block's in more than its numbers."""
+        return _cell(Traced(self.function, model), model)
 
     def model_of(self, cell: int) -> AbstractModel:
         return jax.tree.map(lambda column: jnp.asarray(column[cell]), self._models)
 
-    def compile(self, width: int) -> Any:
+    def compile(self, width: int) -> None:
         """The program for chunks of up to `width` cells on each device."""
-        if self._compiled is None:
-            self._compiled = self._chunk.lower(*self._dealt(np.zeros(1, int), width)).compile()
-        return self._compiled
+        _chunk.shapes(self._traced, self.lockstep, *self._dealt(np.zeros(1, int), width))
 
     def chunk(self, cells: np.ndarray, width: int) -> list[np.ndarray]:
         """The leaves of those cells' results, stacked."""
         lanes, turn = jax.local_device_count(), np.arange(len(cells))
-        found = jax.tree.leaves(self.compile(width)(*self._dealt(cells, width)))
+        found = jax.tree.leaves(_chunk(self._traced, self.lockstep, *self._dealt(cells, width)))
         return [np.asarray(x)[turn % lanes * width + turn // lanes] for x in found]
 
     @functools.cached_property
@@ -58,23 +61,23 @@ class Programs:
         return jax.tree.map(lambda column: column[dealt], self._models), counts
 
 
-@functools.lru_cache(maxsize=16)
-def _programs(fn: Callable[..., Any], lockstep: bool, /, **arguments: Any) -> tuple[Any, Any]:
-    one = jax.jit(lambda model: fn(model, **arguments))
+@Program
+def _cell(function: Traced, model: AbstractModel) -> Any:
+    return function(model)
 
-    def chunk(models: AbstractModel, counts: Any) -> Any:
-        width = len(jax.tree.leaves(models)[0])
+
+@functools.partial(Program, options=compiler_options)
+def _chunk(function: Traced, lockstep: bool, models: AbstractModel, counts: Any) -> Any:
+    def part(models: AbstractModel, counts: Any) -> Any:
         if lockstep:
-            return jax.vmap(one)(models)
-
-        def cell(i: Any) -> Any:
-            return one(jax.tree.map(lambda column: column[i], models))
+            return jax.vmap(function)(models)
 
         def store(i: Any, results: Any) -> Any:
-            return jax.tree.map(lambda whole, part: whole.at[i].set(part), results, cell(i))
+            cell = function(jax.tree.map(lambda column: column[i], models))
+            return jax.tree.map(lambda whole, part: whole.at[i].set(part), results, cell)
 
-        shapes = jax.eval_shape(cell, 0)
+        width, shapes = len(jax.tree.leaves(models)[0]), function.operations.shapes
         empty = jax.tree.map(lambda leaf: jnp.zeros((width, *leaf.shape), leaf.dtype), shapes)
         return jax.lax.fori_loop(0, counts[0], store, empty)
 
-    return one, devices.sharded(chunk, FIRST_AXIS, FIRST_AXIS)
+    return devices.sharded(part)(models, counts)

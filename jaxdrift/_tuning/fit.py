@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +17,7 @@ from jaxtyping import Array
 from .._checks import check_truth, checks_passed, flag, integer, times, under_transformation, warn
 from .._models.base import AbstractModel, checked_for_theory
 from .._models.state import StateAt
+from .._programs.program import HostProgram
 from .._results.coarseness import warn_if_coarse
 from .._results.fit import Fit
 from .._results.optimum import Search
@@ -142,7 +142,7 @@ class _Theory(NamedTuple):
         return self.box.write(self.model, self.box.values(u))
 
     def curve_of(self, model: AbstractModel) -> dict[str, Array]:
-        return {"error": curves(model, self.start, self.alphas, _SOLVER).error}
+        return {"error": curves(model, self.start, self.alphas, _SOLVER)["error"]}
 
     def closest(self, target: np.ndarray, candidates: Sequence[Any]) -> _Best:
         """Descends from the first of the candidates, and from the two that fit best."""
@@ -191,7 +191,7 @@ class _Theory(NamedTuple):
         return _Best(best.x, curve, (stretch * units)[:, None] * inverse, undetermined, status)
 
 
-@eqx.filter_jit
+@HostProgram
 def _curve_and_slopes(theory: _Theory, u: Any) -> tuple[Array, Array]:
     def curve(values: Array) -> tuple[Array, Array]:
         error = theory.curve_of(theory.box.write(theory.model, values))["error"]

@@ -12,6 +12,8 @@ from .._checks import check_truth, checks_passed, flag, is_traced, require_float
 from .._models.base import AbstractModel, checked, checked_for_theory
 from .._models.functions import name_of
 from .._models.state import StateAt
+from .._programs.program import HostProgram
+from .._programs.traced import Traced
 from .._results.coarseness import warn_if_coarse
 from .._results.optimum import History, Optimum, Search
 from .._results.starts import single_start
@@ -104,10 +106,10 @@ def as_objective(objective: Any, *example: Any) -> Objective:
             raise TypeError(f"objective must return one real number, such as .error, got {value!r}")
         return jnp.asarray(value, float)
 
-    return eqx.filter_closure_convert(scalar, *example)
+    return Traced(scalar, *example)
 
 
-@eqx.filter_jit
+@HostProgram
 def _describe(
     objective: Objective, model: AbstractModel, box: Box, found: Found, search: Search
 ) -> Optimum:

@@ -16,7 +16,9 @@ from .._models.base import AbstractModel, checked_for_theory
 from .._models.fields import scalar_paths, with_values
 from .._models.functions import name_of
 from .._models.state import StateAt, realisable
+from .._programs.program import HostProgram
 from .._results.coarseness import warn_if_coarse
+from .._results.curve import Curve
 from .._results.optimum import History, Search
 from .._results.schedule_optimum import ScheduleOptimum
 from .._results.starts import single_start
@@ -115,7 +117,8 @@ def _scheduled(model: Any, over: tuple[str, ...], times: Array, values: Array) -
 
 def _of_curve(objective: Any, model: AbstractModel, start: StateAt, horizon: Array) -> Any:
     alphas = jnp.linspace(start.alpha, horizon, _RECORDS + 1)
-    return objective(curves(model, start, alphas, Solver()))
+    found = curves(model, start, alphas, Solver())
+    return objective(Curve(model=model, alpha=alphas, start=start, options=(), **found))
 
 
 class _Error(eqx.Module):
@@ -164,7 +167,7 @@ class _Found(NamedTuple):
     code: Array
 
 
-@eqx.filter_jit
+@HostProgram
 def _search(task: _Task, max_steps: int) -> _Found:
     model, start, times = task.model, task.start, task.times
     valid = model.valid(start.alpha, times[-1]) & realisable(start) & (times[-1] > start.alpha)
@@ -228,7 +231,7 @@ def _optimum_jvp(primals: Any, tangents: Any) -> Any:
     return result, (change, jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) * change, result[1]))
 
 
-@eqx.filter_jit
+@HostProgram
 def _describe(task: _Task, found: _Found, search: Search) -> ScheduleOptimum:
     box, inputs = task.box, eqx.filter(task._replace(box=None), eqx.is_inexact_array)
     value, (values, constants, constant_value) = nan_unless(

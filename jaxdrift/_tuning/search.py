@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._models.base import AbstractModel
+from .._programs.program import HostProgram
 from .._results.status import Status, first_of
 from .._trees import select
 from .box import LARGEST, Box, Vector
@@ -34,7 +34,7 @@ class Found(NamedTuple):
     code: Int[Array, ""]
 
 
-@eqx.filter_jit
+@HostProgram
 def search(objective: Objective, model: AbstractModel, box: Box, scan: bool) -> Found:
     """A search takes changes below 10⁻¹³ for rounding errors, which a tiny objective may not have.
 

@@ -1,0 +1,121 @@
+"""Names for compiled programs, such that two programs of one name compute the same.
+
+A program of our own parts is named by our source and its arguments' structure, which needs no
+trace. One that holds a user's code is named by the operations that it traces to.
+"""
+
+import functools
+import hashlib
+import io
+import os
+import pickle
+import platform
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib.version
+
+from .._fingerprint import jaxpr_digest
+from .._host import processor
+from .._version import IMPORTED_AT
+
+_LIBRARIES = "jax", "numpy", "scipy", "equinox", "diffrax", "optax", "optimistix", "lineax"
+# The rest is what their classes are made of.
+_KNOWN = {"jaxdrift", "jaxlib", *_LIBRARIES, "nanobind", "builtins", "types", "typing", "copyreg"}
+_KNOWN |= {
+    "abc",
+    "_abc",
+    "collections",
+    "_collections",
+    "dataclasses",
+    "enum",
+    "functools",
+    "reprlib",
+}
+# Settings that change no program.
+_IDLE = ("jax_compilation_cache", "jax_persistent_cache", "jax_log", "jax_explain")
+
+
+class Unknown(Exception):
+    """It holds code that a name and a version do not pin down."""
+
+
+def by_source(call: Any) -> str | None:
+    """None unless all of the call is known by name: its function and its arguments' structure."""
+    if (source := _source()) is None:
+        return None
+    try:
+        return _digest(source, known_bytes(call))
+    except Unknown:
+        return None
+
+
+def by_trace(traced: Any, text: str, options: Any) -> str:
+    """`text` is the lowered program, which may leave large constants out. The trace has them."""
+    return _digest(text, jaxpr_digest(traced.jaxpr), options)
+
+
+def known_bytes(value: Any) -> bytes:
+    """The pickle of a value that is made of our own and our libraries' classes and functions."""
+    pickler = _KnownPickler(buffer := io.BytesIO())
+    pickler.fast = True  # equal values then give equal bytes, however their parts are shared
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise Unknown from error
+    return buffer.getvalue()
+
+
+class _KnownPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type):
+            parts = [*obj.__mro__, *(x for base in obj.__mro__ for x in vars(base).values())]
+        else:
+            parts = [obj]
+        if not all(map(_is_known, parts)):
+            raise Unknown
+        return NotImplemented
+
+
+def _is_known(part: Any) -> bool:
+    """A user's function is not, under any decorator, nor patched into one of our classes."""
+    modules, inner = [type(part).__module__, getattr(part, "__module__", None)], []
+    if isinstance(part, types.FunctionType):
+        modules.append(part.__globals__.get("__name__"))
+    if callable(part) or isinstance(part, property | classmethod):
+        inner = [getattr(part, name, None) for name in ("__wrapped__", "__func__", "func", "fget")]
+    packages = {x.partition(".")[0] for x in modules if isinstance(x, str)}
+    return all(x in _KNOWN or x.startswith("namedtuple_") for x in packages) and all(
+        _is_known(x) for x in inner if callable(x)
+    )
+
+
+def _source() -> str | None:
+    """A digest of our files, or None if they are no longer those that this process has loaded."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    try:
+        digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+        changed = max(max((found := file.stat()).st_ctime, found.st_mtime) for file in files)
+    except (OSError, ValueError):
+        return None
+    return digest if changed < IMPORTED_AT else None
+
+
+def _digest(*parts: Any) -> str:
+    """With all else that decides what the compiler makes of a program."""
+    settings = {k: x for k, x in jax.config.values.items() if not k.startswith(_IDLE)}
+    flags = {k: x for k, x in os.environ.items() if k.startswith(("XLA_FLAGS", "EQX_"))}
+    devices = [(x.client.platform_version, x.device_kind, x.id) for x in jax.local_devices()]
+    software = [platform.python_version(), jaxlib.version.__version__, *map(_version, _LIBRARIES)]
+    whole = parts, sorted(settings.items()), sorted(flags.items()), devices, software, processor()
+    return hashlib.sha256(repr(whole).encode()).hexdigest()
+
+
+@functools.cache
+def _version(library: str) -> str:
+    from importlib.metadata import version
+
+    return getattr(sys.modules.get(library), "__version__", None) or version(library)

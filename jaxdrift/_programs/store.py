@@ -1,0 +1,82 @@
+"""The folder in which compiled programs wait for the next process.
+
+Whatever goes wrong here costs only time: a program that cannot be read is compiled again, and one
+that cannot be written is forgotten when the process ends.
+"""
+
+import contextlib
+import hashlib
+import os
+import zlib
+from pathlib import Path
+
+import jax
+import platformdirs
+
+from .._atomic import replacing
+
+_LARGEST = 2**29  # bytes; some hundreds of programs
+_SUFFIX = ".program"
+
+
+def folder() -> Path | None:
+    """None if programs are not to be kept. JAX's own settings decide that, and where."""
+    settings = jax.config.values
+    if not settings["jax_enable_compilation_cache"] or not _room():
+        return None
+    if (named := settings["jax_compilation_cache_dir"]) is None:
+        return platformdirs.user_cache_path("jaxdrift") / "programs"
+    # An empty name turns JAX's cache off, and a bucket is for JAX alone to reach.
+    return Path(named).expanduser() / "jaxdrift" if named and "://" not in str(named) else None
+
+
+def read(name: str) -> bytes | None:
+    if (place := folder()) is None:
+        return None
+    path = place / (name + _SUFFIX)
+    try:
+        with path.open("rb") as file:
+            # A program is code, so one that another user has put there must not run.
+            if hasattr(os, "getuid") and os.fstat(file.fileno()).st_uid != os.getuid():
+                return None
+            checksum, packed = file.read(32), file.read()
+    except OSError:
+        return None
+    if checksum != _checksum(name, packed):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the least recently used go first
+    return zlib.decompress(packed)
+
+
+def write(name: str, data: bytes) -> None:
+    if (place := folder()) is None:
+        return
+    packed = zlib.compress(data, 1)
+    with contextlib.suppress(OSError):
+        with replacing(place / (name + _SUFFIX)) as draft:
+            draft.write_bytes(_checksum(name, packed) + packed)
+            draft.chmod(0o600)
+        _trim(place)
+
+
+def _checksum(name: str, packed: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + packed).digest()
+
+
+def _room() -> int:
+    own = jax.config.values["jax_compilation_cache_max_size"]
+    return _LARGEST if own < 0 else own
+
+
+def _trim(place: Path) -> None:
+    # Other processes may be doing the same, so any file can vanish at any moment.
+    files = []
+    for path in place.rglob("*" + _SUFFIX):
+        with contextlib.suppress(OSError):
+            files.append(((found := path.stat()).st_mtime, found.st_size, path))
+    room = _room()
+    for _, size, path in sorted(files, reverse=True):
+        if (room := room - size) < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()

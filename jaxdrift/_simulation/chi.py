@@ -1,0 +1,67 @@
+"""χ variates from standard normals of the same quantile.
+
+The map is smooth, so a polynomial gives it to 10⁻¹² for any degrees of freedom, with no rejection
+loop. Its coefficients are a program's arguments, so that one program serves every N.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import scipy.special
+from jaxtyping import Array, Float
+
+from .._polynomial import chebyshev
+from .random import LARGEST_NORMAL
+
+# One degree of freedom takes 74 terms, and a thousand take 8.
+_TERMS = 9, 16, 32, 80
+
+
+class Chi(NamedTuple):
+    series: Float[np.ndarray, "terms variates"]
+    # Which of `_TERMS` suffices.
+    length: Any
+
+    @classmethod
+    def of(cls, dofs: Sequence[int], dtype: Any, fixed_length: bool = True) -> "Chi":
+        """`fixed_length` spares the program a branch, and makes it one for similar dofs only."""
+        each = [_chi_series(dof, max(1e-12, float(np.finfo(dtype).eps))) for dof in dofs]
+        series = np.array([[*x, *[0] * (_TERMS[-1] - len(x))] for x in each], dtype).T
+        length = np.searchsorted(_TERMS, max(map(len, each))).astype(np.int32)
+        return cls(series[: _TERMS[length]], int(length)) if fixed_length else cls(series, length)
+
+    def __call__(self, z: Float[Array, "variates *runs"]) -> Array:
+        """Row i has the i-th of the degrees of freedom."""
+
+        def summed(terms: int) -> Array:
+            series = self.series[:terms, : len(z)].reshape(terms, len(z), *(1,) * (z.ndim - 1))
+            return chebyshev(list(series), z / LARGEST_NORMAL)
+
+        if isinstance(self.length, int):
+            return summed(_TERMS[self.length])
+        return jax.lax.switch(self.length, [functools.partial(summed, n) for n in _TERMS])
+
+
+@functools.cache
+def _chi_series(dof: int, tolerance: float) -> tuple[float, ...]:
+    def quantile(x: np.ndarray) -> np.ndarray:
+        z = x * LARGEST_NORMAL
+        if dof >= 10**5:
+            # SciPy's tails are inaccurate here, while the Cornish–Fisher expansion is complete.
+            r = math.sqrt(2 * dof)
+            terms = [r * z, 2 * (z**2 - 1) / 3, (z**3 - 7 * z) / (9 * r)]
+            terms += [(32 - 14 * z**2 - 6 * z**4) / (405 * dof)]
+            return np.sqrt(dof + sum(terms) + (9 * z**5 + 256 * z**3 - 433 * z) / (4860 * r * dof))
+        tail = scipy.special.ndtr(-abs(z))
+        inverses = (
+            scipy.special.gammaincinv(dof / 2, tail),
+            scipy.special.gammainccinv(dof / 2, tail),
+        )
+        return np.sqrt(2 * np.where(z < 0, *inverses))
+
+    series = np.polynomial.Chebyshev.interpolate(quantile, 160).coef.astype(float)
+    return tuple(np.polynomial.chebyshev.chebtrim(series, tolerance * series[0]).tolist())
