@@ -58,6 +58,10 @@ WIDE = jd.SCM(0.3, delta=0.1, K=4, M=3, activation="relu")
 OWN = Margin(1.5, 0.7, optimizer="plain", delta=0.1, gamma=0.2)
 
 STATE = jd.State([[0.3, 0.05], [0.1, 0.2]], [[0.6, 0.1], [0.1, 0.4]])
+# Two cases avoid what the release itself gave differently with other libraries: the eigenvectors
+# of a repeated eigenvalue, and the root of the rounding error in a scheduled δ of zero.
+UNEVEN = jd.State(0.1 * np.eye(4, 3), np.diag([0.3, 0.5, 0.8, 1.2]) + 0.07)
+NEVER_AT_REST = CHANGING.replace(delta=linear([0.5, 2], [0.1, 0.6]))
 RANDOM = jd.RandomStart([[1, 0.6], [0.6, 0.5]])
 BATCH = jd.State(
     np.linspace(0, 1, 300)[:, None, None] * np.asarray(STATE.R), np.tile(STATE.Q, (300, 1, 1))
@@ -81,14 +85,16 @@ def both_engines(engine):
         f"{engine}-continued": lambda: continued(engine),
         f"{engine}-own": lambda: run(OWN),
         f"{engine}-float32": lambda: run(PLAIN, dtype="float32"),
-        f"{engine}-wide": lambda: run(WIDE, N=131, runs=2),
+        f"{engine}-wide": lambda: run(
+            WIDE, N=131, runs=2, start=UNEVEN if engine == "weights" else None
+        ),
     }
 
 
 RESULTS = {
     **both_engines("overlaps"),
     **both_engines("weights"),
-    "sample": lambda: jd.sample(CHANGING, N=10, examples=30, seed=7),
+    "sample": lambda: jd.sample(NEVER_AT_REST, N=10, examples=30, seed=7),
     "curve-own": lambda: jd.integrate(OWN.replace(margin=0.8), [0, 1, 3]),
 }
 

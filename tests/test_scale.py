@@ -152,6 +152,15 @@ def test_engines_lower_for_cuda_without_callbacks_or_library_calls_in_a_step(eng
     assert not re.findall(r"hlo\.(custom_call|dot|cholesky|triangular_solve|infeed|outfeed)", text)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("K", [2, 5])
+def test_an_accelerators_step_follows_schedules_and_noise_at_any_width(K):
+    model = ERF.replace(K=K, eta=jd.schedules.steps([2], [1, 0.5]), noise_std=0.3, readout_eta=0.2)
+    runs = jd.simulate(model, [0, 1, 3], N=20, runs=8)
+    found = accelerated("overlaps", model, 20)(model)
+    np.testing.assert_allclose(found, runs.Q, rtol=1e-10, atol=1e-13)
+
+
 def test_an_accelerator_gets_no_eigenvalue_problem_and_returns_every_record(monkeypatch):
     options = {
         "runs": 8,

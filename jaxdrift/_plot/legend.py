@@ -25,8 +25,8 @@ def add_legend(ax: Axes) -> None:
         return
     ax.autoscale_view()
     if not _move_off_the_data(ax, legend := _legend(ax, 1)):
-        columns = max(1, int(ax.bbox.width // legend.get_window_extent().width))
-        _move_below(ax, legend := _legend(ax, columns))
+        columns = max(1, int(ax.bbox.width // _legend(ax, 1, "x-small").get_window_extent().width))
+        _move_below(ax, legend := _legend(ax, columns, "x-small"))
         if ax.figure.get_layout_engine() is None:  # pyright: ignore[reportAttributeAccessIssue]
             _make_room(ax, legend)
     ax.add_artist(_Keeper(ax, legend))
@@ -55,8 +55,8 @@ class _Keeper(Artist):
         return box.overlaps(self._ax.bbox) and _covers_data(self._ax, box)
 
 
-def _legend(ax: Axes, columns: int) -> Legend:
-    return ax.legend(loc=_PLACES[0], ncols=columns, fontsize="small", columnspacing=1)
+def _legend(ax: Axes, columns: int, size: str = "small") -> Legend:
+    return ax.legend(loc=_PLACES[0], ncols=columns, fontsize=size, columnspacing=1)
 
 
 def _move_off_the_data(ax: Axes, legend: Legend) -> bool:

@@ -23,18 +23,10 @@ from .._host import processor
 from .._version import IMPORTED_AT
 
 _LIBRARIES = "jax", "numpy", "scipy", "equinox", "diffrax", "optax", "optimistix", "lineax"
-# The rest is what their classes are made of.
-_KNOWN = {"jaxdrift", "jaxlib", *_LIBRARIES, "nanobind", "builtins", "types", "typing", "copyreg"}
-_KNOWN |= {
-    "abc",
-    "_abc",
-    "collections",
-    "_collections",
-    "dataclasses",
-    "enum",
-    "functools",
-    "reprlib",
-}
+# What their classes are made of.
+_PYTHON = "abc", "_abc", "builtins", "collections", "_collections", "copyreg", "dataclasses", "enum"
+_PYTHON += "functools", "nanobind", "reprlib", "types", "typing"
+_KNOWN = {"jaxdrift", "jaxlib", *_LIBRARIES, *_PYTHON}
 # Settings that change no program.
 _IDLE = ("jax_compilation_cache", "jax_persistent_cache", "jax_log", "jax_explain")
 

@@ -25,7 +25,8 @@ def folder() -> Path | None:
     if not settings["jax_enable_compilation_cache"] or not _room():
         return None
     if (named := settings["jax_compilation_cache_dir"]) is None:
-        return platformdirs.user_cache_path("jaxdrift") / "programs"
+        own = platformdirs.user_cache_path("jaxdrift") / "programs"
+        return own if own.is_absolute() else None  # a user without a home has none
     # An empty name turns JAX's cache off, and a bucket is for JAX alone to reach.
     return Path(named).expanduser() / "jaxdrift" if named and "://" not in str(named) else None
 

@@ -70,11 +70,8 @@ def simulate(
     if job.traced:
         marks, valid, carry, found = _traced(job)
     else:
-        marks, valid = (
-            np.round(np.append(job.clock, job.alphas) * job.engine.N).astype(int),
-            np.True_,
-        )
-        carry, found = run_tiles(job, marks, progress, checkpoint)
+        marks = np.round(np.append(job.clock, job.alphas) * job.engine.N).astype(int)
+        valid, (carry, found) = np.True_, run_tiles(job, marks, progress, checkpoint)
 
     # JAX would compile each of these small steps for each number of runs and of times.
     xp = jnp if job.traced else np
