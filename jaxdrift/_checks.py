@@ -8,6 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import jax
@@ -127,7 +128,7 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
         allowed = f">= {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be an integer {allowed}, got {whole}")
     if high == math.inf and whole > _LARGEST_INTEGER:
-        raise ValueError(f"{name} must be at most {_LARGEST_INTEGER:.3g}, got {value!r:.30}")
+        raise ValueError(f"{name} must be at most {_LARGEST_INTEGER:.3g}, got {Decimal(whole):.3g}")
     return whole
 
 

@@ -90,7 +90,10 @@ def test_fit_gives_the_same_from_our_csv_as_from_our_netcdf(file):
         file.write_text(f"model = {{ kind = 'lvq', eta = 1 }}\nfit.alphas = {source}")
         result = run("run", "small.toml", "--set", f"fit.errors={source}", "--out", kind)
         assert result.exit_code == 0, result.stderr
+        assert "warning" not in result.stderr
     assert jd.load("csv/fit.nc").to_xarray().equals(jd.load("nc/fit.nc").to_xarray())
+    result = run("run", "small.toml", "--set", f"fit.errors={source}", "--force")
+    assert "simulate.nc is read as it was before this run" in result.stderr
 
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])

@@ -39,6 +39,13 @@ def run_experiment(experiment: Experiment, out: Path, force: bool) -> bool:
             f"{out} holds the results of another experiment ({others[0].name}); give another "
             "--out, or --force to replace them"
         )
+    for file in others:
+        if file.resolve() in experiment.inputs:
+            typer.echo(
+                f"jaxdrift: warning: {file} is read as it was before this run, which replaces it. "
+                "To keep it, press Ctrl-C and give another --out",
+                err=True,
+            )
     # The earlier results stay until the new ones are complete.
     with tempfile.TemporaryDirectory(prefix=".jaxdrift-", dir=out) as staging:
         solved = _run(experiment, identity, Path(staging), out)

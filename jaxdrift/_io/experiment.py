@@ -22,6 +22,7 @@ class Experiment(NamedTuple):
     tables: dict[str, Any]
     model: AbstractModel
     calls: dict[str, Callable[[], Any]]
+    inputs: set[Path]
 
 
 def read(path: Path, overrides: Sequence[str] = ()) -> Experiment:
@@ -94,7 +95,7 @@ def _experiment(tables: dict[str, Any], reader: Reader) -> Experiment:
         with at(name):
             check_only(call)
     _check_checkpoints_differ(calls)
-    return Experiment(tables, model, calls)
+    return Experiment(tables, model, calls, reader.inputs)
 
 
 def _check_checkpoints_differ(calls: dict[str, Any]) -> None:

@@ -39,6 +39,7 @@ class Reader:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.inputs: set[Path] = set()  # the files that it has read
 
     def arguments(self, place: str, table: Any, keys: Mapping[str, bool]) -> dict[str, Any]:
         with at(place):
@@ -107,6 +108,7 @@ class Reader:
         if not isinstance(file, str):
             raise TypeError(f"file must be a path in quotes, got {file!r}")
         path = self._folder / Path(file).expanduser()
+        self.inputs.add(path.resolve())
         field, read = _FROM_FILES.get(key, (None, None))
         if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers"):
             raise ValueError(f"{file} is a workbook; save its table as CSV")
