@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,6 +93,8 @@ def test_a_stored_program_returns_models_whole(folder):
     assert "jit(same)" not in seen["lowered"]
     assert jax.tree.structure(again) == jax.tree.structure(model)
     assert repr(again) == repr(model)
+    assert jax.typeof(again.gamma) == jax.typeof(model.gamma)
+    assert jax.lax.cond(True, lambda: again.gamma, lambda: model.gamma) == 0
 
 
 def test_a_callback_is_not_stored(folder):
@@ -237,6 +240,15 @@ def test_traces_are_equal_only_if_they_compute_the_same():
     assert traced() == traced()
     each = [traced(), traced(factor=2.5), traced(steps=4), traced(order=(1, 0))]
     assert len({*each, *(traced(rule=with_slope(x)) for x in (1, 2))}) == 6
+
+
+def test_traces_through_a_curve_can_be_compared():
+    first, again, other = (
+        Traced(lambda model, end=end: jd.integrate(model, [end]).error, LVQ) for end in (1, 1, 2)
+    )
+    assert hash(first.operations) == hash(again.operations)
+    assert eqx.tree_equal(first, again)
+    assert not eqx.tree_equal(first, other)
 
 
 def test_the_same_objective_or_swept_function_compiles_once_and_keeps_no_memory():

@@ -1,6 +1,7 @@
 """A compiled program, and its way to the store and back."""
 
 import contextlib
+import copyreg
 import functools
 import itertools
 import pickle
@@ -76,6 +77,7 @@ class Executable(NamedTuple):
                 for each in self.compiled.output_shardings
                 for x in each.device_set
             }
+            _keep_default_layout()
             entry = serialize_executable.serialize(self.compiled), used, frame
             store.write(name, pickle.dumps(entry))
 
@@ -94,6 +96,15 @@ class Executable(NamedTuple):
             return cls(compiled, frame or Frame.unpacked(saved_frame))
         except Exception:  # it is then compiled again, and replaced
             return None
+
+
+@functools.cache
+def _keep_default_layout() -> None:
+    """JAX 0.12 pickles this singleton as a copy. A loaded program's results would then have types
+    that match those of no other array. So it is pickled by its name.
+    """
+    if repr(layout := getattr(jax.typeof(0.0), "layout", None)) == "AutoLayout":
+        copyreg.pickle(type(layout), lambda _: "AutoLayout")
 
 
 @functools.cache

@@ -85,4 +85,23 @@ def _parameter(value: Any) -> Any:
         if (key := _KEYS.get(value)) is None:
             key = _KEYS[value] = _key(getattr(value, "jaxpr", value))
         return key, *map(array_bytes, getattr(value, "consts", ()))
-    return tuple(map(_parameter, value)) if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return tuple(map(_parameter, value))
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(value)
+    return value
+
+
+class _Identity:
+    """Holds on to the value, so that no other can take its address."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _Identity) and self._value is other._value
+
+    def __hash__(self) -> int:
+        return id(self._value)
