@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +11,13 @@ import numpy as np
 from jax.extend import core
 
 from ._checks import is_traced
+
+# With our own source, these decide what a function traces to.
+LIBRARIES = "jax", "numpy", "scipy", "equinox", "diffrax", "optax", "optimistix", "lineax"
+
+
+def source_files() -> list[Path]:
+    return sorted(Path(__file__).parent.rglob("*.py"))
 
 
 def fingerprint(*trees: Any) -> str:

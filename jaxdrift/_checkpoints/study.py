@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._fingerprint import fingerprint
+from .._fingerprint import LIBRARIES, fingerprint, source_files
 from .._host import processor
 from .arguments import differences
 from .store import Checkpoint, CheckpointError, connected
 
 _CODE, _SOFTWARE = "(code)", "(software)"
-_LIBRARIES = "jax", "numpy", "scipy", "equinox", "diffrax", "optax", "optimistix", "lineax"
 
 
 class Study(NamedTuple):
@@ -91,7 +90,7 @@ def _own_file(path: Any) -> Path:
 @functools.cache
 def _software() -> str:
     """All that a trace depends on, beside the user's code. Our constants vary with the machine."""
-    source = [file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    versions = [f"{name} {version(name)}" for name in _LIBRARIES]
+    source = [file.read_bytes() for file in source_files()]
+    versions = [f"{name} {version(name)}" for name in LIBRARIES]
     ours = fingerprint(source, platform.node(), processor(), jax.default_backend())[:16]
     return ", ".join([f"Python {platform.python_version()}", *versions, f"jaxdrift {ours}"])

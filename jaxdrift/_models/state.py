@@ -5,13 +5,13 @@ from collections.abc import Collection
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._checks import is_traced, numbers
 from .._products import gram
+from .._trees import on_device
 
 # Q has "diverged" along a curve or a run once it is this many times its first size (at least 1).
 RUNAWAY = 1e12
@@ -42,7 +42,7 @@ class State(eqx.Module):
             raise ValueError(
                 f"R must have shape (K, M) and Q shape (K, K), got {R.shape} and {Q.shape}"
             )
-        self.R, self.Q = _on_device(R), _on_device(Q)
+        self.R, self.Q = on_device((R, Q))
         extras |= {"readout": readout, "thresholds": thresholds}
         extras = {name: _floats(name, x) for name, x in sorted(extras.items()) if x is not None}
         for name, value in extras.items():
@@ -125,10 +125,6 @@ class RandomStart(eqx.Module):
 
     def __repr__(self) -> str:
         return f"RandomStart(Q={show(self.Q)})"
-
-
-def _on_device(array: Any) -> Array:
-    return array if isinstance(array, Array) else jax.device_put(array)
 
 
 def _floats(name: str, value: Any) -> Any:

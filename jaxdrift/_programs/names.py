@@ -12,21 +12,19 @@ import pickle
 import platform
 import sys
 import types
-from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib.version
 
-from .._fingerprint import jaxpr_digest
+from .._fingerprint import LIBRARIES, jaxpr_digest, source_files
 from .._host import processor
 from .._version import IMPORTED_AT
 
-_LIBRARIES = "jax", "numpy", "scipy", "equinox", "diffrax", "optax", "optimistix", "lineax"
 # What their classes are made of.
 _PYTHON = "abc", "_abc", "builtins", "collections", "_collections", "copyreg", "dataclasses", "enum"
 _PYTHON += "functools", "nanobind", "reprlib", "types", "typing"
-_KNOWN = {"jaxdrift", "jaxlib", *_LIBRARIES, *_PYTHON}
+_KNOWN = {"jaxdrift", "jaxlib", *LIBRARIES, *_PYTHON}
 # Settings that change no program.
 _IDLE = ("jax_compilation_cache", "jax_persistent_cache", "jax_log", "jax_explain")
 
@@ -87,7 +85,7 @@ def _is_known(part: Any) -> bool:
 
 def _source() -> str | None:
     """A digest of our files, or None if they are no longer those that this process has loaded."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    files = source_files()
     try:
         digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
         changed = max(max((found := file.stat()).st_ctime, found.st_mtime) for file in files)
@@ -101,7 +99,7 @@ def _digest(*parts: Any) -> str:
     settings = {k: x for k, x in jax.config.values.items() if not k.startswith(_IDLE)}
     flags = {k: x for k, x in os.environ.items() if k.startswith(("XLA_FLAGS", "EQX_"))}
     devices = [(x.client.platform_version, x.device_kind, x.id) for x in jax.local_devices()]
-    software = [platform.python_version(), jaxlib.version.__version__, *map(_version, _LIBRARIES)]
+    software = [platform.python_version(), jaxlib.version.__version__, *map(_version, LIBRARIES)]
     whole = parts, sorted(settings.items()), sorted(flags.items()), devices, software, processor()
     return hashlib.sha256(repr(whole).encode()).hexdigest()
 

@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,6 +14,7 @@ from .._results.coarseness import warn_if_errors_are_coarse
 from .._results.moments import Moments, Statistic
 from .._results.runs import Resume, Runs
 from .._results.status import Status, first_of
+from .._trees import on_device
 from . import random
 from .collectors import quantities
 from .enclosure import ENCLOSURE
@@ -76,14 +76,10 @@ def simulate(
     # JAX would compile each of these small steps for each number of runs and of times.
     xp = jnp if job.traced else np
     shared = {"model": job.model, "N": job.engine.N, "engine": job.engine.name, "start": job.start}
-    shared |= _on_device({"alpha": job.alphas, "examples": marks[1:]})
+    shared |= on_device({"alpha": job.alphas, "examples": marks[1:]})
     if job.keep_runs:
         return _runs(xp, job, valid, carry, found, shared)
     return _moments(xp, job, valid, found[0], found[1], shared)
-
-
-def _on_device(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
 
 
 def _runs(
@@ -94,7 +90,7 @@ def _runs(
     _warn_of(dead.sum(), job.runs, "are NaN from there on (see .ok)")
     warn_if_errors_are_coarse(job.model, State(found.R, found.Q, **found.extras), job.alphas)
     resume = Resume(job.seed, job.first_run, carry if job.keep_carry else None)
-    return Runs(**shared, **_on_device({"code": code, "resume": resume, **found._asdict()}))
+    return Runs(**shared, **on_device({"code": code, "resume": resume, **found._asdict()}))
 
 
 def _moments(
@@ -108,7 +104,7 @@ def _moments(
     warn_if_errors_are_coarse(job.model, typical, job.alphas)
     own = {"mean": Statistic(mean), "std": Statistic(std), "diverged": dead, "code": code}
     own |= {"seed": job.seed, "first_run": job.first_run}
-    return Moments(runs=job.runs, dtype=job.engine.dtype.name, **_on_device(own), **shared)
+    return Moments(runs=job.runs, dtype=job.engine.dtype.name, **on_device(own), **shared)
 
 
 def _traced(job: Job) -> tuple[Any, Any, Any, Any]:
