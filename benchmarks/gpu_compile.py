@@ -59,7 +59,7 @@ def compiled(case: Case, place: Any) -> str:
     """All that a plain call runs on the device. The start is factored on the host."""
     model, runs = case.model, np.arange(case.runs)
     engine = limits.ENGINES[case.engine](N, np.dtype(float), accelerator=True).for_any_N(model)
-    factors = engine.factor(jax.tree.map(lambda x: x[None], model.start()))
+    factors = engine.factor(model, jax.tree.map(lambda x: x[None], model.start()))
     factors = jax.tree.map(lambda x: np.broadcast_to(x, (case.runs, *x.shape[1:])), factors)
     frame, arrays = Frame.split((engine, model, runs, factors, np.arange(33), np.int64(32)))
 

@@ -11,7 +11,7 @@ compiled = numba.njit(fastmath=True, error_model="numpy", nogil=True)
 
 
 @compiled
-def _dot(x: np.ndarray, y: np.ndarray) -> float:
+def dot(x: np.ndarray, y: np.ndarray) -> float:
     total = 0.0
     for n in range(len(x)):
         total += x[n] * y[n]
@@ -19,15 +19,32 @@ def _dot(x: np.ndarray, y: np.ndarray) -> float:
 
 
 @compiled
-def _mix(p: float, x: np.ndarray, q: float, y: np.ndarray) -> None:
+def mix(p: float, x: np.ndarray, q: float, y: np.ndarray) -> None:
     for n in range(len(x)):
         x[n] = p * x[n] + q * y[n]
 
 
 @compiled
-def _fill(rng: np.random.Generator, x: np.ndarray) -> None:
+def fill(rng: np.random.Generator, x: np.ndarray) -> None:
     for n in range(len(x)):
         x[n] = rng.standard_normal()
+
+
+@compiled
+def drift(
+    rng: np.random.Generator, B: np.ndarray, U: np.ndarray, squares: np.ndarray, delta: float
+) -> None:
+    """Turns the teachers B at random. U and `squares` are room to work in."""
+    M, c = len(B), 1 - delta / B.shape[1]
+    for m in range(M):
+        fill(rng, U[m])
+        for l in range(M):
+            mix(1.0, U[m], -dot(U[m], B[l]), B[l])
+        for l in range(m):
+            mix(1.0, U[m], -dot(U[m], U[l]) / squares[l], U[l])
+        squares[m] = dot(U[m], U[m])
+    for m in range(M):
+        mix(c, B[m], math.sqrt((1 - c * c) / squares[m]), U[m])
 
 
 @compiled
@@ -41,41 +58,31 @@ def _run(
 ) -> None:
     (K, N), M, (eta, delta, gamma) = W.shape, len(B), rates
     U, xi, h, squares = np.empty((M, N)), np.empty(N), np.empty(K), np.empty(M)
-    c = 1 - delta / N
-    s = math.sqrt(1 - c * c)
     for _ in range(examples):
         if delta:
-            for m in range(M):
-                _fill(rng, U[m])
-                for l in range(M):
-                    _mix(1.0, U[m], -_dot(U[m], B[l]), B[l])
-                for l in range(m):
-                    _mix(1.0, U[m], -_dot(U[m], U[l]) / squares[l], U[l])
-                squares[m] = _dot(U[m], U[m])
-            for m in range(M):
-                _mix(c, B[m], s / math.sqrt(squares[m]), U[m])
-        _fill(rng, xi)
+            drift(rng, B, U, squares, delta)
+        fill(rng, xi)
         if kind == 0:
             label = int(rng.random() > 0.5)
-            _mix(math.sqrt(0.5), xi, 1.0, B[label])
+            mix(math.sqrt(0.5), xi, 1.0, B[label])
             for k in range(K):
-                h[k] = _dot(W[k], W[k]) - 2 * _dot(W[k], xi)
+                h[k] = dot(W[k], W[k]) - 2 * dot(W[k], xi)
             winner = np.argmin(h)
             for k in range(K):
                 gain = (k == winner) * (eta if k == label else -eta) / N
                 if gain or gamma:
-                    _mix(1 - gamma / N - gain, W[k], gain, xi)
+                    mix(1 - gamma / N - gain, W[k], gain, xi)
         else:
             residual = 0.0
             for m in range(M):
-                residual += _g(kind, _dot(B[m], xi))
+                residual += _g(kind, dot(B[m], xi))
             for k in range(K):
-                h[k] = _dot(W[k], xi)
+                h[k] = dot(W[k], xi)
                 residual -= _g(kind, h[k])
             for k in range(K):
                 bell = math.sqrt(2 / math.pi) * math.exp(-(h[k] ** 2) / 2)
                 slope = bell if kind == 1 else 1.0 * (h[k] > 0)
-                _mix(1 - gamma / N, W[k], eta / N * residual * slope, xi)
+                mix(1 - gamma / N, W[k], eta / N * residual * slope, xi)
 
 
 def run(setting: Setting, examples: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -63,6 +63,12 @@ def timed(call: Callable[[], Any], repeats: int = 5) -> tuple[Any, float, float]
     return result, min(times), times[0] - min(times)
 
 
+def in_turns(*calls: Callable[[], Any], rounds: int = 10) -> list[float]:
+    """The best time of each. A shared machine's speed changes from second to second."""
+    times = [[timed(call, 0)[1] for call in calls] for _ in range(rounds)]
+    return [min(own) for own in zip(*times, strict=True)]
+
+
 def report(rows: list[dict[str, Any]], args: argparse.Namespace) -> None:
     import jax
 

@@ -9,7 +9,7 @@ import jax_loop
 import numba_loop
 import numpy as np
 import numpy_loop
-from report import options, report, timed
+from report import in_turns, options, report, timed
 from setting import Setting
 
 import jaxdrift as jd
@@ -31,12 +31,12 @@ def in_threads(run: Callable[..., Any], threads: int) -> Baseline:
     return runs
 
 
-def check(model: jd.LVQ | jd.SCM, R: Any, Q: Any, alpha: float) -> None:
+def check(model: jd.LVQ | jd.SCM, R: Any, Q: Any, alpha: float, start: Any = None) -> None:
     """The runs must follow the flow, and be sharp enough to tell it from one 40% slower."""
     ends = np.hstack([np.reshape(x, (len(x), -1)) for x in (R, Q)])
-    curve = jd.integrate(model, [0.6 * alpha, alpha])
+    curve = jd.integrate(model, [0.6 * alpha, alpha], start=start)
     flows = np.hstack([curve.R.reshape(2, -1), curve.Q.reshape(2, -1)])
-    stderr = ends.std(axis=0, ddof=1) / len(ends) ** 0.5
+    stderr = ends.std(axis=0, ddof=1) / len(ends) ** 0.5 + 1e-12  # a fixed length is only rounded
     slower, right = (abs(ends.mean(axis=0) - flows) / stderr).max(axis=1)
     assert right < 6 < slower, (right, slower)
 
@@ -65,12 +65,22 @@ def measure(name: str, model: jd.LVQ | jd.SCM, cases: list[tuple], cores: int) -
     rows, best = baseline_rows(model, cores)
     for engine, runs, alpha in cases:
         call = functools.partial(jd.simulate, model, [alpha], N=N, runs=runs, engine=engine)
-        result, seconds, compiling = timed(call, 3)
+        result, _, compiling = timed(call, 1)
         if alpha == 1:
             check(model, result.R[:, 0], result.Q[:, 0], alpha)
-        each = seconds / (runs * alpha * N)
+        # Numba is timed again beside it. Weights are timed in short calls, of whole tiles.
+        count = 16 if engine == "weights" else runs
+        call = functools.partial(call, runs=count)
+        loop = functools.partial(
+            in_threads(numba_loop.run, cores), Setting.of(model, N), 4 * N, cores
+        )
+        theirs, seconds = in_turns(loop, call)
+        each, fastest = (
+            seconds / (count * alpha * N),
+            min(best[runs], theirs / (4 * N * min(runs, cores))),
+        )
         row = {"simulator": f"{engine}, runs={runs}", "ns": 1e9 * each}
-        rows.append(row | {"compilation (s)": compiling, "over the fastest": best[runs] / each})
+        rows.append(row | {"compilation (s)": compiling, "over the fastest": fastest / each})
     return [{"model": name} | row for row in rows]
 
 

@@ -1,19 +1,25 @@
+from . import gaussian as gaussian
 from . import plot as plot
 from . import schedules as schedules
+from ._core.state import RandomStart as RandomStart
+from ._core.state import State as State
+from ._core.step import Averages as Averages
+from ._core.step import Example as Example
+from ._core.step import Inputs as Inputs
+from ._core.step import Step as Step
+from ._core.timeline import Switch as Switch
 from ._io.netcdf import load as load
 from ._io.netcdf import load_model as load_model
 from ._io.netcdf import save as save
-from ._models.base import AbstractModel as AbstractModel
-from ._models.lvq import LVQ as LVQ
-from ._models.rules import RSLVQ as RSLVQ
-from ._models.scm import SCM as SCM
-from ._models.state import RandomStart as RandomStart
-from ._models.state import State as State
-from ._models.step import Averages as Averages
-from ._models.step import Example as Example
-from ._models.step import Inputs as Inputs
-from ._models.step import Step as Step
-from ._models.timeline import Switch as Switch
+from ._learners import AbstractModel as AbstractModel
+from ._learners.averaging import Averaging as Averaging
+from ._learners.feedback import Feedback as Feedback
+from ._learners.lvq import LVQ as LVQ
+from ._learners.momentum import Momentum as Momentum
+from ._learners.prototypes import Prototypes as Prototypes
+from ._learners.rules import RSLVQ as RSLVQ
+from ._learners.scm import SCM as SCM
+from ._learners.spherical import Spherical as Spherical
 from ._results.coarseness import QuadratureWarning as QuadratureWarning
 from ._results.curve import Curve as Curve
 from ._results.fit import Fit as Fit
@@ -39,5 +45,8 @@ from ._tuning.fit import fit as fit
 from ._tuning.optimize import optimize as optimize
 from ._tuning.optimize_schedule import optimize_schedule as optimize_schedule
 from ._tuning.sweep import sweep as sweep
+from ._worlds.diffusion import Anchored as Anchored
+from ._worlds.spectra import Spectrum as Spectrum
+from ._worlds.tasks import Tasks as Tasks
 
 __version__: str

@@ -1,12 +1,10 @@
 """Checks of plain arguments. Concrete values raise here; traced ones become a status later."""
 
-import contextlib
-import contextvars
 import difflib
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -14,20 +12,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float
 
 from ._containers import without_gaps
 
 _LARGEST_INTEGER = 2**63 - 1  # loops count in 64 bits
+_TRACER = jax.core.Tracer  # pyright: ignore[reportAttributeAccessIssue]
+
+
+with jax.ensure_compile_time_eval():
+    _UNTRANSFORMED = get_opaque_trace_state()
 
 
 def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))  # pyright: ignore[reportAttributeAccessIssue]
+    return any(isinstance(leaf, _TRACER) for leaf in jax.tree.leaves(trees))
+
+
+def may_be_traced(*trees: Any) -> bool:
+    """True anywhere inside a transformation, since a user's function may read its numbers."""
+    return get_opaque_trace_state() != _UNTRANSFORMED or is_traced(trees)
 
 
 def under_transformation(*trees: Any) -> bool:
     """Also true under a `jit` that traces none of these, where every new array is traced."""
-    return is_traced(trees, jax.lax.iota(np.int32, 1))
+    return may_be_traced(trees) and is_traced(trees, jax.lax.iota(np.int32, 1))
 
 
 def numbers(name: str, value: Any) -> Any:
@@ -56,6 +65,8 @@ class Range:
     high: float = math.inf
     open_low: bool = False
     open_high: bool = False
+    # Whether results have no derivative at its ends, so that a search must stay inside.
+    singular_ends: bool = False
 
     def holds(self, value: Any) -> Any:
         above = value > self.low if self.open_low else value >= self.low
@@ -79,8 +90,11 @@ class Range:
                 else f"{name} must be a single number, got shape {array.shape}; "
                 "use jaxdrift.sweep or jax.vmap for several values"
             )
-        if not is_traced(array) and not (holds := self.holds(array)).all():
-            raise ValueError(f"{name} must be {self}, got {float(array[~holds][0])!r}")
+        # Python compares a single number many times as fast as NumPy does.
+        if not is_traced(array) and not (
+            self.holds(array).all() if shape else self.holds(float(array))
+        ):
+            raise ValueError(f"{name} must be {self}, got {float(array[~self.holds(array)][0])!r}")
         return array
 
     def interval(self, name: str, given: Any, low: Any, high: Any) -> tuple[Any, Any]:
@@ -183,29 +197,6 @@ def times(alphas: Any, begin: Any) -> Any:
 def times_valid(alphas: Float[Array, " T"], begin: Any) -> Bool[Array, ""]:
     """The traced twin of `times`."""
     return jnp.all(jnp.diff(alphas, prepend=begin) >= 0) & jnp.isfinite(alphas[-1])
-
-
-class Checked(Exception):
-    """Ends a verb that was called only to check its input."""
-
-
-ONLY_CHECKING = contextvars.ContextVar("only_checking", default=False)
-
-
-def checks_passed() -> None:
-    """Every verb calls this between its checks and its work."""
-    if ONLY_CHECKING.get():
-        raise Checked
-
-
-def check_only(verb: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Raises what the verb would raise for bad input, without doing its work."""
-    token = ONLY_CHECKING.set(True)
-    try:
-        with contextlib.suppress(Checked):
-            verb(*args, **kwargs)
-    finally:
-        ONLY_CHECKING.reset(token)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

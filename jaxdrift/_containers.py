@@ -3,10 +3,11 @@
 from numbers import Real
 from typing import Any
 
+import jax
 import numpy as np
 
 # The order in which arrays have the axes that results name. `None` stands for any other name.
-_AXES = "run", "alpha", "example", "student", "other_student", "teacher", None, "component"
+_AXES = "run", "alpha", "example", "task", "student", "other_student", "teacher", None, "component"
 
 
 def in_standard_order(dims: tuple[Any, ...]) -> list[Any]:
@@ -38,7 +39,8 @@ def with_gaps(name: str, value: Any) -> np.ma.MaskedArray:
 
 
 def without_gaps(name: str, value: Any) -> np.ndarray:
-    if type(value) in (float, np.ndarray) and np.result_type(value) == np.float64:
+    plain = type(value) in (float, np.ndarray) or isinstance(value, jax.Array)
+    if plain and getattr(value, "dtype", float) == np.dtype(float):
         return np.array(value)
     array = with_gaps(name, value)
     if array.mask.any():

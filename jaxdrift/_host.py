@@ -23,12 +23,23 @@ T = TypeVar("T")
 
 # Held while a bar is up: a job within a job shows none of its own.
 _BAR = threading.Lock()
+# JAX's context managers that decide where and how a program runs. Each holds for one thread only.
+_SETTINGS = "default_device", "enable_x64", "default_matmul_precision", "debug_nans", "disable_jit"
+
+
+def backend() -> str:
+    """The kind of device that programs go to here and now: "cpu", "gpu" or "tpu"."""
+    chosen = jax.config.values["jax_default_device"]
+    return getattr(chosen, "platform", chosen or jax.default_backend())
 
 
 def is_accelerated() -> bool:
-    """Whether programs go to a GPU or TPU here and now."""
-    chosen = jax.config.values["jax_default_device"]
-    return getattr(chosen, "platform", chosen or jax.default_backend()) != "cpu"
+    return backend() != "cpu"
+
+
+def local_devices() -> list[Any]:
+    """This process's devices of that kind."""
+    return jax.local_devices(backend=backend())
 
 
 def on_cpu() -> contextlib.AbstractContextManager[Any]:
@@ -41,7 +52,7 @@ def on_cpu() -> contextlib.AbstractContextManager[Any]:
 
 def cores() -> int:
     """How many threads should feed the device."""
-    if jax.default_backend() != "cpu":
+    if is_accelerated():
         return 1
     process = psutil.Process()
     count = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
@@ -56,12 +67,14 @@ def processor() -> str:
     return "\n".join([platform.machine(), *(kind or [platform.node()])])
 
 
-@functools.cache
 def compiler_options() -> dict[str, Any]:
-    """Those that make small loops faster on a CPU, if this version of XLA still has them."""
+    return {} if is_accelerated() else _cpu_options()
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any]:
+    """Those that make small loops faster, if this version of XLA still has them."""
     options = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_multi_thread_eigen": False}
-    if jax.default_backend() != "cpu":
-        return {}
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -70,7 +83,7 @@ def compiler_options() -> dict[str, Any]:
 
 
 def check_memory(what: str, needed: float, advice: str) -> None:
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    limit = (local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
     limit = min(limit, psutil.virtual_memory().total)
     if _cgroups.memory_limit() < limit:
         # There is no swap to fall back on, so what the process holds already counts.
@@ -93,10 +106,17 @@ def in_parallel(
     After a failure or Ctrl-C the event asks the others to stop.
     """
     cancelled, pending = threading.Event(), collections.deque()
-    pool = ThreadPoolExecutor(workers)
+    pool, settings = ThreadPoolExecutor(workers), jax.config.values
+
+    def as_the_caller(item: T) -> Any:
+        with contextlib.ExitStack() as stack:
+            for name in _SETTINGS:
+                stack.enter_context(getattr(jax, name)(settings[f"jax_{name}"]))
+            return work(item, cancelled)
+
     try:
         for item in items:
-            pending.append((item, pool.submit(work, item, cancelled)))
+            pending.append((item, pool.submit(as_the_caller, item)))
             if len(pending) > 4 * workers:
                 oldest, future = pending.popleft()
                 collect(oldest, future.result())

@@ -1,9 +1,12 @@
 """What several readers of JAX's traces need to know about them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jax.extend import core
+
+# From an equation and a value for each of its inputs, one for each of its outputs.
+Rule = Callable[[Any, list[Any]], list[Any]]
 
 # Operations that only call a function, with the name of the parameter that holds its trace.
 CALLS = {
@@ -35,3 +38,16 @@ def bind(equation: Any, *inputs: Any) -> list[Any]:
     primitive = equation.primitive
     outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return list(outputs) if primitive.multiple_results else [outputs]
+
+
+def propagate(jaxpr: Any, inputs: list[Any], apply: Rule, literal: Any = lambda x: x) -> list[Any]:
+    """What reaches the outputs from the constants and inputs, if each equation does `apply`."""
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(variable: Any) -> Any:
+        return literal(variable.val) if isinstance(variable, core.Literal) else known[variable]
+
+    for equation in jaxpr.eqns:
+        outputs = apply(equation, list(map(read, equation.invars)))
+        known.update(zip(equation.outvars, outputs, strict=True))
+    return list(map(read, jaxpr.outvars))

@@ -6,15 +6,30 @@ round to TF32 on a GPU.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 Matrix = Float[Array, "rows columns *runs"]
 
+_TINY = 16  # terms in a sum
+
 
 def product(A: Float[Array, "n m"], B: Float[Array, "m k"]) -> Float[Array, "n k"]:
     """A B."""
+    if len(B) > _TINY:
+        return jnp.matmul(A, B, precision="highest")
     return jnp.sum(A[:, :, None] * B, axis=1)
+
+
+def diagonal(A: Float[Array, "n n"]) -> Float[Array, " n"]:
+    """As a slice. JAX's own is a gather, for which XLA compiles a kernel of its own."""
+    return jax.lax.slice(A.ravel(), (0,), (A.size,), (len(A) + 1,))
+
+
+def overlaps(X: Float[Array, "n length"], Y: Float[Array, "m length"]) -> Float[Array, "n m"]:
+    """X Yᵀ."""
+    return jnp.sum(X[:, None] * Y, axis=-1)
 
 
 def gram(R: Any) -> Any:

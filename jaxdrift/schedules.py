@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ._checks import FINITE, POSITIVE, is_traced, numbers
-from ._models.fields import INHERITED, real
-from ._models.state import show
-from ._models.timeline import AbstractSchedule
+from ._core.fields import INHERITED, real
+from ._core.state import show
+from ._core.timeline import AbstractSchedule
 
 __all__ = ["linear", "periodic", "steps"]
 

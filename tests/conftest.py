@@ -8,10 +8,11 @@ from hypothesis import settings
 
 from jaxdrift._cli.compiler import compile_quickly
 
-# Compilation is most of the suite's time. All its processes share one cache, which ends with it.
+# Compilation is most of the suite's time. All its processes share one cache, which ends with it
+# unless JAXDRIFT_TEST_CACHE names a folder.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     CACHE = tempfile.TemporaryDirectory()
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ.get("JAXDRIFT_TEST_CACHE", CACHE.name)
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 gc.set_threshold(100_000, 20, 100)

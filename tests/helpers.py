@@ -19,6 +19,7 @@ ERF = jd.SCM(eta=0.5, delta=0.01, gamma=0.002, noise_std=0.1)
 RELU = ERF.replace(activation="relu")
 MODELS = {"lvq": LVQ, "erf": ERF, "relu": RELU}
 
+START = jd.State([[0.3, 0.05], [0.1, 0.2]], [[0.6, 0.1], [0.1, 0.4]])
 SYMMETRIC = jd.State(np.zeros((2, 2)), np.eye(2))
 IDENTICAL = jd.State(np.zeros((2, 2)), np.ones((2, 2)))
 ZERO = jd.State(np.zeros((2, 2)), np.zeros((2, 2)))
@@ -38,6 +39,22 @@ class Perceptron(jd.AbstractModel):
         return jnp.arccos(state.R[0, 0] / jnp.sqrt(state.Q[0, 0])) / jnp.pi
 
 
+class Linear(jd.AbstractModel):
+    """Least mean squares, whose curves are known exactly for any spectrum."""
+
+    def start(self):
+        return jd.State([[0]], [[1]])
+
+    def target(self, example, alpha=0):
+        return example.b[0]
+
+    def step(self, example, state, alpha=0):
+        return jd.Step(a=example.b - example.h)
+
+    def loss(self, example, state, alpha=0):
+        return (example.b[0] - example.h[0]) ** 2 / 2
+
+
 def run(*arguments):
     """The command line."""
     return CliRunner().invoke(app, [str(argument) for argument in arguments])
@@ -46,6 +63,11 @@ def run(*arguments):
 def slow(*values, **options):
     """A case of a parametrised test that only `pytest -m slow` runs."""
     return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def rare(*values, **options):
+    """A slow case that CI leaves out, since a similar one stays in."""
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.rare], **options)
 
 
 def approx(expected, **tolerances):
@@ -70,6 +92,18 @@ def assert_gradient(gradient, function, model, rtol=1e-5, atol=1e-9):
     for path, value in gradient.parameters().items():
         expected = difference(function, model, path)
         np.testing.assert_allclose(value, expected, rtol=rtol, atol=atol, err_msg=path)
+
+
+def all_numbers(result, axes):
+    """A result's quantities side by side, after that many leading axes."""
+    parts = [
+        result.error,
+        result.R,
+        result.Q,
+        *result.observables.values(),
+        *result.extras.values(),
+    ]
+    return np.concatenate([np.reshape(x, (*x.shape[:axes], -1)) for x in parts], axis=-1)
 
 
 def standard_errors_apart(first, second):

@@ -127,6 +127,7 @@ def test_a_sweep_of_simulations_saves_within_a_cell(fn, interrupt, tmp_path):
     np.testing.assert_array_equal(next(iter(unbroken.values()))[0], simulate().error)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_simulations_hears_ctrl_c_within_a_cell(monkeypatch, request):
     # A process that a script starts in the background ignores the signal.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

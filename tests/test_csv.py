@@ -60,7 +60,8 @@ def test_a_number_is_read_exactly(tmp_path_factory, value, mark):
     path = tmp_path_factory.getbasetemp() / "number.csv"
     path.write_text(f"0.5;{value!r}".replace(".", mark))
     sheet = Sheet(path)
-    assert sheet.number(sheet.rows[0], 1, "x") == value
+    row = next(iter(sheet))
+    assert [sheet.number(row, 1, "x")] == sheet.numbers(row, {1: "x"}) == [value]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from helpers import (
     approx,
     assert_gradient,
     random_state,
+    rare,
     slow,
 )
 from scipy.integrate import solve_ivp
@@ -98,12 +99,37 @@ def test_pure_drift_and_decay_are_exponential():
     np.testing.assert_allclose(curve.final.Q, start.Q * np.exp(-0.4), rtol=1e-8)
 
 
-@pytest.mark.parametrize("model", [LVQ, ERF, slow(RELU)], ids=["lvq", "erf", "relu"])
+@pytest.mark.parametrize("model", [LVQ, ERF, rare(RELU)], ids=["lvq", "erf", "relu"])
 def test_gradient_in_every_field(model):
     def errors(model):
         return integrate(model, [5, 120]).error.sum()
 
     assert_gradient(jax.jit(jax.grad(errors))(model), errors, model)
+
+
+@pytest.mark.slow
+def test_forward_mode_of_a_schedule_that_reads_the_number():
+    def errors(eta):
+        return integrate(jd.LVQ(lambda alpha: eta / (1 + alpha), delta=0.1), [1, 5]).error
+
+    expected = (errors(1.0001) - errors(0.9999)) / 2e-4
+    np.testing.assert_allclose(jax.jvp(errors, (1.0,), (1.0,))[1], expected, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_second_derivatives():
+    def error(x):
+        return integrate(LVQ.replace(eta=x[0], delta=x[1]), [1, 5]).error.prod()
+
+    x, gradient = np.array([1, 0.2]), jax.grad(error)
+    expected = [(gradient(x + h) - gradient(x - h)) / 2e-5 for h in 1e-5 * np.eye(2)]
+    np.testing.assert_allclose(jax.hessian(error)(x), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("adjoint", [diffrax.BacksolveAdjoint(), diffrax.ImplicitAdjoint()])
+def test_an_adjoint_that_diffrax_rejects_is_refused(adjoint):
+    with pytest.raises(ValueError, match=f"adjoint cannot be a {type(adjoint).__name__}"):
+        integrate(LVQ, [1], adjoint=adjoint)
 
 
 def test_forward_derivative_from_a_start_at_rest():
@@ -164,6 +190,7 @@ def test_bad_members_of_a_batch_have_nan_gradients_and_spoil_no_other():
 
 
 @pytest.mark.parametrize("switches", [(), slow([jd.Switch(3, 0)])])
+@pytest.mark.slow
 def test_derivatives_in_the_times_are_the_flow_even_where_no_time_passes(switches):
     model = jd.LVQ(1, delta=0.1, switches=switches)
     slopes = jax.jit(jax.grad(lambda ts: jd.integrate(model, ts).R[:, 0, 0].sum()))

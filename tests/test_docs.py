@@ -20,6 +20,7 @@ TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*quasi-random points leave:jaxdrift.QuadratureWarning")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if EXAMPLE.search(TEXTS[p])], ids=lambda p: p.name
 )
@@ -36,6 +37,7 @@ def test_the_docstrings_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     public = [getattr(jd, name) for name in jd.__all__]
     public += [getattr(jd.schedules, name) for name in jd.schedules.__all__]
+    public += [getattr(jd.gaussian, name) for name in jd.gaussian.__all__]
     runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
     for item in public:
         names = {"jd": jd, "np": np, item.__name__: item}
@@ -58,7 +60,7 @@ def test_the_reference_has_every_public_name_with_its_arguments():
     text = TEXTS[ROOT / "docs" / "reference.md"]
     for name in jd.__all__:
         assert re.search(rf"`{name}[`(]", text), name
-    for name, arguments in re.findall(r"`(?!help)(\w+)\((.+?)\)`", text):
+    for name, arguments in re.findall(r"`(?!help)(\w+)\(([^`]+?)\)`", text):
         listed = [word.strip("*") for word in arguments.split(", ") if word != "*"]
         assert listed == list(inspect.signature(getattr(jd, name)).parameters), name
 

@@ -65,6 +65,7 @@ def test_another_experiments_results_are_replaced_only_by_force(tmp_path):
     assert jd.load("small/integrate.nc").model.delta == 2
 
 
+@pytest.mark.slow
 def test_a_verb_without_an_answer_does_not_stop_the_others(tmp_path):
     result = run("run", "small.toml", "--set", "integrate.max_steps=2")
     assert result.exit_code == 1
@@ -83,6 +84,7 @@ def test_force_removes_the_results_of_an_experiment_whose_repeat_was_interrupted
     assert {x.stem for x in Path("small").iterdir()} == {"integrate", "figure", "summary"}
 
 
+@pytest.mark.slow
 def test_fit_gives_the_same_from_our_csv_as_from_our_netcdf(file):
     run("run", "small.toml")
     for kind in "csv", "nc":
@@ -171,7 +173,7 @@ def test_every_verb_and_every_kind_of_value_can_be_written(file):
             "each needs its own",
         ),
         ("runs = 8", "start = { file = 'a.csv' }", "can give only alphas and errors"),
-        ("N = 20", "", "simulate: needs the key 'N'"),
+        ("N = 20", "", "simulate: simulate needs N"),
         ("N = 20", "N = 3", "simulate: N must be at least"),
         ("num = 4", "num = 4000000000", "simulate.alphas.num: must be at most 1,000,000"),
         ("runs = 8", "runs = 8\nstart = { file = 'none.nc' }", "No such file"),

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from helpers import ERF, LVQ, RELU, random_state, standard_errors_apart
+from helpers import ERF, LVQ, RELU, random_state, slow, standard_errors_apart
 from scipy import special
 
 import jaxdrift as jd
@@ -12,7 +12,10 @@ import jaxdrift as jd
 ENGINES = "overlaps", "weights"
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+# With any teacher_overlaps the overlaps engine takes the general step in place of the tuned one.
+@pytest.mark.parametrize(
+    ("engine", "T"), [("overlaps", None), ("weights", None), slow("overlaps", 0)]
+)
 @pytest.mark.parametrize(
     ("model", "means", "stderrs", "deviations", "flow"),
     [
@@ -32,8 +35,8 @@ ENGINES = "overlaps", "weights"
         ),
     ],
 )
-def test_reference_moments_at_n_10(engine, model, means, stderrs, deviations, flow):
-    count = 60_000
+def test_reference_moments_at_n_10(engine, T, model, means, stderrs, deviations, flow):
+    count, model = 60_000, model.replace(teacher_overlaps=T)
     final = jd.simulate(model, [5], N=10, runs=count, engine=engine).final
     samples = np.stack([final.R[:, 0, 0], final.Q[:, 0, 0], final.Q[:, 0, 1]])
     bound = 4.5 * np.hypot(stderrs, np.array(deviations) / count**0.5)
@@ -62,13 +65,9 @@ def features(runs):
             "float64",
             jd.RandomStart([[1, 0.6], [0.6, 0.5]]),
         ),
-        (RELU.replace(delta=0.5, gamma=0.1, noise_std=0.5, K=1, M=3), 8, "float64", None),
-        (
-            ERF.replace(eta=1, delta=0.5, K=4, M=2),
-            8,
-            "float64",
-            random_state(1, 4, 2),
-        ),  # not unrolled
+        slow(RELU.replace(delta=0.5, gamma=0.1, noise_std=0.5, K=1, M=3), 8, "float64", None),
+        # Too wide to be unrolled.
+        slow(ERF.replace(eta=1, delta=0.5, K=4, M=2), 8, "float64", random_state(1, 4, 2)),
     ],
     ids=["lvq-float32", "erf-least-N", "relu-1x3", "erf-4x2"],
 )

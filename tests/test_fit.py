@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pandas
 import pytest
@@ -33,6 +34,7 @@ def test_a_single_run_gets_its_error_from_runs_at_its_n(errors):
         assert np.isnan(jd.fit(GUESS, ALPHAS, errors[0]).stderr["delta"])
 
 
+@pytest.mark.slow
 def test_given_n_the_bias_of_the_flow_is_removed():
     errors = jd.simulate(TRUTH, ALPHAS, N=12, runs=4096).error
     with pytest.warns(UserWarning, match="misses the data"):
@@ -95,6 +97,15 @@ def test_labelled_errors_are_read_by_their_labels(errors):
     assert turned.params == plain.params
     with pytest.raises(ValueError, match="must be alphas"):
         jd.fit(GUESS, 2 * ALPHAS, square)
+
+
+def test_a_fit_may_be_a_constant_inside_grad(errors):
+    def delta(model=GUESS):
+        return jd.fit(model, ALPHAS, errors[:16], scan=False).params["delta"]
+
+    assert jax.grad(lambda x: x * delta())(1.0) == approx(delta(), rel=1e-9)
+    with pytest.raises(TypeError, match="fit cannot run under"):
+        jax.grad(lambda eta: delta(GUESS.replace(eta=lambda alpha: eta + 0 * alpha)))(1.0)
 
 
 def test_fit_and_optimize_tune_a_learner_to_an_unknown_drift(errors):

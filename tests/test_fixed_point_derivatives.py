@@ -34,6 +34,7 @@ def test_gradient_in_every_field(model):
     assert_gradient(gradient(model), error, model, atol=2e-9 * float(error(model) / model.eta))
 
 
+@pytest.mark.slow
 def test_gradient_where_students_coincide():
     model = jd.SCM(1, delta=0.07, gamma=0.01, noise_std=0.1, small_eta=True)
     assert_gradient(gradient(model), error, model)
@@ -101,6 +102,7 @@ def test_spare_relu_students_give_no_plausible_derivative():
     assert slope.eta == approx(0, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_bad_members_of_a_batch_have_nan_derivatives_and_spoil_no_other():
     def solve(prior):
         found = jd.asymptote(jd.LVQ(1, delta=0.1, prior=prior))

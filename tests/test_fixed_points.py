@@ -113,6 +113,7 @@ def test_coinciding_students_are_solved_to_full_accuracy():
     assert jd.plateau(model).stable
 
 
+@pytest.mark.slow
 def test_the_start_decides_between_several_attractors():
     model = jd.SCM(0.5, delta=0.013, K=4, M=4)
     assert jd.asymptote(model).error == approx(0.07515, abs=5e-6)

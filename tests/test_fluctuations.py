@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import ERF, LVQ, RELU, approx, slow
+from helpers import ERF, LVQ, RELU, approx, rare, slow
 
 import jaxdrift as jd
 
@@ -27,12 +27,14 @@ def test_deviations_are_those_of_4000_runs(model):
         np.testing.assert_allclose(getattr(predicted, name), getattr(found, name), 0.05, 1e-12)
 
 
+@pytest.mark.slow
 def test_it_warns_from_when_runs_leave_a_plateau():
     with pytest.warns(UserWarning, match="not reliable from α = 150 on"):
         spread = jd.fluctuations(jd.SCM(1, delta=0.005), [0, 5, 150, 400], N=2000)
     assert spread.reliable.tolist() == [True, True, False, False]
 
 
+@pytest.mark.slow
 def test_pure_drift_has_the_exact_variance():
     model = LVQ.replace(eta=jd.schedules.steps([1], [0, 0]), gamma=0, switches=[jd.Switch(9, 1)])
     start, alphas = jd.State(0.5 * np.eye(2), np.eye(2)), np.array([0, 0.5, 2, 5])
@@ -44,7 +46,7 @@ def test_pure_drift_has_the_exact_variance():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "within"), [(LVQ, 1e-4), (RELU, 0.02)], ids=["lvq", "relu"])
+@pytest.mark.parametrize(("model", "within"), [(LVQ, 1e-4), rare(RELU, 0.02)], ids=["lvq", "relu"])
 def test_derivatives_allow_for_the_jumps_of_a_step(model, within):
     def spread(eta):
         return jd.fluctuations(model.replace(eta=eta), [3], N=2000, start=SPECIALISED).Q[0, 0, 1]

@@ -17,6 +17,7 @@ def last_error(eta, delta=0.1):
     return jd.integrate(jd.LVQ(eta, delta=delta), [6.0]).error[0]
 
 
+@pytest.mark.slow
 def test_a_declared_jump_has_its_derivative():
     slope = jax.jit(jax.grad(lambda T: last_error(steps(T[None], [2, 0.5]))))(3.0)
     assert slope == approx(-0.00465242, abs=1e-8)
@@ -104,6 +105,7 @@ def test_optimize_does_not_take_its_guess_for_the_best_time_of_a_jump(clock):
         )
 
 
+@pytest.mark.slow
 def test_a_new_switch_at_the_joint_is_made_once():
     new = MODEL.replace(switches=[jd.Switch(3, 0)])
     at_joint = jd.integrate(new, [3], start=jd.integrate(MODEL, [3]))
@@ -144,6 +146,7 @@ def test_a_schedule_may_end_on_the_root_of_zero():
     assert found == approx(expected, rel=1e-7)
 
 
+@pytest.mark.slow
 def test_records_keep_their_places_however_they_lie_among_the_jumps():
     """Without learning, R decays by the integral of δ."""
     rng = np.random.default_rng(0)

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 import jaxdrift as jd
-from jaxdrift._models.erf import Erf
-from jaxdrift._models.relu_i4 import distinct_I4
-from jaxdrift._models.step import Example
+from jaxdrift._averages.erf import Erf, _squared_residual, _with_cheap_jacobian
+from jaxdrift._averages.relu_i4 import distinct_I4
+from jaxdrift._core.step import Example
 
 flow = jax.jit(lambda model, state: model.flow(state))
 averaged = jax.jit(lambda model, state: model.averages(state))
@@ -149,3 +149,23 @@ def test_a_model_is_an_immutable_pytree_of_float64():
     )
     with pytest.raises(AttributeError):
         model.eta = 2
+
+
+def test_erf_gives_the_same_from_all_pairs_as_from_one_of_each_two(monkeypatch):
+    C, s = random_state(3, 2, 2).covariance, np.array([-1.0, -0.5, 1, 2])
+    both = Erf().second_moment(C, s, 2, 0.1, True)
+    monkeypatch.setattr("jaxdrift._averages.pairs.FEW", 0)
+    np.testing.assert_allclose(both, Erf().second_moment(C, s, 2, 0.1, True), rtol=1e-13)
+    assert both[0, 1] == both[1, 0]
+
+
+def test_erfs_own_jacobian_is_that_of_automatic_differentiation():
+    C, s = random_state(3, 3, 2).covariance, np.array([-1.0, -0.5, -0.7, 1, 2])
+    u, v = 0.3 * C[None, :2], 0.2 * C[None, 1:3]
+
+    def slopes(function):
+        symmetric = lambda C, *rest: function((C + C.T) / 2, *rest)  # noqa: E731
+        return jax.jit(jax.jacfwd(symmetric, (0, 1, 2, 3)))(C, u, v, s)
+
+    for own, plain in zip(slopes(_with_cheap_jacobian), slopes(_squared_residual), strict=True):
+        np.testing.assert_allclose(own, plain, atol=1e-13)

@@ -51,6 +51,7 @@ def test_lvq_keeps_its_bounds_and_simulation_confirms_the_gain():
     assert gains.mean() == approx(best.constant_value - best.value, abs=4.5 * stderr)
 
 
+@pytest.mark.slow
 def test_it_rediscovers_annealing_as_one_over_alpha():
     best = annealed(1, 200)
     assert_reaches(best, 0.00158791, 0.000645242)

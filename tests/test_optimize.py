@@ -55,6 +55,7 @@ def test_symmetric_lvq_has_a_line_of_optima(delta):
         assert d_gamma / d_eta == pytest.approx((0.7438 - 1.6332) / (5 - 0.5), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_an_optimum_on_a_bound_is_reported():
     found = jd.optimize(jd.LVQ(1), over=BOTH)
     assert found.params == {"eta": 1e-6, "gamma": 0}
@@ -65,6 +66,7 @@ def test_an_optimum_on_a_bound_is_reported():
     assert capped.at_bound["eta"]
 
 
+@pytest.mark.slow
 def test_a_guess_in_a_diverging_region_is_left():
     found = jd.optimize(jd.LVQ(1, delta=0.1, prior=0.85), over=BOTH)
     assert found.value < 0.15, "always guessing the commoner label is the error to beat"

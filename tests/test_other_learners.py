@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import LVQ, Perceptron, approx, random_state, slow
+from helpers import LVQ, Perceptron, approx, random_state, rare, slow
 
 import jaxdrift as jd
-from jaxdrift._models.base import checked_for_theory
+from jaxdrift._core.model import checked_for_theory
 
 START = random_state(5, 2, 2)
 
@@ -177,7 +177,7 @@ def test_closed_forms_must_be_those_of_the_step():
     ("name", "function", "delta", "end", "within"),
     [
         ("erf", lambda x: jax.lax.erf(x / math.sqrt(2)), 0.005, 800, 1e-6),
-        ("relu", jax.nn.relu, 0.02, 200, 1e-4),
+        rare("relu", jax.nn.relu, 0.02, 200, 1e-4),
     ],
 )
 @pytest.mark.slow
@@ -203,7 +203,7 @@ FULL = jd.SCM(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("engine", "N", "runs"), [("overlaps", 4000, 512), ("weights", 1500, 1024)]
+    ("engine", "N", "runs"), [("overlaps", 4000, 512), rare("weights", 1500, 1024)]
 )
 def test_readout_and_thresholds_agree_with_their_simulation(engine, N, runs):
     start = jd.State(START.R, START.Q, readout=[0.5, -1], thresholds=[0.4, -0.2])
@@ -215,7 +215,7 @@ def test_readout_and_thresholds_agree_with_their_simulation(engine, N, runs):
     "model",
     [
         jd.SCM(0.5, delta=0.05, K=3, activation=jax.nn.gelu),
-        jd.SCM(0.5, delta=0.05, activation=lambda x: jnp.clip(x, -1, 0.5), threshold_eta=1),
+        rare(jd.SCM(0.5, delta=0.05, activation=lambda x: jnp.clip(x, -1, 0.5), threshold_eta=1)),
         jd.SCM(0.5, delta=0.05, activation="relu", readout_eta=0.5, teacher_readout=(2, 0.5)),
     ],
     ids=["gelu", "clipped", "relu-readout"],
@@ -239,6 +239,7 @@ def test_a_trained_second_layer_finds_the_teachers():
     np.testing.assert_allclose([end.error, *end.readout, *end.thresholds], [0, 1.5, 0.4], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_coarse_quadrature_is_told():
     model = jd.SCM(0.5, K=1, M=1, activation=jnp.tanh, small_eta=True, order=3)
     with pytest.warns(jd.QuadratureWarning, match="order 3 is too coarse"):
@@ -269,6 +270,7 @@ def test_the_hebbian_perceptron_has_its_exact_solution():
 
 
 @pytest.mark.parametrize(("engine", "N"), [("overlaps", 4000), slow("weights", 1000)])
+@pytest.mark.slow
 def test_the_perceptron_rule_agrees_with_its_simulation(engine, N):
     assert_runs_follow_the_flow(Perceptron(1.5, delta=0.1, gamma=0.2), engine=engine, N=N)
 

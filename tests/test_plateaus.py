@@ -8,11 +8,13 @@ import jaxdrift as jd
 SMALL_RELU = jd.SCM(1, delta=0.1, activation="relu", small_eta=True)
 
 
+@pytest.mark.slow
 def test_reference_escape_times():
     assert jd.escape_time(jd.SCM(0.5, delta=0.005)) == pytest.approx(343.9440, abs=1e-4)
     assert jd.escape_time(SMALL_RELU) == pytest.approx(53.89875, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_plateau_lasts_as_the_logarithm_of_the_asymmetry():
     model = jd.SCM(0.5)
     flat = jd.State(np.full((2, 2), 0.414), [[0.368, 0.325], [0.325, 0.368]])
@@ -61,6 +63,7 @@ def test_critical_rates_lie_on_the_same_border():
     assert jd.critical(jd.SCM(0.5, gamma=gamma), "delta") == pytest.approx(0.015, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_critical_finds_a_crossing_just_before_the_plateau_diverges():
     eta = jd.critical(jd.SCM(1, delta=0.03), "eta", between=(1.5, 3))
     assert jd.critical(jd.SCM(eta), "delta") == pytest.approx(0.03, rel=1e-8)

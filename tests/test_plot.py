@@ -40,6 +40,19 @@ def legend_of(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
+def test_a_legend_tells_spectra_apart(ax):
+    curve = jd.integrate(LVQ, [0, 1, 2])
+    laws = (jd.Spectrum.power_law(exponent, 1000) for exponent in (0.5, 0.6))
+    spectra = None, jd.Spectrum([3, 0.5]), jd.Spectrum([2, 0.5]), *laws
+    curves = (dataclasses.replace(curve, model=LVQ.replace(spectrum=x)) for x in spectra)
+    white, first, second, many, _ = legend_of(jd.plot.curves(*curves, ax=ax))
+    assert white == "white inputs"
+    assert "variances = 3, 0.5" in first
+    assert "variances = 2, 0.5" in second
+    assert "top variance" in many
+    assert len(many) < 80
+
+
 def test_several_calls_draw_what_one_call_draws(ax):
     results = [jd.integrate(LVQ.replace(eta=eta), [0, 1, 2]) for eta in (1, 2, 2)]
     results.append(jd.simulate(LVQ, [0, 1, 2], N=20, runs=8))

@@ -19,10 +19,12 @@ import pytest
 from helpers import LVQ, approx
 
 import jaxdrift as jd
-from jaxdrift._models.functions import Function
+from jaxdrift._core.functions import Function
+from jaxdrift._host import in_parallel, is_accelerated
 from jaxdrift._programs import names, store
 from jaxdrift._programs.program import HostProgram, Program
 from jaxdrift._programs.traced import Traced
+from jaxdrift._simulation.weights import WeightsEngine
 
 
 @contextlib.contextmanager
@@ -317,8 +319,9 @@ def test_later_processes_compile_nothing_until_an_upgrade(tmp_path):
     assert compiled
     assert processes(1) == [[first, 0]]
 
-    source = tmp_path / "jaxdrift" / "_models" / "drift.py"
-    source.write_text(source.read_text().replace("self.delta *", "2 * self.delta *"))
+    source = tmp_path / "jaxdrift" / "_learners" / "lvq.py"
+    assert "now.offset *" in source.read_text()
+    source.write_text(source.read_text().replace("now.offset *", "2 * now.offset *"))
     ((upgraded, compiled),) = processes(1)
     assert compiled == 5
     assert all(new != old for new, old in zip(upgraded, first, strict=True))
@@ -336,3 +339,21 @@ def test_beside_a_gpu_the_theory_keeps_to_the_cpu_unless_the_user_chooses(monkey
     with jax.default_device("cpu"):
         HostProgram(where)(np.ones(1))
     assert chosen == [jax.devices("cpu")[0], None, "cpu"]
+
+
+def test_worker_threads_keep_to_the_callers_device_and_precision(monkeypatch):
+    def look(item, cancelled):
+        return is_accelerated(), jnp.zeros(1).dtype
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    seen = []
+    in_parallel(look, [0], 1, lambda item, found: seen.append(found))
+    with jax.default_device("cpu"), jax.enable_x64(False):
+        in_parallel(look, [0], 1, lambda item, found: seen.append(found))
+        assert not WeightsEngine(8, np.dtype("float32")).accelerator
+    assert seen == [(True, np.float64), (False, np.float32)]
+
+
+def test_the_derivative_of_a_curve_has_no_callback_that_would_keep_it_from_the_store():
+    slope = jax.grad(lambda eta: jd.integrate(LVQ.replace(eta=eta), [1.0]).error[0])
+    assert "callback" not in jax.jit(slope).lower(1.0).as_text()

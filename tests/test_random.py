@@ -11,8 +11,9 @@ from scipy import stats
 
 from jaxdrift._simulation import random
 from jaxdrift._simulation.chi import Chi
-from jaxdrift._simulation.small_matrices import cholesky
+from jaxdrift._simulation.small_matrices import cholesky, whiten
 from jaxdrift._simulation.unroll import unrolled
+from jaxdrift._simulation.weights import WeightsEngine
 
 WORDS = np.append(
     np.random.default_rng(0).integers(0, 2**32, 9996), [0, 2**30, 2**31, 2**32 - 1]
@@ -77,12 +78,19 @@ def test_counters_differ_beyond_32_bits():
     assert len(counters) == 15
 
 
-@given(st.integers(0, 10**6), st.integers(1, 4))
-def test_cholesky_factors_singular_matrices(seed, rank):
-    X = np.random.default_rng(seed).normal(size=(4, rank))
-    L = np.asarray(jax.jit(cholesky)(X @ X.T)[0])
+@given(st.integers(0, 10**6), st.integers(1, 4), st.sampled_from([4, 11]))
+def test_cholesky_factors_singular_matrices(seed, rank, n):
+    X = np.random.default_rng(seed).normal(size=(n, rank))
+    L = np.asarray(jax.jit(cholesky)(X @ X.T))
     np.testing.assert_allclose(L @ L.T, X @ X.T, atol=1e-8)
     assert not np.triu(L, 1).any()
+
+
+@pytest.mark.parametrize("n", [3, 11])
+def test_whitening_solves_with_the_cholesky_factor(n):
+    Z = np.random.default_rng(0).normal(size=(n, 20))
+    expected = np.linalg.solve(np.linalg.cholesky(Z @ Z.T), Z)
+    np.testing.assert_allclose(jax.jit(whiten)(Z, Z @ Z.T), expected, atol=1e-12)
 
 
 def test_unrolling_changes_no_value():
@@ -99,3 +107,10 @@ def test_unrolling_changes_no_value():
     args = jnp.arange(6.0).reshape(2, 3) - 2, jnp.array([0.5, -1, 2]), jnp.array(1)
     found, expected = jax.jit(unrolled(function))(*args), jax.jit(function)(*args)
     jax.tree.map(np.testing.assert_allclose, found, expected)
+
+
+@pytest.mark.parametrize("N", [128, 157])
+def test_inner_products_in_lanes_are_the_plain_ones(N):
+    X, Y = np.split(np.random.default_rng(0).normal(size=(5, N)), [2])
+    found = jax.jit(WeightsEngine(N, np.dtype(float)).overlaps)(X, Y)
+    np.testing.assert_allclose(found, X @ Y.T, rtol=1e-12)

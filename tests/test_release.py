@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from unittest.mock import patch
 
+import jax
 import pytest
 import xarray
 from released import GRID, PLAIN, RATES, RESULTS, STUDIES, simulate, traced, untraceable
@@ -27,6 +28,23 @@ def assert_same(found, expected, tolerance=1e-10):
 def test_a_released_program_gives_the_same_numbers(name):
     tolerance = {"float32": 1e-4, "own": 1e-8}.get(name.partition("-")[2], 1e-10)
     assert_same(RESULTS[name](), jd.load(DATA / f"{name}.nc"), tolerance)
+
+
+def test_a_call_that_is_constant_inside_grad_is_a_plain_one(tmp_path):
+    def scaled(x):
+        return x * STUDIES["runs"](checkpoint=tmp_path / "runs").error.mean()
+
+    assert jax.grad(scaled)(1.0) == STUDIES["runs"]().error.mean()
+    assert pieces(tmp_path / "runs")
+
+
+def test_a_call_whose_schedule_reads_the_traced_number_is_not(tmp_path):
+    def error(eta):
+        model = PLAIN.replace(eta=lambda alpha: eta / (1 + alpha))
+        return simulate(model, checkpoint=tmp_path / "runs").error.mean()
+
+    with pytest.raises(TypeError, match="checkpoint cannot be used"):
+        jax.grad(error)(1.0)
 
 
 def pieces(path):

@@ -71,6 +71,7 @@ def test_the_engine_is_chosen_by_n():
     assert simulate(LVQ, [1], N=5).engine == "weights"
 
 
+@pytest.mark.slow
 def test_steps_are_counted_beyond_32_bits():
     """Ten examples at N = 10⁹, from a clock at 5·10⁹ examples."""
     curve = jd.integrate(LVQ, [5])
@@ -79,6 +80,7 @@ def test_steps_are_counted_beyond_32_bits():
     assert 1e-10 < abs(runs.R[:, 1] - runs.R[:, 0]).max() < 1e-7
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_examples():
     def scratch(end):
         program = jax.jit(lambda model: simulate(model, [0, end]).error).lower(LVQ).compile()
@@ -97,11 +99,6 @@ def test_a_run_that_diverges_is_nan_from_there_on_and_the_others_are_kept():
     np.testing.assert_array_equal(
         runs.status, np.where(dead[:, -1], jd.Status.diverged, jd.Status.ok)
     )
-
-
-def test_simulate_refuses_derivatives():
-    with pytest.raises(TypeError, match="no derivatives"):
-        jax.grad(lambda eta: simulate(LVQ.replace(eta=eta), [1]).error.mean())(1.0)
 
 
 def test_aligned_matches_students_to_teachers():
@@ -146,3 +143,15 @@ def test_runs_have_named_dimensions_and_a_short_summary():
         "seed": 4,
     }
     assert repr(runs).startswith("Runs: 8 at N = 20, up to α = 3, last error 0.")
+
+
+@pytest.mark.slow
+def test_a_wide_networks_runs_do_not_depend_on_how_they_are_grouped(monkeypatch):
+    def ends():
+        jax.clear_caches()
+        return jd.simulate(jd.SCM(0.1, delta=0.5, K=16, M=5), [1], N=40, runs=3).Q
+
+    monkeypatch.setattr("jaxdrift._programs.store.folder", lambda: None)
+    one_by_one = ends()
+    monkeypatch.setattr("jaxdrift._simulation.overlaps._WIDE", 99)
+    np.testing.assert_allclose(ends(), one_by_one, rtol=1e-9)

@@ -79,6 +79,7 @@ def test_what_a_control_group_would_kill_is_refused(monkeypatch):
 
 # An exchange between processes gives up after 30 s.
 @pytest.mark.parametrize("delay", [0, slow(38)])
+@pytest.mark.slow
 def test_two_processes_with_three_devices_each_give_the_same_numbers(delay, tmp_path):
     code = f"""
 import time
@@ -129,6 +130,7 @@ def accelerated(name, model, N):
 
 
 @pytest.mark.parametrize("engine", limits.ENGINES)
+@pytest.mark.slow
 def test_an_accelerators_loops_give_the_same_runs(engine):
     """At this N a CPU's weights engine takes the runs one by one."""
     runs = simulate(runs=8, N=131, engine=engine)
@@ -141,7 +143,7 @@ def test_engines_lower_for_cuda_without_callbacks_or_library_calls_in_a_step(eng
     engine = limits.ENGINES[engine](1000, np.dtype(float), accelerator=True).for_any_N(model)
     keys = random.run_keys(0, np.arange(8))
     factors = jax.eval_shape(
-        engine.factor, jax.tree.map(lambda x: np.stack([x] * 8), model.start())
+        engine.factor, model, jax.tree.map(lambda x: np.stack([x] * 8), model.start())
     )
     carry = jax.eval_shape(engine.realise, keys, factors)
     exported = jax.export.export(jax.jit(lambda *x: engine.advance(*x)), platforms=["cuda"])(
@@ -161,6 +163,7 @@ def test_an_accelerators_step_follows_schedules_and_noise_at_any_width(K):
     np.testing.assert_allclose(found, runs.Q, rtol=1e-10, atol=1e-13)
 
 
+@pytest.mark.slow
 def test_an_accelerator_gets_no_eigenvalue_problem_and_returns_every_record(monkeypatch):
     options = {
         "runs": 8,
@@ -189,3 +192,10 @@ def test_long_vectors_drift_as_an_orthonormal_frame_by_the_exact_angle():
     before, after = (np.asarray(jd.sample(model, N=N, examples=n).B) for n in (50, 51))
     np.testing.assert_allclose(after @ after.T, np.eye(2), atol=1e-13)
     np.testing.assert_allclose(after @ before.T, (1 - 20 / N) * np.eye(2), atol=1e-13)
+
+
+@pytest.mark.slow
+def test_an_accelerators_step_in_another_world_gives_the_same_runs():
+    model = LVQ.replace(drift="adversarial")
+    runs = jd.simulate(model, [0, 1, 3], N=20, runs=8)
+    np.testing.assert_allclose(accelerated("overlaps", model, 20)(model), runs.Q, rtol=1e-9)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ERF, LVQ, approx, random_state, slow
+from helpers import ERF, LVQ, approx, random_state
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -69,9 +69,8 @@ def test_derivatives_in_every_value_and_time():
         assert gradient.value(path) == approx(expected, rel=1e-4), path
 
 
-@pytest.mark.parametrize(
-    ("engine", "N", "runs"), [("overlaps", 4000, 256), slow("weights", 400, 256)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "N", "runs"), [("overlaps", 4000, 256), ("weights", 400, 256)])
 def test_runs_follow_the_changing_flow_and_go_on_unbroken(engine, N, runs):
     options = {"N": N, "runs": runs, "engine": engine, "keep_weights": engine == "weights"}
     found, curve = jd.simulate(CHANGING, TIMES, **options), jd.integrate(CHANGING, TIMES)
@@ -85,6 +84,7 @@ def test_runs_follow_the_changing_flow_and_go_on_unbroken(engine, N, runs):
     np.testing.assert_array_equal(later.R[:, 0], found.R[:, -1])
 
 
+@pytest.mark.slow
 def test_a_curve_that_ends_on_a_switch_does_not_make_it_again():
     first = jd.integrate(CHANGING, [0, 1, 2, 2.5])
     later = jd.integrate(CHANGING, [2.5, 2.6, 2.7, 3], start=first)
@@ -102,6 +102,7 @@ def test_a_switch_has_the_exact_law_at_small_n_even_before_the_first_example():
     np.testing.assert_allclose(runs.Q[:, 0], np.broadcast_to(Q, R.shape), atol=1e-13)
 
 
+@pytest.mark.slow
 def test_sampled_data_switch_and_change_their_noise():
     noise = steps([100], [0, 2])
     model = ERF.replace(delta=0, noise_std=noise, activation="relu", switches=[jd.Switch(200, 0.6)])

@@ -24,6 +24,7 @@ def test_a_grid_equals_single_calls_and_a_failed_cell_spoils_no_other():
             np.testing.assert_allclose(cell.R, single.R, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_an_axis_that_is_no_field_goes_to_the_function():
     simulate = functools.partial(jd.simulate, alphas=[0, 1], runs=4)
     grid = jd.sweep(simulate, LVQ, {"variances.0": [0.5, 1], "N": [10, 20]}, seed=3)
@@ -48,7 +49,7 @@ def test_verbs_that_return_a_number_or_an_optimum_keep_their_status():
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 def test_chunks_cover_the_grid_in_order(monkeypatch, backend):
     monkeypatch.setattr(cells, "_CHUNK_BYTES", 7 * 24)
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    monkeypatch.setattr("jaxdrift._tuning.chunks.is_accelerated", lambda: backend == "gpu")
     eta, delta = np.arange(23.0), np.arange(5.0)
 
     def both(model):
@@ -70,6 +71,7 @@ def test_a_function_that_jax_cannot_trace_is_called_cell_by_cell():
     assert jd.sweep(lambda model: len(f"{model.eta:.1f}"), LVQ, {"eta": [10]}).value == 4
 
 
+@pytest.mark.slow
 def test_each_value_keeps_its_own_times():
     def curves(model, factor):
         alphas = np.array([1, 2]) / model.eta

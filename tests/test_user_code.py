@@ -11,7 +11,7 @@ import pytest
 from helpers import Perceptron, approx, random_state
 
 import jaxdrift as jd
-from jaxdrift._models.base import checked_for_theory
+from jaxdrift._core.model import checked_for_theory
 
 
 class Soft(Perceptron):
@@ -87,6 +87,7 @@ def test_results_follow_a_changed_global():
         assert R == approx(height * math.sqrt(2 / math.pi), rel=1e-7)  # noqa: SIM300
 
 
+@pytest.mark.slow
 def test_a_jump_that_a_changed_global_has_moved_is_found(monkeypatch):
     class Margin(Perceptron):
         def step(self, example, state, alpha=0):
@@ -115,6 +116,7 @@ def test_modules_with_arrays_of_different_lengths_keep_their_programs(monkeypatc
     assert not cleared
 
 
+@pytest.mark.slow
 def test_a_subclass_that_changes_nothing_gives_the_same_numbers():
     class Same(jd.SCM):
         pass

@@ -11,10 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._core.fields import declared
+from .._core.functions import Function, name_of
+from .._core.model import AbstractModel
+from .._core.settings import is_left_out
 from .._fingerprint import fingerprint
-from .._models.base import AbstractModel
-from .._models.configured import is_left_out
-from .._models.functions import Function, name_of
 
 _SPELT_OUT = 10**4  # numbers; a larger array stands as its digest
 # Another NumPy may round a grid's numbers otherwise, and a start may come out of a solver.
@@ -80,8 +81,8 @@ def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         if callable(value) or isinstance(value, AbstractModel):
             yield name, type(value).__name__
-        given = {field: getattr(value, field.name) for field in dataclasses.fields(value)}
-        yield from _parts(name, {f.name: x for f, x in given.items() if not is_left_out(f, x)})
+        given = {key: (f, getattr(value, f.name)) for key, f in declared(type(value)).items()}
+        yield from _parts(name, {key: x for key, (f, x) in given.items() if not is_left_out(f, x)})
     else:
         yield name, name_of(value) if callable(value) else re.sub(r" at 0x\w+", "", repr(value))
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .._fingerprint import LIBRARIES, fingerprint, source_files
-from .._host import processor
+from .._host import backend, processor
 from .arguments import differences
 from .store import Checkpoint, CheckpointError, connected
 
@@ -92,5 +92,5 @@ def _software() -> str:
     """All that a trace depends on, beside the user's code. Our constants vary with the machine."""
     source = [file.read_bytes() for file in source_files()]
     versions = [f"{name} {version(name)}" for name in LIBRARIES]
-    ours = fingerprint(source, platform.node(), processor(), jax.default_backend())[:16]
+    ours = fingerprint(source, platform.node(), processor(), backend())[:16]
     return ", ".join([f"Python {platform.python_version()}", *versions, f"jaxdrift {ours}"])

@@ -61,6 +61,7 @@ def _check_writable(folder: Path) -> None:
 
 class Kind(enum.StrEnum):
     lvq = "lvq"
+    prototypes = "prototypes"
     scm = "scm"
 
 

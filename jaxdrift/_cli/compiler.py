@@ -20,9 +20,6 @@ def prepare() -> None:
     enable_float64()
     require_float64("The command line")
     compile_quickly()
-    # Equinox's runtime checks are callbacks, which no stored program may hold. Some are left in
-    # the derivatives of curves.
-    os.environ.setdefault("EQX_ON_ERROR", "nan")
 
 
 def compile_quickly() -> None:

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 import jaxdrift as jd
 
 from .._atomic import replacing
+from .._core.functions import Missing
 from .._io.tables import WITHIN
-from .._models.functions import Missing
 
 Panel = Callable[..., Any]
 
@@ -40,6 +40,9 @@ def _panels(results: list[Any]) -> Iterator[Panel]:
     curves, ends = all_of(jd.Curve, jd.Runs, jd.Moments), all_of(jd.FixedPoint)
     if curves:
         yield functools.partial(jd.plot.curves, *curves, *(x for x in ends if x.error.ndim == 0))
+    for quantity in "task_errors", "running_loss":
+        if having := [x for x in curves if hasattr(getattr(x, "mean", x), quantity)]:
+            yield functools.partial(jd.plot.curves, *having, quantity=quantity)
     if states := all_of(jd.Curve, jd.Runs):
         same = [x for x in states if repr(x.model) == repr(states[0].model)]
         title = "of the first model" * (len(same) < len(states))

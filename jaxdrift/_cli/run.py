@@ -107,6 +107,7 @@ def _identity(experiment: Experiment) -> str:
         return [value] if isinstance(value, np.ndarray | jax.Array) else []
 
     arrays = {verb: arrays_in(call) for verb, call in experiment.calls.items()}
+    tables += "".join(map(str, experiment.spectra))
     return hashlib.sha256((tables + fingerprint(arrays)).encode()).hexdigest()
 
 

@@ -1,10 +1,12 @@
 """Models and results as JSON, with their large arrays kept apart.
 
 The names of the types below and of their fields are the file format. Whoever renames one raises
-`FORMAT` and teaches `decode` the old name. A new field needs only a default.
+`FORMAT` and teaches `decode` the old name. A new field needs a default, and says in its metadata
+which "format" it came with: an older release would ignore it, and so load another model.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import schedules
-from .._models.base import AbstractModel
-from .._models.fields import leaves_by_path
-from .._models.functions import Function, Name, Zero, describe, name_of
-from .._models.lvq import LVQ
-from .._models.rules import RSLVQ
-from .._models.scm import SCM
-from .._models.state import RandomStart, State, StateAt
-from .._models.timeline import Switch
+from .._core.bands import Bands, Shares
+from .._core.fields import leaves_by_path
+from .._core.functions import Function, Name, Zero, describe, name_of
+from .._core.layout import Layout
+from .._core.model import AbstractModel
+from .._core.settings import AbstractSettings
+from .._core.state import Hidden, RandomStart, State, StateAt, recast
+from .._core.timeline import Switch
 from .._results.axes import observable_dims
 from .._results.curve import Curve
 from .._results.fit import Fit
@@ -31,22 +33,34 @@ from .._results.number import Number
 from .._results.optimum import History, Optimum, Search
 from .._results.runs import Paused, Resume, Runs, Stream
 from .._results.schedule_optimum import ScheduleOptimum
+from .._simulation.banded import BandFactors
 from .._simulation.overlap_step import Overlaps
 from .._simulation.weights import Weights
+from .._tables import TableNote
+from .._user_code.symmetry import extra_dims
+from . import vocabulary
 from .placeholders import MissingFunction, MissingModel
 
-FORMAT = 1
+FORMAT = 2
+# The models of format 1. Other models, and all their parts, came with format 2.
+_FIRST_KINDS = "LVQ", "SCM", "MissingModel"
 _NUMERIC = "bool", "int", "uint", "float", "complex"
 
-_TYPES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(LVQ, SCM, RSLVQ, Switch, schedules.Linear, schedules.Steps, schedules.Periodic),
-        *(State, StateAt, RandomStart, Paused, Resume, Overlaps, Weights),
-        *(Curve, FixedPoint, Fluctuations, Runs, Moments, Statistic, Stream, Number),
-        *(Optimum, ScheduleOptimum, Fit, History, Search, MissingFunction, MissingModel),
-    )
-}
+
+@functools.cache
+def _types() -> dict[str, Any]:
+    return {
+        kind.__name__: kind
+        for kind in (
+            *vocabulary.models().values(),
+            *vocabulary.modules().values(),
+            *(Switch, schedules.Linear, schedules.Steps, schedules.Periodic),
+            *(Layout, Hidden, State, StateAt, RandomStart, Paused, Resume, Overlaps, Weights),
+            *(Bands, Shares, BandFactors, TableNote),
+            *(Curve, FixedPoint, Fluctuations, Runs, Moments, Statistic, Stream, Number),
+            *(Optimum, ScheduleOptimum, Fit, History, Search, MissingFunction, MissingModel),
+        )
+    }
 
 
 def inline(array: Any) -> Any:
@@ -69,12 +83,27 @@ def encode(value: Any, store: Callable[[Any], Any] = inline) -> Any:
     if type(value) in (tuple, list, range):
         return [encode(x, store) for x in value]
     if isinstance(value, State) and type(value) is not StateAt:
-        value = State(value.R, value.Q, **value.extras)
-    if _TYPES.get(type(value).__name__) is not type(value):
+        value = recast(value, State)
+    if _types().get(type(value).__name__) is not type(value):
         value = _placeholder(value)
     store = inline if isinstance(value, AbstractModel) else store
-    fields = {name: encode(getattr(value, name), store) for name in _field_names(type(value))}
+    fields = {name: encode(getattr(value, name), store) for name in _field_names(value)}
     return {"type": type(value).__name__, **fields}
+
+
+def least_format(data: Any) -> int:
+    """The oldest format that can hold what `encode` gave."""
+    if isinstance(data, list):
+        return max(map(least_format, data), default=1)
+    if not isinstance(data, dict) or "array" in data:
+        return 1
+    kind: Any = _types().get(str(data.get("type")), object)
+    fields = getattr(kind, "__dataclass_fields__", {})
+    formats = [x.metadata.get("format", 1) for name, x in fields.items() if name in data]
+    formats.append(
+        1 if kind.__name__ in _FIRST_KINDS or not issubclass(kind, AbstractSettings) else 2
+    )
+    return max([*formats, *map(least_format, data.values())])
 
 
 def decode(data: Any, fetch: Callable[[str], Any]) -> Any:
@@ -85,7 +114,7 @@ def decode(data: Any, fetch: Callable[[str], Any]) -> Any:
         return data
     if "type" not in data:
         return _leaf(data, fetch)
-    kind = _TYPES[data["type"]]
+    kind = _types()[data["type"]]
     fields = {name: decode(x, fetch) for name, x in data.items() if name != "type"}
     if not dataclasses.is_dataclass(kind):
         return kind(**fields)
@@ -107,12 +136,16 @@ def _leaf(data: dict[str, Any], fetch: Callable[[str], Any]) -> Any:
     return Zero() if "zero" in data else Name(data["name"])
 
 
-def _field_names(kind: Any) -> list[str]:
-    return (
-        [f.name for f in dataclasses.fields(kind)]
-        if dataclasses.is_dataclass(kind)
-        else kind._fields
-    )
+def _field_names(value: Any) -> list[str]:
+    """A field of a later format is left out while it has its default."""
+    if not dataclasses.is_dataclass(value):
+        return value._fields
+
+    def is_unused(field: dataclasses.Field) -> bool:
+        own = getattr(value, field.name)
+        return "format" in field.metadata and isinstance(own, str | None) and own == field.default
+
+    return [field.name for field in dataclasses.fields(value) if not is_unused(field)]
 
 
 def _placeholder(value: Any) -> Any:
@@ -126,11 +159,11 @@ def _placeholder(value: Any) -> Any:
     texts = (
         (k, x if isinstance(x, int | float | str) else describe(x)) for k, x in settings.items()
     )
-    model = object.__new__(MissingModel)
+    model, dims = object.__new__(MissingModel), extra_dims(value) | observable_dims(value)
     for name, x in (
         shared
         | {"name": type(value).__name__, "sizes": value.shape}
-        | {"traits": (value.exchangeable, tuple(observable_dims(value).items()), tuple(texts))}
+        | {"traits": (value.exchangeable, tuple(dims.items()), tuple(texts))}
         | {"_numbers": {f.name: getattr(value, f.name) for f in own if f.name not in settings}}
     ).items():
         object.__setattr__(model, name, x)

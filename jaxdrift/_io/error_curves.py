@@ -46,7 +46,7 @@ class _Table:
     """The rows below the header, which is the first row that names a column that we know."""
 
     def __init__(self, sheet: Sheet, wanted: list[str]) -> None:
-        self._sheet, rows, known = sheet, sheet.rows, {"alpha", "run", *_ERRORS, *wanted}
+        self._sheet, rows, known = sheet, list(sheet), {"alpha", "run", *_ERRORS, *wanted}
         top = next((i for i, row in enumerate(rows) if known & set(map(_name, row.cells))), None)
         self.names = [] if top is None else list(map(_name, rows[top].cells))
         self.rows = rows if top is None else rows[top + 1 :]

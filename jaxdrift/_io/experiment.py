@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._checks import check_only, choice
-from .._models.base import AbstractModel
+from .._checks import choice
+from .._core.model import AbstractModel
 from .._results.number import with_status
+from .._tables import TableNote
+from .._verbs import check
 from . import vocabulary
 from .text import read_text
 from .values import Mistake, Reader, at
@@ -23,6 +25,7 @@ class Experiment(NamedTuple):
     model: AbstractModel
     calls: dict[str, Callable[[], Any]]
     inputs: set[Path]
+    spectra: list[TableNote]
 
 
 def read(path: Path, overrides: Sequence[str] = ()) -> Experiment:
@@ -93,9 +96,9 @@ def _experiment(tables: dict[str, Any], reader: Reader) -> Experiment:
         raise Mistake(f"asks for nothing; add one of the tables {', '.join(verbs)}")
     for name, call in calls.items():
         with at(name):
-            check_only(call)
+            check(call)
     _check_checkpoints_differ(calls)
-    return Experiment(tables, model, calls, reader.inputs)
+    return Experiment(tables, model, calls, reader.inputs, reader.spectra)
 
 
 def _check_checkpoints_differ(calls: dict[str, Any]) -> None:

@@ -13,10 +13,10 @@ import numpy as np
 from .._atomic import replacing
 from .._checks import is_traced
 from .._containers import in_standard_order
-from .._models.base import AbstractModel
+from .._core.model import AbstractModel
 from .._results.base import AbstractResult
 from .._version import __version__
-from .codec import FORMAT, decode, encode, inline
+from .codec import FORMAT, decode, encode, inline, least_format
 
 if TYPE_CHECKING:
     import xarray
@@ -46,7 +46,8 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     versions = {name: version(name) for name in ("jax", "jaxlib", "numpy", "diffrax")}
     versions |= {"jaxdrift": __version__, "python": platform.python_version()}
     data.attrs = {"jaxdrift_versions": json.dumps(versions)} | data.attrs
-    data.attrs["jaxdrift_format"] = FORMAT
+    descriptions = [data.attrs.get(f"jaxdrift_{kind}", "{}") for kind in ("result", "sweep")]
+    data.attrs["jaxdrift_format"] = least_format(list(map(json.loads, descriptions)))
     with replacing(Path(path).expanduser()) as draft:
         without_complex(data).to_netcdf(draft, engine="h5netcdf")
 

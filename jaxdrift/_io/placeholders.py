@@ -4,16 +4,18 @@ from typing import Any, NoReturn
 
 import equinox as eqx
 
-from .._models.base import AbstractModel
-from .._models.fields import static
-from .._models.functions import Missing
-from .._models.state import State, show
+from .._core.fields import given, parts_of, static
+from .._core.functions import Missing
+from .._core.model import AbstractModel
+from .._core.settings import is_left_out
+from .._core.state import State, show
 
 
 def _missing(name: str) -> NoReturn:
     raise TypeError(
         f"{name} is a placeholder: a saved result holds the name and the numbers of your own "
-        "code, but not the code. Make the model again, or give it the function with model.replace"
+        "code, but not the code. Make the model again, or give it the function with model.replace. "
+        "A model made again takes the saved numbers by replace(**loaded.model.parameters())"
     )
 
 
@@ -68,15 +70,23 @@ class MissingModel(AbstractModel, Missing):
         _missing(self.name)
 
     def settings(self) -> dict[str, Any]:
-        return {"switches": self.switches, **dict(self.traits[2])}
+        parts = {name: x for name, x in self._parts().items() if not eqx.is_array(x)}
+        return {"switches": self.switches, **parts, **dict(self.traits[2])}
+
+    def _parts(self) -> dict[str, Any]:
+        each = {name: (field, given(self, name)) for name, field in parts_of(type(self)).items()}
+        return {name: x for name, (field, x) in each.items() if not is_left_out(field, x)}
 
     def __getattr__(self, name: str) -> Any:
         settings = dict(object.__getattribute__(self, "traits")[2])
+        if name in parts_of(type(self)) and name not in settings | self._numbers:
+            return given(self, name)
         return settings[name] if name in settings else _number(self, name)
 
     def __repr__(self) -> str:
         rates = {name: getattr(self, name) for name in ("eta", "delta", "gamma")}
-        fields = rates | self._numbers | {k: x for k, x in self.settings().items() if x != ()}
+        settings = {k: x for k, x in self.settings().items() if k != "switches" or x}
+        fields = rates | self._numbers | self._parts() | settings
         return f"<{self.name}({', '.join(f'{name}={show(x)}' for name, x in fields.items())})>"
 
 

@@ -1,8 +1,11 @@
 """The cells of a CSV file, and the numbers in them, however a spreadsheet has written those."""
 
+import contextlib
 import csv
+import itertools
 import re
 import unicodedata
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +13,8 @@ from .text import read_text
 
 _MOST_BYTES = 2**28
 _SAMPLE = 200  # rows that show how the file is written
+# A row may also begin with a spreadsheet's error, such as #DIV/0! or #N/A.
+_COMMENT = re.compile(r"#(?!(?:[A-Z/0]+[!?]|N/A|NV)(?:[,;\t]|\s*$))")
 
 
 def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -19,6 +24,8 @@ def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
 
 # By the decimal mark.
 _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+# The characters of numbers that Python reads as they are, but for that mark, if there is one.
+_PLAIN = {mark: re.compile(f"[0-9eE{mark}+-]*") for mark in (".", ",", "")}
 
 
 class Row(NamedTuple):
@@ -36,17 +43,28 @@ class Sheet:
         text = unicodedata.normalize("NFKC", read_text(path, _MOST_BYTES)).replace("−", "-")
         if "\0" in text:
             raise ValueError("it is no text file; save the table as CSV")
-        lines = ["" if line.startswith("#") else line for line in text.split("\n")]
-        separator = _separator([line.strip(" ") for line in lines[:_SAMPLE] if line.strip()])
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        self._lines = ["" if _COMMENT.match(line) else line for line in text.split("\n")]
+        self.lines = len(self._lines)
+        self.separator = _separator([x.strip(" ") for x in self._lines[:_SAMPLE] if x.strip()])
+        cells = {cell for row in itertools.islice(self, _SAMPLE) for cell in row.cells}
+        marks = {mark for found in map(_readings, cells) if len(found) == 1 for mark in found}
+        self._decimal_marks = marks or ({"."} if self.separator == "," else set())
+
+    def __iter__(self) -> Iterator[Row]:
+        reader = csv.reader(self._lines, delimiter=self.separator, skipinitialspace=True)
         try:
-            rows = [Row(reader.line_num, _trimmed(cells)) for cells in reader]
+            yield from (Row(reader.line_num, cells) for cells in map(_trimmed, reader) if cells)
         except csv.Error as error:
             raise ValueError(f"line {reader.line_num}: {error}") from None
-        self.rows = [row for row in rows if row.cells]
-        readings = [_readings(cell) for row in self.rows[:_SAMPLE] for cell in row.cells]
-        marks = {mark for found in readings if len(found) == 1 for mark in found}
-        self._decimal_marks = marks or ({"."} if separator == "," else set())
+
+    def numbers(self, row: Row, columns: Mapping[int, str]) -> list[float]:
+        """`number` for each of these named columns. A row of plain numbers is read much faster."""
+        mark = next(iter(self._decimal_marks)) if len(self._decimal_marks) == 1 else ""
+        with contextlib.suppress(IndexError, ValueError):
+            cells = [row.cells[column] for column in columns]
+            if _PLAIN[mark].fullmatch("".join(cells)):
+                return [float(cell.replace(",", ".")) for cell in cells]
+        return [self.number(row, column, name) for column, name in columns.items()]
 
     def number(self, row: Row, column: int, name: str) -> float:
         """`name` is that of the column, for a message."""

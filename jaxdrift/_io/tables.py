@@ -9,19 +9,21 @@ import xarray
 from .netcdf import without_complex
 
 # The entries along these belong to one point, and become columns such as R_1_2.
-WITHIN = "student", "other_student", "teacher", "label", "mode", "field", "other_field", "component"
+WITHIN = "task", "student", "other_student", "teacher", "label", "mode", "component"
+WITHIN += "field", "other_field"
 
 
 def tidy(result: Any) -> pandas.DataFrame:
     data = without_complex(result if isinstance(result, xarray.Dataset) else result.to_xarray())
     # Whole vectors are no property of a point.
-    data = data.drop_vars(["W", "B"], errors="ignore")
+    vectors = ["teachers"] if "inputs" in data and "targets" in data else []  # a stream's
+    data = data.drop_vars(["W", "B", *vectors], errors="ignore")
     columns = {}
     for name, values in data.data_vars.items():
         inner = [dim for dim in values.dims if dim in WITHIN]
         for index in np.ndindex(*(data.sizes[dim] for dim in inner)):
             place = dict(zip(inner, index, strict=True))
-            # Students and teachers count from 1, as in the papers, and the labels are 0 and 1.
+            # Students, teachers and tasks count from 1, as in the papers. The labels are 0 and 1.
             words = [
                 data[d].values[i] if d in data.coords else i + (d != "label")
                 for d, i in place.items()

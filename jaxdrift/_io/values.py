@@ -10,14 +10,19 @@ import h5py
 import numpy as np
 
 from .._checks import FINITE, POSITIVE, choice, flag, integer
-from .._models.state import RandomStart, State
-from .._models.timeline import Switch
+from .._core.state import RandomStart, State
+from .._core.timeline import Switch
+from .._tables import TableNote, note_of
+from .._worlds.spectra import Spectrum
 from . import vocabulary
 from .error_curves import read_errors, read_times
+from .input_tables import read_inputs
 from .netcdf import load
 
 # For these keys, the field of a saved result and the reader of a table.
 _FROM_FILES = {"alphas": ("alpha", read_times), "errors": ("error", read_errors)}
+_SHEETS = ".csv", ".tsv", ".txt", ".dat"
+_SPECTRA = {"spectrum": Spectrum, "power_law": Spectrum.power_law, "of": Spectrum.of}
 
 
 class Mistake(ValueError):
@@ -40,6 +45,7 @@ class Reader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.inputs: set[Path] = set()  # the files that it has read
+        self.spectra: list[TableNote] = []  # the tables whose spectra it has taken
 
     def arguments(self, place: str, table: Any, keys: Mapping[str, bool]) -> dict[str, Any]:
         with at(place):
@@ -84,6 +90,16 @@ class Reader:
             return {k: self.value(f"{place}.{k}", k, x) for k, x in _dotted(table).items()}
         if key == "switches":
             return self.build(place, table, Switch)
+        if key == "spectrum":
+            return self._spectrum(place, table)
+        if key == "data":
+            return self.build(place, table, self._data)
+        if key in vocabulary.modules() and "kind" not in table:
+            return self.build(place, table, vocabulary.modules()[key])
+        parts = {"drift": vocabulary.drifts, "optimizer": vocabulary.optimizers}
+        if key in parts:  # it is no row of numbers, so it must name its kind
+            kind, rest = self.chosen(place, table, "kind", parts[key]())
+            return self.build(place, rest, kind)
         if key == "fn":
             verb, rest = self.chosen(place, table, "verb", vocabulary.verbs())
             optional = dict.fromkeys(vocabulary.keys(verb), False)
@@ -103,16 +119,44 @@ class Reader:
                 choice("the key", own, [*vocabulary.keys(_spaced), "schedule", "kind", "file"])
         return self.build(place, table, _spaced)
 
-    def _file(self, key: str, file: Any, column: Any = None) -> Any:
-        """Times and errors are taken from a table or a result; a start is the result itself."""
+    def _spectrum(self, place: str, table: dict[str, Any]) -> Any:
+        """Its keys tell how it is made, unless it names that kind."""
+        if "kind" in table:
+            make, table = self.chosen(place, table, "kind", _SPECTRA)
+        elif table.keys() & {"data", "file"}:
+            make = Spectrum.of
+        else:
+            make = Spectrum.power_law if table.keys() & {"exponent", "N"} else Spectrum
+        if "file" in table and "data" not in table:
+            own = {key: x for key, x in table.items() if key in vocabulary.keys(self._data)}
+            table = {"data": own} | {key: x for key, x in table.items() if key not in own}
+        arguments = self.arguments(place, table, vocabulary.keys(make))
+        spectrum = make(**arguments)
+        self.spectra += [note_of(arguments["data"])] if "data" in arguments else []
+        return spectrum
+
+    def _data(self, file: Any, header: Any = None, drop: Any = ()) -> np.ndarray:
+        path = self._path(file)
+        if path.suffix.lower() not in (*_SHEETS, ".npy"):
+            raise ValueError(f"{file} must be a .npy file or a table of text: {', '.join(_SHEETS)}")
+        try:
+            return read_inputs(path, header, drop)
+        except ValueError as error:
+            raise ValueError(f"{file}: {error}") from None
+
+    def _path(self, file: Any) -> Path:
         if not isinstance(file, str):
             raise TypeError(f"file must be a path in quotes, got {file!r}")
         path = self._folder / Path(file).expanduser()
         self.inputs.add(path.resolve())
-        field, read = _FROM_FILES.get(key, (None, None))
         if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers"):
             raise ValueError(f"{file} is a workbook; save its table as CSV")
-        if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".dat") or h5py.is_hdf5(path):
+        return path
+
+    def _file(self, key: str, file: Any, column: Any = None) -> Any:
+        """Times and errors are taken from a table or a result; a start is the result itself."""
+        path, (field, read) = self._path(file), _FROM_FILES.get(key, (None, None))
+        if path.suffix.lower() not in _SHEETS or h5py.is_hdf5(path):
             if column is not None:
                 raise ValueError(f"column is for a CSV file, got {file}")
             result = load(path)

@@ -7,7 +7,9 @@ from typing import Any
 
 import jaxdrift
 
-from .._models.base import AbstractModel
+from .._core.model import AbstractModel
+from .._core.optimizer import AbstractOptimizer
+from .._core.parts import NAMED_DRIFTS, AbstractDrift, AbstractSpectrum, AbstractTasks
 
 # Bounds on keys whose large values would take the machine before anything could refuse them.
 LIMITS = {"K": 64, "M": 64, "num": 10**6, "runs": 10**9}
@@ -38,12 +40,32 @@ def verbs() -> dict[str, Callable[..., Any]]:
 
 
 def modules() -> dict[str, Any]:
-    """The functions with numbers of their own, such as rules."""
+    """The functions and parts with numbers of their own, such as rules and tasks."""
     return {
         name.lower(): kind
         for name, kind in _public().items()
-        if inspect.isclass(kind) and "__call__" in vars(kind)
+        if inspect.isclass(kind)
+        and (
+            "__call__" in vars(kind)
+            or issubclass(
+                kind, AbstractDrift | AbstractTasks | AbstractSpectrum | AbstractOptimizer
+            )
+        )
     }
+
+
+def drifts() -> dict[str, Callable[..., Any]]:
+    """What makes the value of `drift=` for each kind. One without numbers is its name."""
+    classes = {name: x for name, x in modules().items() if issubclass(x, AbstractDrift)}
+    return {name: _returning(name) for name in NAMED_DRIFTS} | classes
+
+
+def optimizers() -> dict[str, Any]:
+    return {name: x for name, x in modules().items() if issubclass(x, AbstractOptimizer)}
+
+
+def _returning(value: Any) -> Callable[[], Any]:
+    return lambda: value
 
 
 def schedules() -> dict[str, Any]:

@@ -35,6 +35,9 @@ def sweep(
             f"{quantity} must have one or two dimensions, got {values.dims}; pick with .sel or "
             "reduce with .mean first"
         )
+    if "task" in values.dims:  # they count from 1, and have no values between them
+        numbers = np.arange(values.sizes["task"]) + 1
+        values, lines = values.assign_coords(task=numbers).transpose("task", ...), True
     ax, (*outer, across) = axes_or_new(ax), map(str, values.dims)
     x = values[across].values
     if outer and not lines:
@@ -60,14 +63,16 @@ def sweep(
 def path(optimum: Optimum, *, ax: Axes | None = None) -> Axes:
     """The optimiser's steps: the objective against one field, or the second against the first.
 
-    For a path on a map, draw the sweep first and pass its axes.
+    For arrays, modules and schedules it is the objective against the step. For a path on a map,
+    draw the sweep first and pass its axes.
     """
     if not isinstance(optimum, Optimum) or optimum.value.ndim:
         raise TypeError(f"optimum must be one result of jaxdrift.optimize, got {optimum!r}")
     steps = optimum.history.params | {"objective": optimum.history.value}
-    if optimum.hessian is None:
+    if any(getattr(x, "ndim", 0) != 1 for x in steps.values()) or optimum.hessian is None:
         ax = axes_or_new(ax)
         ax.plot(steps["objective"], "o-", color=COLOURS[1], markersize=3)
+        ax.locator_params("x", integer=True)
         return finish(ax, "step", "objective")
     x, y = (*optimum.over, "objective")[:2]
     ax = axes_or_new(ax)

@@ -43,10 +43,10 @@ def curves(
     """Learning curves: theory as lines, and runs as their mean with error bars.
 
     `quantity` is "error", "specialization", another with one or more numbers at each time, such as
-    "class_errors", or a list of those. The bars show the deviation between runs ("std") or the
-    mean's standard error ("sem"). Theory and runs of one model share a colour, also over several
-    calls on one `ax`. A fixed point is a level, a `Fit` its curve with its data, and `Fluctuations`
-    a band around their model's curve if that is drawn. `style` goes to Matplotlib.
+    "class_errors" or "task_errors", or a list of those. The bars show the deviation between runs
+    ("std") or the mean's standard error ("sem"). Theory and runs of one model share a colour, also
+    over several calls on one `ax`. A fixed point is a level, a `Fit` its curve with its data, and
+    `Fluctuations` a band around their model's curve if that is drawn. `style` goes to Matplotlib.
     """
     choice("errorbars", errorbars, ["std", "sem"])
     _check(results, (Curve, Runs, Moments, FixedPoint, Fluctuations, Fit))
@@ -70,10 +70,17 @@ def overlaps(
     """Each R_im, or with `which="Q"` each Q_ik, over time. Runs, aligned and averaged, are dots."""
     choice("which", which, ["R", "Q"])
     _check(results, (Curve, Runs))
+    curves = [x for x in results if isinstance(x, Curve) and x.R.ndim == 3]
+
+    def aligned(runs: Runs) -> Runs:
+        """Among several tasks, no numbering by the teachers need be that of the theory."""
+        alike = (x for x in curves if x.R.shape[1:] == runs.R.shape[2:])
+        return runs.aligned(next(alike, None) if "task_errors" in runs.observables else None)
+
     data = [
         one
         for result, label in zip(results, _labels(None, style, len(results)), strict=True)
-        for one in _data(result.aligned() if isinstance(result, Runs) else result, which, label)
+        for one in _data(aligned(result) if isinstance(result, Runs) else result, which, label)
         if which == "R" or one.series.entry[0] <= one.series.entry[1]
     ]
     return finish(_draw(ax, data, style), "alpha", "$R_{im}$" if which == "R" else "$Q_{ik}$")
@@ -96,11 +103,12 @@ def _labels(labels: Sequence[Any] | None, style: dict[str, Any], count: int) -> 
 
 
 def _quantities(result: Any) -> list[str]:
-    if isinstance(result, Fit | Fluctuations):
+    if isinstance(result, Fit):
         return ["error"]
-    if isinstance(result, FixedPoint | Moments):
-        own = result.mean.values if isinstance(result, Moments) else ["error", "specialization"]
-        return [name for name in own if name not in ("R", "Q")]
+    if isinstance(result, Fluctuations):
+        return ["error", *result.observables, *result.extras]
+    if isinstance(result, Moments):
+        return [name for name in result.mean.values if name not in ("R", "Q")]
     return ["error", "specialization", *result.observables, *result.extras]
 
 
@@ -119,9 +127,12 @@ def _data(result: Any, quantity: str, label: str | None, bars: str = "std") -> I
         return
     values = np.asarray(getattr(result, quantity))
     if isinstance(result, FixedPoint):
-        yield _Data(series("level"), None, float(values))
+        for entry in np.ndindex(values.shape[result.error.ndim :]):
+            yield _Data(series("level", entry), None, float(values[..., *entry]))
     elif isinstance(result, Fluctuations):  # it ends where the prediction fails
-        yield _Data(series("band"), result.alpha, np.where(result.reliable, values, np.nan))
+        for entry in np.ndindex(values.shape[1:]):
+            band = np.where(result.reliable, values[:, *entry], np.nan)
+            yield _Data(series("band", entry), result.alpha, band)
     elif isinstance(result, Runs):
         # A mean over the survivors alone would mislead, so it ends where the first run diverges.
         deviation = values.std(axis=0, ddof=min(1, len(values) - 1))

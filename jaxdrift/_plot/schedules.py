@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from .._checks import choice, times
-from .._models.base import AbstractModel
+from .._core.model import AbstractModel
 from .._results.schedule_optimum import ScheduleOptimum
 from .style import axes_or_new, line, symbol
 
@@ -34,7 +34,10 @@ def schedules(
     }
     sizes = [np.median(abs(x)) + 0.01 * np.max(abs(x)) for x in values.values()]
     ax = axes_or_new(ax)
-    apart = len(sizes) == 2 and max(sizes) > 10 * min(sizes)
+    # Tasks' weights, or the clusters' variances, are to be compared with one another.
+    apart = len({path.split(".")[0] for path in values}) == len(sizes) == 2 and max(
+        sizes
+    ) > 10 * min(sizes)
     axes, lines = [ax, ax.twinx()] if apart else [ax] * len(values), []
     taken = len(ax.get_legend_handles_labels()[0])
     for style, (own, path) in enumerate(zip(axes, values, strict=True), taken):

@@ -10,6 +10,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from .._core.fields import given as given_part
 from .._results.fit import Fit
 from .._results.fixed_point import FixedPoint
 from .._results.fluctuations import Fluctuations
@@ -18,7 +19,9 @@ from .._results.runs import Runs
 from .style import symbol, text
 
 _MOST_ENTRIES = 12  # of a matrix that are still named in a legend
+_LISTED_BANDS = 3
 _LONGEST_VALUE = 24  # characters
+_PLAIN_WORLD = {"drift": "random", "teacher_overlaps": "0", "tasks": "one", "optimizer": "none"}
 _LETTERS = {"class_errors": r"\epsilon", "readout": "u", "thresholds": r"\theta"}
 
 
@@ -35,14 +38,16 @@ class Series:
     # The label that it was last given here. Another one is the user's, and stays.
     label: str = ""
 
-    @property
-    def subject(self) -> tuple[Any, ...]:
-        """Series of different kinds that show the same subject share a style."""
-        return tuple(self.fields.items()), self.quantity, self.entry
+    def shows_the_same(self, other: "Series") -> bool:
+        """Such series share a style, if they are of different kinds."""
+        agree = all(other.fields.get(name, x) == x for name, x in self.fields.items())
+        return agree and (self.quantity, self.entry) == (other.quantity, other.entry)
 
 
 def series_of(result: Any, kind: str, quantity: str, entry: Any, given: str | None) -> Series:
-    fields = {name: text(x) for name, x in result.model.described().items()}
+    fields = _PLAIN_WORLD | {name: text(x) for name, x in result.model.described().items()}
+    fields = {name: x for name, x in fields.items() if not name.startswith("spectrum")}
+    fields |= _inputs(result)
     fields[""] = repr(result.model).lstrip("<").partition("(")[0]
     return Series(kind, fields, quantity, entry, _remark(result, kind), given)
 
@@ -58,7 +63,7 @@ def choose_styles(ax: Axes, new: list[Series]) -> None:
     earlier = [series for _, series in drawn_on(ax)]
     for series in new:
         taken = {(x.style, x.kind) for x in earlier}
-        shared = (x.style for x in earlier if x.subject == series.subject)
+        shared = (x.style for x in earlier if x.shows_the_same(series))
         unused = (i for i in itertools.count() if all(x.style != i for x in earlier))
         options = itertools.chain(shared, unused)
         series.style = next(style for style in options if (style, series.kind) not in taken)
@@ -97,7 +102,9 @@ def write_labels(ax: Axes) -> None:
 def _remark(result: Any, kind: str) -> str:
     if isinstance(result, Runs | Moments):
         runs = len(result.code) if isinstance(result, Runs) else result.runs
-        return f"{runs} run{'s' * (runs > 1)}, $N$ = {result.N}"
+        return (
+            f"{runs} run{'s' * (runs > 1)}{' on data' * bool(result.input_table)}, $N$ = {result.N}"
+        )
     if isinstance(result, Fluctuations):
         return f"predicted, $N$ = {result.N}"
     if isinstance(result, FixedPoint):
@@ -107,6 +114,29 @@ def _remark(result: Any, kind: str) -> str:
     return ""
 
 
+def _inputs(result: Any) -> dict[str, str]:
+    """Runs on a table have no spectrum of their own, and go with any."""
+    spectrum = given_part(result.model, "spectrum")
+    if spectrum is None:
+        return {"inputs": "" if getattr(result, "input_table", None) else "white inputs"}
+    variances, teacher = spectrum.variances, spectrum.teacher
+    if len(variances) <= _LISTED_BANDS:
+        rows = {"variances": variances, "fractions": spectrum.fractions}
+        rows["teachers' shares"] = spectrum.fractions if teacher is None else teacher
+        listed = {name: ", ".join(map(_short, row)) for name, row in rows.items()}
+        return {"inputs": "", "bands": str(len(variances)), **listed}
+    fields = {"inputs": "", "bands": str(len(variances))}
+    if not any(map(callable, variances)):
+        shares = spectrum.shares()
+        fields["top variance"] = _short(shares.variances.max())
+        fields["teachers' variance"] = _short(shares.variances @ shares.teacher)
+    return fields
+
+
+def _short(value: Any) -> str:
+    return text(value).partition("(")[0] if callable(value) else f"{float(value):.3g}"
+
+
 def _estimates(fit: Fit) -> str:
     return ", ".join(f"{symbol(k)} = {x:.4g} ± {fit.stderr[k]:.2g}" for k, x in fit.params.items())
 
@@ -114,6 +144,12 @@ def _estimates(fit: Fit) -> str:
 def _setting(name: str, value: str) -> str:
     if name == "switches":
         return f"{value.count('Switch')} switch{'es' * (value.count('Switch') != 1)}"
+    if name == "inputs":
+        return value
+    if name == "optimizer":
+        return "plain descent" if value == "none" else value
+    if name == "tasks" and value in ("one", "tasks"):
+        return "one task" if value == "one" else "several tasks"
     if len(value) >= _LONGEST_VALUE:
         value = value.partition("(")[0] or value
         value = value if len(value) < _LONGEST_VALUE else value[: _LONGEST_VALUE - 4] + "…"
@@ -124,5 +160,7 @@ def _entry(series: Series) -> str:
     name, index = series.quantity, "".join(str(i + 1) for i in series.entry)
     if not index:
         return symbol(name)
+    if name == "task_errors":
+        return f"task {index}"
     letter = _LETTERS.get(name, name)
     return f"${letter}_{{{index}}}$" if letter != name or len(name) == 1 else f"{name} {index}"

@@ -26,6 +26,14 @@ _SYMBOLS = {
     "best_gamma": r"best $\gamma$",
     "error_mean": r"$\epsilon_g$",
     "class_errors": r"$\epsilon_\sigma$",
+    "task_errors": "each task's error",
+    "teacher_overlaps": "teachers' overlap",
+    "tasks.similarity": "similarity",
+    "drift.share": r"anchored share $\rho$",
+    "optimizer.memory": "memory $m$",
+    "optimizer.pull": "pull",
+    "optimizer.power": "power",
+    "running_loss": r"running loss $\ell$",
     "noise_std": r"$\sigma_\mathrm{noise}$",
     "readout_eta": r"$\eta_u$",
     "threshold_eta": r"$\eta_\theta$",
@@ -53,7 +61,8 @@ def finish(ax: Axes, x: str, y: str) -> Axes:
 
 
 def symbol(name: str) -> str:
-    return _SYMBOLS.get(name, name)
+    task = name.removeprefix("tasks.weights.")
+    return f"weight of task {int(task) + 1}" if task.isdigit() else _SYMBOLS.get(name, name)
 
 
 def text(value: Any) -> str:

@@ -85,13 +85,18 @@ def _is_known(part: Any) -> bool:
 
 def _source() -> str | None:
     """A digest of our files, or None if they are no longer those that this process has loaded."""
-    files = source_files()
     try:
-        digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+        digest, files = _first_reading()
         changed = max(max((found := file.stat()).st_ctime, found.st_mtime) for file in files)
     except (OSError, ValueError):
         return None
     return digest if changed < IMPORTED_AT else None
+
+
+@functools.cache
+def _first_reading() -> tuple[str, Any]:
+    files = source_files()
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest(), files
 
 
 def _digest(*parts: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from .._checks import under_transformation
+from .._checks import may_be_traced
 from .._host import notice, on_cpu
 from . import names
 from .executable import Executable, Frame
@@ -37,7 +37,7 @@ class Program:
 
     def __call__(self, *args: Any) -> Any:
         frame, arrays = Frame.split(args)
-        if under_transformation(arrays) or _is_debugging():
+        if may_be_traced(arrays) or _is_debugging():
             frame, arrays = self._jitted(frame, arrays)
             return frame.join(arrays)
         with self._placed():

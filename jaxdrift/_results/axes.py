@@ -2,29 +2,48 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from .._checks import is_traced
-from .._models.base import AbstractModel
-from .._models.state import State
-from .._models.trials import generic_state
-from .._models.user_code import overrides
+from .._core.fields import given, with_fields, without_parts
+from .._core.model import AbstractModel
+from .._core.state import State
+from .._user_code.reading import overrides
+from .._user_code.symmetry import extra_dims
+from .._user_code.trials import generic_model, generic_state
+
+Dims = dict[str, tuple[str, ...]]
 
 _OVERLAPS = {"R": ("student", "teacher"), "Q": ("student", "other_student")}
 
 
 def quantity_dims(model: AbstractModel, name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
     """The names of the axes of one value of a quantity."""
-    known = _OVERLAPS | model.observable_dims
-    if name not in known and shape == model.shape[:1]:
+    if name in _OVERLAPS:
+        return _OVERLAPS[name]
+    known, tasks = extra_dims(model) | model.observable_dims, given(model, "tasks")
+    if tasks is not None and name == "task_errors":
+        return ("task",)
+    if name in known:  # an extra has an axis more if there are heads
+        return ("task",) * (len(shape) - len(known[name])) + known[name]
+    if tasks is not None and shape == (tasks.count, model.shape[0]):
+        return "task", "student"
+    if shape == model.shape[:1]:
         return observable_dims(model).get(name, ("student",))
-    return known.get(name, tuple(f"{name}_{i}" for i in range(len(shape))))
+    return tuple(f"{name}_{i}" for i in range(len(shape)))
 
 
-def observable_dims(model: AbstractModel) -> dict[str, tuple[str, ...]]:
+def dims_of_extras(model: AbstractModel, state: State) -> Dims:
+    """Without those of the state's batch."""
+    own = extra_dims(model) | model.observable_dims
+    shapes = {name: x.shape[state.R.ndim - 2 :] for name, x in state.extras.items()}
+    known = {name: own.get(name, ("student",) if shape else ()) for name, shape in shapes.items()}
+    return {name: ("task",) * (len(shapes[name]) - len(x)) + x for name, x in known.items()}
+
+
+def observable_dims(model: AbstractModel) -> Dims:
     """Those that the model declares, and those of observables with K entries that it does not.
 
     Such an observable is the students' if it moves with them, and may be the teachers' if it stays.
@@ -32,10 +51,10 @@ def observable_dims(model: AbstractModel) -> dict[str, tuple[str, ...]]:
     K, M = model.shape
     if K == 1 or not overrides(model, "observables") or is_traced(model):
         return model.observable_dims
-    batch = np.ndim(jax.tree.leaves(model.gamma)[0]) if not callable(model.gamma) else 0
-    now = jax.tree.map(lambda x: np.asarray(x)[(0,) * batch], model).at(0.0)
+    now = generic_model(without_parts(model))
     state, order = generic_state(now.start()), jnp.roll(jnp.arange(K), 1)
-    before, after = (now.observables(x, 0.0) for x in (state, renumbered(state, order)))
+    states = state, renumbered(state, order, dims_of_extras(now, state))
+    before, after = (now.observables(x, 0.0) for x in states)
     found = {}
     for name, value in before.items():
         if np.shape(value) == (K,) and np.allclose(after[name], np.asarray(value)[order]):
@@ -45,20 +64,32 @@ def observable_dims(model: AbstractModel) -> dict[str, tuple[str, ...]]:
     return found | model.observable_dims
 
 
-def renumbered(state: State, order: Int[Array, "*batch K"]) -> State:
-    """Student i of the new state is student order[i]."""
-    return State(
-        in_order(state.R, _OVERLAPS["R"], order),
-        in_order(state.Q, _OVERLAPS["Q"], order),
-        **{name: in_order(x, ("student",), order) for name, x in state.extras.items()},
-    )
+def renumbered(state: State, order: Int[Array, "*batch K"], dims: Dims) -> State:
+    """Student i of the new state is student order[i]. `dims` are those of the extras."""
+    R, Q = in_order(state.R, _OVERLAPS["R"], order), in_order(state.Q, _OVERLAPS["Q"], order)
+    if hidden := state._hidden:
+        whole = hidden.gram if hidden.gram is None else in_order(hidden.gram, _OVERLAPS["Q"], order)
+        frame = in_order(hidden.frame, _OVERLAPS["R"], order)
+        if bands := hidden.bands:
+            own = {
+                name: in_order(getattr(bands, name), (*x, "band"), order)
+                for name, x in _OVERLAPS.items()
+            }
+            bands = bands._replace(**own)
+        hidden = with_fields(hidden, frame=frame, gram=whole, bands=bands)
+    extras = {name: in_order(x, dims[name], order) for name, x in state.extras.items()}
+    return with_fields(state, R=R, Q=Q, extras=extras, _hidden=hidden)
 
 
 def in_order(values: Any, dims: tuple[str, ...], order: Int[Array, "*batch K"]) -> Array:
-    """`values`, whose last axes are `dims`, with its students in that order."""
-    for axis, dim in enumerate(dims):
+    """`values`, whose last axes are `dims`, with its students in that order.
+
+    Along an axis that also has an optimiser's rows, each block of K is put in that order.
+    """
+    for axis, dim in enumerate(dims, -len(dims)):
         if dim in ("student", "other_student"):
-            shape = [order.shape[-1] if i == axis else 1 for i in range(len(dims))]
-            index = order.reshape(*order.shape[:-1], *shape)
-            values = jnp.take_along_axis(values, index, axis=axis - len(dims))
+            blocks = range(0, values.shape[axis], order.shape[-1])
+            rows = jnp.concatenate([first + order for first in blocks], axis=-1)
+            shape = [rows.shape[-1] if i == axis else 1 for i in range(-len(dims), 0)]
+            values = jnp.take_along_axis(values, rows.reshape(*rows.shape[:-1], *shape), axis=axis)
     return values

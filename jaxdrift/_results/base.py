@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from .._checks import is_traced
-from .._models.base import AbstractModel
-from .._models.state import State, show, specialization
+from .._core.fields import with_fields
+from .._core.model import AbstractModel
+from .._core.state import Hidden, State, heaviest, show, specialization, with_hidden
 from .._version import __version__
 from .axes import quantity_dims
 from .coarseness import Judged, warn_if_coarse
@@ -67,14 +68,14 @@ class AbstractResult(eqx.Module):
         """The result with named dimensions, and its model and the version as attributes."""
         variables = self.variables()
         for path, value in self.model.parameters().items() if self.batch else ():
-            variables[path] = (f"{path}_index",) * (value.ndim - len(self.batch)), value
+            variables[path] = index_dims(path, value.ndim - len(self.batch)), value
         batch = tuple(f"batch_{i}" for i in range(len(self.batch)))
         return dataset(variables, self.coordinates(), batch, self.attributes())
 
     def raise_if_failed(self, throw: bool, advice: Mapping[Status, str], model: Any = None) -> Self:
         """Raises for the first failure, unless a JAX transformation is at work."""
         if not is_traced(self):
-            for code in np.unique(self.code) if throw else ():
+            for code in sorted(set(np.ravel(self.code).tolist())) if throw else ():
                 if status := Status(code):
                     raise SolveError(
                         f"{status} for {model or self.model}: "
@@ -123,18 +124,39 @@ class AbstractQuantities(AbstractResult):
 class AbstractOverlaps(AbstractQuantities):
     """A result that holds states."""
 
+    hidden_overlaps: Hidden | None = eqx.field(default=None, kw_only=True, metadata={"format": 2})
+    # How far quasi-random nodes leave the theory's `error` in doubt, if a plain call took those.
+    quadrature_error: Array | None = eqx.field(default=None, kw_only=True, metadata={"format": 2})
+
     @property
     def specialization(self) -> Array:
-        """The mean over students of the largest R_im less the second largest."""
-        return specialization(self.R)
+        """The mean over students of the largest R_im less the second largest.
+
+        With tasks it is that of the one with the largest weight.
+        """
+        return specialization(self._heaviest())
+
+    def _heaviest(self) -> Array:
+        return heaviest(self.R, self.hidden_overlaps)
 
     def overlap_variables(self, *dims: str) -> Variables:
-        return self.quantity_variables(*dims, specialization=self.specialization)
+        variables = self.quantity_variables(*dims, specialization=self.specialization)
+        doubt = self.quadrature_error
+        return variables if doubt is None else variables | {"quadrature_error": (dims, doubt)}
 
-    def _last(self) -> dict[str, Any]:
-        """The state's parts at the last time."""
-        extras = {name: x[..., -1, :] for name, x in self.extras.items()}
-        return {"R": self.R[..., -1, :, :], "Q": self.Q[..., -1, :, :], **extras}
+    def _error_text(self, index: Any) -> str:
+        doubt = self.quadrature_error
+        return short(self.error[index]) + ("" if doubt is None else f" ± {doubt[index].max():.1g}")
+
+    def _states(self) -> State:
+        return with_hidden(State(self.R, self.Q, **self.extras), self.hidden_overlaps)
+
+    def _last(self) -> State:
+        """The state at the last time."""
+        before = (slice(None),) * (self.error.ndim - 1)
+        parts = self.R, self.Q, self.extras, self.hidden_overlaps
+        R, Q, extras, hidden = jax.tree.map(lambda x: x[*before, -1], parts)
+        return with_hidden(State(R, Q, **extras), hidden)
 
 
 Result = TypeVar("Result", bound=AbstractResult)
@@ -143,9 +165,17 @@ Result = TypeVar("Result", bound=AbstractResult)
 def judged(solve: Callable[[Any], Result], model: AbstractModel, start: State) -> Result:
     """solve(model), with a warning if a finer quadrature gives another result."""
     result = solve(model)
-    if model.quadrature_order(start):
-        warn_if_coarse(model, start, result.judged(), lambda finer: solve(finer).judged())
+    if not model.quadrature_order(start):
+        return result
+    finer = warn_if_coarse(model, start, result.judged(), lambda finer: solve(finer).judged())
+    if finer and isinstance(result, AbstractOverlaps) and model._takes_points(start):
+        return with_fields(result, quadrature_error=abs(finer["error"] - result.error))
     return result
+
+
+def index_dims(path: str, count: int) -> tuple[str, ...]:
+    """Names for the axes of an array among a model's fields."""
+    return tuple(f"{path}_index" + f"_{axis}" * bool(axis) for axis in range(count))
 
 
 def model_attributes(model: AbstractModel) -> dict[str, Any]:

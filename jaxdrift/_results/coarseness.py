@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from .._checks import under_transformation, warn
-from .._models.base import AbstractModel
-from .._models.state import State
+from .._core.model import AbstractModel
+from .._core.state import State
 
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-8
 _LOOKS = 12
@@ -27,15 +27,15 @@ class QuadratureWarning(UserWarning):
 
 def warn_if_coarse(
     model: AbstractModel, state: State, found: Judged, again: Callable[[Any], Judged]
-) -> bool:
-    """Whether it warned. `again(model)` works out `found` anew, from states like `state`."""
+) -> Judged | None:
+    """`again(model)` works out `found` anew, from states like `state`. Returns that, if it did."""
     order = model.quadrature_order(state)
     if order is None or under_transformation(model, state, found):
-        return False
+        return None
     if not any(np.isfinite(x).any() for x in found.values()):
-        return False
-    finer = model.refined(state)
-    for name, fine in again(finer).items():
+        return None
+    finer = model._refined(state)
+    for name, fine in (second := again(finer)).items():
         coarse, fine = np.asarray(found[name]), np.asarray(fine)
         size = (
             abs(fine).max(axis=(-2, -1), keepdims=True)
@@ -47,15 +47,23 @@ def warn_if_coarse(
         excess = np.where(np.isnan(coarse) | (coarse == fine), 0, np.nan_to_num(excess, nan=np.inf))
         if excess.max(initial=0) > 1:
             worst = np.argmax(excess)
-            warn(
-                f"the quadrature of order {order} is too coarse: order {finer.order} changes "
-                f"{name} from {coarse.flat[worst]:.6g} to {fine.flat[worst]:.6g}. Give the model "
-                "a higher order=, and declare its jumps, kinks and steep places with kinks= or, "
-                "in a model of your own, in borders(state)",
-                QuadratureWarning,
-            )
-            return True
-    return False
+            old, new = coarse.flat[worst], fine.flat[worst]
+            change = f"{name} from {old:.6g} to {new:.6g}"
+            if model._takes_points(state):
+                message = (
+                    f"{order} quasi-random points leave {name} in doubt by about "
+                    f"{abs(new - old):.1g}: {finer.order} others change {change}. Give the model "
+                    "more with order="
+                )
+            else:
+                message = (
+                    f"the quadrature of order {order} is too coarse: order {finer.order} changes "
+                    f"{change}. Give the model a higher order=, and declare its jumps, kinks and "
+                    "steep places with kinks= or, in a model of your own, in borders(state)"
+                )
+            warn(message, QuadratureWarning)
+            break
+    return second
 
 
 def warn_if_errors_are_coarse(model: AbstractModel, states: State, alphas: Any) -> None:
@@ -86,4 +94,4 @@ def some_of(values: np.ndarray) -> list[int]:
 
 @jax.jit
 def _error(model: AbstractModel, state: State, alpha: Any) -> Any:
-    return model.at(alpha).error(state, alpha)
+    return model.measure(state, alpha)["error"]

@@ -5,8 +5,8 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Float
 
-from .._models.state import State, StateAt
-from .._models.timeline import made_among
+from .._core.state import State, StateAt
+from .._core.timeline import made_among
 from .base import AbstractOverlaps, Variables, short
 from .coarseness import Judged
 
@@ -14,7 +14,8 @@ from .coarseness import Judged
 class Curve(AbstractOverlaps):
     """`error` (T), `R` (T, K, M), `Q` (T, K, K) and `specialization` (T) at the times `alpha`.
 
-    For LVQ there is `class_errors` (T, 2) too. A batch of starts adds a leading axis of runs.
+    For LVQ there is `class_errors` (T, 2) too. With tasks there is `task_errors` (T, tasks), and
+    R has the teachers of all tasks side by side. A batch of starts adds a leading axis of runs.
     """
 
     alpha: Float[Array, " T"]
@@ -24,7 +25,7 @@ class Curve(AbstractOverlaps):
 
     @property
     def final(self) -> State:
-        return State(**self._last())
+        return self._last()
 
     @property
     def made(self) -> Array:
@@ -44,5 +45,5 @@ class Curve(AbstractOverlaps):
     def summary(self) -> str:
         return (
             f"{len(self.alpha)} times up to α = {short(self.alpha[-1])}, "
-            f"last error {short(self.error[..., -1])}"
+            f"last error {self._error_text((..., -1))}"
         )

@@ -3,7 +3,7 @@
 import equinox as eqx
 from jaxtyping import Array, Bool, Complex, Float
 
-from .._models.state import State, StateAt
+from .._core.state import State, StateAt
 from .base import AbstractOverlaps, Variables, short
 from .coarseness import Judged
 
@@ -29,7 +29,7 @@ class FixedPoint(AbstractOverlaps):
 
     @property
     def state(self) -> State:
-        return State(self.R, self.Q, **self.extras)
+        return self._states()
 
     def judged(self) -> Judged:
         # R and Q may be any point of a continuum, where the escape rate is a rounding error.
@@ -47,5 +47,5 @@ class FixedPoint(AbstractOverlaps):
         }
 
     def summary(self) -> str:
-        text = f"error {short(self.error)}, specialization {short(self.specialization)}"
+        text = f"error {self._error_text(...)}, specialization {short(self.specialization)}"
         return text if self.code.ndim else f"{text}, {'stable' if self.stable else 'unstable'}"

@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Bool, Float
 
-from .._models.state import StateAt
+from .._core.state import StateAt
 from .base import AbstractQuantities, Variables, short
 
 

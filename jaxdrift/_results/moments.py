@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int
 
+from .._tables import TableNote
 from .axes import quantity_dims
 from .base import AbstractResult, Variables, short
 
@@ -41,6 +42,8 @@ class Moments(AbstractResult):
     runs: int = eqx.field(static=True)
     N: int = eqx.field(static=True)
     engine: str = eqx.field(static=True)
+    # The shape and the digest of the table that they have learnt from, if any.
+    input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
 
     @property
     def sem(self) -> Statistic:
@@ -61,10 +64,13 @@ class Moments(AbstractResult):
 
     def attributes(self) -> dict[str, Any]:
         own = {"N": self.N, "engine": self.engine, "runs": self.runs, "seed": self.seed.tolist()}
-        return super().attributes() | own
+        return (
+            super().attributes() | own | (self.input_table.attributes() if self.input_table else {})
+        )
 
     def summary(self) -> str:
         return (
-            f"{self.runs} runs at N = {self.N}, up to α = {short(self.alpha[-1])}, "
+            f"{self.runs} runs {'on data ' * bool(self.input_table)}at N = {self.N}, "
+            f"up to α = {short(self.alpha[-1])}, "
             f"last error {short(self.mean.error[-1])} ± {self.sem.error[-1]:.2g}"
         )

@@ -30,7 +30,7 @@ class Number(AbstractResult):
 _WITH_STATUS: dict[Any, Callable[..., Number]] = {}
 
 
-def bare(verb: Callable[P, Number]) -> Callable[P, Array]:
+def value_only(verb: Callable[P, Number]) -> Callable[P, Array]:
     @functools.wraps(verb, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
     def value(*args: P.args, **kwargs: P.kwargs) -> Array:
         return verb(*args, **kwargs).value
@@ -40,7 +40,7 @@ def bare(verb: Callable[P, Number]) -> Callable[P, Array]:
 
 
 def with_status(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The verb behind a `bare` one, or behind a `partial` of it. Any other function is kept."""
+    """The verb behind a `value_only` one, or a `partial` of it. Any other function is kept."""
     if isinstance(function, functools.partial):
         return functools.partial(with_status(function.func), *function.args, **function.keywords)
     return next((verb for key, verb in _WITH_STATUS.items() if key is function), function)

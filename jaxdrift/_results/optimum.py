@@ -6,20 +6,23 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from .._checks import is_traced
-from .._models import fields
-from .base import AbstractResult, Variables, short
+from .._core import fields
+from .base import AbstractResult, Variables, index_dims, short
+
+_SHOWN = 8  # numbers of one field, in a summary
 
 
 class History(NamedTuple):
     """The accepted steps of the descent that found the optimum.
 
-    Under a JAX transformation it has a fixed length and ends in NaN.
+    Every array in `params` has a first axis of steps, also within a module. Under a JAX
+    transformation that has a fixed length and ends in NaN.
     """
 
-    params: dict[str, Float[Array, " steps"]]
+    params: dict[str, Any]
     value: Float[Array, " steps"]
 
 
@@ -40,18 +43,19 @@ class AbstractSearchResult(AbstractResult):
     over: eqx.AbstractVar[tuple[str, ...]]
 
     @property
-    def params(self) -> dict[str, Array]:
-        return {path: fields.read(self.model, path) for path in self.over}
+    def params(self) -> dict[str, Any]:
+        return {path: fields.part_at(self.model, path) for path in self.over}
 
 
 class Optimum(AbstractSearchResult):
     """The best `model`, its objective `value`, and `params` and `at_bound` by field.
 
-    `hessian` is the objective's, in the fields of `over` and in that order.
+    `hessian` is the objective's, in the numbers of `over` and in that order. For many numbers it is
+    None, and only `value` has derivatives.
     """
 
     value: Float[Array, ""]
-    at_bound: dict[str, Bool[Array, ""]]
+    at_bound: dict[str, Any]
     hessian: Any
     history: History
     # Unit rows along which the objective is flat, and rows of zeros.
@@ -68,7 +72,9 @@ class Optimum(AbstractSearchResult):
         return eqx.tree_at(lambda result: result.history, self, history)
 
     def flat_directions(self) -> np.ndarray:
-        """Unit vectors, of shape (n, len(over)), along which the optimum is not unique."""
+        """Unit vectors, of shape (n, len(hessian)), along which the optimum is not unique."""
+        if self.flat is None:
+            raise TypeError("this optimum has no Hessian, and so no flat directions")
         if self.flat.ndim > 2:
             raise ValueError(
                 "the number of flat directions can differ within a batch; take one member first, "
@@ -78,22 +84,51 @@ class Optimum(AbstractSearchResult):
         return flat[np.linalg.norm(flat, axis=1) > 0]
 
     def variables(self) -> Variables:
-        return {
-            "value": ((), self.value),
-            **{f"best_{path}": ((), value) for path, value in self.params.items()},
-            "at_bound": (("field",), jnp.stack([self.at_bound[p] for p in self.over], axis=-1)),
-            "hessian": (("field", "other_field"), self.hessian),
-            "flat_directions": ((), (abs(self.flat).sum(axis=-1) > 0).sum(axis=-1)),
-            "status": ((), self.code),
+        best = {
+            f"best_{path}": (index_dims(path, x.ndim - len(self.batch)), x)
+            for path, x in self._arrays().items()
         }
+        held = [
+            x.reshape(*self.batch, -1) for k in self.over for x in jax.tree.leaves(self.at_bound[k])
+        ]
+        at_bound = jnp.concatenate(held, axis=-1)
+        if self.hessian is None:
+            own = {"numbers_at_bound": ((), at_bound.sum(axis=-1))}
+        else:
+            own = {
+                "at_bound": (("field",), at_bound),
+                "hessian": (("field", "other_field"), self.hessian),
+                "flat_directions": ((), (abs(self.flat).sum(axis=-1) > 0).sum(axis=-1)),
+            }
+        return {"value": ((), self.value), **best, **own, "status": ((), self.code)}
 
     def coordinates(self) -> Variables:
-        return {name: ((name,), np.array(self.over)) for name in ("field", "other_field")}
+        if self.hessian is None:
+            return {}
+        names = [
+            ".".join([path, *map(str, index)])
+            for path, x in self._arrays().items()
+            for index in np.ndindex(x.shape[len(self.batch) :])
+        ]
+        return {name: ((name,), np.array(names)) for name in ("field", "other_field")}
 
     def summary(self) -> str:
-        places = ", ".join(
-            f"{path} = {short(value)}{' (at a bound)' if self.at_bound[path] else ''}"
-            for path, value in self.params.items()
+        def place(path: str) -> str:
+            values = np.concatenate(
+                [np.ravel(x) for x in fields.arrays_at(self.model, path).values()]
+            )
+            held = sum(np.sum(x) for x in jax.tree.leaves(self.at_bound[path]))
+            if len(values) == 1:
+                return f"{path} = {short(values[0])}{' (at a bound)' * bool(held)}"
+            text = short(values) if len(values) <= _SHOWN else f"{len(values):,} numbers"
+            return f"{path} = {text}{f' ({held} at a bound)' * bool(held)}"
+
+        found = f"{short(self.value)} at {', '.join(map(place, self.over))}"
+        if self.hessian is None:
+            return f"{found}, after {len(self.history.value) - 1} steps"
+        return found + "; others are as good (see flat_directions)" * bool(
+            len(self.flat_directions())
         )
-        flat = "; others are as good (see flat_directions)" if len(self.flat_directions()) else ""
-        return f"{short(self.value)} at {places}{flat}"
+
+    def _arrays(self) -> dict[str, Array]:
+        return {k: x for path in self.over for k, x in fields.arrays_at(self.model, path).items()}

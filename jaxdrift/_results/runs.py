@@ -7,16 +7,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, Int
 
-from .._checks import NONNEGATIVE, warn
-from .._models.base import AbstractModel
-from .._models.functions import Missing
-from .._models.state import EndOfRuns, State
-from .._models.timeline import made_among
-from .axes import in_order, renumbered
+from .._checks import NONNEGATIVE, is_traced, warn
+from .._core.functions import Missing
+from .._core.layout import Layout
+from .._core.model import AbstractModel
+from .._core.state import EndOfRuns, State, recast
+from .._core.timeline import made_among
+from .._core.world import layout_of
+from .._derivatives import without_derivative
+from .._tables import TableNote
+from .axes import dims_of_extras, in_order, renumbered
 from .base import AbstractOverlaps, AbstractResult, Variables, short
+from .curve import Curve
 
 
 class Resume(NamedTuple):
@@ -40,6 +44,8 @@ class Paused(eqx.Module):
     runs: int = eqx.field(static=True)
     # The switches that they have made, if the later ones have any.
     made: Float[Array, "switches 2"] | None = None
+    # Unless it is that of `shape` alone.
+    layout: Layout | None = eqx.field(default=None, static=True, metadata={"format": 2})
 
 
 class Runs(AbstractOverlaps):
@@ -56,6 +62,8 @@ class Runs(AbstractOverlaps):
     start: Any
     N: int = eqx.field(static=True)
     engine: str = eqx.field(static=True)
+    # The shape and the digest of the table that they have learnt from, if any.
+    input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
 
     @property
     def seed(self) -> Int[Array, ""]:
@@ -68,7 +76,9 @@ class Runs(AbstractOverlaps):
     @property
     def paused(self) -> Paused:
         own = self.N, self.engine, self.error.dtype.name, self.model.shape, self.code.shape[-1]
-        return Paused(self.alpha[..., -1], self.resume, *own)
+        layout = layout_of(self.model)
+        layout = None if layout == Layout(*self.model.shape) else layout
+        return Paused(self.alpha[..., -1], self.resume, *own, layout=layout)
 
     @property
     def made(self) -> Array:
@@ -79,44 +89,68 @@ class Runs(AbstractOverlaps):
     @property
     def final(self) -> State:
         """The last state of each run, as a batch. Simulate from it with a new seed."""
-        return EndOfRuns(**self._last())
+        if self.input_table:
+            warn(
+                "the final state of runs on data does not say how the students lie among the "
+                "table's directions, so the error jumps where you start from it. To go on, pass "
+                "keep_weights=True, and then start=runs with the table"
+            )
+        return recast(self._last(), EndOfRuns)
 
     @property
     def W(self) -> Float[Array, "runs K N"] | None:
-        """The students at the end, with `keep_weights=True`."""
-        return getattr(self.resume.carry, "W", None)
+        """The students at the end, or with `Averaging` their average, if `keep_weights=True`."""
+        rows = getattr(self.resume.carry, "W", None)
+        return None if rows is None else rows[..., : self.R.shape[-2], :]
 
     @property
     def B(self) -> Float[Array, "runs M N"] | None:
-        """The teachers at the end, with `keep_weights=True`."""
-        return getattr(self.resume.carry, "B", None)
+        """The teachers of all tasks at the end, with `keep_weights=True`."""
+        frame = getattr(self.resume.carry, "B", None)
+        if frame is None or self.hidden_overlaps is None:
+            return frame
+        return jnp.matmul(self.hidden_overlaps.teachers[..., -1, :, :], frame, precision="highest")
 
-    def aligned(self) -> Self:
+    def aligned(self, to: Curve | None = None) -> Self:
         """Each run's students renumbered to match the teachers, so that R and Q can be averaged.
 
         The numbering is the one with the largest Σ R_ii at the last time, and holds for the whole
         run. Students beyond M come last. With K < M they are sorted by their teachers, who may be
-        others in each run. LVQ's prototypes have labels and keep their numbers.
+        others in each run. With tasks it goes by the one that ends with the largest weight. LVQ's
+        prototypes have labels and keep their numbers.
+
+        Given a `Curve`, the numbering is the one whose R is nearest to that curve's at all times.
         """
         if not self.model.exchangeable:
             return self
-        order = jnp.vectorize(_matching, signature="(k,m)->(k)")(self.R[..., -1, :, :])
-        state = renumbered(State(self.R, self.Q, **self.extras), order[..., None, :])
-        carry = self.resume.carry
-        resume = self.resume._replace(carry=None if carry is None else carry.renumber(order))
+        fits = self._heaviest()[..., -1, :, :] if to is None else self._fits_to(to)
+        order = jnp.vectorize(_matching, signature="(k,m)->(k)")(fits)
+        dims, carry = dims_of_extras(self.model, self._states()), self.resume.carry
+        state = renumbered(self._states(), order[..., None, :], dims)
+        resume = self.resume._replace(carry=None if carry is None else carry.renumber(order, dims))
         changes = {"R": state.R, "Q": state.Q, "extras": state.extras, "resume": resume}
         changes["observables"] = self._observed(state, order[..., None, :])
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, hidden_overlaps=state._hidden, **changes)
+
+    def _fits_to(self, curve: Curve) -> Float[Array, "runs K K"]:
+        """How well each student of a run matches each of the curve's."""
+        if not isinstance(curve, Curve) or curve.R.shape[1:] != self.R.shape[-2:]:
+            raise ValueError(
+                f"to must be one Curve with R of shape {self.R.shape[-2:]}, got {curve!r}"
+            )
+        nearest = abs(self.alpha[..., None] - curve.alpha).argmin(axis=-1)
+        return jnp.einsum("...rtim,...tkm->...rik", self.R, curve.R[nearest])
 
     def _observed(self, state: State, order: Array) -> dict[str, Array]:
         """The observables of the renumbered states, from the model if its code is at hand."""
         if not self.observables:
             return {}
-        if isinstance(self.model, Missing):
+        parts = jax.tree.leaves(list(vars(self.model).values()), is_leaf=callable)
+        if self.input_table or any(isinstance(x, Missing) for x in (self.model, *parts)):
             return {name: self._reordered(name, order) for name in self.observables}
 
         def observe(model: AbstractModel, state: State, alpha: Array) -> dict[str, Array]:
-            return model.at(alpha).observables(state, alpha)
+            return model.measure(state, alpha)["observables"]
 
         every = jax.vmap(jax.vmap(observe, (None, 0, 0)), (None, 0, None))
         for _ in self.batch:
@@ -126,10 +160,12 @@ class Runs(AbstractOverlaps):
 
     def _reordered(self, name: str, order: Array) -> Array:
         values, dims = self.observables[name], self.model.observable_dims.get(name)
+        dims = ("task",) if name == "task_errors" and self.hidden_overlaps else dims
         if dims is None and self.model.shape[0] in values.shape[self.error.ndim :]:
             warn(
                 f"{name} is NaN in the aligned runs, as a saved result does not say how it goes "
-                "with the students; align the runs before you save them"
+                "with the students, nor do runs on data; align the runs before you save them, or "
+                "declare its axes in observable_dims"
             )
             return values * jnp.nan
         return in_order(values, dims or (), order)
@@ -140,9 +176,11 @@ class Runs(AbstractOverlaps):
         With one teacher it is that of the overlap: the mean over students of |R_i1|.
         It is interpolated between the recorded times. It is `inf` for a run that never crosses
         and ends below, the first time for one that is never below, and NaN for one that diverged.
+        Its derivative is NaN, since the last crossing moves by jumps.
         """
         threshold = NONNEGATIVE.scalar("threshold", threshold)
-        S = self.specialization if self.R.shape[-1] > 1 else abs(self.R[..., 0]).mean(axis=-1)
+        R = self._heaviest()
+        S = self.specialization if R.shape[-1] > 1 else abs(R[..., 0]).mean(axis=-1)
         alpha = self.alpha[..., None, :]
         S, alpha = (jnp.concatenate([x[..., :1], x], axis=-1) for x in (S, alpha))
         before, after = S[..., :-1], S[..., 1:]
@@ -151,6 +189,7 @@ class Runs(AbstractOverlaps):
         crossings = jnp.where(rises, alpha[..., :-1] + share * jnp.diff(alpha), -jnp.inf)
         uncrossed = jnp.where(S[..., -1] >= threshold, alpha[..., 0], jnp.inf)
         time = jnp.where(rises.any(axis=-1), crossings.max(axis=-1), uncrossed)
+        time += without_derivative(np.True_, S.sum(axis=-1) + threshold) if is_traced(time) else 0
         return jnp.where(jnp.isnan(S[..., -1] + threshold), jnp.nan, time)
 
     def variables(self) -> Variables:
@@ -166,11 +205,15 @@ class Runs(AbstractOverlaps):
 
     def attributes(self) -> dict[str, Any]:
         seed = np.asarray(self.resume.seed).tolist()
-        return super().attributes() | {"N": self.N, "engine": self.engine, "seed": seed}
+        own = {"N": self.N, "engine": self.engine, "seed": seed}
+        return (
+            super().attributes() | own | (self.input_table.attributes() if self.input_table else {})
+        )
 
     def summary(self) -> str:
         last = np.asarray(self.error[:, -1])[np.asarray(self.ok)]
-        text = f"{len(self.code)} at N = {self.N}, up to α = {short(self.alpha[-1])}"
+        where = f"on {self.input_table.shape[0]} rows " if self.input_table else ""
+        text = f"{len(self.code)} {where}at N = {self.N}, up to α = {short(self.alpha[-1])}"
         if len(last):
             text += f", last error {short(last.mean())}"
         if len(last) > 1:
@@ -180,25 +223,47 @@ class Runs(AbstractOverlaps):
 
 @jax.jit
 def _matching(R: Float[Array, "K M"]) -> Int[Array, " K"]:
+    import optax  # which a simulation need not wait for
+
     K, M = R.shape
     student, teacher = optax.assignment.hungarian_algorithm(-jnp.nan_to_num(R))
     return jnp.argsort((M + jnp.arange(K)).at[student].set(teacher))
 
 
 class Stream(AbstractResult):
-    """Drifting data: `inputs` (examples, N), `targets` (examples) and the last teachers `B`."""
+    """Drifting data: `inputs` (examples, N), `targets` (examples) and the last teachers `B`.
+
+    `W` (K, N) are the students that a run on it starts from, and `teachers` (T, M, N) those at
+    the times `alpha`, if any were asked for. With tasks, `tasks` (examples) has the number of each
+    example's, and the teachers are those of all.
+    """
 
     inputs: Float[Array, "examples N"]
     targets: Array
     B: Float[Array, "M N"]
     seed: Int[Array, ""]
+    tasks: Int[Array, " examples"] | None = eqx.field(default=None, metadata={"format": 2})
+    W: Float[Array, "K N"] | None = None  # None if N leaves no room for them
+    alpha: Float[Array, " T"] | None = None
+    teachers: Float[Array, "T M N"] | None = None
+    input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
 
     def variables(self) -> Variables:
-        return {
+        variables = {
+            "tasks": (("example",), self.tasks),
             "inputs": (("example", "component"), self.inputs),
             "targets": (("example",), self.targets),
             "B": (("teacher", "component"), self.B),
+            "W": (("student", "component"), self.W),
+            "teachers": (("alpha", "teacher", "component"), self.teachers),
         }
+        return {name: x for name, x in variables.items() if x[1] is not None}
+
+    def coordinates(self) -> Variables:
+        return {} if self.alpha is None else {"alpha": (("alpha",), self.alpha)}
+
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes() | (self.input_table.attributes() if self.input_table else {})
 
     def summary(self) -> str:
         return "{} examples at N = {}".format(*self.inputs.shape)

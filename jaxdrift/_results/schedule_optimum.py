@@ -1,9 +1,8 @@
 """The best schedules for some of a model's fields."""
 
-import numpy as np
 from jaxtyping import Array, Float
 
-from .._models import fields
+from .._core import fields
 from .base import Variables, short
 from .optimum import Optimum
 
@@ -22,9 +21,6 @@ class ScheduleOptimum(Optimum):
     @property
     def params(self) -> dict[str, Array]:
         return {path: fields.read(self.model, f"{path}.values") for path in self.over}
-
-    def flat_directions(self) -> np.ndarray:
-        raise TypeError("an optimum of schedules has no Hessian, and so no flat directions")
 
     def variables(self) -> Variables:
         return {

@@ -1,51 +1,190 @@
 """What `start=` may be, and where on the clock it stands."""
 
+import functools
 from typing import Any
 
-from .._checks import FINITE
-from .._models.base import AbstractModel
-from .._models.state import RandomStart, State, StateAt, check_realisable
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._checks import FINITE, is_traced
+from .._core.extras import completed
+from .._core.fields import given, with_fields
+from .._core.model import AbstractModel
+from .._core.optimizer import optimizer_of
+from .._core.state import (
+    Hidden,
+    RandomStart,
+    State,
+    StateAt,
+    check_realisable,
+    recast,
+    show,
+    with_hidden,
+)
+from .._core.world import (
+    World,
+    check_fits,
+    drift_of,
+    has_hidden_overlaps,
+    has_lengths,
+    has_spectrum,
+    is_undecided,
+    layout_of,
+    mixes_frame,
+    nearest,
+    same_shares,
+    shares_of,
+    tracked,
+)
+from .._programs.program import HostProgram
 from .curve import Curve
 from .fixed_point import FixedPoint
 from .runs import Runs
 
 
 def single_start(model: AbstractModel, start: Any) -> StateAt:
-    found = resolve_start(model, start)
+    found = start_of_flow(model, start)
     if found.R.ndim > 2:
         raise ValueError(f"start must be one State, got a batch of {len(found.R)}; use jax.vmap")
     return found
 
 
+def start_of_flow(model: AbstractModel, start: Any, name: str = "start") -> StateAt:
+    """`resolve_start` for the theory, which needs the flow from there to be unique."""
+    found = resolve_start(model, start, name)
+    if drift_of(model).reacts and not is_traced(stuck := _is_stuck(model, found)) and stuck:
+        raise ValueError(
+            f"the error has no gradient at {name} = {found.state}, so the adversary has no "
+            "direction and the flow is not unique; begin a little away from there"
+        )
+    return found
+
+
 def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> StateAt:
     """The checked state, or batch of states, with the α at which it holds."""
+    if start is None and not has_hidden_overlaps(model):
+        check_lengths(model, "the default start", (start := model.start()).Q)
+        return StateAt(start, 0.0)
     if start is None:
-        return StateAt(model.start(), 0.0)
-    clock, made = 0.0, None
-    if isinstance(start, Curve | Runs):
-        made = start.made if model.switches else None
-        start, clock = start.final, start.alpha[..., -1]
-    elif isinstance(start, StateAt):
-        clock, made = start.alpha, start.made
-    elif isinstance(start, FixedPoint):
-        start = start.state
-    elif isinstance(start, RandomStart):
+        start, name = (
+            _default_start(model),
+            "the default start, which this world needs you to replace",
+        )
+    start = _with_clock(model, start, name)
+    R, Q, layout = start.R, start.Q, layout_of(model)
+    if R.ndim > 3 or not R.size or Q.shape != (*R.shape[:-1], R.shape[-2]):
+        raise ValueError(
+            f"{name} must have R of shape {(layout.K, layout.teachers)} and Q of shape "
+            f"{(layout.K, layout.K)} for this model, or one more axis for a batch, got {R.shape} "
+            f"and {Q.shape}"
+        )
+    check_fits(name, start, layout)
+    for extra, values in start.extras.items():
+        FINITE.array(f"the {extra} of {name}", values, values.shape)
+    start = jax.tree.map(lambda x: x.astype(float), start)
+    start = with_fields(start, extras=completed(model, start.state, name).extras)
+    check_lengths(model, name, Q)
+    _check_pace(model, name, start)
+    if has_hidden_overlaps(model):
+        _check_in_world(name, model, start)
+        return start
+    start = start if start._hidden is None else start.with_state(in_frame(model, start))
+    check_realisable(name, start.R, start.Q)
+    return start
+
+
+def check_lengths(model: AbstractModel, name: str, Q: Array) -> None:
+    if not is_traced(Q) and not np.all(has_lengths(model, np.nan_to_num(Q, nan=1))):
+        raise ValueError(
+            f"{given(model, 'optimizer')} keeps each student's length, which must be above 0, but "
+            f"{name} has Q = {show(Q)}"
+        )
+
+
+def _check_pace(model: AbstractModel, name: str, start: StateAt) -> None:
+    if numbers := {k: x for k, x in start.extras.items() if k in optimizer_of(model).numbers}:
+        pace = optimizer_of(model.at(start.alpha)).pace(numbers)
+        if not is_traced(pace) and np.isnan(pace).any():
+            held = ", ".join(f"{k} = {show(x)}" for k, x in numbers.items())
+            raise ValueError(
+                f"{given(model, 'optimizer')} has no rate for {name}, which holds {held}"
+            )
+
+
+def _with_clock(model: AbstractModel, start: Any, name: str) -> StateAt:
+    if isinstance(start, Curve | Runs | FixedPoint):
+        state = start.state if isinstance(start, FixedPoint) else start.final
+        if state._hidden is None and has_hidden_overlaps(model):  # its teachers were its frame
+            batch, M = state.R.shape[:-2], state.R.shape[-1]
+            own = jnp.broadcast_to(jnp.eye(M), (*batch, M, M)), jnp.ones((*batch, 1))
+            state = with_hidden(state, Hidden(state.R, own[0], own[1], layout_of(start.model)))
+        if isinstance(start, FixedPoint):
+            return StateAt(state, 0.0)
+        return StateAt(state, start.alpha[..., -1], start.made if model.switches else None)
+    if isinstance(start, RandomStart):
         raise TypeError(
             f"{name} cannot be a RandomStart here: it is for simulate. For N → ∞ it is "
             "State(R=0, Q), whose exact symmetry only a finite N breaks"
         )
-    elif not isinstance(start, State):
+    if not isinstance(start, State):
         raise TypeError(f"{name} must be a State, a Curve or Runs, got {start!r}")
-    K, M = model.shape
-    R, Q = start.R, start.Q
-    if R.shape[-2:] != (K, M) or R.ndim > 3 or not R.size or Q.shape != (*R.shape[:-1], K):
+    return start if isinstance(start, StateAt) else StateAt(start, 0.0)
+
+
+def check_same_shares(name: str, model: AbstractModel, hidden: Any) -> None:
+    if not (hidden and hidden.shares and has_spectrum(model)):
+        return
+    old, new = hidden.shares, shares_of(model.at(0.0))
+    if is_traced(old, new) or old.fractions.shape[-1] != len(new.fractions):
+        return
+    alive = np.isfinite(old.fractions).all(axis=-1)
+    if not same_shares(jax.tree.map(lambda x: np.asarray(x)[alive], old), new):
         raise ValueError(
-            f"{name} must have R of shape {(K, M)} and Q of shape {(K, K)} for this model, or one "
-            f"more axis for a batch, got {R.shape} and {Q.shape}"
+            f"{name} comes from a spectrum with other fractions or another teacher, and can go on "
+            "only under other variances. Pass State(R, Q) to begin from its visible overlaps alone"
         )
-    check_realisable(name, R, Q)
-    for extra, values in start.extras.items():
-        FINITE.array(f"the {extra} of {name}", values, R.shape[:-1])
-    parts = {"R": R, "Q": Q, **start.extras}
-    state = model.complete(State(**{k: x.astype(float) for k, x in parts.items()}))
-    return StateAt(state, clock, made)
+
+
+def _check_in_world(name: str, model: AbstractModel, start: StateAt) -> None:
+    if is_traced(found := in_frame(model, start)):
+        return
+    check_same_shares(name, model, start._hidden)
+    if np.isfinite(start.R).all() and np.isfinite(start.Q).all() and np.isnan(found.R).any():
+        raise ValueError(
+            f"no vectors have the overlaps of {name}: some teachers are combinations of others, "
+            f"and R must agree with that, got R = {show(start.R)}"
+        )
+    rest = (
+        "Q - R T⁻¹ Rᵀ, with T the overlaps among all teachers,"
+        if mixes_frame(model)
+        else "Q - R Rᵀ"
+    )
+    check_realisable(name, found.R, found.Q, rest)
+
+
+@HostProgram
+def in_frame(model: AbstractModel, start: StateAt) -> State:
+    """The tracked state, or batch of states."""
+    one = functools.partial(tracked, model, alpha=start.alpha)
+    return (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
+
+
+@HostProgram
+def _default_start(model: AbstractModel) -> State:
+    """Each task gets the learner's own R, as nearly as the teachers allow."""
+    own, world = recast(model.start(), State), World.of(model.at(0.0))
+    state = with_fields(own, R=jnp.tile(own.R, world.layout.tasks))
+    R, misses = nearest(state, world.teachers)
+    return with_fields(state, R=jnp.where(misses, R @ world.teachers.T, state.R))
+
+
+@HostProgram
+def _is_stuck(model: AbstractModel, start: StateAt) -> Array:
+    def one(state: State) -> Array:
+        return is_undecided(model, state, start.alpha)
+
+    states = in_frame(model, start)
+    undecided = (one if start.R.ndim == 2 else jax.vmap(one))(states)
+    return jnp.any(undecided) & (model.at(start.alpha).delta > 0)

@@ -62,14 +62,3 @@ def _change_of(x: Array) -> Array:
 
 
 _change_of.defjvp(lambda primals, tangents: (_change_of(*primals), tangents[0]))
-
-
-@jax.custom_jvp
-def without_derivative(where: Bool[Array, "..."], x: Array) -> Array:
-    """Zeros whose derivative in x is NaN where the condition holds. Add them to a result."""
-    return jnp.zeros_like(x)
-
-
-@without_derivative.defjvp
-def _without_derivative_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return without_derivative(*primals), jnp.where(primals[0], jnp.nan, 0) * tangents[1]

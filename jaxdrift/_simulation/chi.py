@@ -34,6 +34,19 @@ class Chi(NamedTuple):
         length = np.searchsorted(_TERMS, max(map(len, each))).astype(np.int32)
         return cls(series[: _TERMS[length]], int(length)) if fixed_length else cls(series, length)
 
+    @classmethod
+    def of_traced(cls, dofs: Array) -> "Chi":
+        """In float64. The host works the series out when the program runs."""
+
+        def on_host(dofs: np.ndarray) -> "Chi":
+            return cls.of(np.asarray(dofs).tolist(), float, fixed_length=False)
+
+        shapes = (
+            jax.ShapeDtypeStruct((_TERMS[-1], len(dofs)), float),
+            jax.ShapeDtypeStruct((), np.int32),
+        )
+        return jax.pure_callback(on_host, cls(*shapes), dofs, vmap_method="sequential")  # pyright: ignore[reportArgumentType]
+
     def __call__(self, z: Float[Array, "variates *runs"]) -> Array:
         """Row i has the i-th of the degrees of freedom."""
 
@@ -48,6 +61,9 @@ class Chi(NamedTuple):
 
 @functools.cache
 def _chi_series(dof: int, tolerance: float) -> tuple[float, ...]:
+    if not dof:
+        return (0.0,)
+
     def quantile(x: np.ndarray) -> np.ndarray:
         z = x * LARGEST_NORMAL
         if dof >= 10**5:

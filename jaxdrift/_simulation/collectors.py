@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._models.state import specialization
+from .._core.state import heaviest, specialization
 from . import devices
 from .segments import Records
 
@@ -48,7 +48,7 @@ def quantities(records: Records, xp: Any) -> dict[str, Any]:
         "error": records.error,
         "R": records.R,
         "Q": records.Q,
-        "specialization": specialization(records.R, xp),
+        "specialization": specialization(heaviest(records.R, records.hidden_overlaps, xp), xp),
         "diverged": xp.isnan(records.error),
         **records.observables,
         **records.extras,

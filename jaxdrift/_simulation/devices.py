@@ -14,23 +14,32 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from .._fingerprint import fingerprint
-from .._host import cores
+from .._host import backend, cores, local_devices
 
 FIRST_AXIS, SECOND_AXIS = PartitionSpec("d"), PartitionSpec(None, "d")
 
 _ALONE = contextvars.ContextVar("alone", default=False)
 
 
+def local_count() -> int:
+    return len(local_devices())
+
+
+def count() -> int:
+    """The devices of all processes."""
+    return jax.device_count(backend())
+
+
 def threads() -> int:
     """How many should feed the devices. A CPU device keeps about one core busy for each."""
-    return max(1, cores() // jax.local_device_count())
+    return max(1, cores() // local_count())
 
 
 def sharded(function: Callable[..., Any], outputs: Any = FIRST_AXIS) -> Callable[..., Any]:
     """The same function, of which each local device does one part of the arguments' first axis."""
-    if jax.local_device_count() == 1:
+    if local_count() == 1:
         return function
-    mesh = Mesh(np.array(jax.local_devices()), ("d",))
+    mesh = Mesh(np.array(local_devices()), ("d",))
     return jax.shard_map(
         function, mesh=mesh, in_specs=FIRST_AXIS, out_specs=outputs, check_vma=False
     )
@@ -61,10 +70,10 @@ def agree_on(*study: Any) -> None:
             )
 
 
-def own_share(count: int) -> range:
+def own_share(total: int) -> range:
     """This process's pieces."""
-    each = -(-count // _processes())
-    return range(count)[each * (jax.process_index() % _processes()) :][:each]
+    each = -(-total // _processes())
+    return range(total)[each * (jax.process_index() % _processes()) :][:each]
 
 
 def gathered(array: np.ndarray) -> np.ndarray:
@@ -79,10 +88,10 @@ def gathered(array: np.ndarray) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(array))
 
 
-def joined(rows: np.ndarray, count: int) -> np.ndarray:
-    """All `count` rows, from those of each process's share."""
+def joined(rows: np.ndarray, total: int) -> np.ndarray:
+    """All `total` rows, from those of each process's share."""
     if _processes() == 1:
         return rows
-    spare = -(-count // _processes()) - len(rows)
+    spare = -(-total // _processes()) - len(rows)
     padded = np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), rows.dtype)])
-    return np.concatenate(gathered(padded))[:count]
+    return np.concatenate(gathered(padded))[:total]

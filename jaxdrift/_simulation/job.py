@@ -7,15 +7,23 @@ import jax
 import numpy as np
 
 from .._checkpoints.arguments import written
-from .._checks import flag, integer, is_traced, times, under_transformation, warn
+from .._checks import choice, flag, integer, is_traced, times, warn
+from .._core.extras import completed
+from .._core.layout import Layout
+from .._core.model import AbstractModel, checked
+from .._core.optimizer import optimizer_of
+from .._core.state import EndOfRuns, RandomStart, State, StateAt, with_bands
+from .._core.world import has_hidden_overlaps, layout_of
 from .._host import check_memory
-from .._models.base import AbstractModel, checked
-from .._models.state import EndOfRuns, RandomStart, StateAt
 from .._results.runs import Paused, Runs
-from .._results.starts import resolve_start
+from .._results.starts import check_lengths, check_same_shares, in_frame, resolve_start
+from .._tables import TableNote
+from .._user_code.contract import check_loss
+from .._user_code.reading import is_traced_call, read_anew
 from . import devices, random
 from .engine import AbstractEngine
-from .limits import check_rates, choose_engine
+from .limits import ENGINES, check_rates, choose_engine, float_type, keeps_division
+from .on_data import check_for_a_table, engine_for, without_spectrum
 from .segments import opening_ranks
 
 
@@ -35,10 +43,11 @@ class Job(NamedTuple):
     switch_ranks: Any
     keep_runs: bool
     keep_carry: bool
+    data: TableNote | None = None
 
     @property
     def traced(self) -> bool:
-        return under_transformation(self)
+        return is_traced_call(self.model, self, with_loss=self.data is not None)
 
     def arguments(self) -> dict[str, str]:
         """Those that decide the result, as a checkpoint knows them."""
@@ -47,6 +56,7 @@ class Job(NamedTuple):
             verb="simulate",
             **{name: getattr(self, name) for name in own},
             N=engine.N,
+            data=self.data and str(self.data),
             engine=engine.name,
             dtype=engine.dtype.name,
             keep_runs=self.keep_runs,
@@ -66,9 +76,24 @@ def make_job(
     first_run: Any,
     keep_weights: Any,
     keep_runs: Any,
+    data: Any = None,
 ) -> Job:
-    model = checked(model)
+    if isinstance(start, Runs) and start.input_table and data is None:
+        raise ValueError(f"start has learnt from {start.input_table}; pass data= to go on")
+    model = checked(model if data is None else without_spectrum(model))
     model.check_simulable()
+    on_table, note = None, None
+    if data is not None:
+        if choice("engine", engine, ["auto", *ENGINES]) == "overlaps":
+            raise ValueError("data= needs engine='weights', got engine='overlaps'")
+        check_for_a_table(model)
+        check_loss(model, "data=")
+        read_anew(model, with_loss=True)
+        earlier = start.error.dtype if isinstance(start, Runs) else getattr(start, "dtype", float)
+        on_table, note = engine_for(data, N, float_type(earlier if dtype is None else dtype))
+        N, engine = on_table.N, "weights"
+    elif N is None:
+        raise TypeError("simulate needs N, the number of inputs, or else data")
     keep_runs = flag("keep_runs", keep_runs)
     if flag("keep_weights", keep_weights):
         if not keep_runs:
@@ -84,15 +109,17 @@ def make_job(
             "Pass start=runs to go on, or a new seed",
         )
     if isinstance(start, Runs):
+        check_same_shares("start", model, start.hidden_overlaps)
         start = dataclasses.replace(start.paused, made=start.made if model.switches else None)
     if isinstance(start, Paused):
         _check_continuation(model, start, N, engine, dtype)
         engine, dtype, clock = start.engine, start.dtype, start.alpha
         (old_seed, old_first, origin), batch = start.resume, start.runs
     else:
-        start = _fresh_start(model, start)
+        start = fresh_start(model, start)
         origin, clock = (
-            (start, 0.0) if isinstance(start, RandomStart) else (start.state, start.alpha)
+            fresh_origin(model, start),
+            start.alpha if isinstance(start, StateAt) else 0.0,
         )
         old_seed, old_first = 0, 0
         batch = len(origin.Q) if origin.Q.ndim == 3 else None
@@ -102,7 +129,7 @@ def make_job(
     seed = random.index("seed", old_seed if seed is None else seed)
     first_run = random.index("first_run", old_first if first_run is None else first_run)
     stepper = choose_engine(model, engine, N, np.float64 if dtype is None else dtype)
-    alphas = times(alphas, clock)
+    stepper, alphas = on_table or stepper, times(alphas, clock)
     model.timeline.check(clock, alphas[-1])
     check_rates(model, stepper, clock, alphas[-1])
     if not is_traced(alphas) and alphas[-1] * N > random.most_examples():
@@ -118,7 +145,7 @@ def make_job(
     job = Job(
         stepper, model, seed, first_run, runs, start, origin, clock, alphas, ranks, keep_runs, keep
     )
-    _check_size(job)
+    _check_size(job := job._replace(data=note))
     return job
 
 
@@ -127,18 +154,29 @@ def tile_size(job: Job) -> int:
     engine, model, runs = job.engine, job.model, job.runs
     widest, room = (2**22, 2**32) if engine.accelerator else (128, 2**20)
     fits = max(1, room // engine.footprint(model))
-    each = -(-runs // jax.device_count())
+    each = -(-runs // devices.count())
     # Threads share the runs, as long as each has enough of them to be efficient.
-    each = min(each, max(-(-each // devices.threads()), engine.narrowest))
+    each = min(each, max(-(-each // devices.threads()), engine.narrowest(model)))
     width = min(widest, 1 << (fits.bit_length() - 1), 1 << (each - 1).bit_length())
-    return width * jax.local_device_count()
+    return width * devices.local_count()
 
 
-def _fresh_start(model: AbstractModel, start: Any) -> StateAt | RandomStart:
+def fresh_origin(model: AbstractModel, start: StateAt | RandomStart) -> State | RandomStart:
+    """The start as an engine takes it. Without bands of its own its orientation is random."""
+    if isinstance(start, RandomStart):
+        return start
+    if not (has_hidden_overlaps(model) or optimizer_of(model).numbers):
+        return start.state
+    origin = in_frame(model, start)
+    return origin if start._hidden else with_bands(origin, None)
+
+
+def fresh_start(model: AbstractModel, start: Any) -> StateAt | RandomStart:
     if not isinstance(start, RandomStart):
         return resolve_start(model, start)
     if start.Q.shape != (model.shape[0],) * 2:
         raise ValueError(f"start must have Q of shape {(model.shape[0],) * 2}, got {start.Q.shape}")
+    check_lengths(model, "start", start.Q)
     return start
 
 
@@ -155,16 +193,34 @@ def _check_continuation(
     for name, (new, old) in given.items():
         if old != new:
             raise ValueError(f"{name} must be {old} to go on from start, got {new}; {fresh}")
+    if (earlier := start.layout or Layout(*start.shape)) != layout_of(model):
+        raise ValueError(
+            f"start comes from a model with {earlier}, and cannot go on under one with "
+            f"{layout_of(model)}. Pass State(R, Q) and a new seed to begin anew"
+        )
     if start.resume.carry is None:
         raise ValueError(f"start has no weights to go on from: use keep_weights=True, or {fresh}")
-    if missing := model.start().extras.keys() - start.resume.carry.extras.keys():
+    if not is_traced(same := keeps_division(model, start.N, start.resume.carry)) and not np.all(
+        same
+    ):
+        raise ValueError(f"start comes from a spectrum with other fractions; {fresh}")
+    held = start.resume.carry.extras
+    if missing := {*model.start().extras, *optimizer_of(model).numbers} - held.keys():
         raise ValueError(f"start holds no {missing.pop()}, which this model trains; {fresh}")
+    K, M = model.shape
+    like = State(np.zeros((start.runs, K, M)), np.zeros((start.runs, K, K)), **held)
+    completed(model, like, "start")  # which refuses other extras, and other shapes
 
 
 def _check_size(job: Job) -> None:
     T, traced = len(job.alphas), job.traced
-    (K, M), engine, runs = job.model.shape, job.engine, job.runs
-    record, footprint = (K * (K + M) + 4) * engine.dtype.itemsize, engine.footprint(job.model)
+    layout, engine, runs = layout_of(job.model), job.engine, job.runs
+    numbers = layout.K * (layout.K + layout.teachers) + 4
+    numbers += has_hidden_overlaps(job.model) * (layout.rows + layout.teachers + 1) * layout.frame
+    numbers += layout.bands * (layout.tracked**2 + 3)
+    numbers += (layout.rows > layout.K) * layout.rows**2
+    numbers += layout.tasks * sum(x.size for x in job.model.start().extras.values())
+    record, footprint = numbers * engine.dtype.itemsize, engine.footprint(job.model)
     at_once = devices.threads() * tile_size(job)
     # A result is held twice while it moves to the device.
     returned = 2 * (T * record + 16) * (runs if job.keep_runs or traced else 8)

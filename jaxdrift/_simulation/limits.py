@@ -8,7 +8,12 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from .._checks import choice, integer, is_traced, require_float64
-from .._models.base import AbstractModel
+from .._core.model import AbstractModel
+from .._core.optimizer import check_spans, optimizer_of, spans_valid
+from .._core.state import RandomStart, State, realisable
+from .._core.world import diffusing_rows, has_lengths, has_spectrum, layout_of
+from .banded import BandedEngine, BandFactors
+from .coordinates import Division
 from .engine import AbstractEngine
 from .overlaps import OverlapsEngine
 from .weights import WeightsEngine
@@ -20,17 +25,50 @@ ENGINES: dict[str, type[AbstractEngine]] = {
 # The least rate / N that float32 resolves. The drift's own noise dithers its rounding errors.
 _FLOAT32_LEAST = {"eta": 1e-6, "gamma": 1e-6, "delta": 1.2e-7}
 _FLOAT32_LEAST |= {"readout_eta": 1e-6, "threshold_eta": 1e-6}
+_FLOAT32_LEAST_STEADY = 1e-5  # for a drift without noise
+_MOST_NORMALS = 130_000  # for one example, whose counter has 16 bits for their pairs
 
 
 def choose_engine(model: AbstractModel, name: Any, N: Any, dtype: Any) -> AbstractEngine:
     K, M = model.shape
-    N = integer("N", N, 1, 10**12)
+    N, held = integer("N", N, 1, 10**12), layout_of(model).tracked
     if choice("engine", name, ["auto", *ENGINES]) == "auto":
-        name = "overlaps" if N >= K + 2 * M else "weights"
-    least, formula = (K + 2 * M, "K + 2M") if name == "overlaps" else (K + M, "K + M")
+        name = "overlaps" if held + _fresh_rows(model) <= N else "weights"
+    least = held + _fresh_rows(model) * (name == "overlaps")
     if least > N:
-        raise ValueError(f"N must be at least {formula} = {least} for the {name} engine, got {N}")
+        formula = {K + M: "K + M = ", K + 2 * M: "K + 2M = "}.get(least, "") * (held == K + M)
+        raise ValueError(f"N must be at least {formula}{least} for the {name} engine, got {N}")
+    if name == "overlaps" and has_spectrum(model):
+        require_float64("The overlaps engine with a spectrum")
+        fresh = diffusing_rows(model) + 1
+        if (most := _MOST_NORMALS // (fresh * (held + fresh))) < layout_of(model).bands:
+            raise ValueError(
+                f"the overlaps engine takes at most {most} bands for this model, got "
+                f"{layout_of(model).bands}; use fewer, or engine='weights'"
+            )
+        return BandedEngine(N, float_type(dtype))
     return ENGINES[name](N, float_type(dtype))
+
+
+def origin_valid(model: AbstractModel, N: int, origin: Any) -> Any:
+    """For each run, under a JAX transformation: whether it can begin from this start or carry."""
+    if isinstance(origin, RandomStart):
+        origin = State(jnp.zeros_like(origin.Q), origin.Q)
+    if isinstance(origin, State):
+        return realisable(origin) & has_lengths(model, origin.Q)
+    return keeps_division(model, N, origin)
+
+
+def keeps_division(model: AbstractModel, N: int, carry: Any) -> Any:
+    """For each run: short vectors cannot go on in bands of other sizes. A dead one's are NaN."""
+    if not isinstance(carry, BandFactors) or carry.sizes is None:
+        return True
+    return ~(abs(carry.sizes - Division.of(model, N).sizes) > 0).any(axis=-1)
+
+
+def _fresh_rows(model: AbstractModel) -> int:
+    """The most new directions that one move of the frame takes."""
+    return layout_of(model).frame if model.switches else diffusing_rows(model)
 
 
 def float_type(dtype: Any) -> np.dtype:
@@ -45,6 +83,7 @@ _FLOAT_TYPES = float, "float64", "float32", np.float64, np.float32, jnp.float64,
 
 
 def check_rates(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) -> None:
+    check_spans(model, engine.N, t0, t1)
     for name, values, holds, requirement in _conditions(model, engine, t0, t1):
         if not is_traced(holds) and not holds.all():
             raise ValueError(f"{name} = {float(values[~holds][0])!r} {requirement}")
@@ -52,24 +91,43 @@ def check_rates(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) 
 
 def rates_valid(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) -> Bool[Array, ""]:
     """The traced twin of `check_rates`."""
-    return jnp.all(jnp.hstack([holds for _, _, holds, _ in _conditions(model, engine, t0, t1)]))
+    each = [holds for _, _, holds, _ in _conditions(model, engine, t0, t1)]
+    return jnp.all(jnp.hstack(each)) & spans_valid(model, engine.N, t0, t1)
 
 
 def _conditions(
     model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any
 ) -> Iterator[tuple[str, Any, Any, str]]:
     """Names, the values that they take from t0 to t1, which of those are allowed, and why."""
-    N, M = engine.N, model.shape[1]
+    N, room = engine.N, layout_of(model).frame + _fresh_rows(model)
     rates = model.parameters() | {path: x for path, x, _ in model.timeline.values(t0, t1)}
     rates = {name: x if is_traced(x) else np.asarray(x) for name, x in rates.items()}
-    for name in "delta", "gamma":
+    optimizer = optimizer_of(model)
+    own_rates, spans = (
+        [f"optimizer.{x}" for x in own] for own in (optimizer.rates, optimizer.spans)
+    )
+    for name in spans if engine.dtype == np.float32 else ():
+        why = f"is too long for float32's rounding at N = {N}; use dtype=float64"
+        yield name, rates[name], rates[name] * N * _FLOAT32_LEAST_STEADY <= 1, why
+    for name in "delta", "gamma", *own_rates:
         why = f"needs N >= {name}, as 1 - {name}/N must not be negative; got N = {N}"
         yield name, rates[name], rates[name] <= float(N), why
-    why = f"needs N >= 2M = {2 * M}, for the teachers to have room to drift; got N = {N}"
-    yield "delta", rates["delta"], (rates["delta"] == 0) | (N >= 2 * M), why
-    if model.switches and N < 2 * M:
+    formula = "2M = " * (room == 2 * model.shape[1])
+    why = f"needs N >= {formula}{room}, for the teachers to have room to drift; got N = {N}"
+    yield "delta", rates["delta"], (rates["delta"] == 0) | (room <= N), why
+    if model.switches and room > N:
         raise ValueError(f"a switch {why}")
-    for name, least in _FLOAT32_LEAST.items() if engine.dtype == np.float32 else ():
+    if has_spectrum(model):
+        sizes, scales = Division.of(model, N)
+        why = f"leaves its band without a coordinate at N = {N}; raise N or use fewer bands"
+        yield "the fraction", rates["spectrum.fractions"], sizes > 0, why
+        moves = (rates["delta"] > 0).any() | bool(model.switches)
+        least, held = layout_of(model).frame + moves * _fresh_rows(model), sizes @ (scales > 0)
+        why = f"is too few at N = {N}, for the teachers to be orthonormal and to drift"
+        yield "the coordinates in the teachers' bands", held[None], (held >= least)[None], why
+    floors = _FLOAT32_LEAST | ({} if diffusing_rows(model) else {"delta": _FLOAT32_LEAST_STEADY})
+    floors |= dict.fromkeys(own_rates, _FLOAT32_LEAST["gamma"])
+    for name, least in floors.items() if engine.dtype == np.float32 else ():
         if name in rates:
             why = (
                 f"is lost in float32's rounding at N = {N}: {name}/N must be at least {least:g}; "

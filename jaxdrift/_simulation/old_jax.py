@@ -10,15 +10,33 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+
+from .._host import is_accelerated
 
 IS_OLD = jax.__version__.startswith(("0.10.", "0.11."))
 _MARKER = "jaxdrift_one_kernel"
 
 
-@functools.cache
+@jax.custom_jvp
+def barrier(never: Any, arrays: Any) -> Any:
+    """These versions drop barriers before they fuse, but cannot see that this loop never runs."""
+
+    def turn(loop: Any) -> Any:
+        return jnp.array(False), jax.tree.map(jnp.negative, loop[1])
+
+    return jax.lax.while_loop(lambda loop: loop[0], turn, (never, arrays))[1]
+
+
+barrier.defjvp(lambda primals, tangents: (barrier(*primals), tangents[1]), symbolic_zeros=True)
+
+
 def one_kernel_options() -> dict[str, Any]:
-    if not IS_OLD or jax.default_backend() != "cpu":
-        return {}
+    return _marked() if IS_OLD and not is_accelerated() else {}
+
+
+@functools.cache
+def _marked() -> dict[str, Any]:
     from jax._src import compiler
 
     original = compiler.get_compile_options

@@ -1,26 +1,36 @@
 """A simulation under a JAX transformation: all runs in one device loop."""
 
+import dataclasses
 import functools
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._checks import times_valid
-from .._models.base import AbstractModel
-from .._models.state import RandomStart, State, realisable
-from .._trees import select
+from .._core.model import AbstractModel
+from .._core.state import RandomStart, State
+from .._modes import in_both_modes
 from . import random
 from .engine import AbstractEngine
-from .limits import rates_valid
-from .segments import Records, factored, segment, start_lengths
+from .limits import origin_valid, rates_valid
+from .on_data import TableEngine
+from .segments import Records, factored, nan_for_runs, segment, start_lengths
+from .smoothness import marked, refusals
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def in_one_loop(engine: AbstractEngine, *arguments: Any) -> tuple[Array, Array, Any, Records]:
+    """The marks, whether each run's input was valid, the last carry and the records."""
+    arrays, settings = eqx.partition(engine, eqx.is_array)
+    return _in_one_loop(settings, arrays, *arguments)
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def in_one_loop(
-    engine: AbstractEngine,
+def _in_one_loop(
+    settings: AbstractEngine,
+    arrays: AbstractEngine,
     model: AbstractModel,
     keys: random.Words,
     origin: Any,
@@ -28,29 +38,29 @@ def in_one_loop(
     opening: Any,
     alphas: Array,
 ) -> tuple[Array, Array, Any, Records]:
-    """The marks, whether each run's input was valid, the last carry and the records."""
+    engine = eqx.combine(settings, arrays)
+    # What a schedule or the step closes over shows only in their values.
+    everything = arrays, model, model.at(0.0), origin
+    zero = refusals(model, (clock, alphas), everything, isinstance(engine, TableEngine))
+    marks, valid = _marks(engine, *jax.lax.stop_gradient((model, origin, clock, alphas)))
+    valid = jnp.broadcast_to(valid, keys[0].shape)
+    chi, engine = start_lengths(model, engine.N), engine.for_any_N(model)
+    carry, engine = origin, dataclasses.replace(engine, is_reversible=True)
+    if isinstance(origin, State | RandomStart):
+        factors = factored(engine, model, keys, marked(model, origin), chi)
+        each = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(valid), *x.shape[1:])), factors)
+        carry = engine.realise(keys, each)
+    carry = nan_for_runs(valid, carry)
+    carry, records = in_both_modes(segment, engine, model, keys, carry, marks, len(alphas), opening)
+    records = jax.tree.map(lambda x: x.swapaxes(0, 1) + zero.astype(x.dtype), records)
+    return marks, valid, carry, records
+
+
+def _marks(
+    engine: AbstractEngine, model: AbstractModel, origin: Any, clock: Any, alphas: Array
+) -> tuple[Array, Array]:
+    """The numbers of examples at the start and at each record, and whether the input is valid."""
     valid = times_valid(alphas, clock) & (alphas[-1] * engine.N <= random.most_examples())
     marks = jnp.round(jnp.where(valid, jnp.append(clock, alphas), 0) * engine.N).astype(int)
     valid &= model.valid(clock, alphas[-1]) & rates_valid(model, engine, clock, alphas[-1])
-    if isinstance(origin, RandomStart):
-        valid &= realisable(State(jnp.zeros_like(origin.Q), origin.Q))
-    elif isinstance(origin, State):
-        valid &= realisable(origin)
-    valid = jnp.broadcast_to(valid, keys[0].shape)
-    chi, engine = start_lengths(model, engine.N), engine.for_any_N(model)
-    carry = origin
-    if isinstance(origin, State | RandomStart):
-        factors = factored(engine, model, keys, origin, chi)
-        each = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(valid), *x.shape[1:])), factors)
-        carry = engine.realise(keys, each)
-    carry = jax.vmap(lambda ok, one: select(ok, one, jax.tree.map(lambda x: x * jnp.nan, one)))(
-        valid, carry
-    )
-    carry, records = segment(engine, model, keys, carry, marks, len(alphas), opening)
-    return marks, valid, carry, jax.tree.map(lambda x: x.swapaxes(0, 1), records)
-
-
-@in_one_loop.defjvp
-def _refuse_derivative(*_: Any) -> Any:
-    # Along one run, a rule with a jump has a derivative whose mean is not the mean's derivative.
-    raise TypeError("simulate has no derivatives; differentiate integrate or asymptote instead")
+    return marks, valid & origin_valid(model, engine.N, origin)

@@ -1,10 +1,11 @@
-"""One exact finite-N step on the order parameters alone.
+"""One exact finite-N step on the order parameters alone, tuned for the plain world.
 
 Inputs and drift look the same in every orientation, so (R, Q) is a Markov chain. It is held as R
 and S = Q − RRᵀ, the Gram matrix of the students' parts outside the teachers' span. Every update
 adds an increment, so that small rates survive rounding. docs/simulation.md has the derivation.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,24 +13,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._models.base import AbstractModel
-from .._models.drift import Rotation
-from .._models.state import State
-from .._models.step import Example
-from .._products import Matrix, inner, outer, times, transposed
-from .._results.axes import renumbered
-from .engine import Clusters, gained
+from .._core.fields import given
+from .._core.learning import Learning, respond
+from .._core.model import AbstractModel
+from .._core.state import State, of_rows
+from .._core.step import Example
+from .._core.world import layout_of
+from .._products import Matrix, diagonal, inner, outer, times, transposed
+from .._results.axes import Dims, renumbered
 from .small_matrices import cholesky, symmetric, whiten
+from .vectors import Constants, gained
 
 
 class Overlaps(NamedTuple):
     R: Float[Array, "runs K M"]
     S: Float[Array, "runs K K"]
-    extras: dict[str, Float[Array, "runs K"]]
+    extras: dict[str, Array]
 
-    def renumber(self, order: Array) -> "Overlaps":
+    def renumber(self, order: Array, dims: Dims) -> "Overlaps":
         # S goes with the students as Q does.
-        new = renumbered(State(self.R, self.S, **self.extras), order)
+        new = renumbered(of_rows(self.R, self.S, self.extras), order, dims)
         return Overlaps(new.R, new.Q, new.extras)
 
 
@@ -76,17 +79,25 @@ class _Draw(NamedTuple):
     u: Array  # picks the label
 
 
-class Numbers(NamedTuple):
-    """Which of an example's random numbers serves what. The normals come in pairs (x, y)."""
+class PlainKernel(NamedTuple):
+    """Which of an example's random numbers serves what, and its step. Any last axis is the runs.
 
-    K: int
+    The normals come in pairs (x, y).
+    """
+
+    K: int  # the learner's rows
     M: int
     noises: int
     labelled: bool
 
     @classmethod
-    def of(cls, model: AbstractModel) -> "Numbers":
-        return cls(*model.shape, model.noises, len(model.mixture().priors) > 1)
+    def of(cls, model: AbstractModel) -> "PlainKernel":
+        layout = layout_of(model)
+        return cls(layout.rows, layout.M, model.noises, len(model.mixture().priors) > 1)
+
+    def dofs(self, N: int) -> list[int]:
+        """Of the χ variates: for the teachers' move, then for an input's length."""
+        return [*frame_dofs(self.K, self.M, N - self.M), N - self.K - self.M]
 
     @property
     def pairs(self) -> int:
@@ -110,47 +121,88 @@ class Numbers(NamedTuple):
         outside = jnp.sum(z_e**2, axis=0) + chi[M] ** 2
         return _Draw(frame(z[:used], K, M, chi), z_b, z_e, outside, rest[1 : 1 + self.noises], u)
 
+    def learnt(self, constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
+        return _learnt(constants, state, draw)
 
-def turned(R: Matrix, S: Matrix, H: Matrix, rotation: Rotation) -> tuple[Matrix, Matrix]:
-    loss, s = rotation
+
+def turned(R: Matrix, S: Matrix, H: Matrix, loss: Array, s: Array) -> tuple[Matrix, Matrix]:
+    """After B ← (1 − loss) B + s U, where H has the coordinates of U along the students' own."""
     # The students' overlaps with the directions in which the teachers move.
-    P = jax.lax.optimization_barrier(inner(cholesky(S)[0], H))
+    P = jax.lax.optimization_barrier(inner(cholesky(S), H))
     cross = inner(P, R)
     S += s**2 * (inner(R, R) - inner(P, P)) - s * (1 - loss) * (cross + transposed(cross))
     return R + (s * P - loss * R), S
 
 
-class Constants(NamedTuple):
-    """What all runs share at one example."""
+class _Response(NamedTuple):
+    """An input's fields on the teachers and outside their span, and the learner's answer."""
 
-    model: AbstractModel
-    rotation: Rotation
-    alpha: Array
-    clusters: Clusters
-    unit: Array  # the step in α, 1/N
+    b: Array
+    p: Array
+    variance: Array
+    a: Array
+    c: Array
+    extras: dict[str, Array]  # the new ones
 
 
-def learnt(constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
-    """One example. Any last axis is the runs."""
-    model, rotation, alpha, clusters, unit = constants
+def _learnt(constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
+    model, world, clusters, alpha, unit, amount, sine = constants
     H, z_b, z_e, outside, noise, u = draw
-    R, S = turned(state.R, state.S, H, rotation)
+    R, S = turned(state.R, state.S, H, amount, sine)
 
-    def learn(R: Array, Q: Array, extras: Any, z_b: Array, p: Array, noise: Array, u: Array) -> Any:
-        label, mean, deviation = clusters.pick(u)
+    def respond_to(
+        R: Array, Q: Array, extras: Any, z_b: Array, p: Array, noise: Array, u: Array
+    ) -> _Response:
+        (label, mean, deviation), own = clusters.pick(u), world.layout.learning
         b, p = mean + deviation * z_b, deviation * p
-        example = Example(times(R, b) + p, b, label, noise)
-        a, c, changes = model.learn(example, State(R, Q, **extras), alpha)
-        gain, decay = model.eta * unit * a, (model.gamma + model.eta * c) * unit
-        return b, p, deviation**2, gain, decay, gained(extras, changes, unit)
+        example = Example(times(R[own], b) + p[own], b, label, noise)
+        a, c, changes = respond(model, example, State(R[own], Q[own, own], **extras), alpha)
+        return _Response(b, p, deviation**2, a, c, gained(extras, changes, unit))
 
-    learn_all = learn if u.ndim == 0 else jax.vmap(learn, -1, -1)
-    field = times(cholesky(S)[0], z_e)
+    def for_runs(function: Any) -> Any:
+        return function if u.ndim == 0 else jax.vmap(function, -1, -1)
+
+    field = times(cholesky(S), z_e)
+    found = for_runs(respond_to)(R, S + inner(R, R), state.extras, z_b, field, noise, u)
+    if given(model, "optimizer") is None and found.c.ndim == found.a.ndim:
+        return _shrunk_and_shifted(constants, R, S, found, outside)
+    found = jax.lax.optimization_barrier(found)
+    return for_runs(functools.partial(_moved, constants))(
+        Overlaps(R, S, state.extras), found, outside
+    )
+
+
+def _shrunk_and_shifted(
+    constants: Constants, R: Matrix, S: Matrix, found: _Response, outside: Array
+) -> Overlaps:
+    """`_moved`, where each student just shrinks and gains a multiple of the input."""
+    model, unit = constants.model, constants.unit
+    gain, decay = model.eta * unit * found.a, (model.gamma + model.eta * found.c) * unit
     b, p, variance, gain, decay, extras = jax.lax.optimization_barrier(
-        learn_all(R, S + inner(R, R), state.extras, z_b, field, noise, u)
+        found._replace(a=gain, c=decay)
     )
     cross = outer((1 - decay) * p, gain)
     shrink = outer(decay, decay) - (decay[:, None] + decay[None])
     S += shrink * S + (cross + transposed(cross)) + variance * outside * outer(gain, gain)
     R += outer(gain, b) - decay[:, None] * R
     return Overlaps(R, symmetric(S), extras)
+
+
+def _moved(constants: Constants, state: Overlaps, found: _Response, outside: Array) -> Overlaps:
+    """One run after any move of the learner's rows. X is their part outside the teachers' span."""
+    (R, S, extras), (b, p, variance, a, c, new_extras) = state, found
+    move = Learning.of(constants.model, c, extras, constants.unit)
+    dR = move.change(R, outer(a, b))
+    # The overlaps of X's change with X and with the input, and so with X + change / 2.
+    with_X, with_input = jax.lax.optimization_barrier(
+        (move.change(S, outer(a, p)), move.change(p[:, None], a[:, None] * variance * outside))
+    )
+    half = with_X + move.change(with_X.T, outer(a, with_input[:, 0])) / 2
+    dS = half + half.T
+    grows = move.stretch(
+        diagonal(S) + jnp.sum(R**2, axis=1), diagonal(dS) + jnp.sum(dR * (2 * R + dR), axis=1)
+    )
+    if grows is not None:
+        dR += grows[:, None] * (R + dR)
+        dS += (grows[:, None] + grows + outer(grows, grows)) * (S + dS)
+    return Overlaps(R + dR, symmetric(S + dS), new_extras)

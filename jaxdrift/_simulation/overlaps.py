@@ -7,27 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._models.base import AbstractModel
-from .._models.drift import Rotation
-from .._models.state import State
+from .._core.model import AbstractModel
+from .._core.moves import Move
+from .._core.state import State, of_rows
+from .._core.world import drift_of, is_plain, layout_of
 from .._products import Matrix, gram
+from .._user_code.reading import largest_array
 from . import random
 from .chi import Chi
-from .engine import AbstractEngine, Clusters
+from .engine import AbstractEngine
 from .forms import MatrixForm, ScalarForm
-from .overlap_step import (
-    Constants,
-    Numbers,
-    Overlaps,
-    frame_dofs,
-    frame_normals,
-    learnt,
-    random_frame,
-    turned,
-)
+from .overlap_step import Overlaps, PlainKernel, frame_normals, random_frame, turned
+from .short_vectors import ShortVectors
 
 # Up to this K (K + M) the step is unrolled into scalars. Beyond it that compiles too slowly.
 _UNROLL, _UNROLL_ACCELERATED = 18, 32
+_LONG = 32  # numbers. So does a step that works with a longer array, such as a network's layer.
+_WIDE = 16  # students
 _STORE = 16  # runs from which a step keeps its intermediate results
 _DRAW = 128  # the least number of runs times examples for which numbers are drawn at once
 
@@ -35,22 +31,30 @@ _DRAW = 128  # the least number of runs times examples for which numbers are dra
 class OverlapsEngine(AbstractEngine):
     name = "overlaps"
 
-    # A `Chi`, for the directions of the teachers' moves, and then for an input's length.
+    # A `Chi` with the kernel's `dofs`.
     chi: Any = None
 
     def for_any_N(self, model: AbstractModel) -> Self:
-        K, M = model.shape
-        dofs = [*frame_dofs(K, M, self.N - M), self.N - K - M]
-        chi = Chi.of(dofs, self.dtype, fixed_length=self.accelerator)
+        chi = Chi.of(self.kernel(model).dofs(self.N), self.dtype, fixed_length=self.accelerator)
         # Where a scheduled δ is zero, the teachers turn by the root of its rounding error. XLA
         # rounds otherwise for a constant N, and a seed's runs must not change by that 10⁻¹⁰.
         N = self.N if callable(model.delta) else np.float64(self.N)
         return type(self)(N, self.dtype, self.accelerator, chi)
 
-    def factor(self, start: State) -> Overlaps:
+    def kernel(self, model: AbstractModel) -> Any:
+        return (PlainKernel if is_plain(model) else ShortVectors).of(model)
+
+    def form(self, model: AbstractModel) -> Any:
+        most = _UNROLL_ACCELERATED if self.accelerator else _UNROLL
+        unrolls = layout_of(model).rows * layout_of(model).tracked <= most
+        # The adversary works out the error in each step, which may take a quadrature.
+        unrolls &= not (drift_of(model).reacts and model.quadrature_order(model.start()))
+        return (ScalarForm if unrolls and largest_array(model) <= _LONG else MatrixForm)()
+
+    def factor(self, model: AbstractModel, start: State) -> Overlaps:
         S = start.Q - gram(start.R)
         # A start may be indefinite by a rounding error, which would upset a Cholesky factor.
-        lowest = jnp.linalg.eigvalsh(S)[:, :1, None]
+        lowest = jnp.linalg.eigvalsh(jax.lax.stop_gradient(S))[:, :1, None]
         lift = jnp.where(lowest < -1e-15 * jnp.max(S, (1, 2), keepdims=True), -lowest, 0)
         return self.rounded(Overlaps(start.R, S + lift * jnp.eye(S.shape[1]), start.extras))
 
@@ -59,33 +63,44 @@ class OverlapsEngine(AbstractEngine):
 
     def state(self, carry: Overlaps) -> State:
         R, S, extras = jax.tree.map(lambda x: x.astype(float), carry)
-        return State(R, S + gram(R), **extras)
+        return of_rows(R, S + gram(R), extras)
 
-    def turn(self, keys: random.Words, carry: Overlaps, rotation: Rotation) -> Overlaps:
+    def turn(self, keys: random.Words, carry: Overlaps, move: Move) -> Overlaps:
         K, M = carry.R.shape[1:]
 
         def one(key: random.Words, R: Matrix, S: Matrix) -> tuple[Matrix, Matrix]:
             z = random.table(key, 0, 1, frame_normals(K, M), self.dtype)[0]
-            return turned(R, S, random_frame(z, K, M, self.chi), self.rounded(rotation))
+            sizes = self.rounded((-move.own, jnp.sqrt(move.fresh)))
+            return turned(R, S, random_frame(z, K, M, self.chi), *sizes)
 
         return Overlaps(*jax.vmap(one)(keys, carry.R, carry.S), carry.extras)
 
-    @property
-    def narrowest(self) -> int:
-        return 64
+    def narrowest(self, model: AbstractModel) -> int:
+        return 1 if self.is_wide(model) else 64
+
+    def is_wide(self, model: AbstractModel) -> bool:
+        """One run's rows then fill a core's vector registers, so the runs go one by one."""
+        return layout_of(model).rows >= _WIDE and not self.accelerator
 
     def cost(self, model: AbstractModel) -> int:
-        return 50 + sum(model.shape) ** 3
+        return 50 + layout_of(model).tracked ** 3
 
     def footprint(self, model: AbstractModel) -> int:
-        return 8 * self.dtype.itemsize * sum(model.shape) ** 2
+        return (
+            8 * self.dtype.itemsize * layout_of(model).tracked ** 2 * (1 if is_plain(model) else 3)
+        )
 
     def advance(
         self, model: AbstractModel, keys: random.Words, carry: Overlaps, first: Array, last: Array
     ) -> Overlaps:
-        K, M = model.shape
-        unrolls = (_UNROLL_ACCELERATED if self.accelerator else _UNROLL) >= K * (K + M)
-        form = (ScalarForm if unrolls else MatrixForm)()
+        if len(keys[0]) > 1 and self.is_wide(model):
+
+            def alone(run: Any) -> Overlaps:
+                keys, carry = jax.tree.map(lambda x: x[None], run)
+                return jax.tree.map(lambda x: x[0], self.advance(model, keys, carry, first, last))
+
+            return jax.lax.map(alone, (keys, carry))
+        form = self.form(model)
         steps = self._in_one_kernel if self.accelerator else self._in_stages
         state = form.split(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry), runs=True)
         state = steps(model, form, keys, state, first, last)
@@ -95,50 +110,46 @@ class OverlapsEngine(AbstractEngine):
         self, model: AbstractModel, form: Any, keys: Any, state: Any, first: Array, last: Array
     ) -> Any:
         """An accelerator draws each number where it is used, and keeps it in a register."""
-        layout = Numbers.of(model)
-        pairs = layout.pairs
+        kernel = self.kernel(model)
+        pairs = kernel.pairs
         # Each operation on single numbers within the loop would be a kernel of its own.
-        steady = None if model.timeline else self._constants(model, first)
+        constants_at = self.constants_from(model, first)
 
         def step(shared: Any, own: Any) -> Any:
             (example, constants, chi), (key, state) = shared, own
-            slots = np.arange(layout.words, dtype=np.uint32).reshape(-1, *(1,) * key[0].ndim)
+            slots = np.arange(kernel.words, dtype=np.uint32).reshape(-1, *(1,) * key[0].ndim)
             words = random.threefry(key, random.counter(example, slots))
             x, y = random.normals((words[0][:pairs], words[1][:pairs]), self.dtype)
             u = random.uniform(words[0][-1], self.dtype)
-            draw = layout.draw(x, y, self.chi._replace(series=chi)(layout.lengths(x, y)), u)
-            return form.split(learnt(constants, form.join(state), draw))
+            draw = kernel.draw(x, y, self.chi._replace(series=chi)(kernel.lengths(x, y)), u)
+            return form.split(kernel.learnt(constants, form.join(state), draw))
 
         def learn(example: Array, state: Any) -> Any:
-            shared = example, steady or self._constants(model, example), self.chi.series
+            shared = example, constants_at(example), self.chi.series
             return form.over_runs(step, self.store(example))(shared, (keys, state))
 
         return self.loop(first, last, learn, state)
-
-    def _constants(self, model: AbstractModel, example: Array) -> Constants:
-        now, rotation, alpha = self.present_model(model, example)
-        return Constants(now, rotation, alpha, Clusters.of(now.mixture(alpha)), self.per_example)
 
     def _in_stages(
         self, model: AbstractModel, form: Any, keys: Any, state: Any, first: Array, last: Array
     ) -> Any:
         """A CPU's kernels have one output each, so it stores the numbers and then steps."""
-        layout, runs = Numbers.of(model), len(keys[0])
-        pairs = layout.pairs
+        kernel, runs = self.kernel(model), len(keys[0])
+        pairs, constants_at = kernel.pairs, self.constants_from(model, first)
 
         # The numbers are drawn as one flat array, for several examples at once if runs are few.
         # Short rows would not be vectorised.
         block = max(1, _DRAW >> (runs - 1).bit_length())
-        shape, size = (layout.words, block, runs), block * runs
+        shape, size = (kernel.words, block, runs), block * runs
         slot, offset, _ = (jax.lax.broadcasted_iota(np.uint32, shape, i).ravel() for i in range(3))
         flat_keys = jax.tree.map(lambda key: jnp.broadcast_to(key, shape).ravel(), keys)
         slot, offset, flat_keys = self.store(first)((slot, offset, flat_keys))
 
         def draw(_: None, numbers: Any) -> Any:
-            return form.split(layout.draw(*numbers))
+            return form.split(kernel.draw(*numbers))
 
         def step(constants: Any, both: Any) -> Any:
-            return form.split(learnt(constants, *form.join(both)))
+            return form.split(kernel.learnt(constants, *form.join(both)))
 
         def learn_block(index: Array, state: Any) -> Any:
             store = self.store(index)
@@ -147,7 +158,7 @@ class OverlapsEngine(AbstractEngine):
             x, y = random.normals((words[0][: pairs * size], words[1][: pairs * size]), self.dtype)
             x, y = (z.reshape(pairs, size) for z in store((x, y)))
             u = random.uniform(words[0][-size:], self.dtype)
-            chi = self.chi(layout.lengths(x, y))
+            chi = self.chi(kernel.lengths(x, y))
             numbers = store(form.over_runs(draw, store)(None, (x, y, chi, u)))
             # With few runs a kernel's call costs more than its arithmetic.
             advance = form.over_runs(step, store if runs >= _STORE else lambda arrays: arrays)
@@ -157,12 +168,11 @@ class OverlapsEngine(AbstractEngine):
                     at = (example - index * block) * runs
                     return x if block == 1 else jax.lax.dynamic_slice_in_dim(x, at, runs, -1)
 
-                constants = self._constants(model, example)
-                return advance(constants, (state, jax.tree.map(row, numbers)))
+                return advance(constants_at(example), (state, jax.tree.map(row, numbers)))
 
             if block == 1:
                 return learn(index, state)
             span = jnp.maximum(index * block, first), jnp.minimum((index + 1) * block, last)
-            return jax.lax.fori_loop(*span, learn, state)
+            return self.short_loop(*span, learn, state, block)
 
         return self.loop(first // block, -(-last // block), learn_block, state)

@@ -8,17 +8,19 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from .._checks import numbers
-from .._models.base import AbstractModel
-from .._models.drift import Rotation
-from .._models.state import RUNAWAY, RandomStart, State
-from .._models.timeline import Switch
+from .._core.extras import completed
+from .._core.model import AbstractModel
+from .._core.moves import Move
+from .._core.state import RUNAWAY, RandomStart, State, Tracked, recast, with_bands
+from .._core.timeline import Switch
+from .._core.world import from_frame, has_hidden_overlaps, layout_of
 from .._programs.program import Program
 from .._results.runs import Paused
 from . import random
 from .chi import Chi
 from .engine import AbstractEngine
 from .overlap_step import frame_dofs, frame_normals, random_frame
-from .weights import square_root
+from .small_matrices import square_root
 
 
 class Records(NamedTuple):
@@ -29,19 +31,20 @@ class Records(NamedTuple):
     Q: Any
     observables: dict[str, Any]
     extras: dict[str, Any]
+    hidden_overlaps: Any = None
 
 
 def start_lengths(model: AbstractModel, N: int) -> Chi:
     """What a `RandomStart` needs to know of N."""
-    return Chi.of(frame_dofs(*model.shape, N), float, fixed_length=False)
+    return Chi.of(frame_dofs(model.shape[0], layout_of(model).frame, N), float, fixed_length=False)
 
 
 def factored(
     engine: AbstractEngine, model: AbstractModel, keys: random.Words, start: Any, chi: Chi
 ) -> Any:
-    """The engine's factors of a batch of states, or of a `RandomStart` for each of the keys."""
+    """The engine's factors of a batch of tracked states, or of a `RandomStart` for each key."""
     if isinstance(start, RandomStart):
-        K, M = model.shape
+        K, M = model.shape[0], layout_of(model).frame
 
         def overlaps(key: random.Words, root: Array) -> Array:
             key = random.subkey(key, random.DIRECTIONS)
@@ -49,8 +52,10 @@ def factored(
             return jnp.sum(root[:, None] * random_frame(z, K, M, chi), axis=-1)
 
         R = jax.vmap(overlaps, (0, None))(keys, square_root(start.Q[0]))
-        start = model.complete(State(R, jnp.broadcast_to(start.Q, (len(R), K, K))))
-    return engine.factor(start)
+        states = completed(model, State(R, jnp.broadcast_to(start.Q, (len(R), K, K))))
+        start = jax.vmap(lambda state: from_frame(model.at(0.0), state, 0.0))(states)
+        start = with_bands(start, None)
+    return engine.factor(model, start)
 
 
 class Switches(NamedTuple):
@@ -68,10 +73,10 @@ class Switches(NamedTuple):
         """Its place among those that come after the same number of examples."""
         return index - jnp.sum(self.examples < self.examples[index])
 
-    def made(self, index: Array, rank: Array, keys: random.Words) -> tuple[random.Words, Rotation]:
-        """The keys and the rotation of one of them."""
+    def made(self, index: Array, rank: Array, keys: random.Words) -> tuple[random.Words, Move]:
+        """The keys and the move of one of them."""
         keys = random.switch_key(keys, self.examples[index], rank)
-        return keys, jax.tree.map(lambda x: x[index], self.each).rotation
+        return keys, jax.tree.map(lambda x: x[index], self.each).move
 
 
 def opening_ranks(model: AbstractModel, N: int, start: Any) -> Any:
@@ -112,16 +117,19 @@ def _advance(
     low = jnp.sum(behind & (jnp.cumsum(opening >= 0) == 0))
     high = jnp.sum(switches.examples <= last)
 
-    def stretch(index: Array, loop: tuple[Array, Any]) -> tuple[Array, Any]:
-        stop = jnp.where(index < high, jnp.maximum(switches.examples[index], first), last)
-        carry = engine.advance(model, keys, loop[1], loop[0], stop)
+    def end(index: Array) -> Array:
+        return jnp.where(index < high, jnp.maximum(switches.examples[index], first), last)
+
+    def stretch(index: Array, carry: Any) -> Any:
+        begin = jnp.where(index > low, end(index - 1), first)
+        carry = engine.advance(model, keys, carry, begin, end(index))
         rank = jnp.where(behind[index], opening[index], switches.rank(index))
-        own, rotation = switches.made(index, rank, keys)
-        return stop, jax.lax.cond(
-            (index < high) & (rank >= 0), lambda: engine.turn(own, carry, rotation), lambda: carry
+        own, move = switches.made(index, rank, keys)
+        return jax.lax.cond(
+            (index < high) & (rank >= 0), lambda: engine.turn(own, carry, move), lambda: carry
         )
 
-    return jax.lax.fori_loop(low, high + 1, stretch, (first, carry))[1]
+    return engine.short_loop(low, high + 1, stretch, carry, len(model.switches) + 1)
 
 
 def segment(
@@ -135,19 +143,23 @@ def segment(
 ) -> tuple[Any, Records]:
     """From marks[0] examples on, records at each of the next `count` marks.
 
+    With a count of 0 it only pauses at marks[1], and the record there means nothing.
     Of the switches that are due at marks[0] already, it makes those with a rank in `opening`.
     """
 
     def measure(carry: Any, example: Array) -> tuple[Any, Records]:
         state, alpha = engine.state(carry), engine.alpha(example)
-        record = Records(**jax.vmap(model.measure, (0, None))(state, alpha))
-        sizes = [abs(state.Q).max(axis=2), *(x**2 for x in state.extras.values())]
+        state = recast(state, Tracked) if has_hidden_overlaps(model) else state
+        record = Records(**engine.measure(model, carry, state, alpha, count > 0))
+        sizes = [
+            abs(state.Q).max(axis=2),
+            *(x.reshape(len(x), -1) ** 2 for x in state.extras.values()),
+        ]
         alive = jnp.all(jnp.hstack(sizes) <= RUNAWAY, axis=1) & jnp.isfinite(record.error)
+        return nan_for_runs(alive, (carry, engine.rounded(record)))
 
-        def mark_dead(x: Array) -> Array:
-            return jnp.where(alive.reshape(-1, *(1,) * (x.ndim - 1)), x, jnp.nan)
-
-        return jax.tree.map(mark_dead, (carry, engine.rounded(record)))
+    if engine.is_reversible:  # on a table it would keep the fields of all rows
+        measure = jax.checkpoint(measure, prevent_cse=False)
 
     def body(i: Array, loop: tuple[Any, Records]) -> tuple[Any, Records]:
         span = marks[i], marks[i + 1], jnp.where(i == 0, opening, -1)
@@ -156,4 +168,11 @@ def segment(
 
     shapes = jax.eval_shape(measure, carry, marks[0])[1]
     empty = jax.tree.map(lambda one: jnp.zeros((len(marks) - 1, *one.shape), one.dtype), shapes)
-    return jax.lax.fori_loop(0, count, body, (carry, empty))
+    turns = count if engine.is_reversible else jnp.maximum(count, 1)
+    return jax.lax.fori_loop(0, turns, body, (carry, empty))
+
+
+def nan_for_runs(ok: Array, tree: Any) -> Any:
+    """NaN for each run that is not ok, in its derivatives too."""
+    factor = jnp.where(ok, 1, jnp.nan)
+    return jax.tree.map(lambda x: x * factor.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1)), tree)

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._checkpoints.study import check_checkpoint
-from .._checks import check_truth, checks_passed, is_traced, warn
-from .._models.base import AbstractModel
-from .._models.state import State
+from .._checks import check_truth, is_traced, warn
+from .._core.model import AbstractModel
+from .._core.state import State, with_hidden
 from .._results.coarseness import warn_if_errors_are_coarse
 from .._results.moments import Moments, Statistic
 from .._results.runs import Resume, Runs
 from .._results.status import Status, first_of
 from .._trees import on_device
+from .._verbs import Prepared, verb
 from . import random
 from .collectors import quantities
 from .enclosure import ENCLOSURE
@@ -24,11 +25,12 @@ from .segments import Records
 from .tiles import run_tiles
 
 
+@verb
 def simulate(
     model: AbstractModel,
     alphas: Any,
     *,
-    N: int,
+    N: int | None = None,
     runs: int | None = None,
     seed: Any = None,
     engine: str = "auto",
@@ -39,7 +41,8 @@ def simulate(
     keep_runs: bool = True,
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-) -> Any:
+    data: Any = None,
+) -> Prepared[Any]:
     """Independent runs in N dimensions, recorded after round(αN) examples.
 
     Unless given, runs = 1 (or one for each of a batch of starts), seed = 0, dtype = float64 and
@@ -51,35 +54,51 @@ def simulate(
     does not depend on N, or "weights", which holds real vectors and can return them
     (`keep_weights=True`). Both sample the same law. A run that diverges is NaN from there on.
 
+    With `data`, a table with a row for each example, the inputs are its rows, drawn at random.
+    Its columns are centred, and all scaled by one factor to a mean variance of 1. N is their
+    number, the model's spectrum is ignored, and the error is the rows' mean `loss` without noise.
+
     The result is `Runs`, or with `keep_runs=False` just their `Moments`, in bounded memory. With
     `checkpoint=path` the same call resumes after Ctrl-C or a kill.
+
+    Runs have derivatives at fixed random numbers, in both modes. Those are refused where they would
+    be biased: if the step jumps, as for LVQ1 and ReLU, or in a field that acts through jumps.
 
     >>> simulate(jd.LVQ(eta=1, delta=1), [0, 5], N=100, runs=64).error.shape
     (64, 2)
     """
     job = make_job(
-        model, alphas, N, runs, seed, engine, dtype, start, first_run, keep_weights, keep_runs
+        model, alphas, N, runs, seed, engine, dtype, start, first_run, keep_weights, keep_runs, data
     )
     check_truth("progress", progress)
     if checkpoint is not None and job.traced:
-        raise TypeError("checkpoint cannot be used under jit or vmap")
+        raise TypeError("checkpoint cannot be used under jit or vmap, nor under grad")
     check_checkpoint(checkpoint, job.arguments)
-    checks_passed()
-    if enclosure := ENCLOSURE.get():
-        enclosure.jobs.append(job)
-    if job.traced:
-        marks, valid, carry, found = _traced(job)
-    else:
-        marks = np.round(np.append(job.clock, job.alphas) * job.engine.N).astype(int)
-        valid, (carry, found) = np.True_, run_tiles(job, marks, progress, checkpoint)
 
-    # JAX would compile each of these small steps for each number of runs and of times.
-    xp = jnp if job.traced else np
-    shared = {"model": job.model, "N": job.engine.N, "engine": job.engine.name, "start": job.start}
-    shared |= on_device({"alpha": job.alphas, "examples": marks[1:]})
-    if job.keep_runs:
-        return _runs(xp, job, valid, carry, found, shared)
-    return _moments(xp, job, valid, found[0], found[1], shared)
+    def run() -> Any:
+        if enclosure := ENCLOSURE.get():
+            enclosure.jobs.append(job)
+        if job.traced:
+            marks, valid, carry, found = _traced(job)
+        else:
+            marks = np.round(np.append(job.clock, job.alphas) * job.engine.N).astype(int)
+            valid, (carry, found) = np.True_, run_tiles(job, marks, progress, checkpoint)
+
+        # JAX would compile each of these small steps for each number of runs and of times.
+        xp = jnp if job.traced else np
+        shared = {
+            "model": job.model,
+            "N": job.engine.N,
+            "engine": job.engine.name,
+            "start": job.start,
+            "input_table": job.data,
+        }
+        shared |= on_device({"alpha": job.alphas, "examples": marks[1:]})
+        if job.keep_runs:
+            return _runs(xp, job, valid, carry, found, shared)
+        return _moments(xp, job, valid, found[0], found[1], shared)
+
+    return Prepared(run)
 
 
 def _runs(
@@ -88,7 +107,9 @@ def _runs(
     dead = xp.isnan(found.error[:, -1])
     code = first_of((~valid, Status.invalid_input), (dead, Status.diverged), xp=xp)
     _warn_of(dead.sum(), job.runs, "are NaN from there on (see .ok)")
-    warn_if_errors_are_coarse(job.model, State(found.R, found.Q, **found.extras), job.alphas)
+    states = with_hidden(State(found.R, found.Q, **found.extras), found.hidden_overlaps)
+    if not job.data:
+        warn_if_errors_are_coarse(job.model, states, job.alphas)
     resume = Resume(job.seed, job.first_run, carry if job.keep_carry else None)
     return Runs(**shared, **on_device({"code": code, "resume": resume, **found._asdict()}))
 
@@ -101,7 +122,8 @@ def _moments(
     _warn_of(dead[-1], job.runs, "make the moments NaN from there on (see .diverged)")
     extras = getattr(job.origin, "extras", job.model.start().extras)
     typical = State(mean["R"], mean["Q"], **{name: mean[name] for name in extras})
-    warn_if_errors_are_coarse(job.model, typical, job.alphas)
+    if not job.data:
+        warn_if_errors_are_coarse(job.model, typical, job.alphas)
     own = {"mean": Statistic(mean), "std": Statistic(std), "diverged": dead, "code": code}
     own |= {"seed": job.seed, "first_run": job.first_run}
     return Moments(runs=job.runs, dtype=job.engine.dtype.name, **on_device(own), **shared)

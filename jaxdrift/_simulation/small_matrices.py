@@ -1,34 +1,75 @@
 """Factors of small matrices whose further axes, if any, are runs."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
+from .._averages.guards import ratio
 from .._products import Matrix, transposed
 
+# The rows up to which a factor is spelt out, for few runs and for many. That code runs a little
+# faster than a loop, and takes seconds to compile.
+_SPELT_OUT, _SPELT_OUT_FOR_MANY, _MANY = 4, 8, 64
+_DISTINCT = 1e-4  # the least relative gap between roots of eigenvalues that count as different
 
-def cholesky(S: Matrix) -> tuple[Matrix, list[Array]]:
-    """The lower factor of a semidefinite matrix, and the reciprocals of its diagonal.
+
+def cholesky(S: Matrix) -> Matrix:
+    """The lower factor of a semidefinite matrix.
 
     A pivot within rounding of zero gives a zero column, so equal rows of S stay equal.
     """
-    n, info = len(S), jnp.finfo(S.dtype)
+    return _spelt_out(S)[0] if _is_spelt_out(S) else transposed(_eliminated(S))
+
+
+def _is_spelt_out(S: Matrix) -> bool:
+    return len(S) <= (_SPELT_OUT_FOR_MANY if math.prod(S.shape[2:]) >= _MANY else _SPELT_OUT)
+
+
+def _reciprocal(pivot: Array, diagonal: Array) -> Array:
+    """Of the pivot's root."""
+    info = jnp.finfo(pivot.dtype)
+    least = float(8 * info.eps) * abs(diagonal) + float(info.tiny)
+    return jax.lax.rsqrt(jnp.where(pivot > least, pivot, jnp.inf))
+
+
+def _eliminated(both: Matrix) -> Matrix:
+    """(Lᵀ, L⁻¹ X) from (S, X) side by side, where L Lᵀ = S."""
+    place = np.arange(both.shape[1]).reshape(-1, *(1,) * (both.ndim - 2))
+
+    def step(j: Array, found: Matrix) -> Matrix:
+        def at(x: Array, axis: int = 0) -> Array:
+            return jax.lax.dynamic_index_in_dim(x, j, axis, False, allow_negative_indices=False)
+
+        row = at(both) - jnp.sum(at(found, 1)[:, None] * found, axis=0)
+        row = jnp.where(place >= j, row * _reciprocal(at(row), at(at(both))), 0)
+        return jax.lax.dynamic_update_index_in_dim(found, row, j, 0, allow_negative_indices=False)
+
+    return jax.lax.fori_loop(0, len(both), step, jnp.zeros_like(both))
+
+
+def _spelt_out(S: Matrix) -> tuple[Matrix, list[Array]]:
+    """The factor, and the reciprocals of its diagonal."""
+    n = len(S)
     below = np.tri(n, dtype=bool).reshape(n, n, *(1,) * (S.ndim - 2))
     columns, reciprocals = [], []
     for j in range(n):
         column = S[:, j]
         for earlier in columns:
             column -= earlier * earlier[j]
-        least = float(8 * info.eps) * abs(S[j, j]) + float(info.tiny)
-        reciprocals.append(jnp.where(column[j] > least, jax.lax.rsqrt(column[j]), 0))
+        reciprocals.append(_reciprocal(column[j], S[j, j]))
         columns.append(jnp.where(below[:, j], column * reciprocals[j], 0))
     return jnp.stack(columns, axis=1), reciprocals
 
 
 def whiten(X: Matrix, gram: Matrix) -> Matrix:
     """G⁻¹ X, where G Gᵀ = gram."""
-    G, reciprocals = cholesky(gram)
+    if not _is_spelt_out(gram):
+        return _eliminated(jnp.concatenate([gram, X], axis=1))[:, len(gram) :]
+    G, reciprocals = _spelt_out(gram)
     rows = []
     for j in range(len(X)):
         row = X[j]
@@ -36,6 +77,30 @@ def whiten(X: Matrix, gram: Matrix) -> Matrix:
             row -= G[j, l] * rows[l]
         rows.append(row * reciprocals[j])
     return jnp.stack(rows)
+
+
+def square_root(S: Float[Array, "K K"]) -> Float[Array, "K K"]:
+    """A factor F with F Fᵀ = S, for a matrix that may be singular."""
+    values, axes = jnp.linalg.eigh(jax.lax.stop_gradient(S))
+    roots = jnp.sqrt(jnp.where(values > 1e-15 * values[-1], jnp.maximum(values, 0), 0))
+    return eigenfactor(S, axes, roots)
+
+
+@jax.custom_jvp
+def eigenfactor(S: Float[Array, "K K"], axes: Array, roots: Array) -> Float[Array, "K K"]:
+    """S's eigenvectors times the roots of its eigenvalues, with a derivative in S."""
+    return axes * roots
+
+
+@eigenfactor.defjvp
+def _eigenfactor_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Where eigenvalues coincide, the axes have no derivative. Any factor gives runs of the same
+    law, so there it is that of the symmetric root.
+    """
+    (_, axes, roots), change = primals, (tangents[0] + tangents[0].T) / 2
+    gaps, sums = roots - roots[:, None], roots + roots[:, None]
+    weights = ratio(jnp.where(abs(gaps) > _DISTINCT * sums, ratio(roots, gaps), 1), sums)
+    return eigenfactor(*primals), axes @ (weights * (axes.T @ change @ axes))
 
 
 def symmetric(A: Matrix) -> Matrix:

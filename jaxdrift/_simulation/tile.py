@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from .._core.model import AbstractModel
+from .._core.state import RandomStart, State
 from .._host import compiler_options
-from .._models.base import AbstractModel
-from .._models.state import RandomStart, State
 from .._programs.program import HostProgram, Program
 from . import devices, random
 from .chi import Chi
@@ -45,10 +45,12 @@ class Plan:
 
     def __init__(self, job: Job, marks: np.ndarray, size: int, collector: Any) -> None:
         self.job, self.marks, self.size, self.collector = job, marks, size, collector
-        width = -(-size // jax.local_device_count())
-        self._slots = np.arange(width * jax.local_device_count())
+        width = -(-size // devices.local_count())
+        self._slots = np.arange(width * devices.local_count())
         self.stride = max(1, int(_SEGMENT_NANOSECONDS / job.engine.tile_cost(job.model, width)))
         self.parts = job.engine.for_any_N(job.model), job.model
+        alike = isinstance(job.origin, State) and len(job.origin.Q) == 1
+        self._common = self._start_of(range(1)) if alike else None
         # The programs are compiled here, where Ctrl-C is heard, and once for all threads.
         keys, self.carry_shapes = _begin.shapes(*self.first_arguments(range(1)))
         span = np.zeros(_SLOTS + 1, int), np.int64(0), job.switch_ranks
@@ -56,19 +58,27 @@ class Plan:
         collector.prepare(records, len(marks) - 1)
 
     def first_arguments(self, runs: range) -> tuple[Any, ...]:
-        """Those of `_begin`. A start is factored on the host: a GPU's eigenvectors may have other
-        signs, which would give other runs, and its solver fails on large batches.
+        """Those of `_begin`."""
+        job = self.job
+        fresh, start = (
+            isinstance(job.origin, State | RandomStart),
+            self._common or self._start_of(runs),
+        )
+        return self.parts[0], fresh, job.seed, self.padded(job.first_run + np.array(runs)), start
+
+    def _start_of(self, runs: range) -> Any:
+        """A start is factored on the host: a GPU's eigenvectors may have other signs, which would
+        give other runs, and its solver fails on large batches.
         """
         job, start = self.job, self.job.origin
         numbers = self.padded(job.first_run + np.array(runs))
         if any(len(x) > 1 for x in jax.tree.leaves(start)):
             start = jax.tree.map(lambda x: self.padded(x[runs.start : runs.stop]), start)
-        if fresh := isinstance(start, State | RandomStart):
+        if isinstance(start, State | RandomStart):
             own = numbers if isinstance(start, RandomStart) else numbers[:1]
             chi = start_lengths(job.model, job.engine.N)
             start = _factored(*self.parts, job.seed, own, start, chi)
-        start = jax.tree.map(lambda x: self.padded(np.asarray(x)), start)
-        return self.parts[0], fresh, job.seed, numbers, start
+        return jax.tree.map(lambda x: self.padded(np.asarray(x)), start)
 
     def padded(self, rows: np.ndarray) -> np.ndarray:
         """The last tile is filled up with copies of its last run."""
@@ -99,7 +109,7 @@ class Tile:
         at_start = first == plan.marks[0] and not self._done
         ranks = job.switch_ranks if at_start else np.full_like(job.switch_ranks, -1)
         self._carry, records = _segment(
-            *plan.parts, self._keys, self._carry, padded, np.int64(len(stops) - 1), ranks
+            *plan.parts, self._keys, self._carry, padded, np.int64(new), ranks
         )
         records = jax.tree.map(lambda x: self._fetched(x, new), records)
         if new or not self._digests:

@@ -19,7 +19,7 @@ from .._checkpoints.store import Checkpoint
 from .._checkpoints.study import Study, opened
 from .._fingerprint import fingerprint
 from .._host import in_parallel, progress_bar
-from .._models.user_code import last_reading
+from .._user_code.reading import last_reading
 from . import devices
 from .collectors import collector_for
 from .enclosure import ENCLOSURE, Enclosure
@@ -66,7 +66,7 @@ def _checkpoint(
     """The job's own, or else a part of that of the sweep around it."""
 
     def code() -> str:
-        return last_reading(job.model).digest
+        return last_reading(job.model, with_loss=bool(job.data)).digest
 
     if path is None and enclosure.checkpoint:
         yield enclosure.checkpoint.within(fingerprint(job.arguments(), code()))

@@ -133,6 +133,11 @@ def _scalar(primitive: Any, params: dict[str, Any], inputs: list[Any]) -> Any:
         return known[0].astype(params["new_dtype"])
     if primitive.name == "mul" and 0 in known:
         return known[known.index(0)]
+    # x + 0, 0 + x, x − 0, x · 1 and 1 · x
+    neutral = {"add": 0, "sub": 0, "mul": 1}.get(primitive.name)
+    for i in () if neutral is None else (1,) if primitive.name == "sub" else (0, 1):
+        if isinstance(inputs[i], np.generic) and inputs[i] == neutral:
+            return inputs[1 - i]
     return primitive.bind(
         *(np.asarray(x) if isinstance(x, np.generic) else x for x in inputs), **params
     )

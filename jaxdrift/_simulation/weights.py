@@ -1,90 +1,109 @@
 """Exact finite-N steps on real N-dimensional vectors."""
 
+import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._models.base import AbstractModel
-from .._models.drift import Rotation
-from .._models.state import State
-from .._models.step import Example
-from .._products import inner
-from .._results.axes import in_order
-from . import random
-from .engine import AbstractEngine, Clusters, gained
-from .small_matrices import whiten
+from .._checks import is_traced
+from .._core.bands import Bands
+from .._core.model import AbstractModel
+from .._core.moves import Move, applied
+from .._core.state import State, of_bands, of_rows
+from .._core.world import diffusing_rows, has_spectrum, layout_of, shares_of
+from .._derivatives import without_derivative
+from .._products import inner, overlaps
+from .._results.axes import Dims, in_order
+from . import random, vectors
+from .coordinates import Division, Start, grams
+from .engine import AbstractEngine
+from .old_jax import IS_OLD
+from .small_matrices import square_root, whiten
+from .vectors import Constants, Rows, Seen, Space, Vectors
 
-Vectors = Float[Array, "n N"]
-
-# Rows of the table of normals that each example's key opens; the teachers' follow these.
+# Rows of the table of normals that each example's key opens; the frame's follow these.
 _INPUT, _EXTRAS, _DRIFT = 0, 1, 2
 _LONG = 128  # dimensions
+_LANES = 32  # partial sums of an inner product, which a CPU keeps in its vector registers
 
 
 class Weights(NamedTuple):
-    W: Float[Array, "runs K N"]
-    B: Float[Array, "runs M N"]
-    extras: dict[str, Float[Array, "runs K"]]
+    W: Float[Array, "runs rows N"]  # the learner's, of which the first K predict
+    B: Float[Array, "runs frame N"]  # the frame, which in the plain world is the teachers
+    extras: dict[str, Array]
 
-    def renumber(self, order: Array) -> "Weights":
-        extras = {name: in_order(x, ("student",), order) for name, x in self.extras.items()}
+    def renumber(self, order: Array, dims: Dims) -> "Weights":
+        extras = {name: in_order(x, dims[name], order) for name, x in self.extras.items()}
         return Weights(in_order(self.W, ("student", "component"), order), self.B, extras)
 
 
 class WeightsEngine(AbstractEngine):
     name = "weights"
 
-    def factor(self, start: State) -> tuple[Float[Array, "runs K M+K"], dict[str, Array]]:
-        """The students' coordinates along the teachers and K further directions, and the extras."""
+    band: Any = None  # that of each coordinate
 
-        def one(R: Array, Q: Array) -> Array:
-            return jnp.hstack([R, square_root(Q - _overlaps(R, R))])
+    def for_any_N(self, model: AbstractModel) -> Self:
+        if not has_spectrum(model):
+            return self
+        division = Division.of(model, self.N)
+        xp = jnp if is_traced(division) else np
+        band = xp.searchsorted(division.sizes.cumsum(), np.arange(self.N), side="right")
+        return dataclasses.replace(self, division=division, band=band.astype(np.int32))
 
-        return jax.vmap(one)(start.R, start.Q), start.extras
+    def factor(self, model: AbstractModel, start: State) -> tuple[Start, dict[str, Array]]:
+        def one(state: State) -> Start:
+            if self.division:
+                return Start.of(state, shares_of(model.at(0.0)), self.division.sizes)
+            return Start(jnp.hstack([state.R, square_root(state.Q - overlaps(state.R, state.R))]))
 
-    def realise(self, keys: random.Words, factors: tuple[Array, dict[str, Array]]) -> Weights:
-        def one(key: random.Words, coordinates: Array) -> tuple[Vectors, Vectors]:
-            basis = self.basis(key, coordinates.shape[1])
-            return _combine(coordinates, basis), basis[: -len(coordinates)]
+        return jax.vmap(one)(start), start.extras
 
-        return self.rounded(Weights(*jax.vmap(one)(keys, factors[0]), factors[1]))
+    def realise(self, keys: random.Words, factors: tuple[Start, dict[str, Array]]) -> Weights:
+        return self.rounded(Weights(*jax.vmap(self.first_vectors)(keys, factors[0]), factors[1]))
+
+    def first_vectors(self, key: random.Words, start: Start) -> tuple[Rows, Rows]:
+        """A run's learner and frame. The frame does not depend on the learner's rows."""
+        (rows, count), key = start.coordinates.shape, random.subkey(key, random.ORIENTATION)
+        normals = random.table(key, 0, count, self.N, np.dtype(float))
+        if self.division:
+            return start.vectors(normals, self.band, self.division)
+        basis = _orthonormal(normals, normals[:0])
+        return applied(start.coordinates, basis), basis[: count - rows]
 
     def state(self, carry: Weights) -> State:
         W, B, extras = jax.tree.map(lambda x: x.astype(float), carry)
-        return State(jax.vmap(_overlaps)(W, B), jax.vmap(_overlaps)(W, W), **extras)
+        if self.division:
+            V, count = jnp.concatenate([W, B], axis=1), len(self.division.sizes)
+            bands = jax.vmap(lambda V: Bands.of(grams(V, self.band, count), W.shape[1]))(V)
+            return of_bands(bands, extras)
+        return of_rows(jax.vmap(overlaps)(W, B), jax.vmap(overlaps)(W, W), extras)
 
-    def turn(self, keys: random.Words, carry: Weights, rotation: Rotation) -> Weights:
-        return carry._replace(B=jax.vmap(partial(self.turned, rotation))(keys, carry.B))
+    def turn(self, keys: random.Words, carry: Weights, move: Move) -> Weights:
+        return carry._replace(B=jax.vmap(partial(self.turned, move))(keys, carry.B))
 
-    @property
-    def narrowest(self) -> int:
+    def narrowest(self, model: AbstractModel) -> int:
         return 1 if self._one_by_one else 64
 
     def cost(self, model: AbstractModel) -> int:
-        return self.N * (10 + sum(model.shape) ** 2)
+        return self.N * (10 + layout_of(model).tracked ** 2)
 
     def footprint(self, model: AbstractModel) -> int:
-        return 4 * 8 * self.N * sum(model.shape)
+        return 4 * 8 * self.N * layout_of(model).tracked
 
     def advance(
         self, model: AbstractModel, keys: random.Words, carry: Weights, first: Array, last: Array
     ) -> Weights:
-        def step(drifts: Any, key: random.Words, example: Array, weights: Weights) -> Weights:
-            W, store = weights.W, self.store(example)
-            B, xi, seen = self.present(model, key, weights.B, example, drifts)
-            now, _, alpha = self.present_model(model, example)
-            state = State(self.overlaps(W, B), self.overlaps(W, W), **weights.extras)
-            seen = seen._replace(h=self.overlaps(W, xi[None])[:, 0])
-            a, c, changes = now.learn(seen, state, alpha)
-            unit = self.per_example
-            gain, decay = now.eta * unit * a, (now.gamma + now.eta * c) * unit
-            gain, decay = store((gain, decay))
-            W += gain[:, None] * xi - decay[:, None] * W
-            return Weights(W, B, gained(weights.extras, changes, unit))
+        constants_at = self.constants_from(model, first)
+
+        def step(drifts: bool, key: random.Words, example: Array, weights: Weights) -> Weights:
+            constants = constants_at(example)
+            return self.learnt(
+                constants, example, *self.present(constants, key, weights, example, drifts)
+            )
 
         def learn(drifts: bool) -> Weights:
             if self._one_by_one:
@@ -98,79 +117,84 @@ class WeightsEngine(AbstractEngine):
         if callable(model.delta):
             return learn(True)
         # Without drift a step needs a third of the random numbers.
-        return jax.lax.cond(model.drift.moves, partial(learn, True), partial(learn, False))
+        moved = jax.lax.cond(model.delta > 0, partial(learn, True), partial(learn, False))
+        unmoved = (model.delta == 0) & (last > first)
+        return moved._replace(B=moved.B + self.rounded(without_derivative(unmoved, model.delta)))
 
     @property
     def _one_by_one(self) -> bool:
         """A long run's vectors fill a core's registers and stay in its cache."""
         return self.N >= _LONG and not self.accelerator
 
-    def overlaps(self, X: Vectors, Y: Vectors) -> Array:
-        """X Yᵀ. A CPU's fastest form is matrix times vector; a GPU would call a library for it."""
-        if self._one_by_one:
+    def overlaps(self, X: Rows, Y: Rows) -> Array:
+        """X Yᵀ, in the form that is fastest here. A GPU would call a library for `@`."""
+        if not self._one_by_one:
+            return overlaps(X, Y)
+        if len(X) > 2 or IS_OLD:
             return jnp.stack([X @ y for y in Y], axis=1)
-        return _overlaps(X, Y)
-
-    def basis(self, key: random.Words, count: int) -> Vectors:
-        """A run's random orthonormal vectors, of which the first are its teachers."""
-        table = random.table(
-            random.subkey(key, random.ORIENTATION), 0, count, self.N, np.dtype(float)
-        )
-        return _orthonormal(table, table[:0])
+        # For `@` XLA loads y one number at a time, which only many rows of X make up for.
+        terms, whole = X[:, None] * Y, self.N - self.N % _LANES
+        lanes = jnp.sum(terms[..., :whole].reshape(len(X), len(Y), -1, _LANES), axis=2)
+        return jnp.sum(jax.lax.optimization_barrier(lanes), -1) + jnp.sum(terms[..., whole:], -1)
 
     def present(
-        self, model: AbstractModel, key: random.Words, B: Vectors, example: Array, drifts: bool
-    ) -> tuple[Vectors, Float[Array, " N"], Example]:
-        """Moves the teachers and draws an input. The example has no students' fields yet."""
-        store = self.store(example)
-        key = store(random.threefry(key, random.counter(example, np.uint32(0))))
-        now, rotation, alpha = self.present_model(model, example)
+        self,
+        constants: Constants,
+        key: random.Words,
+        weights: Weights,
+        example: Array,
+        drifts: bool,
+    ) -> tuple[Weights, Seen]:
+        """Moves the frame and draws an input."""
+        model, space = constants.model, self.space(constants, example)
+        key = space.store(random.threefry(key, random.counter(example, np.uint32(0))))
         if drifts:
-            B = store(self.turned(rotation, key, B, store))
+            U = self._fresh(key, diffusing_rows(model), weights.B, space.store)
+            change = vectors.drift(space, constants, Vectors(*weights), U)
+            weights = weights._replace(B=space.store(weights.B + change))
         u = random.uniform(random.subkey(key, random.LABEL)[0], self.dtype)
-        label, mean, deviation = Clusters.of(now.mixture(alpha)).pick(u)
-        xi = deviation * random.table(key, _INPUT, 1, self.N, self.dtype, store)[0]
-        xi = store(xi + _combine(store(mean[None]), B)[0])
-        b = self.overlaps(B, xi[None])[:, 0]
+        z = self.input(constants, key, space.store)
         noise = random.table(key, _EXTRAS, 1, model.noises, self.dtype)[0]
-        return B, xi, Example(b[:0], b, label, noise)
+        return weights, vectors.present(space, constants, weights.B, z, u, noise)
 
-    def turned(
-        self, rotation: Rotation, key: random.Words, B: Vectors, store: Any = lambda x: x
-    ) -> Vectors:
-        loss, s = self.rounded(rotation)
-        Z = random.table(key, _DRIFT, len(B), self.N, self.dtype, store)
-        if max(_LONG, 32 * len(B)) > self.N:
-            # Teachers that have no room to move are allowed as long as they rest.
-            return B + (jnp.where(s > 0, s * _orthonormal(Z, B), 0) - loss * B)
+    def input(self, constants: Constants, key: random.Words, store: Any) -> Float[Array, " N"]:
+        """An example's, before its cluster scales and shifts it."""
+        z = random.table(key, _INPUT, 1, self.N, self.dtype, store)[0]
+        shares = constants.world.shares
+        return z if shares is None else z * store(jnp.sqrt(shares.variances))[self.band]
+
+    def learnt(self, constants: Constants, example: Array, weights: Weights, seen: Seen) -> Weights:
+        space = self.space(constants, example)
+        change, extras = vectors.learn(space, constants, Vectors(*weights), seen)
+        return Weights(weights.W + change, weights.B, extras)
+
+    def turned(self, move: Move, key: random.Words, E: Rows) -> Rows:
+        U = self._fresh(key, len(E), E, lambda arrays: arrays)
+        return E + vectors.frame_change(self.rounded(move), None, E, U)
+
+    def space(self, constants: Constants, example: Array) -> Space:
+        space, shares = Space(self.overlaps, self.store(example)), constants.world.shares
+        if shares is None:
+            return space
+        return space._replace(covariance=lambda V: overlaps(V * shares.variances[self.band], V))
+
+    def _fresh(self, key: random.Words, count: int, E: Rows, store: Any) -> Rows | None:
+        """Random orthonormal vectors perpendicular to E."""
+        if not count:
+            return None
+        Z = random.table(key, _DRIFT, count, self.N, self.dtype, store)
+        if self.division:  # the teachers' bands may have few coordinates to spare
+            Z *= self.rounded(self.division.frame_scales)[self.band]
+            return vectors.orthonormal(Z, E, 2, store)
+        if max(_LONG, 32 * len(E)) > self.N:
+            return _orthonormal(Z, E)
         # Long random vectors are nearly orthogonal, and their Gram matrix gives the same frame.
-        along, eye = self.overlaps(Z, B), jnp.eye(len(B), dtype=self.dtype)
+        along, eye = self.overlaps(Z, E), jnp.eye(count, dtype=self.dtype)
         gram = self.overlaps(Z, Z) - inner(along, along)
-        new, old = jnp.split(store(s * whiten(jnp.hstack([eye, along]), gram)), 2, axis=1)
-        return B + (_combine(new, Z) - _combine(old + loss * eye, B))
+        both = store(whiten(jnp.hstack([eye, along]), gram))
+        return applied(both[:, :count], Z) - applied(both[:, count:], E)
 
 
-def square_root(S: Float[Array, "K K"]) -> Float[Array, "K K"]:
-    """A factor F with F Fᵀ = S, for a matrix that may be singular."""
-    values, vectors = jnp.linalg.eigh(S)
-    return vectors * jnp.sqrt(jnp.where(values > 1e-15 * values[-1], jnp.maximum(values, 0), 0))
-
-
-def _overlaps(X: Vectors, Y: Vectors) -> Array:
-    return jnp.sum(X[:, None] * Y, axis=-1)
-
-
-def _combine(weights: Array, X: Vectors) -> Any:
-    return sum(weights[:, j, None] * X[j] for j in range(len(X)))
-
-
-def _orthonormal(X: Vectors, basis: Vectors) -> Vectors:
-    """Gram–Schmidt on the rows of X, perpendicular to `basis`."""
-    known = len(basis)
-    # With few dimensions to spare a row can be nearly dependent, and one pass leaves errors.
-    passes = 2 if X.shape[1] < 4 * (known + len(X)) else 1
-    for row in X[:, None]:
-        for _ in range(passes):
-            row -= _combine(_overlaps(row, basis), basis)
-        basis = jnp.concatenate([basis, row * jax.lax.rsqrt(jnp.sum(row**2))])
-    return basis[known:]
+def _orthonormal(X: Rows, basis: Rows) -> Rows:
+    """For white vectors, which can be nearly dependent only with few dimensions to spare."""
+    return vectors.orthonormal(X, basis, 2 if X.shape[1] < 4 * (len(basis) + len(X)) else 1)

@@ -25,6 +25,13 @@ STUDIES = {
     "optimal-schedules": ("changing_worlds", "the best η(α) and γ(α): a plateau, and a switch"),
     "lvq-rules": ("outlook_rules", "which rule tracks best, each at its best η and γ"),
     "student-size": ("outlook_sizes", "K below, at and above M, for erf, ReLU and tanh"),
+    "drifts": ("drifts", "the least error against δ, for each kind of drift"),
+    "forgetting": ("forgetting", "forgetting and transfer between two tasks, and the best replay"),
+    "optimizers": ("optimizers", "which optimiser tracks random drift, rotation and switches best"),
+    "detection": ("detection", "a change of task in the running loss: delay and false alarms"),
+    "prototypes": ("prototypes", "what a third and a fourth prototype gain under drift"),
+    "scaling-laws": ("scaling_laws", "power laws of the error in α and δ, for power-law spectra"),
+    "learnt-rules": ("learnt_rules", "networks trained as the rule of a perceptron and of LVQ"),
 }
 
 

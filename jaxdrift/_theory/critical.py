@@ -7,24 +7,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._checks import check_truth, checks_passed, choice
-from .._models import fields
-from .._models.base import AbstractModel, checked_for_theory
-from .._models.functions import Name
-from .._models.state import StateAt, show
+from .._checks import check_truth, choice
+from .._core import fields
+from .._core.functions import Name
+from .._core.model import AbstractModel, checked_for_theory
+from .._core.state import StateAt, show
 from .._programs.program import HostProgram
 from .._results.base import judged
-from .._results.number import Number, bare
+from .._results.number import Number, value_only
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
 from .._trees import select
+from .._verbs import Prepared, verb
 from .escape import check_can_specialise
 from .fixed_points import check_has_plateau, solve
 
 Scalar = Float[Array, ""]
 
 
-@bare
+@value_only
+@verb
 def critical(
     model: AbstractModel,
     field: str = "delta",
@@ -32,7 +34,7 @@ def critical(
     *,
     start: Any = None,
     throw: bool = True,
-) -> Number:
+) -> Prepared[Number]:
     """The smallest value of the field at which the plateau's escape rate crosses zero.
 
     `between=(low, high)` limits the search, which otherwise runs from 0 (10⁻⁶ for eta) to 1000.
@@ -51,12 +53,18 @@ def critical(
     low, high = allowed.interval("between", between, low, min(allowed.high, 1e3))
     start = single_start(model, start)
     check_truth("throw", throw)
-    checks_passed()
-    ends = jnp.float64(low), jnp.float64(high)
-    result = judged(lambda model: _critical(model, field, start, *ends), model, start)
-    searched = f"for {field} from {show(low)} to {show(high)}"
-    advice = f"there is no crossing: the plateau's escape rate does not change sign {searched}"
-    return result.raise_if_failed(throw, {Status.not_converged: advice})
+
+    def run() -> Number:
+        ends = jnp.float64(low), jnp.float64(high)
+        result = judged(lambda model: _critical(model, field, start, *ends), model, start)
+        searched = f"for {field} from {show(low)} to {show(high)}"
+        advice = f"there is no crossing: the plateau's escape rate does not change sign {searched}"
+        none = f"the model has no plateau {searched}, as when its teachers differ; try plateau"
+        return result.raise_if_failed(
+            throw, {Status.not_converged: advice, Status.invalid_input: none}
+        )
+
+    return Prepared(run)
 
 
 @HostProgram
@@ -81,7 +89,9 @@ def _critical(
             b / linear(jnp.ones(())) * jnp.where(found.smooth, 1, jnp.nan)
         ),
     )
-    code = first_of((~valid, Status.invalid_input), (~found.closed, Status.not_converged))
+    code = first_of(
+        (~valid | ~found.existed, Status.invalid_input), (~found.closed, Status.not_converged)
+    )
     value = nan_unless(code == Status.ok, value, (model, start))
     arguments = {"field": Name(field), "between": (low, high), "start": start}
     return Number(model, code, value, "critical", arguments)
@@ -97,6 +107,7 @@ class _March(NamedTuple):
     next: Scalar
     edge: Scalar  # a point ahead at which the plateau exists if it does not here, or the reverse
     steps: Int[Array, ""]
+    existed: Any = False  # whether there has been a plateau at any point
 
     @property
     def bracketed(self) -> Bool[Array, ""]:
@@ -135,11 +146,12 @@ def _first_zero(rate_at: Any, low: Scalar, high: Scalar, first_step: Scalar, go:
         longest = jnp.minimum(jnp.maximum(2 * x, x + first_step), high)
         longest = jnp.minimum(longest, jnp.where(room > narrow / 2, x + room / 2, new.edge))
         ahead = jnp.where(secant > x, jnp.minimum(1.01 * secant, longest), longest)
-        return new._replace(next=jnp.where(new.bracketed, secant, ahead), steps=old.steps + 1)
+        new = new._replace(steps=old.steps + 1, existed=old.existed | ~jnp.isnan(rate))
+        return new._replace(next=jnp.where(new.bracketed, secant, ahead))
 
     def goes_on(march: _March) -> Array:
         return go & ~march.closed & (march.bracketed | ~(march.here >= high)) & (march.steps < 300)
 
     nan = jnp.full((), jnp.nan)
     first = _March(nan, nan, nan, nan, low, jnp.full((), jnp.inf), jnp.zeros((), int))
-    return jax.lax.while_loop(goes_on, step, first)
+    return jax.lax.while_loop(goes_on, step, first._replace(existed=jnp.array(False)))

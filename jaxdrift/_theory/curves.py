@@ -8,19 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._checks import check_truth, checks_passed, times, times_valid, under_transformation
-from .._models.base import AbstractModel, checked_for_theory
-from .._models.state import State, StateAt, realisable
+from .._checks import check_truth, may_be_traced, times, times_valid
+from .._core.model import AbstractModel, checked_for_theory
+from .._core.state import State, StateAt
+from .._core.step_averages import is_costly
+from .._core.world import can_start
+from .._modes import in_both_modes
 from .._programs.program import HostProgram
 from .._results.base import judged
 from .._results.curve import Curve
-from .._results.starts import resolve_start
+from .._results.starts import start_of_flow
 from .._results.status import Status, first_of, nan_unless
+from .._verbs import Prepared, verb
 from .chart import Chart
 from .path import follow
 from .stretch import Solver, make_solver
 
 _LEAST_SLOTS = 32
+# The default rtol and atol for a quadrature over many fields, whose own error is far larger.
+_FOR_COSTLY_FLOWS = 1e-7, 1e-9
 
 ADVICE = {
     Status.diverged: "the students grow without bound; lower eta or add weight decay (gamma)",
@@ -31,6 +37,7 @@ ADVICE = {
 }
 
 
+@verb
 def integrate(
     model: AbstractModel,
     alphas: Any,
@@ -42,33 +49,39 @@ def integrate(
     max_steps: int = Solver.max_steps,
     solver: diffrax.AbstractSolver | str = Solver.method,
     adjoint: diffrax.AbstractAdjoint = Solver.adjoint,
-) -> Curve:
+) -> Prepared[Curve]:
     """The exact learning curve for N → ∞ at the times `alphas` (α = examples / N).
 
     `start` is a `State` at α = 0, a batch of them, or an earlier `Curve` or `Runs`, whose clock
     goes on. With the default tolerances the error is right to 10⁻⁶ relative plus 10⁻¹⁰ absolute.
-    Derivatives are reverse-mode; pass `adjoint=diffrax.ForwardMode()` for forward mode.
+    For a quadrature over four or more fields, which is less exact, they are 10⁻⁷ and 10⁻⁹.
+    It has derivatives in both modes and to any order.
 
     >>> curve = integrate(jd.SCM(eta=0.5, delta=0.005), [10, 400])
     >>> [round(float(e), 7) for e in curve.error]
     [0.019861, 0.0132852]
     """
     model = checked_for_theory(model)
-    start = resolve_start(model, start)
+    start = start_of_flow(model, start)
     alphas = times(alphas, start.alpha)
     model.timeline.check(start.alpha, alphas[-1])
     settings = make_solver(rtol, atol, max_steps, solver, adjoint)
+    if rtol is Solver.rtol and atol is Solver.atol and is_costly(model, start):
+        settings = make_solver(*_FOR_COSTLY_FLOWS, max_steps, solver, adjoint)
     check_truth("throw", throw)
-    checks_passed()
-    name = solver if isinstance(solver, str) else type(solver).__name__
-    options = {"rtol": settings.rtol, "atol": settings.atol, "max_steps": settings.max_steps}
-    options |= {} if solver is Solver.method else {"solver": name}
 
-    def solve(model: AbstractModel) -> Curve:
-        found = at_times(curves, model, start, alphas, settings)
-        return Curve(model=model, start=start, options=tuple(options.items()), **found)
+    def run() -> Curve:
+        name = solver if isinstance(solver, str) else type(solver).__name__
+        options = {"rtol": settings.rtol, "atol": settings.atol, "max_steps": settings.max_steps}
+        options |= {} if solver is Solver.method else {"solver": name}
 
-    return judged(solve, model, start).raise_if_failed(throw, ADVICE)
+        def solve(model: AbstractModel) -> Curve:
+            found = at_times(curves, model, start, alphas, settings)
+            return Curve(model=model, start=start, options=tuple(options.items()), **found)
+
+        return judged(solve, model, start).raise_if_failed(throw, ADVICE)
+
+    return Prepared(run)
 
 
 def at_times(
@@ -77,8 +90,9 @@ def at_times(
     """Its result and `alpha`. The last time is repeated up to a power of two, so that one program
     serves similar numbers of times.
     """
-    if under_transformation(model, start, alphas):
-        return program(model, start, alphas, *more) | {"alpha": jnp.asarray(alphas)}
+    if may_be_traced(model, start, alphas):
+        found = _differentiable(program, model, start, alphas, *more)
+        return found | {"alpha": jnp.asarray(alphas)}
     T = len(alphas)
     slots = max(_LEAST_SLOTS, 1 << (T - 1).bit_length())
     found = program(model, start, alphas[np.minimum(np.arange(slots), T - 1)], *more)
@@ -89,9 +103,18 @@ def at_times(
 
 
 @HostProgram
+def _differentiable(program: HostProgram, *arguments: Any) -> dict[str, Any]:
+    """Diffrax's checkpoints give only reverse mode. Its other adjoints are left as they are."""
+    adjoint = getattr(arguments[-1], "adjoint", Solver.adjoint)
+    if isinstance(adjoint, diffrax.RecursiveCheckpointAdjoint):
+        return in_both_modes(program, *arguments)
+    return program(*arguments)
+
+
+@HostProgram
 def curves(model: AbstractModel, start: StateAt, alphas: Array, solver: Solver) -> dict[str, Any]:
     """The quantities and the `code` of a `Curve`."""
-    chart = Chart.of(start)
+    chart = Chart.of(model, start)
 
     def one(state: State) -> dict[str, Any]:
         valid, origin, ts = made_safe(model, start.with_state(state), alphas)
@@ -108,6 +131,6 @@ def curves(model: AbstractModel, start: StateAt, alphas: Array, solver: Solver) 
 
 def made_safe(model: AbstractModel, start: StateAt, alphas: Array) -> tuple[Array, StateAt, Array]:
     """Whether the input is valid; and the start and times, all at 0 if not, or Diffrax raises."""
-    valid = model.valid(start.alpha, alphas[-1]) & realisable(start)
+    valid = model.valid(start.alpha, alphas[-1]) & can_start(model, start.state, start.alpha)
     valid &= times_valid(alphas, start.alpha)
     return valid, start.with_clock(jnp.where(valid, start.alpha, 0)), jnp.where(valid, alphas, 0)

@@ -10,14 +10,16 @@ import optimistix
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .._checks import Range, check_truth, checks_passed
-from .._models.base import AbstractModel, checked_for_theory
-from .._models.state import StateAt, specialization
+from .._checks import Range, check_truth
+from .._core.model import AbstractModel, checked_for_theory
+from .._core.state import State, StateAt, heaviest, specialization
+from .._core.world import tracked
 from .._programs.program import HostProgram
 from .._results.base import judged
-from .._results.number import Number, bare
+from .._results.number import Number, value_only
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
+from .._verbs import Prepared, verb
 from .chart import Chart, Point
 from .fixed_points import ADVICE, at_asymptote
 from .path import follow
@@ -32,7 +34,8 @@ _ADVICE = ADVICE | {
 }
 
 
-@bare
+@value_only
+@verb
 def escape_time(
     model: AbstractModel,
     fraction: Any = 0.2,
@@ -41,11 +44,12 @@ def escape_time(
     throw: bool = True,
     max_steps: int = Solver.max_steps,
     solver: diffrax.AbstractSolver | str = Solver.method,
-) -> Number:
+) -> Prepared[Number]:
     """The α at which specialisation first reaches that fraction of the asymptote's.
 
     It is `inf` if the network never specialises, be it for drift, for decay or for an exact
-    symmetry of the start. The derivatives of `inf` are NaN.
+    symmetry of the start. The derivatives of `inf` are NaN. Where the teachers' overlaps or the
+    tasks' weights follow schedules, it measures by those in which they end.
 
     >>> round(float(escape_time(jd.SCM(eta=0.5, delta=0.005))), 2)
     343.94
@@ -57,9 +61,12 @@ def escape_time(
     start = single_start(model, start)
     settings = make_solver(Solver.rtol, Solver.atol, max_steps, solver)
     check_truth("throw", throw)
-    checks_passed()
-    result = judged(lambda model: _escape_time(model, start, fraction, settings), model, start)
-    return result.raise_if_failed(throw, _ADVICE)
+
+    def run() -> Number:
+        result = judged(lambda model: _escape_time(model, start, fraction, settings), model, start)
+        return result.raise_if_failed(throw, _ADVICE)
+
+    return Prepared(run)
 
 
 def check_can_specialise(model: AbstractModel) -> None:
@@ -71,22 +78,22 @@ def check_can_specialise(model: AbstractModel) -> None:
 
 @HostProgram
 def _escape_time(model: AbstractModel, start: StateAt, fraction: Array, solver: Solver) -> Number:
-    chart, begin = Chart.of(start), start.alpha
-    final, located = at_asymptote(lambda _, state: specialization(state.R), model, start)
+    chart, begin = Chart.of(model, start), start.alpha
+    final, located = at_asymptote(_specialization, model, start)
     code = first_of((~_FRACTION.holds(fraction), Status.invalid_input), otherwise=located.code)
     specialises = (code == Status.ok) & (final > 1e-7 * jnp.max(abs(chart.state(located.root.x).R)))
-    at_once = specialization(start.R) >= fraction * final
+    at_once = _specialization(model, tracked(model, start.state, begin)) >= fraction * final
     waits = specialises & ~at_once
 
     problem = model, start, fraction * final
     end = begin + jnp.where(waits, located.horizon, 0)
     crossing = diffrax.Event(
-        lambda t, y, args, **_: _excess(chart, y[0], jax.lax.stop_gradient(problem[2])),
+        lambda t, y, args, **_: _excess(chart, y[0], jax.lax.stop_gradient(problem)),
         optimistix.Newton(rtol=1e-13, atol=1e-13),
     )
     path = follow(*jax.lax.stop_gradient((model, start, end[None])), solver, crossing)
     # The root finder's own verdict is no guide: rounding can keep it from its tolerance.
-    crossed = waits & (abs(_excess(chart, path.last, problem[2])) < 1e-7 * final)
+    crossed = waits & (abs(_excess(chart, path.last, problem)) < 1e-7 * final)
     code = first_of((waits & ~crossed & ~path.solved, Status.not_converged), otherwise=code)
 
     time = _moving(chart, solver, problem, jnp.where(crossed, path.end, begin))
@@ -98,8 +105,15 @@ def _escape_time(model: AbstractModel, start: StateAt, fraction: Array, solver: 
     return Number(model, code, _infinite_where(never, finite), "escape_time", arguments)
 
 
-def _excess(chart: Chart, x: Point, target: Array) -> Array:
-    return specialization(chart.state(x).R) - target
+def _specialization(model: AbstractModel, state: State) -> Array:
+    """On the teachers as they end up, and among several tasks on the one that ends up heaviest."""
+    found = model.measure(state, jnp.inf)
+    return specialization(heaviest(found["R"], found.get("hidden_overlaps")))
+
+
+def _excess(chart: Chart, x: Point, problem: Any) -> Array:
+    model, _, target = problem
+    return _specialization(model, chart.state(x)) - target
 
 
 def _moving(chart: Chart, solver: Solver, problem: Any, time: Array) -> Array:
@@ -114,12 +128,12 @@ def _moving(chart: Chart, solver: Solver, problem: Any, time: Array) -> Array:
         problem, time = primals[0], crossing(*primals)
 
         def excess(problem: Any) -> tuple[Array, Point]:
-            model, start, target = problem
+            model, start, _ = problem
             x = follow(model, start, time[None], solver).points[0]
-            return _excess(chart, x, target), x
+            return _excess(chart, x, problem), x
 
         gradient, x = jax.grad(excess, has_aux=True)(problem)
-        along = functools.partial(_excess, chart, target=problem[2])
+        along = functools.partial(_excess, chart, problem=problem)
         speed = jax.jvp(along, (x,), (chart.flow(problem[0], x, time),))[1]
         later = time > problem[1].alpha
         response = jnp.where(later, -ravel_pytree(gradient)[0] / speed, 0)

@@ -6,22 +6,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from .._checks import check_truth, checks_passed, is_traced
-from .._models.base import AbstractModel, checked_for_theory
-from .._models.state import State, StateAt, realisable
+from .._checks import check_truth, is_traced
+from .._core.fields import with_fields
+from .._core.model import AbstractModel, checked_for_theory
+from .._core.optimizer import optimizer_of
+from .._core.state import State, StateAt, of_rows, with_bands
+from .._core.step_averages import is_costly
+from .._core.world import can_start
 from .._programs.program import HostProgram
 from .._results.base import judged
 from .._results.fixed_point import FixedPoint
-from .._results.starts import resolve_start
+from .._results.starts import start_of_flow
 from .._results.status import Status, first_of, nan_unless
+from .._verbs import Prepared, verb
 from . import curves
 from .chart import Chart
+from .eigenvalues import modes
 from .implicit import known_jacobian, measure_at
 from .locate import Located, attractor, nearest
 from .path import follow
-from .spectrum import spectrum
 from .stretch import Solver
 
 ADVICE = curves.ADVICE | {
@@ -30,7 +36,10 @@ ADVICE = curves.ADVICE | {
 }
 
 
-def asymptote(model: AbstractModel, *, start: Any = None, throw: bool = True) -> FixedPoint:
+@verb
+def asymptote(
+    model: AbstractModel, *, start: Any = None, throw: bool = True
+) -> Prepared[FixedPoint]:
     """The stable fixed point that the flow reaches from `start`.
 
     A saddle is never the answer: where a symmetry leads to one, it is broken, as any finite N
@@ -40,10 +49,11 @@ def asymptote(model: AbstractModel, *, start: Any = None, throw: bool = True) ->
     >>> round(float(asymptote(jd.SCM(eta=0.5, delta=0.015)).error), 8)
     0.02705488
     """
-    return _verb("asymptote", model, start, throw, ADVICE)
+    return _prepared("asymptote", model, start, throw, ADVICE)
 
 
-def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> FixedPoint:
+@verb
+def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> Prepared[FixedPoint]:
     """Where the flow ends if it is held unspecialised: all R_im, all Q_ii and all Q_ik equal.
 
     The network leaves it if `.escape_rate` is positive.
@@ -51,8 +61,8 @@ def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> F
     >>> round(float(plateau(jd.SCM(eta=0.5)).escape_rate), 6)
     0.031618
     """
-    advice = {Status.invalid_input: "its teachers differ, so no unspecialised state is at rest"}
-    return _verb("plateau", model, start, throw, ADVICE | advice)
+    advice = {Status.invalid_input: "its teachers differ, or its students, so it has no plateau"}
+    return _prepared("plateau", model, start, throw, ADVICE | advice)
 
 
 def check_has_plateau(model: AbstractModel) -> None:
@@ -63,19 +73,20 @@ def check_has_plateau(model: AbstractModel) -> None:
         )
 
 
-def fixed_point(model: AbstractModel, guess: Any, *, throw: bool = True) -> FixedPoint:
+@verb
+def fixed_point(model: AbstractModel, guess: Any, *, throw: bool = True) -> Prepared[FixedPoint]:
     """The fixed point near the `State` guess, stable or not."""
     if guess is None:
         raise TypeError("guess must be a State, got None")
     advice = {Status.not_converged: "no fixed point was found near the guess; try asymptote"}
-    return _verb("fixed_point", model, guess, throw, advice)
+    return _prepared("fixed_point", model, guess, throw, advice)
 
 
 def at_asymptote(
     measure: Callable[[AbstractModel, State], Array], model: AbstractModel, start: StateAt
 ) -> tuple[Array, Located]:
     """One number of the asymptote, unchecked. It compiles faster than a whole result."""
-    chart = Chart.of(start)
+    chart, model = Chart.of(model, start), _anchored(model, start)
     located = _locate(chart, *jax.lax.stop_gradient((model, start)))
     value = measure_at(
         lambda now, x: measure(now, chart.state(x)),
@@ -85,6 +96,15 @@ def at_asymptote(
         _past(model, start.state),
     )
     return nan_unless(located.code == Status.ok, value, (model, start.R, start.Q)), located
+
+
+def _anchored(model: AbstractModel, start: State) -> AbstractModel:
+    """If the optimiser keeps the start's lengths, those become numbers of the model."""
+    optimizer = optimizer_of(model)
+    if not optimizer.keeps_lengths:
+        return model
+    rate = jax.lax.stop_gradient(model.at(jnp.inf).rate())
+    return with_fields(model, optimizer=optimizer.anchored(jnp.diagonal(start.Q), rate))
 
 
 def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
@@ -101,44 +121,51 @@ def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
 @HostProgram
 def _settled(chart: Chart, model: AbstractModel, start: StateAt) -> Any:
     """The state after the model's last change, the time of that, and the status."""
-    valid, begin = model.valid() & realisable(start), start.alpha
+    valid, begin = model.valid() & can_start(model, start.state, start.alpha), start.alpha
     end = jnp.where(valid, jnp.max(jnp.append(model.timeline.breaks()[0], begin)), begin)
     path = follow(model, start, end[None], Solver(), chart=chart)
     code = first_of((~valid, Status.invalid_input), otherwise=path.code)
     return chart.state(path.points[0]), end, code
 
 
-def _verb(verb: str, model: AbstractModel, start: Any, throw: bool, advice: Any) -> FixedPoint:
+def _prepared(
+    kind: str, model: AbstractModel, start: Any, throw: bool, advice: Any
+) -> Prepared[FixedPoint]:
     model = checked_for_theory(model)
-    if verb == "plateau":
+    if kind == "plateau":
         check_has_plateau(model)
     model.timeline.check_settles()
-    start = resolve_start(model, start, "guess" if verb == "fixed_point" else "start")
+    if kind == "fixed_point":  # a guess is one for the world as it ends up
+        start = start_of_flow(model.at(jnp.inf), start, "guess")
+    else:
+        start = start_of_flow(model, start)
     check_truth("throw", throw)
-    checks_passed()
-    result = judged(functools.partial(solve, verb, start=start), model, start)
-    return result.raise_if_failed(throw, advice)
+
+    def run() -> FixedPoint:
+        result = judged(functools.partial(solve, kind, start=start), model, start)
+        return result.raise_if_failed(throw, advice)
+
+    return Prepared(run)
 
 
-def solve(verb: str, model: AbstractModel, start: StateAt) -> FixedPoint:
+def solve(kind: str, model: AbstractModel, start: StateAt) -> FixedPoint:
     """One of the three verbs, without its checks."""
-    chart = Chart.of(start, verb == "plateau")
+    chart = Chart.of(model, start, kind == "plateau")
 
     def one(state: State) -> dict[str, Any]:
         # Two programs, so that the long one is compiled once for values and for all derivatives.
-        fixed, origin = model, start.with_state(state)
+        own = _anchored(model, state)
+        fixed, origin = own, start.with_state(state)
         if is_traced(fixed, origin):
             fixed, origin = jax.lax.stop_gradient((fixed, origin))
-        if verb == "fixed_point":
+        if kind == "fixed_point":
             located = nearest(chart, fixed.at(jnp.inf), origin.state)
         else:
             located = _locate(chart, fixed, origin)
-        return _describe(
-            model.at(jnp.inf), chart, located, _past(model, state), verb == "asymptote"
-        )
+        return _describe(own.at(jnp.inf), chart, located, _past(own, state), kind == "asymptote")
 
     found = (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
-    return FixedPoint(model=model, start=start, verb=verb, **found)
+    return FixedPoint(model=model, start=start, verb=kind, **found)
 
 
 def _past(model: AbstractModel, start: State) -> tuple[State, Any]:
@@ -151,14 +178,20 @@ def _describe(
     model: AbstractModel, chart: Chart, located: Located, past: Any, attracts: bool
 ) -> dict[str, Any]:
     values = measure_at(lambda model, x: model.measure(chart.state(x)), model, chart, located, past)
-    state, full = State(values["R"], values["Q"], **values["extras"]), Chart.of(past[0])
+    R, Q, hidden = values["R"], values["Q"], values.get("hidden_overlaps")
+    if hidden:
+        R, Q = hidden.frame, Q if hidden.gram is None else hidden.gram
+    state = with_bands(of_rows(R, Q, values["extras"]), hidden.bands if hidden else None)
+    full = chart.full
     x, rests = full.point(state), jnp.array(True)
     if chart == full:
         J = known_jacobian(full, model, x, located.jacobian)
     else:
         J, slope = jax.jacfwd(lambda x: (full.flow(model, x),) * 2, has_aux=True)(x)
-        rests = jnp.all(abs(slope) <= 1e-6 * full.terms(model, x))
-    values["eigenvalues"], values["escape_rate"] = spectrum(state, J)
+        rests = _rests(model, full, x, slope)
+    if optimizer_of(model).keeps_lengths:  # fixed lengths have no eigenvalues
+        J = _at_fixed_lengths(full, J)
+    values["eigenvalues"], values["escape_rate"] = modes(state, chart.layout, J)
     code = first_of(
         (located.code != Status.ok, located.code),
         (~jnp.isfinite(values["error"]), Status.not_converged),
@@ -168,3 +201,23 @@ def _describe(
     # An asymptote has passed the stricter test of coming back after a kick.
     stable = ok & (attracts | (values["eigenvalues"][0].real <= 1e-10 * model.eta))
     return nan_unless(ok, values, (model, past)) | {"code": code, "stable": stable}
+
+
+def _at_fixed_lengths(chart: Chart, J: Array) -> Array:
+    """Without each student's length in the last band, which makes up for those in the others."""
+    lengths = np.flatnonzero(chart.is_length).reshape(chart.layout.K, -1)
+    tangents = np.eye(len(J))
+    tangents[lengths[:, -1:], lengths] = -1
+    kept = np.delete(np.arange(len(J)), lengths[:, -1])
+    return J[kept] @ tangents[:, kept]
+
+
+def _rests(model: AbstractModel, chart: Chart, x: Array, slope: Array) -> Array:
+    """Whether the whole flow rests where the unspecialised one does.
+
+    A quadrature over many fields treats the teachers alike, but the students only nearly so.
+    """
+    state, share = chart.state(x), slope / chart.terms(model, x)
+    uneven = jnp.ptp(share[chart.is_R].reshape(-1, chart.layout.M, chart.layout.bands or 1), axis=1)
+    slack = 5e-3 if model._takes_points(state) else 1e-4 if is_costly(model, state) else 1e-6
+    return jnp.all(uneven <= 1e-6) & jnp.all(abs(share) <= slack)

@@ -11,17 +11,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from .._models.base import AbstractModel
+from .._core.model import AbstractModel
 from .chart import Chart, Point
 from .locate import Located
 from .polish import SINGULAR, equation, equation_jacobian
 from .relax import VANISHED
 
 Matrix = Float[Array, "n n"]
+
+_FEW = 24  # numbers of a model
+_NOTICEABLE = 1e-6  # a smaller share of a gradient or of a force is a rounding error
+_REAL_FORCE = 1e-4  # on a kink, which is found only roughly, a smaller force is one too
 
 
 class _Null(NamedTuple):
@@ -43,7 +48,9 @@ def measure_at(
     `past` holds the numbers that led there, which matter only on a continuum.
     """
     root, null = located.root, _null_space(jax.lax.stop_gradient(model), chart, located)
-    values = measure(model, root.x + chart.scale(root.x) * _shift(chart, model, located, null))
+    values = measure(
+        model, root.x + chart.scale(model, root.x) * _shift(chart, model, located, null)
+    )
     return jax.tree.map(jnp.add, values, _undefined(measure, chart, model, located, null, past))
 
 
@@ -69,11 +76,17 @@ def _shift(chart: Chart, model: AbstractModel, located: Located, null: _Null) ->
 def _shift_jvp(chart: Chart, primals: Any, tangents: Any) -> tuple[Point, Point]:
     model, located, null = primals
     root, y = located.root, _shift(chart, *primals)
-    J = known_jacobian(chart, model, root.x + chart.scale(root.x) * y, located.jacobian)
+    J = known_jacobian(chart, model, root.x + chart.scale(model, root.x) * y, located.jacobian)
     A = equation_jacobian(model, chart, root, J) + null.left @ null.right.T
     fields, rebuild = ravel_pytree(model)
-    forces = jax.jacfwd(lambda fields: equation(rebuild(fields), chart, root, y))(fields)
+    forces = _jacobian(lambda fields: equation(rebuild(fields), chart, root, y), fields, len(y))
     return y, -jnp.linalg.solve(A, forces) @ ravel_pytree(tangents[0])[0]
+
+
+def _jacobian(function: Callable[[Any], Point], fields: Any, outputs: int) -> Any:
+    """Forward mode compiles faster, but takes a pass for each of a network's numbers."""
+    is_many = sum(x.size for x in jax.tree.leaves(fields)) > max(_FEW, outputs)
+    return (jax.jacrev if is_many else jax.jacfwd)(function)(fields)
 
 
 def _null_space(model: AbstractModel, chart: Chart, located: Located) -> _Null:
@@ -102,42 +115,64 @@ def _undefined(
 
 
 def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    # On the kink of a perfect solution the null vectors are unknown. All that is sure there is that
-    # the error stays zero under a field that leaves the solution perfect.
     model, located, null, _ = primals
-    fixed, root, kinked = jax.lax.stop_gradient(model), located.root, located.kinked
-    origin, scale = jnp.zeros_like(root.x), chart.scale(root.x)
+    fixed, (model_change, _, _, past_change) = jax.lax.stop_gradient(model), tangents
+    varies = _varies_along_continuum(measure, chart, fixed, located, null)
+    # For each number that changes: whether that destroys the continuum, and the change.
+    causes = [
+        *zip(
+            _destroys_continuum(chart, fixed, located, null),
+            jax.tree.leaves(model_change),
+            strict=True,
+        ),
+        *((np.zeros(x.size, bool), x) for x in jax.tree.leaves(past_change)),
+    ]
+    causes = [(destroys, x.ravel()) for destroys, x in causes if not isinstance(x, SymbolicZero)]
 
-    def is_loose(value: Array, gradient: Array) -> Array:
+    def derivative(zero: Array, varies: Array) -> Array:
+        terms = (jnp.where(varies[..., None] | destroys, jnp.nan, 0) @ x for destroys, x in causes)
+        return sum(terms, zero)
+
+    zeros = _undefined(measure, chart, *primals)
+    return zeros, jax.tree.map(derivative, zeros, varies)
+
+
+def _varies_along_continuum(
+    measure: Any, chart: Chart, model: AbstractModel, located: Located, null: _Null
+) -> Any:
+    """For each quantity. On the kink of a perfect solution the null vectors are unknown, and all
+    that is sure is that what has vanished stays zero.
+    """
+    x, scale = located.root.x, chart.scale(model, located.root.x)
+
+    def varies(value: Array, gradient: Array) -> Array:
         along, whole = (jnp.linalg.norm(g, axis=-1) for g in (gradient @ null.right, gradient))
-        return jnp.where(kinked, abs(value) > VANISHED, along > 1e-6 * jnp.maximum(1, whole))
+        smooth = along > _NOTICEABLE * jnp.maximum(1, whole)
+        return jnp.where(located.kinked, abs(value) > VANISHED, smooth)
 
+    gradients = jax.jacfwd(lambda y: measure(model, x + scale * y))(jnp.zeros_like(x))
+    return jax.tree.map(varies, measure(model, x), gradients)
+
+
+def _destroys_continuum(
+    chart: Chart, model: AbstractModel, located: Located, null: _Null
+) -> list[Array]:
+    """For each leaf of the model, which of its numbers push along the continuum."""
+    origin = jnp.zeros_like(located.root.x)
+    forces = _jacobian(
+        lambda model: equation(model, chart, located.root, origin), model, len(origin)
+    )
     # Without learning every Q is a fixed point, and the least η picks one, if only at second order.
-    frozen = fixed.eta == 0
-    gradients = jax.jacfwd(lambda y: measure(fixed, root.x + scale * y))(origin)
-    loose = jax.tree.map(is_loose, measure(fixed, root.x), gradients)
-    result = zeros = _undefined(measure, chart, *primals)
-    forces = jax.jacfwd(lambda model: equation(model, chart, root, origin))(fixed)
-    for force, tangent in zip(*map(jax.tree.leaves, (forces, tangents[0])), strict=True):
-        if isinstance(tangent, SymbolicZero):
-            continue
+    any_force_counts = located.kinked | (model.eta == 0)
+
+    def destroys(force: Array) -> Array:
         force = force.reshape(len(origin), -1)
-        whole, lifted = (jnp.linalg.norm(f, axis=0) for f in (force, null.left.T @ force))
-        lifts = jnp.where(kinked | frozen, whole > 1e-4, lifted > 1e-6 * whole + 1e-12)
-        result = jax.tree.map(
-            lambda total, loose, lifts=lifts, tangent=tangent: (
-                total + jnp.where(loose[..., None] | lifts, jnp.nan, 0) @ tangent.ravel()
-            ),
-            result,
-            loose,
+        whole, along = (jnp.linalg.norm(f, axis=0) for f in (force, null.left.T @ force))
+        return jnp.where(
+            any_force_counts, whole > _REAL_FORCE, along > _NOTICEABLE * whole + SINGULAR
         )
-    moved = [x for x in jax.tree.leaves(tangents[3]) if not isinstance(x, SymbolicZero)]
-    if moved:
-        change = sum(jnp.sum(x) for x in moved)
-        result = jax.tree.map(
-            lambda x, loose: x + jnp.where(loose, jnp.nan, 0) * change, result, loose
-        )
-    return zeros, result
+
+    return list(map(destroys, jax.tree.leaves(forces)))
 
 
 _undefined.defjvp(_undefined_jvp, symbolic_zeros=True)

@@ -12,9 +12,12 @@ import optimistix
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.bands import Bands
+from .._core.model import AbstractModel
+from .._core.state import State, of_bands, of_rows, realisable
+from .._core.world import can_start, shares_of
 from .._host import is_accelerated
-from .._models.base import AbstractModel
-from .._models.state import State, realisable
+from .._products import diagonal
 from .._programs.program import HostProgram
 from .._results.status import Status, first_of
 from .chart import Chart, Point
@@ -46,11 +49,11 @@ def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
     def attempt(carry: tuple[Located, Array, Array]) -> tuple[Located, Array, Array]:
         (root, _, _, horizon, _), kicks, _ = carry
         # Coinciding students, or one of no length, are a kink of some flows: never start on one.
-        state = chart.state(root.x)
-        gaps = separations(state) + jnp.diag(jnp.diagonal(state.Q) / chart.size(root.x))
+        lengths = diagonal(chart.state(root.x).Q)[chart.layout.learning]
+        gaps = separations(chart, root.x) + jnp.diag(lengths / chart.size(root.x))
         size = jnp.where(kicks > 0, 1e-3, jnp.where(jnp.min(gaps) < 1e-12, 1e-5, 0))
         x, busy_until, kinked, code = relax(
-            model, chart, root.x + _kick(chart, root.x, size, kicks)
+            model, chart, root.x + _kick(model, chart, root.x, size, kicks)
         )
         root, slope, J = polish(model, chart, x)
         perfect = is_perfect(model, chart, root.x, slope)
@@ -73,8 +76,8 @@ def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
         horizon = jnp.where(kicks == 0, 3 * busy_until + 50 / abs(leading.real), horizon)
         return Located(root, J, code, horizon, kinked), kicks + 1, again
 
-    valid = model.valid() & realisable(start)
-    root = Root(chart.point(start), jnp.eye(chart.K))
+    valid = model.valid() & can_start(model, start)
+    root = Root(chart.start(model, start), jnp.eye(chart.layout.K))
     unsolved = Located(root, jnp.outer(root.x, root.x), first_of(otherwise=Status.invalid_input))
     first = unsolved, jnp.zeros((), int), valid
     return jax.lax.while_loop(lambda carry: carry[2], attempt, first)[0]
@@ -83,7 +86,7 @@ def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
 @HostProgram
 def nearest(chart: Chart, model: AbstractModel, guess: State) -> Located:
     """The fixed point to which Newton's steps lead from the guess, within a trust region."""
-    near = Root(chart.point(guess), jnp.eye(chart.K))
+    near = Root(chart.start(model, guess), jnp.eye(chart.layout.K))
     solution = optimistix.least_squares(
         lambda y, _: equation(model, chart, near, y),
         optimistix.Dogleg(rtol=0, atol=1e-11, linear_solver=lineax.SVD(rcond=1e-12)),
@@ -91,10 +94,10 @@ def nearest(chart: Chart, model: AbstractModel, guess: State) -> Located:
         max_steps=300,
         throw=False,
     )
-    root, slope, J = polish(model, chart, near.x + chart.scale(near.x) * solution.value)
+    root, slope, J = polish(model, chart, near.x + chart.scale(model, near.x) * solution.value)
     solved = _vanishes(model, chart, root.x, slope)
     code = first_of(
-        (~model.valid() | ~realisable(guess), Status.invalid_input),
+        (~model.valid() | ~can_start(model, guess), Status.invalid_input),
         (~solved | ~realisable(chart.state(root.x)), Status.not_converged),
     )
     return Located(root, J, code)
@@ -104,17 +107,26 @@ def _vanishes(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Boo
     return jnp.all(abs(slope) <= 1e3 * chart.noise(model, x))
 
 
-def _kick(chart: Chart, x: Point, size: Array, count: Array) -> Point:
+def _kick(model: AbstractModel, chart: Chart, x: Point, size: Array, count: Array) -> Point:
     """The change from a small push on the weights that has no symmetry, as finite N gives.
 
     It favours student i for teacher i. Unlike a step along an eigenvector, it always leads to a
     state that vectors can have.
     """
-    K, M = chart.K, chart.M
+    K, M = chart.layout.K, chart.layout.frame
     state = chart.state(x)
     length = jnp.sqrt(jnp.maximum(chart.size(x), 1e-20))
     irregular = jnp.sin((1 + count) * np.arange(1, K * (M + 1) + 1) ** 2).reshape(K, M + 1)
     push = size * length * (jnp.eye(K, M) + 0.4 * irregular[:, :M])
     across = size * length**2 * jnp.diag(1 + 0.4 * irregular[:, M])
+    if chart.layout.rows > K:  # an optimiser's own rows are not pushed
+        place = np.eye(chart.layout.rows)[:, chart.layout.learning]
+        push, across = place @ push, place @ across @ place.T
+    none = jax.tree.map(jnp.zeros_like, state.extras)
+    if state._bands:
+        old, shares = state._bands, shares_of(model)
+        R, Q, _ = old._replace(Q=jnp.zeros_like(old.Q)).shifted(jnp.asarray(push), shares)
+        change = Bands(R - old.R, Q + across[..., None] * shares.fractions)
+        return chart.point(of_bands(change, none))
     Q = push @ state.R.T + state.R @ push.T + push @ push.T + across
-    return chart.point(State(push, Q, **dict.fromkeys(chart.extras, jnp.zeros(K))))
+    return chart.point(of_rows(push, Q, none))

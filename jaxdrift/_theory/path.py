@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._models.base import AbstractModel
-from .._models.dependence import suspects
-from .._models.state import RUNAWAY, StateAt
-from .._results.status import without_derivative
+from .._core.model import AbstractModel
+from .._core.moves import random_turn
+from .._core.state import RUNAWAY, StateAt
+from .._derivatives import without_derivative
 from .._trees import select
+from .._user_code.dependence import suspects
 from .chart import Chart, Point
 from .stretch import Path, Problem, Rider, Solver, solve_stretch
 from .undeclared import WATCHED, meets_a_jump
@@ -35,8 +36,9 @@ def follow(
 
     The event sees y = (point, rider).
     """
-    chart = chart or Chart.of(start)
-    x0, t0 = chart.point(start), jnp.asarray(start.alpha)
+    chart = chart or Chart.of(model, start)
+    t0 = jnp.asarray(start.alpha)
+    x0 = chart.start(model, start.state, t0)
     limit = RUNAWAY * jnp.maximum(chart.extent(jax.lax.stop_gradient(x0)), 1)
     event = event or diffrax.Event(lambda t, y, args, **_: chart.extent(y[0]) > limit)
     # The solve does not depend on its last time, whose derivative is that of any other record.
@@ -50,7 +52,7 @@ def follow(
             return solve_stretch(problem, (x0, rider.first), t0, t1, ts)
         return _across_breaks(problem, x0, t0, t1, ts, *breaks)
 
-    suspected = suspects(model, start.state)
+    suspected = suspects(model, chart.state(x0))
     if not (suspected.in_time or suspected.in_state):
         return solve(ts)
     watched = jax.lax.stop_gradient(jnp.minimum(t0 + (t1 - t0) * WATCHED, t1))
@@ -91,7 +93,8 @@ def _across_breaks(
 
     def stretch(carry: tuple[Any, Path], each: Any) -> tuple[tuple[Any, Path], Any]:
         ((x, value), before), (first, a, b, overlap) = carry, each
-        y0 = jnp.where(chart.is_R, overlap * x, x), rider.switched(x, value, overlap)
+        move = random_turn(1 - overlap)
+        y0 = jnp.where(chart.is_R, x + move.own * x, x), rider.switched(x, value, move)
         b = jnp.where(before.solved, b, a)
         own = ts[jnp.minimum(first + np.arange(slots), T - 1)]
         path = solve_stretch(problem, y0, a, b, jnp.append(jnp.where(own > b, b, own), b))

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from .._models.base import AbstractModel
-from .._models.state import State
-from .._products import product
+from .._core.bands import Bands, combined
+from .._core.model import AbstractModel
+from .._core.state import of_bands, of_rows
+from .._products import diagonal, product, transposed
 from .._trees import select
 from .chart import Chart, Point
 
@@ -25,17 +27,25 @@ class Root(NamedTuple):
     merge: Float[Array, "K K"]
 
 
-def separations(state: State) -> Float[Array, "K K"]:
-    """The squared distances between students, relative to the longest one."""
-    lengths = jnp.diagonal(state.Q)
-    apart = (lengths[:, None] + lengths - 2 * state.Q) / jnp.maximum(jnp.max(lengths), 1e-60)
-    return sum(((x[:, None] - x) ** 2 for x in state.extras.values()), apart)
+def separations(chart: Chart, x: Point) -> Float[Array, "K K"]:
+    """The squared distances between students, relative to the longest one. Their extras, and
+    their rows in an optimiser's blocks, count too.
+    """
+    state, K = chart.state(x), chart.layout.K
+    Q = sum(state.Q[i : i + K, i : i + K] for i in range(0, chart.layout.rows, K))
+    lengths = diagonal(jnp.asarray(Q))
+    apart = (lengths[:, None] + lengths - 2 * Q) / jnp.maximum(jnp.max(lengths), 1e-60)
+    for extra in chart.extras:
+        for axis in extra.students:
+            rows = jnp.moveaxis(state.extras[extra.name], axis, 0).reshape(K, -1)
+            apart += jnp.sum((rows[:, None] - rows) ** 2, axis=2)
+    return apart
 
 
 def equation(model: AbstractModel, chart: Chart, root: Root, y: Point) -> Point:
     """The flow at root.x + scale · y, in units of its terms, with merged students held together."""
     fixed = jax.lax.stop_gradient(model)
-    scale = chart.scale(root.x)
+    scale = chart.scale(model, root.x)
     x = root.x + scale * y
     held = _merged(chart, root.merge, x)
     # In all rows the same unit as the Jacobian's, which is larger where drift has made R small.
@@ -51,7 +61,7 @@ def equation_jacobian(model: AbstractModel, chart: Chart, root: Root, J: Array) 
 
 
 def _scaled(model: AbstractModel, chart: Chart, x: Point, J: Array) -> Array:
-    scale = chart.scale(x)
+    scale = chart.scale(model, x)
     return J * scale / chart.terms(jax.lax.stop_gradient(model), scale)[:, None]
 
 
@@ -67,10 +77,10 @@ def polish(model: AbstractModel, chart: Chart, x0: Point) -> Polished:
     These are Newton's steps, written out since the singular values decide whether to merge and the
     caller needs the Jacobian: Optimistix's would compile it three times.
     """
-    apart = jnp.eye(chart.K)
-    close = (abs(separations(chart.state(x0))) < 1e-5).astype(float)
+    apart = jnp.eye(chart.layout.K)
+    close = (abs(separations(chart, x0)) < 1e-5).astype(float)
     together = close / jnp.sum(close, axis=1, keepdims=True)
-    scale = chart.scale(x0)
+    scale = chart.scale(model, x0)
     unit = chart.terms(model, scale)
 
     def newton(carry: tuple[Root, Polished, Array, Array, Array]) -> Any:
@@ -102,6 +112,14 @@ def polish(model: AbstractModel, chart: Chart, x0: Point) -> Polished:
 
 def _merged(chart: Chart, merge: Float[Array, "K K"], x: Point) -> Point:
     state = chart.state(x)
-    extras = {name: jnp.sum(merge * values, axis=1) for name, values in state.extras.items()}
+    extras, blocks = dict(state.extras), len(chart.layout.vectors)
+    for name, _, students, _ in chart.extras:
+        for axis in students:
+            last = jnp.moveaxis(extras[name], axis, -1)
+            extras[name] = jnp.moveaxis(jnp.sum(merge * last[..., None, :], axis=-1), -1, axis)
+    merge = merge if blocks == 1 else jnp.kron(np.eye(blocks), merge)
+    if bands := state._bands:
+        Q = combined(merge, transposed(combined(merge, bands.Q)))
+        return chart.point(of_bands(Bands(combined(merge, bands.R), Q), extras))
     Q = product(product(merge, state.Q), merge.T)
-    return chart.point(State(product(merge, state.R), Q, **extras))
+    return chart.point(of_rows(product(merge, state.R), Q, extras))

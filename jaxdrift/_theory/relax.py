@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._models.base import AbstractModel
-from .._models.guards import ratio
-from .._products import product
+from .._averages.guards import ratio
+from .._core.model import AbstractModel
+from .._products import diagonal, product
 from .._results.status import Status, first_of
 from .._trees import select
 from .chart import Chart, Point
@@ -107,9 +107,8 @@ def is_perfect(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bo
     Spare ReLU students then close their last angles like 1/α, on a kink of the flow where no solver
     can follow them to the end.
     """
-    return (model.error(chart.state(x)) < VANISHED) & jnp.all(
-        abs(slope) < 1e-7 * chart.terms(model, x)
-    )
+    error = model.measure(chart.state(x))["error"]
+    return (error < VANISHED) & jnp.all(abs(slope) < 1e-7 * chart.terms(model, x))
 
 
 def _floor(chart: Chart, x: Point) -> Scalar:
@@ -118,10 +117,10 @@ def _floor(chart: Chart, x: Point) -> Scalar:
     It shrinks near the edge of the states that vectors can have, so that no step jumps over it.
     """
     state = chart.state(x)
-    lengths = jnp.diagonal(state.Q)
+    lengths = diagonal(state.Q)
     outside = lengths - jnp.sum(state.R**2, axis=1)
     across = lengths[:, None] - ratio(state.Q**2, lengths)
-    room = jnp.min(jnp.where(np.eye(chart.K, dtype=bool), outside, across)) / chart.size(x)
+    room = jnp.min(jnp.where(np.eye(len(lengths), dtype=bool), outside, across)) / chart.size(x)
     return jnp.clip(1e-2 * room, 1e-14, 1e-5)
 
 
@@ -177,7 +176,7 @@ def relax(model: AbstractModel, chart: Chart, x0: Point) -> Rest:
 def _try_step(model: AbstractModel, chart: Chart, walk: _Walk) -> _Trial:
     x, h, term = walk.x, walk.h, diffrax.ODETerm(lambda _, x, __: chart.flow(model, x))
     x1, error, _, (slope, resolvent), _ = Rodas4().step(term, 0.0, h, x, None, None, False)
-    scale = jnp.maximum(chart.scale(x), chart.scale(x1))
+    scale = jnp.maximum(chart.scale(model, x), chart.scale(model, x1))
     moved = jnp.max(abs(x1 - x) / scale)
     allowed = (_SHARE * jnp.minimum(moved, 0.1) + _floor(chart, x)) * scale
     allowed += jnp.minimum(h * chart.noise(model, x1), 1e-3 * scale)

@@ -7,11 +7,12 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optimistix
 from jaxtyping import Array, Bool, Float, Int
 
 from .._checks import POSITIVE, integer
-from .._models.base import AbstractModel
+from .._core.model import AbstractModel
 from .._results.status import Status, first_of
 from .chart import Chart, Point
 
@@ -20,6 +21,7 @@ Scalar = Float[Array, ""]
 # A stretch is solved for at least this long, in units of its fastest time. The solver's
 # interpolation then has the right slope at a record even if the stretch has no length.
 _SHORTEST = 1e-7
+_ROUNDED = 1e-14  # relative
 _LONGEST = 1e150  # stands for an endless stretch
 
 
@@ -44,6 +46,12 @@ def make_solver(
         raise TypeError(f"solver must be 'stiff' or an adaptive Diffrax solver, got {method!r}")
     if not isinstance(adjoint, diffrax.AbstractAdjoint):
         raise TypeError(f"adjoint must be one of Diffrax's, got {adjoint!r}")
+    if isinstance(adjoint, diffrax.BacksolveAdjoint | diffrax.ImplicitAdjoint):
+        raise ValueError(
+            f"adjoint cannot be a {type(adjoint).__name__}, which Diffrax does not allow for a "
+            "curve's records; leave it out, or use RecursiveCheckpointAdjoint, ForwardMode or "
+            "DirectAdjoint"
+        )
     return Solver(rtol, atol, integer("max_steps", max_steps, 1), method, adjoint)
 
 
@@ -53,8 +61,8 @@ class Rider(NamedTuple):
     first: Any = None
     # Its derivative, from the model at that time, the point, its own value and α.
     rate: Callable[[AbstractModel, Point, Any, Any], Any] = lambda *_: None
-    # Its value after a switch, from the point before, its own value and the overlap.
-    switched: Callable[[Point, Any, Any], Any] = lambda x, value, overlap: value
+    # Its value after a switch, from the point before, its own value and the frame's move.
+    switched: Callable[[Point, Any, Any], Any] = lambda x, value, move: value
     # The size of its error, which is given in units of the solver's tolerance.
     norm: Callable[[Any], Any] = lambda error: optimistix.rms_norm(error)
 
@@ -117,12 +125,14 @@ def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Arr
     fixed, origin, low, high = jax.lax.stop_gradient((model, y0[0], a, b))
     # A schedule has its next value at b already.
     high = jnp.maximum(low, high * (1 - 4e-16))
-    rate = jnp.maximum(fixed.at(low).rate(), fixed.at(high).rate())
+    rate = jnp.maximum(*(chart.paced(fixed.at(alpha), origin).rate() for alpha in (low, high)))
     rate, shortest = jax.lax.stop_gradient((rate, _SHORTEST / jnp.fmax(rate, 1)))
     span = jnp.where(b - a > shortest, jnp.minimum(b - a, _LONGEST), shortest)
     length = jax.lax.stop_gradient(jnp.fmin(jnp.fmax(span * rate, 1), _LONGEST))
     speed = span / length
-    twins = origin[:, None] == origin
+    # Overlaps with a frame are worked out from those with the teachers, and so are rounded.
+    rounding = _ROUNDED if chart.has_hidden else 0
+    twins = [abs(x[:, None] - x) <= rounding * abs(x) for x in chart.blocks(origin)]
 
     def flow(u: Any, y: Any, model: AbstractModel) -> Any:
         alpha = _clipped(a + u * speed, low, high)
@@ -132,8 +142,8 @@ def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Arr
         # plateau at an arbitrary time. Coordinates that began equal share a rate that they have
         # in common to within rounding.
         value, noise = jax.lax.stop_gradient((slope, chart.noise(now, y[0])))
-        same = twins & (abs(value[:, None] - value) <= 10 * noise)
-        slope += value[jnp.argmax(same, axis=1)] - value
+        shared = map(_shared, twins, chart.blocks(value), chart.blocks(noise))
+        slope += jnp.concatenate([x.ravel() for x in shared]) - value
         return jax.tree.map(lambda x: speed * x, (slope, rider.rate(now, y[0], y[1], alpha)))
 
     # Step sizes answer to the state and not to its derivatives, which move even from a start at
@@ -146,6 +156,10 @@ def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Arr
     first, longest = jax.lax.stop_gradient(
         [jnp.where(x > 0, x / speed, 1.0) for x in (first, longest)]
     )
+
+    atol = solver.atol
+    if chart.layout.bands:
+        atol *= jnp.min(jnp.stack([chart.fineness(fixed.at(alpha)) for alpha in (low, high)]))
 
     def norm(error: Any) -> Any:
         own = optimistix.rms_norm(error[0])
@@ -166,7 +180,7 @@ def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Arr
         model,
         saveat=diffrax.SaveAt(subs=[diffrax.SubSaveAt(ts=own_times), diffrax.SubSaveAt(t1=True)]),
         stepsize_controller=_Controller(
-            solver.rtol, solver.atol, dtmax=longest, factormax=1.2, norm=norm, first=first
+            solver.rtol, atol, dtmax=longest, factormax=1.2, norm=norm, first=first
         ),
         event=event,
         adjoint=_Unchecked(solver.adjoint, own_times),
@@ -179,6 +193,17 @@ def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Arr
     stopped, solved = (jnp.asarray(solution.result == outcome) for outcome in outcomes)
     solved &= can_begin | (b <= a)
     return Path(points, riders, a + solution.ts[1][0] * speed, last[0], stopped, solved)
+
+
+def _shared(twins: Bool[Array, "n n copies"], rates: Array, noise: Array) -> Array:
+    """For each coordinate, the rate of its first twin whose rate is the same within the noise."""
+    same = twins & (abs(rates[:, None] - rates) <= 10 * noise)
+    if rates.shape[1] == 1:
+        return rates[jnp.argmax(same[..., 0], axis=1)]
+    # A gather would not vectorise along the copies.
+    places = np.arange(len(rates))[:, None]
+    first = jnp.min(jnp.where(same, places, len(rates)), axis=1, keepdims=True)
+    return jnp.sum(jnp.where(places == first, rates, 0), axis=1)
 
 
 def _clipped(x: Array, low: Any, high: Any) -> Array:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._models.base import AbstractModel
-from .._models.dependence import Suspects, with_declared_at
+from .._core.model import AbstractModel
+from .._user_code.dependence import Suspects, with_declared_at
 from .chart import Chart, Point
 
 # The shares of a curve's time at which it is watched. Early transients get more of them.

@@ -1,5 +1,6 @@
 """The fields to be optimised, their bounds, and coordinates in which a step of 1 is a fair size."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._checks import choice
-from .._models import fields
-from .._models.base import AbstractModel
+from .._checks import FINITE, choice, may_be_traced
+from .._core import fields
+from .._core.model import AbstractModel
+from .._trees import on_device
 
 Vector = Float[Array, " n"]
 
 SMALLEST = 1e-6  # the default lower bound of eta, and of fields that cannot be zero
 LARGEST = 1e8  # a search that gets this far has run away
+_LISTED = 40  # paths, beyond which an error names whole arrays and not their entries
 
 
 class Box(eqx.Module):
@@ -25,12 +28,24 @@ class Box(eqx.Module):
     high: Vector
     unit: Vector
     over: tuple[str, ...] = eqx.field(static=True)
+    # Those of the numbers and arrays that `over` stands for, by their own paths.
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True)
 
     def read(self, model: AbstractModel) -> Vector:
-        return jnp.stack([fields.read(model, path) for path in self.over])
+        return jnp.concatenate([fields.read(model, path).ravel() for path, _ in self.shapes])
 
     def write(self, model: AbstractModel, values: Vector) -> AbstractModel:
-        return model.with_leaves(dict(zip(self.over, values, strict=True)))
+        return model.with_leaves(self._arrays(values))
+
+    def parts(self, model: AbstractModel, values: Vector) -> dict[str, Any]:
+        """The values in the form that each of `over` has in the model."""
+        model = self.write(model, values)
+        return {path: fields.part_at(model, path) for path in self.over}
+
+    def _arrays(self, values: Vector) -> dict[str, Array]:
+        ends = np.cumsum([math.prod(shape) for _, shape in self.shapes])
+        pieces = zip(self.shapes, jnp.split(values, ends[:-1]), strict=True)
+        return {path: x.reshape(shape) for (path, shape), x in pieces}
 
     def coordinates(self, values: Vector) -> Vector:
         return jnp.arcsinh(values / self.unit)
@@ -56,8 +71,8 @@ class Box(eqx.Module):
 
     def grid(self, points: int = 64) -> Float[Array, "points n"]:
         """Coordinates for a coarse scan: over the bounds, or where rates usually lie."""
-        n, (low, high) = len(self.over), self.ends
-        is_eta = np.array([_is_eta(path) for path in self.over])
+        n, (low, high) = len(self.low), self.ends
+        is_eta = np.array([_is_eta(path) for path, shape in self.shapes for _ in np.ndindex(shape)])
         usual = jnp.maximum(
             self.coordinates(jnp.where(is_eta, 30, 100 * self.unit)), jnp.maximum(low, 0) + 5
         )
@@ -68,8 +83,8 @@ class Box(eqx.Module):
 
     def valid(self, model: AbstractModel) -> Bool[Array, ""]:
         """The traced twin of the checks in `make_box`."""
-        ends = jnp.stack([self.low, self._top], axis=1)
-        inside = [fields.range_at(model, path).holds(ends[i]) for i, path in enumerate(self.over)]
+        ends = [*self._arrays(self.low).items(), *self._arrays(self._top).items()]
+        inside = [fields.range_at(model, path).holds(x).all() for path, x in ends]
         return jnp.all(jnp.stack(inside)) & jnp.all(self.low < self.high)
 
     @property
@@ -90,28 +105,52 @@ def _is_eta(path: str) -> bool:
     return path == "eta" or path.startswith(("eta.values", "eta.mean"))
 
 
-def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any) -> Box:
+def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any, whole: bool = False) -> Box:
+    """With `whole`, a path may also name an array or a module."""
+    known = [*fields.whole_paths(model) * whole, *fields.scalar_paths(model)]
     for path in over:
-        choice("each of over", path, fields.scalar_paths(model))
+        if path not in known:
+            if whole and callable(getattr(model, str(path), None)):
+                raise ValueError(
+                    f"each of over must hold numbers, but {path} is a plain function; make it an "
+                    "equinox.Module whose fields are the numbers to be found"
+                )
+            listed = fields.whole_paths(model) if whole and len(known) > _LISTED else known
+            choice("each of over", path, dict.fromkeys(listed))
+        for other in over:
+            if other.startswith(f"{path}."):
+                raise ValueError(f"over must name each number once, but {path} holds {other}")
     bounds = {} if bounds is None else bounds
     if not isinstance(bounds, Mapping):
         raise TypeError(f"bounds must be like {{'eta': (low, high)}}, got {bounds!r}")
     for path in bounds:
         choice("each key of bounds", path, over)
 
-    def unit(path: str) -> Any:
+    def unit(path: str, value: Any) -> Any:
         if _is_eta(path):
             return SMALLEST
         # Decay is worth having at about the rate of the drift.
-        size = model.at(0).delta / 2 if path == "gamma" else abs(fields.read(model, path))
-        return jnp.where(size > 0, size, 0.1)
+        size = abs(xp.asarray(model.at(0).delta if path == "gamma" else value)).max()
+        if value.ndim and fields.range_at(model, path) == FINITE:  # weights may start tiny
+            return xp.maximum(size, 0.1)
+        return xp.where(size > 0, size / 2 if path == "gamma" else size, 0.1)
 
-    low, high = zip(*(_bounds(model, path, bounds.get(path)) for path in over), strict=True)
-    units = jnp.array([unit(path) for path in over], float)
-    return Box(jnp.array(low, float), jnp.array(high, float), units, over)
+    arrays = [(name, *own) for name in over for own in fields.arrays_at(model, name).items()]
+    ends = [_bounds(model, name, path, bounds.get(name)) for name, path, _ in arrays]
+    # JAX would compile a program for each of these small steps.
+    xp = jnp if may_be_traced(model, ends) else np
+    each = (*zip(*ends, strict=True), [unit(path, x) for _, path, x in arrays])
+    low, high, units = (
+        xp.array(x, float).repeat(np.array([x.size for *_, x in arrays])) for x in each
+    )
+    shapes = tuple((path, x.shape) for _, path, x in arrays)
+    return on_device(Box(low, high, units, over, shapes))  # pyright: ignore[reportArgumentType]
 
 
-def _bounds(model: AbstractModel, path: str, given: Any) -> tuple[Any, Any]:
+def _bounds(model: AbstractModel, name: str, path: str, given: Any) -> tuple[Any, Any]:
     allowed = fields.range_at(model, path)
     low = SMALLEST if _is_eta(path) or allowed.open_low else max(allowed.low, -LARGEST)
-    return allowed.interval(f"bounds[{path!r}]", given, low, allowed.high)
+    low, high = allowed.interval(f"bounds[{name!r}]", given, low, allowed.high)
+    if not allowed.singular_ends:
+        return low, high
+    return jnp.maximum(low, allowed.low + SMALLEST), jnp.minimum(high, allowed.high - SMALLEST)

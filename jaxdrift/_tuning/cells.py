@@ -14,10 +14,10 @@ import jax
 import numpy as np
 
 from .._checkpoints.store import Checkpoint, CheckpointError
+from .._core.fields import with_fields
+from .._core.model import AbstractModel
 from .._fingerprint import computation
 from .._host import check_memory, in_parallel
-from .._models.base import AbstractModel
-from .._models.fields import with_fields
 from .._results.base import AbstractResult
 from .._results.coarseness import some_of, warn_if_coarse
 from .._results.status import SolveError
@@ -60,7 +60,7 @@ class Cells:
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in self._shapes)
         what = f"the results of {block.cells:,} cells"
         check_memory(what, 3 * block.cells * size, "return less, or use fewer values")
-        each = -(-block.cells // jax.device_count())
+        each = -(-block.cells // devices.count())
         widest = min(each, 2**14) if self._programs.lockstep else 256
         self._width = int(np.clip(_CHUNK_BYTES // max(size, 1), 1, widest))
 
@@ -101,14 +101,14 @@ class Cells:
             yield index, self._named(found)
 
     def again(self, index: np.ndarray) -> Arrays:
-        step = 1 if self._tiles else self._width * jax.local_device_count()
+        step = 1 if self._tiles else self._width * devices.local_count()
         chunks = [
             self._evaluate(index[i : i + step], Enclosure()) for i in range(0, len(index), step)
         ]
         return self._named([np.concatenate(parts) for parts in zip(*chunks, strict=True)])
 
     def _solve(self, todo: np.ndarray, checkpoint: Checkpoint, keep: Any) -> None:
-        lock, lanes = threading.Lock(), jax.local_device_count()
+        lock, lanes = threading.Lock(), devices.local_count()
 
         def work(_: int, cancelled: threading.Event) -> None:
             nonlocal todo

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._host import compiler_options
-from .._models.base import AbstractModel
+from .._core.model import AbstractModel
+from .._host import compiler_options, is_accelerated
 from .._programs.program import Program
 from .._programs.traced import Traced
 from .._simulation import devices
@@ -21,7 +21,7 @@ from .grid import Block
 
 class Programs:
     def __init__(self, block: Block) -> None:
-        self._block, self.lockstep = block, jax.default_backend() != "cpu"
+        self._block, self.lockstep = block, is_accelerated()
         self._traced = Traced(self.function, block.model)
         self.shapes = self._traced.operations.shapes
 
@@ -30,7 +30,8 @@ class Programs:
 
     def one(self, model: AbstractModel) -> Any:
         """The model may differ from the block's in more than its numbers."""
-        return _cell(Traced(self.function, model), model)
+        alike = jax.tree.structure(model) == jax.tree.structure(self._block.model)
+        return _cell(self._traced if alike else Traced(self.function, model), model)
 
     def model_of(self, cell: int) -> AbstractModel:
         return jax.tree.map(lambda column: jnp.asarray(column[cell]), self._models)
@@ -41,7 +42,7 @@ class Programs:
 
     def chunk(self, cells: np.ndarray, width: int) -> list[np.ndarray]:
         """The leaves of those cells' results, stacked."""
-        lanes, turn = jax.local_device_count(), np.arange(len(cells))
+        lanes, turn = devices.local_count(), np.arange(len(cells))
         found = jax.tree.leaves(_chunk(self._traced, self.lockstep, *self._dealt(cells, width)))
         return [np.asarray(x)[turn % lanes * width + turn // lanes] for x in found]
 
@@ -54,7 +55,7 @@ class Programs:
 
     def _dealt(self, cells: np.ndarray, width: int) -> tuple[AbstractModel, np.ndarray]:
         """Deals the cells out to the devices in turn."""
-        lanes = jax.local_device_count()
+        lanes = devices.local_count()
         slots = np.arange(width * lanes).reshape(width, lanes).T.ravel()
         dealt = cells[np.minimum(slots, len(cells) - 1)]
         counts = -((np.arange(lanes) - len(cells)) // lanes)

@@ -16,13 +16,19 @@ from .._trees import select
 from .box import Box, Vector
 
 _LONGEST = 2.0  # step, in coordinates
+_IDLE = 5  # steps
+_NOTHING = 1e-5  # share of the value
 
 
 class Effort(NamedTuple):
     steps: int = 100
     memory: int = 6
-    # It stops after a few steps in a row that promise less than this share of the value.
+    # It stops after a few steps in a row that promise less than this share of the value,
     tolerance: float = 0.0
+    # or once this many together have gained next to nothing.
+    window: int | None = None
+    # Changes of the value below this are rounding errors.
+    floor: float = 1e-16
 
 
 class Descent(NamedTuple):
@@ -30,10 +36,12 @@ class Descent(NamedTuple):
     value: Float[Array, ""]
     gradient: Vector  # in the fields themselves
     # The coordinates and then the value after each step; NaN after the last.
-    path: Float[Array, "steps n+1"]
+    path: Any
 
 
-class _Loop(NamedTuple):
+class Progress(NamedTuple):
+    """A descent under way."""
+
     at: Descent
     gradient: Vector
     free: Bool[Array, " n"]
@@ -41,15 +49,32 @@ class _Loop(NamedTuple):
     step: Vector
     steps: Int[Array, ""]
     idle: Int[Array, ""]
+    trials: Int[Array, ""]
+    # The number of steps that had been taken when a trial was last NaN.
+    failed_after: Int[Array, ""]
+    goes_on: Bool[Array, ""]
+
+    @property
+    def is_at_an_edge(self) -> Bool[Array, ""]:
+        """Whether its last steps were cut short by NaN."""
+        return self.steps - self.failed_after < _IDLE
 
 
 def nowhere(u: Vector, steps: int = Effort().steps) -> Descent:
     return Descent(u, jnp.full((), jnp.inf), u * jnp.nan, jnp.full((steps, len(u) + 1), jnp.nan))
 
 
-def rounding(value: Array) -> Array:
+def rounding(value: Array, floor: float = Effort().floor) -> Array:
     """Changes of an objective below this are not to be trusted."""
-    return 1e-14 * abs(value) + 1e-16
+    return 1e-14 * abs(value) + floor
+
+
+def is_falling(descent: Descent, share: float) -> Bool[Array, ""]:
+    """Whether it has run out of steps, and the last tenth of those still gained that share."""
+    values = descent.path[:, -1]
+    if len(values) < 10:
+        return jnp.isfinite(values[-1])
+    return values[-1 - len(values) // 10] - values[-1] > share * abs(descent.value)
 
 
 def descend(
@@ -60,23 +85,46 @@ def descend(
     effort: Effort = Effort(),  # noqa: B008
     allowed: Callable[[Vector], Vector] = lambda gradient: gradient,
 ) -> Descent:
-    """Its value is `inf` if the objective is NaN at u0. With `stay` it only evaluates there.
+    """Its value is `inf` if the objective is NaN at u0. With `stay` it only evaluates there."""
+    trials = jnp.where(stay, 1, 3 * effort.steps)
+    return continued(objective, box, begun(box, u0, effort), effort, trials, allowed).at
+
+
+def begun(box: Box, u0: Vector, effort: Effort) -> Progress:
+    zero, count, at = jnp.zeros_like(u0), jnp.zeros((), int), jnp.clip(u0, *box.ends)
+    memory = optax.scale_by_lbfgs(memory_size=effort.memory).init(u0)
+    counts = count, count, count, count - _IDLE
+    return Progress(nowhere(at, effort.steps), zero, zero == 0, memory, zero, *counts, count == 0)
+
+
+def continued(
+    objective: Callable[[Vector], Array],
+    box: Box,
+    progress: Progress,
+    effort: Effort,
+    trials: Array,
+    allowed: Callable[[Vector], Vector] = lambda gradient: gradient,
+) -> Progress:
+    """After at most that many more trials.
 
     `allowed` projects a gradient on the directions in which it may move.
     """
     lbfgs = optax.scale_by_lbfgs(memory_size=effort.memory)
-    forgotten = lbfgs.init(u0)
+    forgotten, last = lbfgs.init(progress.step), progress.trials + trials
 
-    def trial(carry: tuple[_Loop, Array, Array]) -> tuple[_Loop, Array, Array]:
-        old, trials, _ = carry
+    def trial(old: Progress) -> Progress:
+        # The path stays out of `select`, which would copy it.
+        path, old = old.at.path, old._replace(at=old.at._replace(path=None))
         u = jnp.clip(old.at.u + old.step, *box.ends)
         moved, values = u - old.at.u, box.values(u)
         value, slope = jax.value_and_grad(objective)(values)
         slope = allowed(slope)
         free, gradient = ~box.pressed(values, slope), slope * box.stretch(values)
         expected = jnp.minimum(old.gradient @ moved, 0)
-        accepted = value <= old.at.value + 1e-4 * expected + rounding(value)
-        accepted &= jnp.isfinite(value + jnp.sum(gradient))
+        finite = jnp.isfinite(value + jnp.sum(gradient))
+        accepted = finite & (
+            value <= old.at.value + 1e-4 * expected + rounding(value, effort.floor)
+        )
 
         # The memory holds only while the objective curves upwards and the same bounds press.
         curved = ((gradient - old.gradient) * free @ moved > 0) & jnp.all(free == old.free)
@@ -86,21 +134,21 @@ def descend(
         length = jnp.linalg.norm(step) + 1e-300
         step *= jnp.minimum(jnp.where(curved, length, wanted), _LONGEST) / length
 
-        at = Descent(u, value, slope, old.at.path.at[old.steps].set(jnp.append(u, value)))
         idle = jnp.where(-gradient @ step < effort.tolerance * abs(value), old.idle + 1, 0)
-        ahead = _Loop(at, gradient, free, memory, step, old.steps + 1, idle)
+        at = Descent(u, value, slope, None)
+        ahead = Progress(at, gradient, free, memory, step, old.steps + 1, idle, *old[-3:])
         new = select(accepted, ahead, old._replace(step=old.step / 3))
-        promising = ~stay & (new.idle < 5) & (-new.gradient @ new.step > rounding(new.at.value))
-        return new, trials + 1, promising & (new.steps < effort.steps) & (trials < 3 * effort.steps)
+        path = path.at[old.steps].set(jnp.where(accepted, jnp.append(u, value), jnp.nan))
+        goes_on = -new.gradient @ new.step > rounding(new.at.value, effort.floor)
+        goes_on &= new.idle < _IDLE
+        if effort.window:
+            gained = path[jnp.maximum(new.steps - 1 - effort.window, 0), -1] - new.at.value
+            goes_on &= (new.steps <= effort.window) | (gained > _NOTHING * abs(new.at.value))
+        return new._replace(
+            at=new.at._replace(path=path),
+            trials=old.trials + 1,
+            failed_after=jnp.where(finite, old.failed_after, old.steps),
+            goes_on=goes_on & (new.steps < effort.steps) & (old.trials + 1 < 3 * effort.steps),
+        )
 
-    zero, count = jnp.zeros_like(u0), jnp.zeros((), int)
-    first = _Loop(
-        nowhere(jnp.clip(u0, *box.ends), effort.steps),
-        zero,
-        zero == 0,
-        forgotten,
-        zero,
-        count,
-        count,
-    )
-    return jax.lax.while_loop(lambda carry: carry[2], trial, (first, count, jnp.array(True)))[0].at
+    return jax.lax.while_loop(lambda x: x.goes_on & (x.trials < last), trial, progress)

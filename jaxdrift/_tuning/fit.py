@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._checks import check_truth, checks_passed, flag, integer, times, under_transformation, warn
-from .._models.base import AbstractModel, checked_for_theory
-from .._models.state import StateAt
+from .._checks import check_truth, flag, integer, times, warn
+from .._core.model import AbstractModel, checked_for_theory
+from .._core.state import StateAt
 from .._programs.program import HostProgram
 from .._results.coarseness import warn_if_coarse
 from .._results.fit import Fit
@@ -27,6 +27,8 @@ from .._simulation.limits import choose_engine
 from .._simulation.simulate import simulate
 from .._theory.curves import curves
 from .._theory.stretch import Solver
+from .._user_code.reading import is_traced_call
+from .._verbs import Prepared, verb
 from .box import Box, make_box, names
 from .observations import observations, with_gaps_filled
 
@@ -39,6 +41,7 @@ _ADVICE = {
 }
 
 
+@verb
 def fit(
     model: AbstractModel,
     alphas: Any,
@@ -52,7 +55,7 @@ def fit(
     seed: int = 2**31 - 1,
     scan: bool = True,
     throw: bool = True,
-) -> Fit:
+) -> Prepared[Fit]:
     """The values of the fields `over` that best explain `errors`, of shape (T) or (runs, T).
 
     The masked cells of a masked array, and the empty ones of a nullable table, are left out.
@@ -66,7 +69,7 @@ def fit(
     True
     """
     model = checked_for_theory(model, over := names(over))
-    if under_transformation(model, alphas, errors):
+    if is_traced_call(model, alphas, errors):
         raise TypeError("fit cannot run under jit, vmap or grad")
     model = model.exposing(over)
     box, start = make_box(model, over, bounds), single_start(model, start)
@@ -79,48 +82,51 @@ def fit(
     if N is not None:
         model.check_simulable()
         N = choose_engine(model, "auto", N, float).N
-    checks_passed()
 
-    mean, theory = observed.mean(axis=0), _Theory(model, box, start, jnp.asarray(alphas))
-    guess = jnp.clip(box.read(model), box.low, box.high)
-    best = theory.closest(mean, [box.coordinates(guess), *(box.grid() if scan else [])])
-    spread, extra, bias = observed if len(observed) > 1 else None, None, np.zeros(len(alphas))
-    if N is not None and best.status == Status.ok:
+    def run() -> Fit:
+        mean, theory = observed.mean(axis=0), _Theory(model, box, start, jnp.asarray(alphas))
+        guess = jnp.clip(box.read(model), box.low, box.high)
+        best = theory.closest(mean, [box.coordinates(guess), *(box.grid() if scan else [])])
+        spread, extra, bias = observed if len(observed) > 1 else None, None, np.zeros(len(alphas))
+        if N is not None and best.status == Status.ok:
+            size: int = N
 
-        def simulated(u: np.ndarray) -> np.ndarray:
-            found = simulate(theory.at(u), alphas, N=N, runs=runs, seed=seed, start=start)
-            return np.asarray(found.error)
+            def simulated(u: np.ndarray) -> np.ndarray:
+                found = simulate(theory.at(u), alphas, N=size, runs=runs, seed=seed, start=start)
+                return np.asarray(found.error)
 
-        best, spread, extra, bias = _at_finite_N(theory, best, mean, spread, simulated)
+            best, spread, extra, bias = _at_finite_N(theory, best, mean, spread, simulated)
 
-    covariance = _mean_covariance(best, spread, len(observed))
-    covariance += 0 if extra is None else _mean_covariance(best, extra, len(extra))
-    stderr = np.where(best.undetermined, np.inf, np.sqrt(np.diag(covariance)))
-    failed = np.nan if best.status else 1.0
-    result = Fit(
-        model=box.write(model, box.values(best.u) * failed),
-        code=first_of(otherwise=best.status),
-        alpha=theory.alphas,
-        error=jnp.asarray(best.curve * failed),
-        observed=jnp.asarray(given),
-        stderr=dict(zip(over, jnp.asarray(stderr * failed), strict=True)),
-        covariance=jnp.asarray(covariance * failed),
-        misfit=jnp.asarray(_misfit(best.curve + bias - mean, spread, len(observed)) * failed),
-        freedom=jnp.asarray(0 if spread is None else len(spread) - 1),
-        search=Search(
-            guess,
-            box.low,
-            box.high,
-            start,
-            "least squares",
-            (("N", N), ("runs", runs), ("seed", seed), ("scan", scan)),
-        ),
-        over=over,
-    )
-    if result.ok:
-        warn_if_coarse(result.model, start, result.judged(), theory.curve_of)
-        _warn_of_doubts(result)
-    return result.raise_if_failed(throw, _ADVICE, model)
+        covariance = _mean_covariance(best, spread, len(observed))
+        covariance += 0 if extra is None else _mean_covariance(best, extra, len(extra))
+        stderr = np.where(best.undetermined, np.inf, np.sqrt(np.diag(covariance)))
+        failed = np.nan if best.status else 1.0
+        result = Fit(
+            model=box.write(model, box.values(best.u) * failed),
+            code=first_of(otherwise=best.status),
+            alpha=theory.alphas,
+            error=jnp.asarray(best.curve * failed),
+            observed=jnp.asarray(given),
+            stderr=dict(zip(over, jnp.asarray(stderr * failed), strict=True)),
+            covariance=jnp.asarray(covariance * failed),
+            misfit=jnp.asarray(_misfit(best.curve + bias - mean, spread, len(observed)) * failed),
+            freedom=jnp.asarray(0 if spread is None else len(spread) - 1),
+            search=Search(
+                guess,
+                box.low,
+                box.high,
+                start,
+                "least squares",
+                (("N", N), ("runs", runs), ("seed", seed), ("scan", scan)),
+            ),
+            over=over,
+        )
+        if result.ok:
+            warn_if_coarse(result.model, start, result.judged(), theory.curve_of)
+            _warn_of_doubts(result)
+        return result.raise_if_failed(throw, _ADVICE, model)
+
+    return Prepared(run)
 
 
 class _Best(NamedTuple):

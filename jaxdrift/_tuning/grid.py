@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._models.base import AbstractModel
+from .._core.model import AbstractModel
 from .._results.base import AbstractResult, Variables
 from .._results.status import Status
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._checks import warn
 from .._containers import with_gaps
-from .._models.state import show
+from .._core.state import show
 
 
 def observations(alphas: np.ndarray, errors: Any) -> tuple[np.ndarray, np.ndarray]:

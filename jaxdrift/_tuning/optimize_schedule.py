@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import POSITIVE, check_truth, checks_passed, choice, integer, is_traced
+from .._checks import POSITIVE, check_truth, choice, integer, is_traced
+from .._core.fields import scalar_paths, with_values
+from .._core.functions import name_of
+from .._core.model import AbstractModel, checked_for_theory
+from .._core.state import StateAt
+from .._core.world import can_start
 from .._host import check_memory
-from .._models.base import AbstractModel, checked_for_theory
-from .._models.fields import scalar_paths, with_values
-from .._models.functions import name_of
-from .._models.state import StateAt, realisable
 from .._programs.program import HostProgram
 from .._results.coarseness import warn_if_coarse
 from .._results.curve import Curve
@@ -28,10 +29,12 @@ from .._theory.curves import curves
 from .._theory.path import follow
 from .._theory.stretch import Rider, Solver
 from .._trees import select
+from .._verbs import Prepared, verb
 from ..schedules import Linear
 from .box import Box, make_box, names
-from .descent import Descent, Effort, descend, nowhere
+from .descent import Descent, Effort, descend, is_falling, nowhere
 from .optimize import as_objective
+from .sensitivity import enveloped
 
 _RECORDS = 500  # intervals of the curve that a user's objective gets
 _HISTORIES = 8  # copies of the steps taken that the search holds at once
@@ -45,6 +48,7 @@ _ADVICE = {
 }
 
 
+@verb
 def optimize_schedule(
     model: AbstractModel,
     over: str | Sequence[str] = ("eta", "gamma"),
@@ -56,12 +60,12 @@ def optimize_schedule(
     start: Any = None,
     max_steps: int = 1000,
     throw: bool = True,
-) -> ScheduleOptimum:
+) -> Prepared[ScheduleOptimum]:
     """The piecewise-linear schedules for the fields `over` that are best up to α = `horizon`.
 
     The objective is the "mean" error, the "final" error, or a function of the `Curve` at 501 even
-    times. The knots are evenly spaced. The descent begins at the best constants, so the result is
-    never worse than those, and it is a local minimum.
+    times, which may also simulate `curve.model`. The knots are evenly spaced. The descent begins at
+    the best constants, so the result is never worse than those, and it is a local minimum.
 
     >>> best = optimize_schedule(jd.LVQ(eta=1, delta=0.1), "eta", horizon=50, knots=10)
     >>> bool(best.value < best.constant_value)
@@ -91,24 +95,26 @@ def optimize_schedule(
         goal = as_objective(functools.partial(_of_curve, objective), model, start, horizon)
     else:
         goal = _Error(choice("objective", objective, ["mean", "final"]) == "mean")
-    checks_passed()
 
-    task = _Task(goal, model, start, times, box)
-    numbers, rest = eqx.partition(task, eqx.is_inexact_array)
-    found = _search(eqx.combine(jax.lax.stop_gradient(numbers), rest), max_steps)
-    options = ("knots", knots), ("max_steps", max_steps)
-    name = objective if isinstance(objective, str) else name_of(objective)
-    result = _describe(
-        task, found, Search(box.read(first), box.low, box.high, start, name, options)
-    )
-    if not is_traced(result) and result.ok:
-        value: Any = functools.partial(_of_curve, objective) if callable(objective) else goal
+    def run() -> ScheduleOptimum:
+        task = _Task(goal, model, start, times, box)
+        numbers, rest = eqx.partition(task, eqx.is_inexact_array)
+        found = _search(eqx.combine(jax.lax.stop_gradient(numbers), rest), max_steps)
+        options = ("knots", knots), ("max_steps", max_steps)
+        name = objective if isinstance(objective, str) else name_of(objective)
+        result = _describe(
+            task, found, Search(box.read(first), box.low, box.high, start, name, options)
+        )
+        if not is_traced(result) and result.ok:
+            value: Any = functools.partial(_of_curve, objective) if callable(objective) else goal
 
-        def again(finer: AbstractModel) -> dict[str, Array]:
-            return {"value": value(finer, start, horizon)}
+            def again(finer: AbstractModel) -> dict[str, Array]:
+                return {"value": value(finer, start, horizon)}
 
-        warn_if_coarse(result.model, start, result.judged(), again)
-    return result.trimmed().raise_if_failed(throw, _ADVICE, first)
+            warn_if_coarse(result.model, start, result.judged(), again)
+        return result.trimmed().raise_if_failed(throw, _ADVICE, first)
+
+    return Prepared(run)
 
 
 def _scheduled(model: Any, over: tuple[str, ...], times: Array, values: Array) -> Any:
@@ -125,9 +131,9 @@ class _Error(eqx.Module):
     mean: bool = eqx.field(static=True)
 
     def __call__(self, model: AbstractModel, start: StateAt, horizon: Array) -> Array:
-        chart = Chart.of(start)
+        chart = Chart.of(model, start)
         # The integral rides along, since no grid of times would resolve every transient.
-        rider = Rider(jnp.zeros(()), lambda now, x, _, alpha: now.error(chart.state(x), alpha))
+        rider = Rider(jnp.zeros(()), lambda now, x, _, t: now.measure(chart.state(x), t)["error"])
         solver, rider = Solver(max_steps=100_000), rider if self.mean else Rider()
         path = follow(model, start, horizon[None], solver, rider=rider)
         if self.mean:
@@ -170,7 +176,8 @@ class _Found(NamedTuple):
 @HostProgram
 def _search(task: _Task, max_steps: int) -> _Found:
     model, start, times = task.model, task.start, task.times
-    valid = model.valid(start.alpha, times[-1]) & realisable(start) & (times[-1] > start.alpha)
+    valid = model.valid(start.alpha, times[-1]) & (times[-1] > start.alpha)
+    valid &= can_start(model, start.state, start.alpha)
     valid &= task.box.valid(model.at(start.alpha)) & jnp.isfinite(times[-1])
     task = task._replace(times=jnp.where(valid, times, start.alpha + np.arange(len(times))))
     box = jax.tree.map(task.spread, task.box)
@@ -193,49 +200,27 @@ def _search(task: _Task, max_steps: int) -> _Found:
     first = (nowhere(guess, max_steps),) * 2
     (constant, free), _ = jax.lax.scan(job, first, jnp.arange(len(grid) + 3))
     best = select(free.value <= constant.value, free, constant)
-    # It has run out of steps, and the last tenth of those still gained.
-    falling = best.path[-1 - max_steps // 10, -1] - best.path[-1, -1] > 1e-4 * abs(best.value)
     code = first_of(
         (~valid, Status.invalid_input),
         (~jnp.isfinite(best.value), Status.diverged),
-        (falling | (jnp.isfinite(best.path[-1, -1]) & (max_steps < 10)), Status.not_converged),
+        (is_falling(best, 1e-4), Status.not_converged),
     )
     path = best.path.at[:, :-1].set(jax.vmap(box.values)(best.path[:, :-1]))
     constants = task.rows(box.values(constant.u))[:, 0]
     return _Found(box.values(best.u), best.value, constants, constant.value, path, code)
 
 
-@eqx.filter_custom_jvp
-def _optimum(task: _Task, found: _Found) -> tuple[Array, Any]:
-    """The value, whose derivative is the envelope theorem's; and the rest, which has none."""
-    return found.value, (found.values, found.constants, found.constant_value)
-
-
-@_optimum.def_jvp
-def _optimum_jvp(primals: Any, tangents: Any) -> Any:
-    task, found = primals
-
-    def value(task: _Task) -> Array:
-        low, high = task.spread(task.box.low), task.spread(task.box.high)
-        at = jax.lax.stop_gradient(found.values)
-        return task(jnp.where(at <= low, low, jnp.where(at >= high, high, at)))
-
-    def dot(slope: Any, change: Any) -> Any:
-        return 0.0 if change is None else jnp.sum(slope * change)
-
-    slopes = eqx.filter_grad(value)(task)
-    change = sum(
-        jax.tree.leaves(jax.tree.map(dot, slopes, tangents[0], is_leaf=lambda x: x is None))
-    )
-    result = _optimum(*primals)
-    return result, (change, jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) * change, result[1]))
-
-
 @HostProgram
 def _describe(task: _Task, found: _Found, search: Search) -> ScheduleOptimum:
     box, inputs = task.box, eqx.filter(task._replace(box=None), eqx.is_inexact_array)
+    rest, bounds = (
+        (found.values, found.constants, found.constant_value),
+        jax.tree.map(task.spread, box),
+    )
     value, (values, constants, constant_value) = nan_unless(
-        found.code == Status.ok, _optimum(task, found), inputs
+        found.code == Status.ok,
+        enveloped(_Task.__call__, task, bounds, found.values, found.value, rest),
+        inputs,
     )
 
     def by_field(rows: Array) -> dict[str, Array]:

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array
 
 from .._checkpoints.store import Checkpoint
+from .._core.model import AbstractModel
 from .._fingerprint import fingerprint
-from .._models.base import AbstractModel
 from .._results.status import SolveError, Status
 from .._simulation.enclosure import Enclosure, within
 from .grid import Arrays, Block, Grid, named

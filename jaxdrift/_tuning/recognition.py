@@ -9,8 +9,8 @@ import numpy as np
 from .._checkpoints.store import Checkpoint
 from .._checkpoints.study import another_study
 from .._checks import warn
-from .._models.user_code import has_user_code
 from .._results.status import Status
+from .._user_code.reading import has_user_code
 from .cells import Cells
 from .grid import Arrays
 from .plain_cells import PlainCells

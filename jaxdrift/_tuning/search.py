@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._models.base import AbstractModel
+from .._core.model import AbstractModel
 from .._programs.program import HostProgram
 from .._results.status import Status, first_of
 from .._trees import select
 from .box import LARGEST, Box, Vector
-from .curvature import Shape, Stencil, shape
-from .descent import Descent, descend, nowhere, rounding
+from .curvature import Stencil, shape
+from .descent import Descent, Effort, descend, nowhere, rounding
 
 Objective = Callable[[AbstractModel], Array]
 
@@ -27,15 +27,16 @@ _TINY, _LEAST = 1e-7, 1e-200
 class Found(NamedTuple):
     at: Vector
     value: Float[Array, ""]
-    hessian: Float[Array, "n n"]
-    shape: Shape
+    # The Hessian and the `Shape`, or None for many numbers.
+    hessian: Any
+    shape: Any
     # The fields and then the value after each step.
     path: Float[Array, "steps n+1"]
     code: Int[Array, ""]
 
 
 @HostProgram
-def search(objective: Objective, model: AbstractModel, box: Box, scan: bool) -> Found:
+def search(objective: Objective, model: AbstractModel, box: Box, scan: bool, steps: int) -> Found:
     """A search takes changes below 10⁻¹³ for rounding errors, which a tiny objective may not have.
 
     So a tiny minimum is searched for again in units of its own size, and the last true one counts.
@@ -43,7 +44,7 @@ def search(objective: Objective, model: AbstractModel, box: Box, scan: bool) -> 
 
     @jax.jit  # so that it is traced once
     def once(unit: Array) -> Found:
-        found = _search(lambda model: objective(model) / unit, model, box, scan)
+        found = _search(lambda model: objective(model) / unit, model, box, scan, steps)
         path = found.path.at[:, -1].multiply(unit)
         return found._replace(value=found.value * unit, hessian=found.hessian * unit, path=path)
 
@@ -59,8 +60,8 @@ def search(objective: Objective, model: AbstractModel, box: Box, scan: bool) -> 
     return jax.lax.while_loop(lambda loop: loop[2], again, (blank, one, jnp.array(True)))[0]
 
 
-def _search(objective: Objective, model: AbstractModel, box: Box, scan: bool) -> Found:
-    n, guess = len(box.over), jnp.clip(box.read(model), box.low, box.high)
+def _search(objective: Objective, model: AbstractModel, box: Box, scan: bool, steps: int) -> Found:
+    n, guess = len(box.low), jnp.clip(box.read(model), box.low, box.high)
     grid = box.grid() if scan else jnp.zeros((0, n))
     hops = _HOP * jnp.vstack([jnp.eye(n), -jnp.eye(n)])
 
@@ -78,13 +79,15 @@ def _search(objective: Objective, model: AbstractModel, box: Box, scan: bool) ->
         lowest, best = carry
         descends = (index >= scanned) & (index < scanned + descended)
         start = jnp.vstack(plan(lowest, best))[index]
-        new = descend(lambda values: objective(box.write(model, values)), box, start, ~descends)
+        new = descend(
+            lambda values: objective(box.write(model, values)), box, start, ~descends, Effort(steps)
+        )
         lowest = select((index < scanned) & (new.value < lowest.value), new, lowest)
         # Among equals the first stays, which is the one nearest the guess.
         best = select(descends & (new.value + 1e3 * rounding(new.value) < best.value), new, best)
         return (lowest, best), (new.value, new.gradient)
 
-    first = (nowhere(box.coordinates(guess)),) * 2
+    first = (nowhere(box.coordinates(guess), steps),) * 2
     scanned, descended, probed = map(len, plan(*first))
     (_, best), results = jax.lax.scan(job, first, jnp.arange(scanned + descended + probed))
     values, gradients = (result[-probed:] for result in results)

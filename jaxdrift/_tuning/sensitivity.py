@@ -1,8 +1,10 @@
 """Derivatives of an optimum in the other fields, in the bounds and in the objective's own numbers.
 
 The value's follow from the envelope theorem and the place's from the implicit function theorem.
+Only the numbers that vary are differentiated, since an objective may refuse others.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -11,44 +13,87 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .._models.base import AbstractModel
+from .._core.model import AbstractModel
 from .box import Box, Vector
 from .curvature import Stencil
 from .search import Found, Objective
+
+# The objective, from a pytree of all that it depends on and the values within the box.
+Value = Callable[[Any, Vector], Array]
 
 
 def differentiable(
     objective: Objective, model: AbstractModel, box: Box, found: Found
 ) -> tuple[Vector, Array, Any]:
     """The place, the value, and (hessian, path), whose derivatives are NaN."""
-    numbers, rest = eqx.partition(objective, eqx.is_inexact_array)
-    others, static = eqx.partition(rest, eqx.is_array)
+    task, rest = (objective, model, box), (found.hessian, found.path)
+    if found.hessian is not None:
+        return _optimum(task, box, found)
+    value, (at, rest) = enveloped(_value, task, box, found.at, found.value, (found.at, rest))
+    return at, value, rest
 
-    @jax.custom_jvp
-    def optimum(numbers: Any, model: AbstractModel, box: Box, fixed: tuple[Found, Any]) -> Any:
-        return fixed[0].at, fixed[0].value, (fixed[0].hessian, fixed[0].path)
 
-    @optimum.defjvp
-    def optimum_jvp(primals: Any, tangents: Any) -> Any:
-        numbers, model, box, (found, others) = primals
-        result = at, _, extras = optimum(*primals)
-        free, bounds = found.shape.free, tangents[2]
-        held = jnp.where(free, 0, jnp.where(found.at <= box.low, bounds.low, bounds.high))
-        change = ravel_pytree((tangents[0], box.write(tangents[1], held)))[0]
+def _value(task: tuple[Objective, AbstractModel, Box], values: Vector) -> Array:
+    objective, model, box = task
+    return objective(box.write(model, values))
 
-        def gradients(point: Vector) -> tuple[Vector, Array]:
-            whole = jax.grad(lambda both: eqx.combine(both[0], others, static)(both[1]))(
-                (numbers, box.write(model, point))
-            )
-            return box.read(whole[1]), ravel_pytree(whole)[0]
 
-        stencil = Stencil.around(jax.lax.stop_gradient(box), found.at)._replace(centre=at)
-        own, every = jax.lax.map(gradients, stencil.points)
-        H = jnp.where(free[:, None] & free, stencil.slopes(own), jnp.eye(len(at)))
-        response = -jnp.linalg.solve(H, jnp.where(free[:, None], stencil.slopes(every), 0))
-        # Along a flat direction the place is arbitrary.
-        response = jnp.where(jnp.any(found.shape.flat != 0, axis=0)[:, None], jnp.nan, response)
-        undefined = jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) * jnp.sum(change), extras)
-        return result, (held + response @ change, every[0] @ change, undefined)
+@eqx.filter_custom_jvp
+def enveloped(
+    function: Value, task: Any, box: Box, at: Vector, value: Array, rest: Any
+) -> tuple[Array, Any]:
+    """The least value, with its derivatives; and the rest of the result, which has none."""
+    return value, rest
 
-    return optimum(numbers, model, box, (found, others))
+
+@enveloped.def_jvp
+def _enveloped_jvp(primals: Any, tangents: Any) -> Any:
+    function, task, box, at, _, rest = primals
+    gradients, change = _varied(function, task, tangents[1], _held(box, tangents[2], at))
+    slope = gradients(jax.lax.stop_gradient(at))[1]
+    return enveloped(*primals), (slope @ change, _undefined(rest, change))
+
+
+@eqx.filter_custom_jvp
+def _optimum(task: Any, box: Box, found: Found) -> tuple[Vector, Array, Any]:
+    return found.at, found.value, (found.hessian, found.path)
+
+
+@_optimum.def_jvp
+def _optimum_jvp(primals: Any, tangents: Any) -> Any:
+    task, box, found = primals
+    result = at, _, rest = _optimum(*primals)
+    free = found.shape.free
+    held = jnp.where(free, 0, _held(box, tangents[1], found.at))
+    gradients, change = _varied(_value, task, tangents[0], held)
+    stencil = Stencil.around(jax.lax.stop_gradient(box), found.at)._replace(centre=at)
+    own, every = jax.lax.map(gradients, stencil.points)
+    H = jnp.where(free[:, None] & free, stencil.slopes(own), jnp.eye(len(at)))
+    response = -jnp.linalg.solve(H, jnp.where(free[:, None], stencil.slopes(every), 0))
+    # Along a flat direction the place is arbitrary.
+    response = jnp.where(jnp.any(found.shape.flat != 0, axis=0)[:, None], jnp.nan, response)
+    return result, (held + response @ change, every[0] @ change, _undefined(rest, change))
+
+
+def _held(box: Box, changes: Box, at: Vector) -> Vector:
+    """The change of those values that lie on a bound."""
+    low, high = (0 if x is None else x for x in (changes.low, changes.high))
+    return jnp.where(at <= box.low, low, jnp.where(at >= box.high, high, 0.0))
+
+
+def _varied(function: Value, task: Any, changes: Any, held: Vector) -> tuple[Any, Array]:
+    """A function for the gradients at a point, in its values and in all that varies; and the
+    change of all that.
+    """
+    varies = jax.tree.map(lambda _, change: eqx.is_inexact_array(change), task, changes)
+    moving, fixed = eqx.partition(task, varies)
+
+    def gradients(point: Vector) -> tuple[Vector, Array]:
+        both = jax.grad(lambda x: function(eqx.combine(x[0], fixed), x[1]))((moving, point))
+        return both[1], ravel_pytree(both)[0]
+
+    return gradients, ravel_pytree((eqx.filter(changes, eqx.is_inexact_array), held))[0]
+
+
+def _undefined(values: Any, change: Array) -> Any:
+    return jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) * jnp.sum(change), values)

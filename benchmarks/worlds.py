@@ -1,0 +1,63 @@
+"""Other worlds and optimisers beside a Numba loop, for erf with K = M = 2 at N = 1000."""
+
+import functools
+from typing import Any
+
+import numba_worlds
+import numpy as np
+import scipy.linalg
+from numba_worlds import Optimizer, World
+from report import in_turns, options, report, timed
+from simulate import check
+
+import jaxdrift as jd
+
+N, RUNS, ALPHA = 1000, 256, 4
+ERF, EYE = jd.SCM(0.8, delta=0.2), np.eye(2)
+R, Q = np.array([[0.3, 0.05], [0.1, 0.2]]), np.array([[0.6, 0.1], [0.1, 0.4]])
+BETWEEN_TASKS = np.real(scipy.linalg.sqrtm([[1, 0.5], [0.5, 1]]))
+WORLDS = {
+    "two tasks": (
+        {"tasks": jd.Tasks([1, 1], 0.5)},
+        World(np.kron(BETWEEN_TASKS, EYE).reshape(2, 2, 4), diffusing=4),
+    ),
+    "rotation": ({"drift": "rotation"}, World(np.eye(2, 4)[None], rotates=True)),
+    "adversary": ({"drift": "adversarial"}, World(EYE[None], flees=True)),
+    "Anchored": (
+        {"drift": jd.Anchored(0.5)},
+        World(0.5**0.5 * np.hstack([EYE, EYE])[None], diffusing=2),
+    ),
+}
+PLAIN, FIRST_LOSS = World(EYE[None], diffusing=2), float(ERF.error(jd.State(R, Q)))
+OPTIMIZERS = {
+    jd.Momentum: ((0.5,), Optimizer(momentum=0.5)),
+    jd.Averaging: ((0.5,), Optimizer(averaging=0.5)),
+    jd.Feedback: ((0.5, 0.5), Optimizer(feedback=0.5, first_loss=FIRST_LOSS)),
+    jd.Spherical: ((), Optimizer(spherical=True)),
+}
+
+
+def row(name: str, parts: dict[str, Any], world: World, optimizer: Optimizer) -> dict[str, Any]:
+    model, start = ERF.replace(**parts), jd.State(np.tile(R, len(world.A)), Q)
+    rates = float(model.eta), float(model.delta)
+    loop = functools.partial(numba_worlds.run, world, optimizer, rates, np.asarray(start.R), Q, N)
+    W, B = map(np.stack, zip(*(loop(N, seed) for seed in range(32)), strict=True))
+    check(model, W @ B.mT, W @ W.mT, 1, start)
+
+    def ours(N_: int) -> jd.Runs:
+        return jd.simulate(model, [ALPHA * N / N_], N=N_, runs=RUNS, start=start)
+
+    runs, _, compiling = timed(lambda: ours(N), 1)
+    check(model, runs.R[:, 0], runs.Q[:, 0], ALPHA, start)
+    theirs, small, large = in_turns(lambda: loop(4 * N, 0), lambda: ours(N), lambda: ours(10**6))
+    theirs, each = theirs / (4 * N), small / (RUNS * ALPHA * N)
+    times = {"Numba (ns)": 1e9 * theirs, "overlaps engine (ns)": 1e9 * each, "ratio": theirs / each}
+    return {"model": name, **times, "N = 10⁶ over 10³": large / small, "compilation (s)": compiling}
+
+
+if __name__ == "__main__":
+    args = options(__doc__, "worlds")
+    rows = [row(name, *both, Optimizer()) for name, both in WORLDS.items()]
+    for kind, (fields, theirs) in OPTIMIZERS.items():
+        rows.append(row(kind.__name__, {"optimizer": kind(*fields)}, PLAIN, theirs))
+    report(rows, args)

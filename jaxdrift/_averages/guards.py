@@ -1,0 +1,65 @@
+"""Functions that stay finite, with finite derivatives, at the edge of their domain."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._polynomial import fit, horner
+
+# asin s = s + s t P(t) with t = s², from its Taylor series.
+_TAYLOR = [math.comb(2 * n, n) / (4**n * (2 * n + 1)) for n in range(1, 40)]
+_ARCSIN = fit(np.polynomial.Polynomial(_TAYLOR), 0, 0.55**2, 0)
+
+
+def root(x: Array) -> Array:
+    """√x. Where x ≤ 0 the value and the derivative are zero; NaN stays NaN."""
+    edge = x <= 0
+    return jnp.where(edge, 0, jnp.sqrt(jnp.where(edge, 1, x)))
+
+
+def ratio(x: Array, y: Array) -> Array:
+    """x / y, and zero where y is."""
+    return jnp.where(y == 0, 0, x / jnp.where(y == 0, 1, y))
+
+
+@jax.custom_jvp
+def inverse_root(x: Array) -> Array:
+    """1/√x. JAX's own derivative divides, and XLA compiles a kernel for each division."""
+    return jax.lax.rsqrt(x)
+
+
+@inverse_root.defjvp
+def _inverse_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y = inverse_root(*primals)
+    return y, -0.5 * y * y * y * tangents[0]
+
+
+@jax.custom_jvp
+def arcsin(x: Array) -> Array:
+    """As a polynomial, several times faster than XLA's. Flat from |x| = 1 on."""
+    size = jnp.minimum(abs(x), 1)
+    small = size < 0.55
+    t = jnp.where(small, size**2, (1 - size) / 2)
+    s = jnp.where(small, size, jnp.sqrt(t))
+    angle = s + s * t * horner(_ARCSIN, t)
+    return jnp.sign(x) * jnp.where(small, angle, math.pi / 2 - 2 * angle)
+
+
+@arcsin.defjvp
+def _arcsin_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (dx,) = primals, tangents
+    return arcsin(x), arcsin_slope(x) * dx
+
+
+def arcsin_slope(x: Array) -> Array:
+    room = (1 - x) * (1 + x)
+    return jnp.where(room <= 0, 0, inverse_root(jnp.where(room <= 0, 1, room)))
+
+
+def at_least(x: Array, low: Any) -> Array:
+    """Lifts a rounding error below `low` and keeps the derivative, which need not vanish there."""
+    return jax.lax.stop_gradient(jnp.maximum(x, low)) + (x - jax.lax.stop_gradient(x))

@@ -1,0 +1,226 @@
+"""The averages of a two-layer network with any activations and thresholds, by quadrature.
+
+The average of two units' product is Mehler's series in their correlation, whose coefficients are
+one-dimensional integrals. A kink would make it converge slowly, so its ramp is taken out and has a
+closed form. The error is one such sum, and its gradient gives the mean step. The η² term conditions
+on the students whose slopes it holds, and sums the same series over the other units.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .guards import arcsin, at_least
+from .quadrature import LEAST_VARIANCE, cumulative, density, factor, legendre, nested
+
+
+class Unit(NamedTuple):
+    """An activation: g and g′ for arrays of any shape, and the sorted places of its kinks."""
+
+    g: Callable[[Array], Array]
+    slope: Callable[[Array], Array]
+    kinks: Float[Array, " kinks"]
+
+    def bends(self) -> Float[Array, " kinks"]:
+        """The jumps of the slope."""
+        return self.slope(self.kinks + 1e-9) - self.slope(self.kinks - 1e-9)
+
+
+class Network(NamedTuple):
+    """e = Σ_a s_a g_a(x_a − θ_a) for x ~ N(0, C), whose first K entries are the students."""
+
+    student: Unit
+    teacher: Unit
+    K: int
+    order: int
+
+    def error(self, C: Array, s: Array, thresholds: Array) -> Float[Array, ""]:
+        """½⟨e²⟩."""
+        mean, variance = self._moments(
+            self.K, -thresholds[:, None], C, s, 4 * self.order, 5 * self.order // 2
+        )
+        return (mean**2 + variance)[0] / 2
+
+    def second_moment(
+        self, C: Array, s: Array, thresholds: Array, noise: Array
+    ) -> Float[Array, "K K"]:
+        """⟨g′_i g′_k (e² + noise)⟩."""
+        one = functools.partial(self._conditioned, C, s, thresholds, noise)
+        result = jnp.diag(jax.lax.map(one, _partition(np.arange(self.K)[:, None], len(C))))
+        if self.K > 1:
+            i, k = np.triu_indices(self.K, 1)
+            pairs = jax.lax.map(one, _partition(np.stack([i, k], axis=1), len(C)))
+            result = result.at[i, k].set(pairs).at[k, i].set(pairs)
+        return result
+
+    def _conditioned(
+        self, C: Array, s: Array, thresholds: Array, noise: Array, units: tuple[Array, Array]
+    ) -> Array:
+        """That average for one or two students. `units` has their numbers and the others'."""
+        given, rest = units
+        d, own, kinks = len(given), C[given][:, given], self.student.kinks
+        order = self.order * (2 if d == 1 else 1)
+        if len(kinks):
+            F = factor(own)
+            z, weights = nested(F, list(thresholds[given, None] + kinks), -(-2 * order // 3))
+            z = z.T
+        else:
+            F, (z, weights) = _even_factor(own), _lattice(d, order)
+        regression = C[rest][:, given] @ _inverse(F).T
+        h = sum(F[:, j, None] * z[:, j] for j in range(d)) - thresholds[given, None]
+        means = sum(regression[:, j, None] * z[:, j] for j in range(d)) - thresholds[rest, None]
+        left = C[rest][:, rest] - regression @ regression.T
+        # A pair costs most, and what is left of a kinked unit needs few terms.
+        points = self.order * (5 if d == 1 else 2 if len(kinks) else 3) // 3 + 1
+        inner = points, max(3, 4 * points // 5)
+        mean, variance = self._moments(self.K - d, means, left, s[rest], *inner)
+        mean += sum(s[given, None] * self.student.g(h))
+        slopes = self.student.slope(h)
+        return jnp.dot(weights, slopes[0] * slopes[-1] * (mean**2 + variance + noise))
+
+    def _moments(
+        self,
+        students: int,
+        means: Float[Array, "n nodes"],
+        C: Array,
+        s: Array,
+        points: int,
+        terms: int,
+    ) -> tuple[Float[Array, " nodes"], Float[Array, " nodes"]]:
+        """Of Σ_a s_a g_a(x_a) for x ~ N(means, C), for each column of means."""
+        sigma = jnp.sqrt(at_least(jnp.diagonal(C), LEAST_VARIANCE))
+        r = jnp.where(np.eye(len(C), dtype=bool), 1, C / (sigma[:, None] * sigma))
+        r = -at_least(-at_least(r, -1), -1)
+        groups = [(self.student, np.s_[:students]), (self.teacher, np.s_[students:])]
+        series, ramps = [], []
+        for unit, part in (
+            groups if self.student is not self.teacher else [(self.student, np.s_[:])]
+        ):
+            if units := np.arange(len(C))[part].tolist():
+                c, kappa, rho = _series(unit, means[part], sigma[part, None], points, terms)
+                series.append(c)
+                size = (s[part] * sigma[part])[:, None] * unit.bends()
+                ramps.append((np.repeat(units, len(unit.kinks)), size.ravel(), kappa, rho))
+        c, powers = jnp.concatenate(series, axis=1), _powers(r, terms)
+        # Sums are spelt out or are matrix times vector: XLA's other forms are several times slower.
+        coupling = (np.arange(terms) > 0)[:, None, None] * powers * s[:, None] * s
+        mixed = sum(coupling[:, :, b, None] * c[:, b, None] for b in range(len(C)))
+        variance = jnp.ones(terms * len(C)) @ (c * mixed).reshape(-1, means.shape[1])
+
+        owners = np.concatenate([ramp[0] for ramp in ramps])
+        if len(owners):
+            size, kappa = (jnp.concatenate([ramp[j] for ramp in ramps]) for j in (1, 2))
+            rho, (p, q) = jnp.hstack([ramp[3] for ramp in ramps]), np.triu_indices(len(owners))
+            a, b = owners[p], owners[q]
+            summed = jnp.sum(rho[2:, p] * rho[2:, q] * powers[2:, a, b, None], axis=0)
+            tail = _ramps(kappa[p], kappa[q], r[a, b, None], max(8, terms // 3)) - summed
+            variance += (np.where(p == q, 1, 2) * size[p] * size[q]) @ tail
+        return s @ c[0], variance
+
+
+def _series(
+    unit: Unit, mean: Array, sigma: Array, points: int, terms: int
+) -> tuple[Array, Array, Array]:
+    """The coefficients of g(mean + σz) in Hermite polynomials, as (terms, units, nodes).
+
+    Also each kink's place κ in z, as (units · kinks, nodes), and the coefficients of max(z − κ, 0).
+    """
+    z, transform = _hermite(points, terms)
+    # Flat and kept, or XLA works out each number's place by division.
+    flat = jax.lax.optimization_barrier((mean.ravel(), jnp.broadcast_to(sigma, mean.shape).ravel()))
+    x = flat[0] + flat[1] * z[:, None]
+    bends = unit.bends()
+    smooth = unit.g(x) - sum(
+        J * jnp.maximum(x - k, 0) for J, k in zip(bends, unit.kinks, strict=True)
+    )
+    if mean.shape[1] == 1:
+        c = jnp.stack([transform @ column for column in smooth.T], axis=1)[..., None]
+    else:
+        c = jnp.dot(transform, smooth).reshape(terms, *mean.shape)
+    if not len(bends):
+        return c, jnp.zeros((0, mean.shape[1])), jnp.zeros((terms, 0, mean.shape[1]))
+
+    far = (unit.kinks[:, None] - mean[:, None]) / sigma[:, None]
+    kappa = jnp.clip(far, -30, 30)
+    bell, above = density(kappa), cumulative(-kappa)
+
+    def recur(last: tuple[Array, Array], n: Array) -> tuple[tuple[Array, Array], Array]:
+        following = (kappa * last[1] - jnp.sqrt(n) * last[0]) / jnp.sqrt(n + 1)
+        return (last[1], following), last[1] / jnp.sqrt((n + 1) * (n + 2))
+
+    higher = jax.lax.scan(recur, (0 * bell, bell), jnp.arange(terms - 2.0))[1]
+    rho = jnp.concatenate([jnp.stack([bell - far * above, above]), higher])
+    c += sigma * jnp.sum(bends[:, None] * rho, axis=2)
+    return c, kappa.reshape(-1, mean.shape[1]), rho.reshape(terms, -1, mean.shape[1])
+
+
+def _ramps(a: Array, b: Array, r: Array, order: int) -> Array:
+    """The terms from r² on of ⟨max(x − a, 0) max(y − b, 0)⟩: ∫₀ʳ (r − t) φ₂(a, b; t) dt."""
+    u, w = (x[:, None, None] for x in legendre(order))
+    side = jnp.where(r < 0, -1, 1)
+    end = arcsin(side * r)
+    angle = end * (1 - u**2)
+    sin, cos = jnp.sin(angle), jnp.cos(angle)
+    exponent = (a - side * b) ** 2 * (0.5 / cos**2) + side * a * b * (1 / (1 + sin))
+    return jnp.sum(end * u * w * (side * r - sin) / math.pi * jnp.exp(-exponent), axis=0)
+
+
+@functools.cache
+def _hermite(points: int, terms: int) -> tuple[np.ndarray, np.ndarray]:
+    """The trapezoid rule's nodes, and the matrix that takes values there to coefficients."""
+    z = np.linspace(-1, 1, points) * min(1.3 * math.sqrt(points), 10)
+    basis = [np.ones(points), z]
+    for n in range(1, terms - 1):
+        basis.append((z * basis[n] - math.sqrt(n) * basis[n - 1]) / math.sqrt(n + 1))
+    weights = np.exp(-(z**2) / 2)
+    transform = np.array(basis) * weights / weights.sum()
+    # Exact for a parabola, which is all that a unit is if its variance is small.
+    low = np.array(basis[: min(3, points)]).T
+    dual = np.linalg.solve(transform[: low.shape[1]] @ low, transform[: low.shape[1]])
+    return z, transform + (np.eye(terms, low.shape[1]) - transform @ low) @ dual
+
+
+@functools.cache
+def _lattice(d: int, order: int) -> tuple[np.ndarray, np.ndarray]:
+    """The trapezoid rule within a ball, which for a smooth integrand beats Gauss's."""
+    reach = min(1.25 * math.sqrt(order), 7.5)
+    z = np.linspace(-reach, reach, order)[np.indices((order,) * d).reshape(d, -1).T]
+    squares = np.sum(z**2, axis=1)
+    inside = squares <= 1.08 * reach**2 + 2 * (order < 4) * reach**2
+    weights = np.exp(-squares[inside] / 2)
+    return z[inside], weights / weights.sum()
+
+
+def _even_factor(C: Array) -> Array:
+    """F with F Fᵀ = C that treats two students alike."""
+    sigma = jnp.sqrt(at_least(jnp.diagonal(C), LEAST_VARIANCE))
+    if len(C) == 1:
+        return sigma[None]
+    r = C[0, 1] / (sigma[0] * sigma[1])
+    halves = jnp.sqrt(at_least(jnp.stack([1 + r, 1 - r]) / 2, LEAST_VARIANCE))
+    return sigma[:, None] * np.array([[1, 1], [1, -1]]) * halves
+
+
+def _inverse(F: Array) -> Array:
+    if len(F) == 1:
+        return 1 / F
+    return F[::-1, ::-1].T * np.array([[1, -1], [-1, 1]]) / (F[0, 0] * F[1, 1] - F[0, 1] * F[1, 0])
+
+
+def _powers(r: Array, count: int) -> Array:
+    """r⁰, r¹, … along a new first axis."""
+    bits = np.arange(count)[:, None, None]
+    powers = jnp.ones((count, *r.shape))
+    for bit in range((count - 1).bit_length()):
+        powers, r = powers * jnp.where(bits >> bit & 1, r, 1), r * r
+    return powers
+
+
+def _partition(given: np.ndarray, n: int) -> tuple[Array, Array]:
+    return jnp.asarray(given), jnp.array([np.setdiff1d(np.arange(n), row) for row in given])

@@ -1,0 +1,128 @@
+"""The probability that all entries of a Gaussian vector are positive.
+
+The functions work on standardised entries z_i + ζ_i, where the ζ have unit variances and the
+correlations r. Values and derivatives stay finite where r is singular.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .guards import inverse_root
+from .quadrature import cumulative, density, factor, legendre, sobol
+
+Means = Float[Array, " n"]
+Correlations = Float[Array, "n n"]
+
+EXACT = 3  # entries, up to which the probability is one integral
+_PERFECT = 1 - 1e-14  # a larger correlation is 1, but for rounding
+# Each entry gets this much variance of its own, so that equal ones share their border evenly.
+_JITTER = 1e-24
+
+# Nodes for Plackett's integral over t, as 1 − t = u¹². They crowd towards t = 1, near which the
+# integrand varies on the scale of the smallest eigenvalue of r.
+_POWER, _NODES = 12, 128
+_u, _weights = legendre(_NODES)
+_GAP, _WEIGHTS = _u**_POWER, _POWER * _u ** (_POWER - 1) * _weights
+
+
+def standardised(mean: Means, C: Correlations) -> tuple[Means, Correlations, Means]:
+    """z, r, and the reciprocals of the deviations. The variances must be above zero."""
+    scale = inverse_root(jnp.diagonal(C))
+    r = (C + C.T) / 2 * (scale[:, None] * scale)
+    return mean * scale, jnp.where(abs(r) > _PERFECT, jnp.sign(r), r), scale
+
+
+def probability(z: Means, r: Correlations, points: int) -> Float[Array, ""]:
+    """Beyond `EXACT` entries it is a mean over that many quasi-random points."""
+    if len(z) < 2:
+        return jnp.prod(cumulative(z))
+    return _by_plackett(z, r) if len(z) <= EXACT else _by_genz(z, r, points)
+
+
+def slopes(z: Means, r: Correlations, points: int) -> Means:
+    """The derivatives in z. Each is a density times the probability for the other entries."""
+    if not len(z):
+        return z
+    others = jax.vmap(functools.partial(probability, points=points))(*_on_borders(z, r))
+    return density(z) * others
+
+
+def _on_borders(z: Means, r: Correlations) -> tuple[Array, Array]:
+    """For each entry, the z and r of the others if it is zero."""
+    n = len(z)
+    rest = np.array([np.delete(np.arange(n), i) for i in range(n)])
+    along = r[np.arange(n)[:, None], rest]
+    shared = along[:, :, None] * along[:, None]
+    mean, C = z[rest] - along * z[:, None], r[rest[:, :, None], rest[:, None]] - shared
+    # Of an entry that is perfectly correlated with it, only rounding errors are left.
+    gone = abs(along) == 1
+    mean = jnp.where(gone & (abs(mean) < _JITTER**0.5), 0, mean)
+    C = jnp.where(gone[:, :, None] | gone[:, None], 0, C) + _JITTER * (shared + np.eye(n - 1))
+    return jax.vmap(standardised)(mean, C)[:2]
+
+
+@jax.custom_jvp
+def _by_plackett(z: Means, r: Correlations) -> Float[Array, ""]:
+    """Integrates the derivative in r, from independent entries along the correlations t r.
+
+    Plackett, Biometrika 41, 351 (1954).
+    """
+    i, j = np.triu_indices(len(z), 1)
+    along = _slopes_in_r(z, r, _GAP) @ _WEIGHTS
+    return jnp.clip(jnp.prod(cumulative(z)) + jnp.sum(r[i, j] * along), 0, 1)
+
+
+@_by_plackett.defjvp
+def _by_plackett_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (z, r), (dz, dr), (i, j) = primals, tangents, np.triu_indices(len(primals[0]), 1)
+    # At a perfect correlation the slope may be infinite, and is left out.
+    in_r = jnp.where(abs(r[i, j]) < 1, _slopes_in_r(z, r, np.array([_JITTER]))[:, 0], 0)
+    return _by_plackett(z, r), jnp.sum(slopes(z, r, 0) * dz) + jnp.sum(in_r * dr[i, j])
+
+
+def _slopes_in_r(z: Means, r: Correlations, gap: np.ndarray) -> Float[Array, "pairs gaps"]:
+    """For each pair its density at zero, times the probability for any third entry given that.
+
+    The correlations are (1 − gap) r. Everything is a polynomial in the gap, so that a tiny one
+    keeps its digits.
+    """
+    (i, j), t = np.triu_indices(len(z), 1), 1 - gap
+    rij, zi, zj = r[i, j, None], z[i, None], z[j, None]
+    room = (1 - rij) * (1 + rij)
+    left = room + rij**2 * gap * (2 - gap)
+    apart = (zi - rij * zj) + gap * rij * zj
+    pair = jnp.exp(-(zj**2 + apart**2 / left) / 2) * inverse_root(left) / (2 * math.pi)
+    if len(z) == 2:
+        return pair
+    k = 3 - i - j
+    rik, rjk, zk = r[i, k, None], r[j, k, None], z[k, None]
+    # The third entry's mean is (adj(r) z)_k / left, and its variance is det(r) / left.
+    adjugate = room * zk + (rij * rjk - rik) * zi + (rij * rik - rjk) * zj
+    mean = gap**2 * zk + gap * t * (2 * zk - rik * zi - rjk * zj) + t**2 * adjugate
+    # Each pair gives a formula for det(r). That of the least correlated pair cancels least.
+    dets = (1 - rik) * (1 + rik) * (1 - rjk) * (1 + rjk) - (rij - rik * rjk) ** 2
+    det = jnp.maximum(dets[jnp.argmax(room[:, 0])], 0)
+    det = gap**3 + 3 * gap**2 * t + gap * t**2 * jnp.sum(room) + t**3 * det
+    return pair * cumulative(inverse_root(det * left) * mean)
+
+
+def _by_genz(z: Means, r: Correlations, points: int) -> Float[Array, ""]:
+    """Draws each entry above zero given the earlier ones, and multiplies the chances of that.
+
+    Genz, J. Comput. Graph. Stat. 1, 141 (1992).
+    """
+    F, uniform = factor(r), sobol(len(z) - 1, points)
+    mean, total = jnp.broadcast_to(z[:, None], (len(z), uniform.shape[1])), 1.0
+    for j in range(len(z)):
+        total *= (chance := cumulative(mean[j] / F[j, j]))
+        if j < len(uniform):
+            drawn = -jax.scipy.special.ndtri(jnp.maximum(uniform[j] * chance, 1e-100))
+            mean += F[:, j, None] * drawn
+    return jnp.mean(total)

@@ -1,0 +1,130 @@
+"""Gaussian averages by nodes that move with the kinks, so that their derivatives are right too."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jaxtyping import Array, Float
+
+from .guards import at_least
+
+_REACH = 9.0  # standard deviations, beyond which a kink does not matter
+_MAP = 4.0
+LARGEST_ORDER = 512  # of a rule for one dimension
+# Added to variances. It keeps the derivative in a variance of zero, which its root would lose.
+LEAST_VARIANCE = 1e-14
+
+
+def density(z: Any) -> Array:
+    return jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+
+
+def cumulative(z: Array) -> Array:
+    return jax.lax.erfc(-z / math.sqrt(2)) / 2
+
+
+@functools.cache
+def legendre(order: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss's nodes and weights on [0, 1]."""
+    return scipy.special.roots_sh_legendre(order)[:2]
+
+
+def split(cuts: Array, order: int, axis: int = -1) -> tuple[Array, Array]:
+    """Nodes and weights for a standard normal, `order` of them between any two sorted cuts.
+
+    They are Gauss–Legendre's in t, where z = 4 atanh t. They take the place of the cuts on that
+    axis, and any other axes make a batch.
+    """
+    axis %= cuts.ndim
+    before, after = cuts.shape[:axis], cuts.shape[axis + 1 :]
+    edge = jnp.full((*before, 1, *after), _REACH)
+    t = jnp.tanh(jnp.concatenate([-edge, jnp.clip(cuts, -_REACH, _REACH), edge], axis) / _MAP)
+    t = jnp.expand_dims(t, axis + 1)
+    u, w = (x.reshape(-1, *[1] * len(after)) for x in legendre(order))
+    width = jnp.diff(t, axis=axis)
+    t = jax.lax.slice_in_dim(t, 0, -1, axis=axis) + width * u
+    z = _MAP / 2 * jnp.log((1 + t) / (1 - t))
+    weights = width * w * _MAP / (1 - t**2) * density(z)
+    return z.reshape(*before, -1, *after), weights.reshape(*before, -1, *after)
+
+
+def factor(C: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Cholesky's lower factor, with finite derivatives for a singular matrix too."""
+    columns = []
+    for j in range(len(C)):
+        column = C[:, j] - sum(earlier * earlier[j] for earlier in columns)
+        root = jnp.sqrt(at_least(column[j], LEAST_VARIANCE * (1e-6 + abs(C[j, j]))))
+        place = np.arange(len(C))
+        columns.append(jnp.where(place > j, column / root, jnp.where(place == j, root, 0)))
+    return jnp.stack(columns, axis=1)
+
+
+def _cuts(F: Array, kinks: Any, z: list[Array], nodes: int) -> Float[Array, "kinks nodes"]:
+    """Where z_j meets the kinks of entry j of F z, which may be a function of the earlier ones."""
+    j, none = len(z), jnp.zeros(nodes)
+    if callable(kinks):
+        kinks = jax.vmap(kinks, -1, -1)(F[:j, :j] @ jnp.reshape(jnp.array(z), (j, nodes)))
+    else:
+        kinks = kinks[:, None]
+    return (kinks - sum((F[j, l] * z[l] for l in range(j)), none)) / F[j, j]
+
+
+def places(border: Any, earlier: Array | None = None) -> Array:
+    """A border as sorted values. It may be a number, a list, or a function of earlier fields."""
+    return jnp.sort(jnp.asarray(border(earlier) if callable(border) else border, float).ravel())
+
+
+def nested(F: Array, kinks: Sequence[Any], order: int, piece: Any = None) -> tuple[Array, Array]:
+    """Nodes z, of shape (n, nodes), and weights, split wherever an entry of F z has a kink.
+
+    An entry whose kinks are None has one node, at 0. With a `piece` below `order`, the first entry
+    has only that node between any two of its kinks.
+    """
+    z, weights = [], jnp.ones(1)
+    for own in kinks:
+        if own is None:
+            z.append(jnp.zeros_like(weights))
+            continue
+        new, w = split(_cuts(F, own, z, len(weights)), order, axis=0)
+        if piece is not None and not z:
+            new, w = (x.reshape(-1, order, 1)[:, piece] for x in (new, w))
+        new, weights = jax.lax.optimization_barrier((new, w * weights))
+        z = [jnp.broadcast_to(x, new.shape).ravel() for x in (*z, new)]
+        weights = weights.ravel()
+    return jnp.stack(z), weights
+
+
+def scattered(
+    F: Array, kinks: Sequence[Any], points: Float[Array, "n nodes"]
+) -> tuple[Array, Array]:
+    """The same from standard normal points, for any dimension.
+
+    Each point is moved by nothing, but with the derivative that keeps it on its side of every
+    kink; its weight makes up for that.
+    """
+    z, weights = list(points), jnp.full(points.shape[1], 1 / points.shape[1])
+
+    def moved(z: Array, cuts: Array) -> tuple[Array, Array]:
+        fixed = jax.lax.stop_gradient(cuts)
+        shifts = jnp.where(abs(fixed) < 5, cuts - fixed, 0)
+        return jax.jvp(lambda z: z + jnp.interp(z, fixed, shifts), (z,), (jnp.ones(()),))
+
+    for j, own in enumerate(kinks):
+        if callable(own) or len(own):
+            new, stretch = jax.vmap(moved, -1)(z[j], _cuts(F, own, z[:j], len(weights)))
+            z[j], weights = new, weights * stretch * jnp.exp((z[j] ** 2 - new**2) / 2)
+    return jnp.stack(z), weights
+
+
+@functools.lru_cache(16)
+def sobol(dimensions: int, points: int, seed: int = 0) -> Float[np.ndarray, "dimensions points"]:
+    """Scrambled points within the unit cube. Their number is rounded down to a power of two."""
+    from scipy.stats import qmc
+
+    cube = qmc.Sobol(dimensions, seed=seed).random_base2(points.bit_length() - 1)  # pyright: ignore[reportCallIssue]
+    return cube.T + 2.0**-31

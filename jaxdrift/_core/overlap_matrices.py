@@ -1,0 +1,91 @@
+"""Fields that say how n vectors overlap: a matrix, or one number for any two of n unit vectors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .._averages.guards import ratio, root
+from .._checks import Range, is_traced
+from .state import show
+from .timeline import Requirement
+
+Matrix = Float[Array, "n n"]
+
+_ROUNDING = 1e-13  # of the largest eigenvalue; a smaller one counts as zero
+
+
+def common_overlaps(n: int) -> Range:
+    """Those that every two of n unit vectors can have."""
+    return Range(-1 / max(n - 1, 1), 1, singular_ends=True)
+
+
+def requirements(name: str, value: Any, n: int, unit: bool = False) -> Iterator[Requirement]:
+    """What a matrix must meet. With `unit` the vectors have length 1."""
+    if np.ndim(value) == 0:
+        return
+    if value.shape != (n, n):
+        raise ValueError(f"{name} must be one number or a {n} × {n} matrix, got {show(value)}")
+    xp = jnp if is_traced(value) else np
+    matrix = xp.asarray(jax.lax.stop_gradient(value) if xp is jnp else value)
+    slack = 10 * _ROUNDING * abs(matrix).max()
+    yield Requirement(
+        name, "be symmetric", value, lambda _: (abs(matrix - matrix.T) <= slack).all()
+    )
+    yield Requirement(
+        name,
+        "be positive semidefinite, since no vectors have other overlaps",
+        value,
+        lambda _: xp.linalg.eigvalsh(xp.nan_to_num(matrix))[0] >= -slack,
+    )
+    if unit:
+        ones = (abs(matrix.diagonal() - 1) <= slack).all()
+        yield Requirement(name, "have ones on its diagonal", value, lambda _: ones)
+
+
+def symmetric_root(value: Any, n: int) -> Matrix:
+    """The root's derivative is finite where `is_singular`, but means nothing there."""
+    if value.ndim:
+        return _root((value + value.T) / 2)
+    mean = np.full((n, n), 1 / n)
+    across, along = _eigenvalues(value, n)
+    return root(across) * (np.eye(n) - mean) + root(along) * mean
+
+
+def is_singular(value: Any, n: int) -> Bool[Array, ""]:
+    """`value` may also be a row of numbers, of which any counts."""
+    value = jax.lax.stop_gradient(value)
+    if value.ndim < 2:
+        return jnp.any(jnp.minimum(*_eigenvalues(value, n)) <= _ROUNDING) & (n > 1)
+    values = jnp.linalg.eigvalsh(value)
+    return values[0] <= _ROUNDING * values[-1]
+
+
+def _eigenvalues(overlap: Array, n: int) -> tuple[Array, Array]:
+    return 1 - overlap, 1 + (n - 1) * overlap
+
+
+def _decomposed(T: Matrix) -> tuple[Float[Array, " n"], Matrix]:
+    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(T))
+    return root(jnp.where(values <= _ROUNDING * values[-1], 0, values)), vectors
+
+
+@jax.custom_jvp
+def _root(T: Matrix) -> Matrix:
+    roots, vectors = _decomposed(T)
+    return vectors * roots @ vectors.T
+
+
+@_root.defjvp
+def _root_jvp(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Matrix, Matrix]:
+    """From X dX + dX X = dT. That of `eigh` is NaN where eigenvalues coincide, as at T = I."""
+    X, (roots, V) = _root(*primals), _decomposed(*primals)
+    weights = ratio(jnp.ones_like(X), roots[:, None] + roots)
+
+    def solve(_: Any, dT: Matrix) -> Matrix:
+        return V @ (weights * (V.T @ dT @ V)) @ V.T
+
+    return X, jax.lax.custom_linear_solve(lambda D: X @ D + D @ X, *tangents, solve, symmetric=True)

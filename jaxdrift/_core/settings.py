@@ -1,0 +1,147 @@
+"""The fields of a model or of one of its parts: their checks, dotted paths and schedules."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._checks import FINITE, Range, choice, is_traced, numbers
+from . import fields
+from .functions import Function, Name, Zero, as_pytree, user_function
+from .state import show
+from .timeline import AbstractSchedule, Requirement, Timeline
+
+
+class AbstractSettings(eqx.Module):
+    # Equinox would make a pytree of each method looked up, which costs more than the checks do.
+    __getattribute__ = object.__getattribute__
+
+    def __check_init__(self) -> None:
+        """Runs after any `__init__`, and turns what that stored into checked leaves."""
+        for name, field in fields.declared(type(self)).items():
+            value = getattr(self, field.name)
+            if field.metadata.get("static") or isinstance(value, Zero) or is_leaf(value):
+                continue
+            if "range" not in field.metadata:
+                value = as_pytree(name, value)
+            elif field.metadata.get("several") and isinstance(value, tuple | list):
+                value = tuple(self.number(f"{name}.{i}", v) for i, v in enumerate(value))
+            elif fields.is_matrix(field, value):
+                value = numbers(name, value)
+                value = jnp.asarray(FINITE.array(name, value, value.shape))
+            elif value is not None or field.default is not None:
+                value = self.number(name, value)
+            object.__setattr__(self, field.name, value)
+        self.check_values()
+
+    def check_values(self) -> None:
+        """Raises for a concrete number, or a schedule of known shape, that is out of range."""
+        known = {
+            path: s for path, s in self.schedules().items() if isinstance(s[0], AbstractSchedule)
+        }
+        Timeline(known, (), False).check(0, 0)
+        for path, value in fields.leaves_by_path(self).items():
+            field = fields.declared(type(self)).get(path)
+            single = field is not None and "range" in field.metadata and "row" not in field.metadata
+            single = single and not (field and fields.is_matrix(field, value))
+            if single or not is_traced(value):
+                fields.range_at(self, path).array(path, value, () if single else np.shape(value))
+        Timeline(known, (), False, list(self._requirements())).check_requirements(0, 0)
+
+    def _requirements(self) -> Iterator[Requirement]:
+        """What its numbers must meet beside their own ranges."""
+        for name in fields.parts_of(type(self)):
+            if isinstance(part := fields.given(self, name), AbstractSettings):
+                yield from part._requirements()
+
+    def is_schedulable(self, path: str) -> bool:
+        name, _, rest = path.partition(".")
+        field = fields.declared(type(self))[name]
+        if rest and isinstance(part := getattr(self, field.name), AbstractSettings):
+            return part.is_schedulable(rest)
+        return ("range" in field.metadata or not rest) and not field.metadata.get("constant")
+
+    def schedules(self) -> dict[str, tuple[Any, Range]]:
+        """By dotted path, each with the range of its values."""
+        found = {}
+        for name, field in fields.declared(type(self)).items():
+            value = getattr(self, field.name, None)
+            if "range" in field.metadata or isinstance(value, AbstractSchedule):
+                several = isinstance(value, tuple)
+                for i, one in enumerate(value if several else [value]):
+                    if callable(one):
+                        found[f"{name}.{i}" if several else name] = one, fields.range_at(self, name)
+            elif name != field.name and isinstance(value, AbstractSettings):
+                found |= {f"{name}.{path}": x for path, x in value.schedules().items()}
+        return found
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values. A name may be a dotted path, such as "rule.softness"."""
+        kind = type(self)
+        values = {name: getattr(self, field.name) for name, field in fields.declared(kind).items()}
+        inner, of_parts = {}, {}
+        # Whole fields come first, so that a path reaches into the new value.
+        for path, value in sorted(changes.items(), key=lambda change: "." in change[0]):
+            name, _, rest = path.partition(".")
+            old = values.get(name)
+            if eqx.is_array(old) and "row" in fields.declared(kind)[name].metadata:
+                old = tuple(jnp.asarray(old) if is_traced(old) else np.asarray(old))
+            if path in values:
+                values[path] = value
+            elif isinstance(old, tuple) and rest in map(str, range(len(old))):
+                values[name] = fields.with_entry(old, rest, value)
+            elif name in fields.parts_of(kind) and isinstance(old, AbstractSettings):
+                of_parts.setdefault(name, {})[rest] = value
+            else:
+                inner[path] = value
+        values |= {name: values[name].replace(**own) for name, own in of_parts.items()}
+        changed = {path.partition(".")[0] for path in changes}
+        kept = {name: x.name for name, x in fields.parts_of(kind).items() if name not in changed}
+        new = kind(**{kept.get(name, name): value for name, value in values.items()})
+        for path, value in inner.items():
+            known = [*values, *fields.leaves_by_path(new), *fields.scalar_paths(new)]
+            old = fields.read(
+                new, choice(f"a field of {kind.__name__}", path, dict.fromkeys(known))
+            )
+            inner[path] = jnp.asarray(fields.range_at(new, path).array(path, value, old.shape))
+        if inner:
+            (new := fields.write(new, inner)).check_values()
+        return new
+
+    def number(self, path: str, value: Any) -> Any:
+        """`value` as that field's checked leaf or schedule."""
+        if isinstance(value, AbstractSchedule | Function):
+            return value
+        if callable(value):
+            return user_function(path, value, "of α", (), np.ones(1), finite=False)
+        return jnp.asarray(fields.range_at(self, path).scalar(path, value))
+
+    def __repr__(self) -> str:
+        def text(value: Any) -> str:
+            if isinstance(value, tuple):
+                return f"({', '.join(map(text, value))}{',' * (len(value) == 1)})"
+            return " ".join(show(value).split())
+
+        declared = fields.declared(type(self)).items()
+        shown = (
+            f"{name}={text(getattr(self, f.name))}"
+            for name, f in sorted(declared, key=lambda each: "hidden" in each[1].metadata)
+            if not is_left_out(f, getattr(self, f.name))
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def is_leaf(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.dtype == float and not value.weak_type
+
+
+def is_left_out(field: dataclasses.Field, value: Any) -> bool:
+    """Whether it is an optional field that was not given."""
+    plain = (
+        value is None or isinstance(value, Zero | Name) or (isinstance(value, tuple) and not value)
+    )
+    return plain and "hidden" in field.metadata and value == field.metadata["hidden"]

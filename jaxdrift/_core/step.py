@@ -1,0 +1,95 @@
+"""The terms in which a learner states its inputs and one step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._products import product
+from .state import State, gram_of
+
+
+class Inputs(NamedTuple):
+    """A Gaussian mixture: label σ has probability priors[σ] and ξ ~ N(means[σ] B, variances[σ])."""
+
+    priors: Float[Array, " S"]
+    means: Float[Array, "S M"]
+    variances: Float[Array, " S"]
+
+
+class Example(NamedTuple):
+    """One input as the learner sees it: h = Wξ, b = Bξ, its label, and standard normal noise."""
+
+    h: Float[Array, " K"]
+    b: Float[Array, " M"]
+    label: Int[Array, ""]
+    noise: Float[Array, " noises"]
+
+
+class Step(NamedTuple):
+    """w_k ← (1 − γ/N) w_k + (η/N)(a_k ξ − c_k w_k).
+
+    If c is a K × K matrix, Σ_l c_kl w_l takes the place of c_k w_k. `extras[name] / N` is added
+    to the state's extra of that name.
+    """
+
+    a: Float[Array, " K"]
+    c: Any = 0.0
+    extras: Any = None
+
+
+class Averages(NamedTuple):
+    """⟨a_i x_j⟩ with x = (h, b), ⟨c⟩, ⟨v a_i a_k⟩ (None drops the η² term), and the extras'."""
+
+    ax: Float[Array, "K K+M"]
+    c: Float[Array, "K *K"]
+    aa: Float[Array, "K K"] | None
+    extras: Any = None
+
+
+class MeanStep(NamedTuple):
+    """`Averages` with G in place of ax, where ⟨a ξ⟩ = G (W; B) by Stein's lemma, and so ax = G C.
+
+    G also gives the mean step's overlap with any other vector, which ax does only through C⁻¹.
+    """
+
+    G: Float[Array, "K K+M"]
+    c: Float[Array, "K *K"]
+    aa: Float[Array, "K K"] | None
+    extras: Any = None
+    # ⟨a mean⟩, the part of G that a spectrum does not weight with its variances. None is zero.
+    on_means: Float[Array, "K M"] | None = None
+
+    def averages(self, state: State) -> Averages:
+        ax = product(self.G, state.covariance) + unweighted(self.on_means, state)
+        return Averages(ax, self.c, self.aa, self.extras)
+
+
+def unweighted(on_means: Array | None, state: State) -> Any:
+    """ax − G C, since the clusters' means meet the overlaps and not the covariance."""
+    if on_means is None or state._C is None:
+        return 0
+    return product(on_means, (gram_of(state) - state._C)[len(state.Q) :])
+
+
+def for_each(extras: dict[str, Array], changes: Any) -> dict[str, Array]:
+    """A change for each of the extras, of its shape and dtype."""
+    changes = changes or {}
+    return {
+        name: jnp.broadcast_to(jnp.asarray(changes.get(name, 0)).astype(x.dtype), x.shape)
+        for name, x in extras.items()
+    }
+
+
+class Nodes(NamedTuple):
+    """Weighted examples that stand for the inputs, with the variance of each one's cluster."""
+
+    weights: Float[Array, " n"]
+    examples: Example
+    variances: Float[Array, " n"]
+
+    def flattened(self) -> "Nodes":
+        """With one axis for all those of the weights."""
+        count, axes = self.weights.size, self.weights.ndim
+        return jax.tree.map(lambda x: x.reshape(count, *x.shape[axes:]), self)

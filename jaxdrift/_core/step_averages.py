@@ -1,0 +1,224 @@
+"""The averages of a learner's step and loss by quadrature, and which nodes those take."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._averages.node_sets import MANY, Fields, Fixed, Scattered, Split
+from .._averages.quadrature import places
+from .._user_code import dependence, reading
+from .state import State, gram_of, has_white_teachers
+from .step import Averages, Example, Nodes
+
+Rule = Split | Scattered | Fixed
+
+# The default order by the number of dimensions. With more, it is a number of quasi-random points.
+_ORDERS, _POINTS = {1: 32, 2: 32, 3: 20, 4: 10, 5: 8}, 2**15
+LEAST_POINTS = 1024  # an order from here on is a number of such points
+_MOST_NODES = 3e7
+_FEW_STUDENTS = 4
+# A lattice resolves a step if one with this share of its order agrees with it this closely.
+_COARSER, _AGREES = 0.7, 1e-2
+
+
+def fields_of(model: Any) -> Fields:
+    K, M = model.shape
+    every = Fields(K, M, model.noises)
+    if every.dimensions < MANY:
+        return every
+    return every._replace(reads_b=dependence.use_of_fields(model).reads_b)
+
+
+def order_of(model: Any) -> int:
+    if model.order:
+        return model.order
+    fields = fields_of(model)
+    # A noise has half the nodes of a field, so with two of them a step may still jump.
+    if fields.dimensions == 6 and fields.noises > 1 and not is_smooth(model, model.start()):
+        return _ORDERS[5]
+    return _ORDERS.get(fields.dimensions, _POINTS)
+
+
+def finer_order(model: Any) -> int:
+    """Much more accurate than its own product of rules, with a few times the nodes."""
+    order = order_of(model)
+    more = order // (3 if fields_of(model).dimensions < MANY else 6) + 1
+    return min(order + more, LEAST_POINTS - 1)
+
+
+def is_costly(model: Any, state: State) -> bool:
+    """Whether its averages themselves are a quadrature over many fields."""
+    has_many = model._has_no_closed_form() and fields_of(model).dimensions >= MANY
+    return has_many or (not model._integrands() and model._takes_points(state))
+
+
+def is_affordable(model: Any) -> bool:
+    order, fields = order_of(model), fields_of(model)
+    product = (2 * order) ** fields.dimensions / 2**fields.noises
+    return order >= LEAST_POINTS or product <= _MOST_NODES
+
+
+def check_affordable(model: Any) -> None:
+    if not is_affordable(model):
+        raise ValueError(
+            f"a quadrature of order {order_of(model)} over {fields_of(model).dimensions} fields "
+            f"and noises is too large; lower order, give a number of quasi-random points such as "
+            f"order={_POINTS}, or give {type(model).__name__} closed-form averages"
+        )
+
+
+def rule_of(model: Any, state: State) -> Split | Fixed:
+    order, fields = order_of(model), fields_of(model)
+    if order >= LEAST_POINTS:
+        return Fixed.quasi_random(fields, order)
+    if fields.dimensions >= MANY and is_smooth(model, state):
+        return Fixed.lattice(fields, order, orthonormal=has_white_teachers(state))
+    return Split(fields, order)
+
+
+def is_smooth(model: Any, state: State) -> bool:
+    """Whether it declares that it has no borders, or declares nothing and cannot have any."""
+    if not any(callable(x) or np.size(x) for x in model.borders(state)):
+        return True
+    return not reading.overrides(model, "borders") and dependence.use_of_fields(model).is_smooth
+
+
+def _by_its_rule(average: Callable[[Rule], Any], model: Any, state: State, judged: Any) -> Any:
+    """average(rule). Where judged(result) shows that the step is too steep for a lattice, as it
+    is for long students, the rule that is split at zero takes over.
+    """
+    rule = rule_of(model, state)
+    found, order = average(rule), order_of(model)
+    if isinstance(rule, Split) or order >= LEAST_POINTS:
+        return found
+    coarse = Fixed.lattice(rule.fields, max(2, round(_COARSER * order)), orthonormal=True)
+    ours, theirs = jax.lax.stop_gradient((judged(found), judged(average(coarse))))
+    resolved = jnp.max(abs(ours - theirs)) <= _AGREES * jnp.max(abs(ours)) + 1e-14
+    return jax.lax.cond(resolved, lambda: found, lambda: average(Split(rule.fields, order)))
+
+
+def default_averages(model: Any, state: State, alpha: Any) -> Averages:
+    check_affordable(model)
+    average = functools.partial(averages, model, state, alpha)
+    return _by_its_rule(average, model, state, lambda found: found.aa)
+
+
+def averages(model: Any, state: State, alpha: Any, rule: Rule, piece: Any = None) -> Averages:
+    """With a `piece`, that one's share of them."""
+
+    def sums(weights: Array, examples: Example, variance: Array) -> Averages:
+        a, c, extras = _along_nodes(model.learn, examples, state, alpha)
+        weighted = jax.lax.optimization_barrier(a * weights)
+        both = _products(weighted, jnp.concatenate([examples.h, examples.b, a]))
+        c, extras = jax.tree.map(lambda x: x @ weights, (c, extras))
+        return Averages(both[:, : -len(a)], c, variance * both[:, -len(a) :], extras)
+
+    return _summed(sums, model, state, alpha, rule, piece=piece)
+
+
+def mean_loss(model: Any, state: State, alpha: Any) -> Float[Array, ""]:
+    def sums(weights: Array, examples: Example, _: Array) -> Array:
+        return _along_nodes(model.loss, examples, state, alpha) @ weights
+
+    return _by_its_rule(functools.partial(_summed, sums, model, state, alpha), model, state, abs)
+
+
+def coefficients(model: Any, state: State, alpha: Any) -> Float[Array, "K K+M"]:
+    """G = ⟨v ∂a/∂x⟩ + ⟨a mean⟩. The derivative is that in the fields' mean, so jumps count."""
+
+    def average(rule: Rule) -> Array:
+        shifted = functools.partial(_mean_a, model, state, alpha, rule)
+        G, along_means = jax.jacfwd(shifted, has_aux=True)(jnp.zeros(sum(model.shape)))
+        return G.at[:, model.shape[0] :].add(along_means)
+
+    return _by_its_rule(average, model, state, lambda G: G)
+
+
+def on_means(model: Any, state: State, alpha: Any) -> Float[Array, "K M"]:
+    """⟨a mean⟩."""
+    return _by_its_rule(lambda rule: _mean_a(model, state, alpha, rule)[1], model, state, abs)
+
+
+def _mean_a(model: Any, state: State, alpha: Any, rule: Rule, shift: Any = 0) -> Any:
+    """⟨a⟩ and ⟨a mean⟩."""
+    means = model.mixture(alpha).means
+
+    def sums(weights: Array, examples: Example, _: Array) -> tuple[Array, Array]:
+        mean_a = _along_nodes(model.learn, examples, state, alpha).a @ weights
+        return mean_a, mean_a[:, None] * means[examples.label[0]]
+
+    return _summed(sums, model, state, alpha, rule, shift)
+
+
+def all_nodes(model: Any, state: State, alpha: Any, rule: Rule) -> Nodes:
+    """Those of a rule with one piece, for all clusters, along a first axis."""
+
+    def cluster(label: Array) -> Nodes:
+        weights, examples, variance = _piece(model, state, alpha, rule, label, 0, 0)
+        return Nodes(weights, jax.tree.map(jnp.transpose, examples), variance + 0 * weights)
+
+    return jax.vmap(cluster)(_labels(model, alpha)).flattened()
+
+
+def _labels(model: Any, alpha: Any) -> Array:
+    return jnp.arange(len(model.mixture(alpha).priors), dtype=np.int32)
+
+
+def _along_nodes(method: Callable[..., Any], examples: Example, state: State, alpha: Any) -> Any:
+    return jax.vmap(lambda example: method(example, state, alpha), -1, -1)(examples)
+
+
+def _products(X: Float[Array, "K nodes"], Y: Float[Array, "n nodes"]) -> Float[Array, "K n"]:
+    """X Yᵀ. A library's product of matrices is slow if they have few rows."""
+    return jnp.stack([Y @ x for x in X]) if len(X) <= _FEW_STUDENTS else X @ Y.T
+
+
+def _summed(
+    sums: Any, model: Any, state: State, alpha: Any, rule: Rule, shift: Any = 0, piece: Any = None
+) -> Any:
+    """The total of sums(weights, examples, variance) over the clusters and the rule's pieces."""
+    labels = _labels(model, alpha)
+    pieces = jnp.arange(rule.pieces) if piece is None else jnp.reshape(piece, 1)
+
+    def one(both: tuple[Any, Any]) -> Any:
+        return sums(*_piece(model, state, alpha, rule, *both, shift))
+
+    if len(labels) * len(pieces) == 1:
+        return one((labels[0], pieces[0]))
+    each = jax.lax.map(one, (jnp.repeat(labels, len(pieces)), jnp.tile(pieces, len(labels))))
+    return jax.tree.map(lambda x: jnp.sum(x, axis=0), each)
+
+
+def _piece(
+    model: Any, state: State, alpha: Any, rule: Rule, label: Array, index: Any, shift: Any
+) -> tuple[Array, Example, Array]:
+    """Weights, examples along a last axis, and the variance, for one piece of one cluster.
+
+    The fields are moved by that variance times `shift`.
+    """
+    prior, mean, variance = (x[label] for x in model.mixture(alpha))
+    (K, M), C, noises = model.shape, state.covariance, model.noises
+    centre = jnp.sum(mean[:, None] * gram_of(state)[K:], axis=0) + variance * shift
+    centre = jnp.pad(centre, (0, noises))
+    borders = [*(own := model.borders(state)), *[()] * (len(centre) - len(own))]
+
+    def centred(j: int, earlier: Any = None) -> Array:
+        return places(borders[j], earlier if earlier is None else earlier + centre[:j]) - centre[j]
+
+    about_centre = [
+        functools.partial(centred, j) if callable(x) else centred(j) for j, x in enumerate(borders)
+    ]
+    x, weights = rule.piece(
+        jax.scipy.linalg.block_diag(variance * C, jnp.eye(noises)), about_centre, index
+    )
+    x += centre[:, None]
+    return (
+        prior * weights,
+        Example(x[:K], x[K : K + M], jnp.full(len(weights), label), x[K + M :]),
+        variance,
+    )

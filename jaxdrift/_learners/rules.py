@@ -1,0 +1,78 @@
+"""How two prototypes answer an example: f(gap, label), with gap = d_1 − d_2."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._checks import POSITIVE, choice, is_traced, warn
+from .._core.fields import real
+from .._core.functions import Name, user_function
+from .._core.state import show
+from .._user_code.kinks import SAMPLES, adopted, undeclared
+
+_SAME = np.eye(2)
+_WINS = np.broadcast_to(_SAME, (2, 2, 2))
+_PSI = np.broadcast_to((2 * _SAME - 1)[:, None], (2, 2, 2))
+
+# Rules that only ask which prototype wins, as f[label, winner, prototype].
+TABLES = {
+    "lvq1": _WINS * _PSI,
+    "lvq+": _WINS * (_PSI > 0),
+    "lvq+-": _PSI,
+    "lfm": (1 - _SAME)[:, :, None] * _PSI,
+    "vq": _WINS,
+}
+LABELS: Any = np.array([0, 1], np.int32)
+
+
+def check_rule(rule: Any, kinks: Any) -> Any:
+    if not callable(rule):
+        return Name(choice("rule", rule, TABLES))
+    if isinstance(rule, RSLVQ):
+        return rule
+    samples = np.repeat(5 * SAMPLES, 2), np.tile(LABELS, len(SAMPLES))
+    function = user_function("rule", rule, "f(gap, label)", (2,), *samples)
+    if function is rule or is_traced(function):
+        return function
+    if places := [x for x in undeclared(function, kinks, _answers) if x]:
+        function = adopted("rule", function, places)
+        warn(
+            f"rule jumps at the gaps {places}. They were found by a scan and are allowed for; "
+            "declare all its jumps with kinks=, since a scan can miss a narrow window"
+        )
+    return function
+
+
+def _answers(rule: Any, gaps: Array) -> Array:
+    one = jax.vmap(lambda gap, label: jnp.asarray(rule(gap, label), float), (None, 0))
+    return jax.vmap(one, (0, None))(gaps, LABELS)
+
+
+class RSLVQ(eqx.Module):
+    """Robust soft LVQ: f_k = ([k = label] − softmax(−d / 2s)_k) / s, with the softness s.
+
+    >>> jd.LVQ(eta=1, rule=RSLVQ(0.5)).replace(**{"rule.softness": 2}).rule
+    RSLVQ(softness=2)
+    """
+
+    softness: Float[Array, ""] = real(POSITIVE)
+
+    def __init__(self, softness: Any) -> None:
+        self.softness = jnp.asarray(POSITIVE.scalar("softness", softness))
+
+    def __call__(self, gap: Array, label: Array) -> Float[Array, "2"]:
+        sign = jnp.where(label == 0, 1, -1).astype(gap.dtype)
+        f = sign * jax.nn.sigmoid(sign * gap / (2 * self.softness)) / self.softness
+        return jnp.stack([f, -f])
+
+    @property
+    def kinks(self) -> Array:
+        """Not kinks, but cuts that give the sigmoid nodes of its own however steep it is."""
+        return self.softness * np.array([-60.0, -10, 10, 60])
+
+    def __repr__(self) -> str:
+        return f"RSLVQ(softness={show(self.softness)})"

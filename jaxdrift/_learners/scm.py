@@ -1,0 +1,249 @@
+"""The soft committee machine: a two-layer network that learns its first layer by gradient."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._averages.guards import at_least
+from .._averages.mehler import Network, Unit
+from .._averages.quadrature import LARGEST_ORDER
+from .._checks import FINITE, NONNEGATIVE, flag, integer, is_list, is_traced
+from .._core.fields import optional, part, real, set_parts, static
+from .._core.functions import Zero
+from .._core.model import AbstractModel
+from .._core.state import State, has_white_teachers
+from .._core.step import Averages, Example, MeanStep, Step
+from .._user_code.kinks import check_kinks
+from .activations import CLOSED_FORMS, check_activation, unit
+
+_ORDER = 24
+
+
+class SCM(AbstractModel):
+    """K students y = Σ g(w_k·ξ) learn from M drifting teachers τ = Σ g(B_m·ξ) + noise.
+
+    `activation` is "erf", for erf(x/√2), "relu", or any elementwise JAX function, and the teachers
+    share it unless `teacher_activation` is given. `eta` is the learning rate, `delta` the drift
+    and `gamma` the weight decay. `small_eta=True` drops the η² term from the flow. The error is
+    ½⟨(y − τ)²⟩ without the noise. The default start has Q_ii = 0.5, Q_ik = 0.49 and
+    R = 0.01 + 10⁻⁵ eye(K, M).
+
+    In full, y = Σ u_k g(h_k − θ_k). The rates `readout_eta` and `threshold_eta` train u from 1 and
+    θ from 0, and the teachers have `teacher_readout` and `teacher_thresholds`. Without a closed
+    form the averages are quadratures of that `order`, which are split at the `kinks`.
+
+    `drift`, `teacher_overlaps`, `tasks` and `spectrum` give it another world, and `optimizer`
+    another descent.
+
+    >>> SCM(eta=0.5, K=3, activation="relu").start().R.shape
+    (3, 2)
+    """
+
+    K: int = static()
+    M: int = static()
+    activation: Any = part()
+    noise_std: Any = real(NONNEGATIVE)
+    small_eta: bool = static()
+    teacher_activation: Any = optional(None)
+    readout_eta: Any = optional(0, NONNEGATIVE)
+    threshold_eta: Any = optional(0, NONNEGATIVE)
+    teacher_readout: tuple[Any, ...] | None = optional(None, FINITE, several=True)
+    teacher_thresholds: tuple[Any, ...] | None = optional(None, FINITE, several=True)
+    kinks: tuple[float, ...] | None = optional(None, static=True)
+
+    noises: ClassVar[int] = 1
+    exchangeable: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        eta: Any,
+        *,
+        delta: Any = 0,
+        gamma: Any = 0,
+        K: int = 2,
+        M: int = 2,
+        activation: Any = "erf",
+        noise_std: Any = 0,
+        small_eta: bool = False,
+        switches: Any = (),
+        teacher_activation: Any = None,
+        readout_eta: Any = 0,
+        threshold_eta: Any = 0,
+        teacher_readout: Any = None,
+        teacher_thresholds: Any = None,
+        kinks: Any = None,
+        order: int | None = None,
+        drift: Any = "random",
+        teacher_overlaps: Any = None,
+        tasks: Any = None,
+        optimizer: Any = None,
+        spectrum: Any = None,
+    ) -> None:
+        set_parts(self, drift=drift, teacher_overlaps=teacher_overlaps, tasks=tasks)
+        set_parts(self, optimizer=optimizer, spectrum=spectrum)
+        self.eta, self.delta, self.gamma, self.switches = eta, delta, gamma, switches
+        self.K, self.M = integer("K", K, 1), integer("M", M, 1)
+        self.kinks, self.order = check_kinks(kinks), order
+        self.activation = check_activation("activation", activation, self.kinks)
+        if teacher_activation is not None:
+            teacher_activation = check_activation(
+                "teacher_activation", teacher_activation, self.kinks
+            )
+        self.teacher_activation = teacher_activation
+        self.noise_std, self.small_eta = noise_std, flag("small_eta", small_eta)
+        self.readout_eta = _rate("readout_eta", readout_eta)
+        self.threshold_eta = _rate("threshold_eta", threshold_eta)
+        self.teacher_readout = _one_each("teacher_readout", teacher_readout, self.M)
+        self.teacher_thresholds = _one_each("teacher_thresholds", teacher_thresholds, self.M)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.K, self.M
+
+    def quadrature_order(self, state: State) -> int | None:
+        own = None if self._is_exact(state) else self._own_order(_ORDER)
+        return super().quadrature_order(state) or own
+
+    def _largest_order(self) -> int:
+        return LARGEST_ORDER if type(self) is SCM else super()._largest_order()
+
+    def _is_exact(self, state: State) -> bool:
+        shared = self.teacher_activation is None or self.teacher_activation == self.activation
+        centred = state.thresholds is None and self.teacher_thresholds is None
+        return isinstance(self.activation, str) and bool(shared) and centred
+
+    def start(self) -> State:
+        Q = np.where(np.eye(self.K), 0.5, 0.49)
+        return State(0.01 + 1e-5 * np.eye(self.K, self.M), Q, **self._trained())
+
+    def complete(self, state: State) -> State:
+        return state.with_defaults(self._trained(), ("readout", "thresholds"))
+
+    def rate(self) -> Float[Array, ""]:
+        return super().rate() + self.readout_eta + self.threshold_eta
+
+    def target(self, example: Example, alpha: Any = 0) -> Array:
+        now = self.at(alpha)
+        b = (
+            example.b
+            if now.teacher_thresholds is None
+            else example.b - jnp.stack(now.teacher_thresholds)
+        )
+        g = self._units()[1].g(b)
+        g = g if now.teacher_readout is None else jnp.stack(now.teacher_readout) * g
+        return jnp.sum(g) + now.noise_std * example.noise[0]
+
+    def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
+        now, student = self.at(alpha), self._units()[0]
+        h, u, residual = now._forward(example, state, alpha)
+        a = residual * u * student.slope(h)
+        extras = {
+            "readout": now.readout_eta * residual * student.g(h),
+            "thresholds": -now.threshold_eta * a,
+        }
+        return Step(a, jnp.zeros_like(h), {k: x for k, x in extras.items() if k in state.extras})
+
+    def loss(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
+        """½ (τ − y)², with the noise."""
+        return self._forward(example, state, alpha)[2] ** 2 / 2
+
+    def _forward(self, example: Example, state: State, alpha: Any) -> tuple[Array, Any, Array]:
+        """The students' fields less their thresholds, their readout, and the residual τ − y."""
+        h = example.h if state.thresholds is None else example.h - state.thresholds
+        u = 1 if state.readout is None else state.readout
+        return h, u, self.target(example, alpha) - jnp.sum(u * self._units()[0].g(h))
+
+    def averages(self, state: State, alpha: Any = 0) -> Averages:
+        return self._exact_step(state, alpha).averages(state)
+
+    def _exact_step(self, state: State, alpha: Any) -> MeanStep:
+        now, K = self.at(alpha), self.K
+        C, (s, thresholds), noise = state.covariance, now._layer(state), now.noise_std**2
+        u, extras = -s[:K], {}
+        if self._is_exact(state):
+            form = CLOSED_FORMS[self.activation]
+            G, orthogonal = form.response(C, s, K), has_white_teachers(state)
+            aa = None if self.small_eta else form.second_moment(C, s, K, noise, orthogonal)
+            if state.readout is None:
+                return MeanStep(G, jnp.zeros(K), aa)
+            G, extras["readout"] = u[:, None] * G, now.readout_eta * form.I2(C)[:K] @ s
+        else:
+            # The mean step descends the error.
+            network = now._network()
+            dC, ds, dtheta = jax.grad(network.error, (0, 1, 2))(C, s, thresholds)
+            G = -(dC + dC.T)[:K]
+            aa = None if self.small_eta else network.second_moment(C, s, thresholds, noise)
+            extras["readout"] = now.readout_eta * ds[:K]
+            extras["thresholds"] = -now.threshold_eta * dtheta[:K]
+        return MeanStep(G, jnp.zeros(K), None if aa is None else u[:, None] * aa * u, extras)
+
+    def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+        self.check_state(state)
+        return self._half_squared_difference(state, alpha)
+
+    def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
+        return self._half_squared_difference(state, alpha) + self.at(alpha).noise_std ** 2 / 2
+
+    def _half_squared_difference(self, state: State, alpha: Any) -> Float[Array, ""]:
+        C, (s, thresholds) = state.covariance, self.at(alpha)._layer(state)
+        if self._is_exact(state):
+            return at_least(jnp.sum(s[:, None] * s * CLOSED_FORMS[self.activation].I2(C)) / 2, 0)
+        return at_least(self._network().error(C, s, thresholds), 0)
+
+    def borders(self, state: State) -> list[Array]:
+        # Only the students' slopes make the step jump.
+        kinks, thresholds = self._units()[0].kinks, self._layer(state)[1]
+        return [*(thresholds[: self.K, None] + kinks), *[jnp.zeros(0)] * self.M]
+
+    def check_simulable(self) -> None:
+        super().check_simulable()
+        if self.small_eta:
+            raise ValueError(
+                "a model with small_eta=True cannot be simulated, since real steps have the η² "
+                "term. Rescale it by a small factor such as f = 0.05: simulate "
+                "model.replace(small_eta=False, eta=f * model.eta, delta=f * model.delta, "
+                "gamma=f * model.gamma) at the times alphas / f. Scale readout_eta and "
+                "threshold_eta by f too, and the times of schedules and switches by 1 / f"
+            )
+
+    def _trained(self) -> dict[str, Any]:
+        """The default start of what is trained beside the weights."""
+        rates = {"readout": (self.readout_eta, 1.0), "thresholds": (self.threshold_eta, 0.0)}
+        return {
+            k: np.full(self.K, x) for k, (rate, x) in rates.items() if not isinstance(rate, Zero)
+        }
+
+    def _units(self) -> tuple[Unit, Unit]:
+        student, own = unit(self.activation, self.kinks), self.teacher_activation
+        return student, student if own is None else unit(own, self.kinks)
+
+    def _network(self) -> Network:
+        return Network(*self._units(), self.K, self._own_order(_ORDER))
+
+    def _layer(self, state: State) -> tuple[Float[Array, " K+M"], Float[Array, " K+M"]]:
+        """Each unit's weight in τ − y, and its threshold."""
+
+        def given(values: Any, count: int, default: float) -> Any:
+            return np.full(count, default) if values is None else jnp.asarray(values)
+
+        s = -given(state.readout, self.K, 1.0), given(self.teacher_readout, self.M, 1.0)
+        shifts = given(state.thresholds, self.K, 0.0), given(self.teacher_thresholds, self.M, 0.0)
+        return jnp.concatenate(s), jnp.concatenate(shifts)
+
+
+def _rate(name: str, value: Any) -> Any:
+    off = not callable(value) and not is_traced(value) and NONNEGATIVE.scalar(name, value) == 0
+    return Zero() if off else value
+
+
+def _one_each(name: str, values: Any, M: int) -> Any:
+    if values is not None and not is_list(values):
+        raise ValueError(f"{name} must be a list of M = {M} numbers, got {values!r}")
+    if values is not None and len(values) != M:
+        raise ValueError(
+            f"{name} must have one number for each of M = {M} teachers, got {len(values)}"
+        )
+    return values if values is None else tuple(values)

@@ -1,0 +1,223 @@
+"""The overlaps engine under a spectrum, which holds short vectors in each band.
+
+A band's n vectors are held as their n × n factor. m fresh vectors have n normal coordinates along
+those, and a row of Bartlett's factor for all the others. After a step on the n + m coordinates,
+reflections bring the vectors back into n. In a band of fewer coordinates the others stay zero.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._checks import is_traced
+from .._core.bands import Bands
+from .._core.model import AbstractModel
+from .._core.moves import Move
+from .._core.state import State, of_bands
+from .._core.world import diffusing_rows, layout_of, shares_of
+from .._products import inner, overlaps
+from .._results.axes import Dims, in_order
+from . import random, vectors
+from .chi import Chi
+from .coordinates import Division, Start
+from .forms import MatrixForm
+from .overlaps import OverlapsEngine
+from .vectors import Constants, Rows, Space, Vectors
+
+_NULL = 1e-13  # a vector's own part is a rounding error if it is below this share of its length
+_STORE = jax.lax.optimization_barrier
+
+
+class BandFactors(NamedTuple):
+    learner: Float[Array, "runs rows n bands"]
+    frame: Float[Array, "runs frame n bands"]
+    extras: dict[str, Array]
+    sizes: Float[Array, "runs bands"] | None = None  # a continuation must have the same
+
+    def renumber(self, order: Array, dims: Dims) -> "BandFactors":
+        extras = {name: in_order(x, dims[name], order) for name, x in self.extras.items()}
+        learner = in_order(self.learner, ("student", "component", "band"), order)
+        return self._replace(learner=learner, extras=extras)
+
+
+class _Draw(NamedTuple):
+    fresh: Float[Array, "m n+m bands"]  # those that move the frame, and last the input
+    noise: Array
+    u: Array
+
+
+class BandKernel(NamedTuple):
+    """As `ShortVectors`. Any last axis is the runs."""
+
+    n: int
+    m: int
+    noises: int
+    division: Division
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.m, self.n + self.m, len(self.division.sizes)
+
+    @property
+    def pairs(self) -> int:
+        return (int(np.prod(self.shape)) + self.noises + 1) // 2
+
+    @property
+    def words(self) -> int:
+        return self.pairs + 1
+
+    def lengths(self, x: Array, y: Array) -> Array:
+        return _diagonal(self._normals(x, y)[0], self.n)
+
+    def draw(self, x: Array, y: Array, chi: Array, u: Array) -> _Draw:
+        z, noise = self._normals(x, y)
+        return _Draw(_bartlett(z, chi, self.n, self.division.sizes), noise, u)
+
+    def _normals(self, x: Array, y: Array) -> tuple[Array, Array]:
+        z, rest = jnp.split(jnp.concatenate([x, y]), [int(np.prod(self.shape))])
+        return z.reshape(self.shape + x.shape[1:]), rest[: self.noises]
+
+    def learnt(self, constants: Constants, state: BandFactors, draw: _Draw) -> BandFactors:
+        if draw.u.ndim:
+            return jax.vmap(self.learnt, (None, -1, -1), -1)(constants, state, draw)
+        assert constants.world.shares
+        variances, (W, E) = constants.world.shares.variances, _lengthened(state, self.m)
+        space = Space(
+            overlaps, _STORE, lambda V: overlaps(V * jnp.tile(variances, self.n + self.m), V)
+        )
+        U = _directions(draw.fresh[:-1], E, self.division) if self.m > 1 else None
+        E = _STORE(E + vectors.drift(space, constants, Vectors(W, E, state.extras), U))
+        z = (draw.fresh[-1] * jnp.sqrt(variances)).ravel()
+        seen = vectors.present(space, constants, E, z, draw.u, draw.noise)
+        dW, extras = vectors.learn(space, constants, Vectors(W, E, state.extras), seen)
+        return _shortened(W + dW, E, extras, self.shape[-1])
+
+
+class BandedEngine(OverlapsEngine):
+    """It steps in float64 whatever its dtype, since each step rounds all coordinates anew."""
+
+    def for_any_N(self, model: AbstractModel) -> Self:
+        layout, division = layout_of(model), Division.of(model, self.N)
+        most = max(layout.frame, diffusing_rows(model) + 1)
+        # Those of fresh vectors come first, and then those of a start.
+        known = np.roll(np.arange(layout.tracked + most), most)
+        dofs = (division.sizes - known[:, None]).clip(0).ravel()
+        chi = Chi.of_traced(dofs) if is_traced(dofs) else Chi.of(dofs.tolist(), float, False)
+        N = self.N if callable(model.delta) else np.float64(self.N)
+        return dataclasses.replace(self, N=N, chi=chi, division=division)
+
+    def kernel(self, model: AbstractModel) -> BandKernel:
+        m = diffusing_rows(model) + 1
+        return BandKernel(layout_of(model).tracked, m, model.noises, self.division)
+
+    def form(self, model: AbstractModel) -> MatrixForm:
+        return MatrixForm()
+
+    def factor(self, model: AbstractModel, start: State) -> Any:
+        shares = shares_of(model.at(0.0))
+        return jax.vmap(Start.of, (0, None, None))(start, shares, self.division.sizes), start.extras
+
+    def realise(self, keys: random.Words, factors: Any) -> Any:
+        sizes = self.division.sizes
+
+        def one(key: random.Words, start: Start, extras: Any) -> BandFactors:
+            n, key = start.coordinates.shape[1], random.subkey(key, random.ORIENTATION)
+            chi = self.chi._replace(series=self.chi.series[:, -n * len(sizes) :])
+            Y = self._fresh(key, n, 0, chi).reshape(n, -1)
+            W, E = start.vectors(Y, jnp.tile(jnp.arange(len(sizes)), n), self.division)
+            return _shortened(W, E, extras, len(sizes))._replace(sizes=sizes.astype(float))
+
+        return jax.vmap(one)(keys, *factors)
+
+    def state(self, carry: Any) -> State:
+        def one(own: BandFactors) -> State:
+            V = jnp.concatenate([own.learner, own.frame])
+            return of_bands(Bands.of(inner(V, V), len(own.learner)), own.extras)
+
+        return jax.vmap(one)(carry)
+
+    def advance(
+        self, model: AbstractModel, keys: Any, carry: Any, first: Array, last: Array
+    ) -> Any:
+        exact = dataclasses.replace(self, dtype=np.dtype(float))
+        moved = OverlapsEngine.advance(exact, model, keys, carry._replace(sizes=None), first, last)
+        return moved._replace(sizes=carry.sizes)
+
+    def turn(self, keys: random.Words, carry: Any, move: Move) -> Any:
+        def one(key: random.Words, own: BandFactors) -> BandFactors:
+            frame, n, bands = own.frame.shape
+            W, E = _lengthened(own, frame)
+            U = _directions(self._fresh(key, frame, n, self.chi), E, self.division)
+            moved = E + vectors.frame_change(move, None, E, U)
+            return _shortened(W, moved, own.extras, bands)._replace(sizes=own.sizes)
+
+        return jax.vmap(one)(keys, carry)
+
+    def narrowest(self, model: AbstractModel) -> int:
+        return 16
+
+    def is_wide(self, model: AbstractModel) -> bool:
+        return False
+
+    def cost(self, model: AbstractModel) -> int:
+        return 3 * layout_of(model).bands * super().cost(model)
+
+    def footprint(self, model: AbstractModel) -> int:
+        return 128 * layout_of(model).bands * layout_of(model).tracked ** 2
+
+    def _fresh(self, key: random.Words, m: int, known: int, chi: Chi) -> Array:
+        shape = m, known + m, len(self.division.sizes)
+        z = random.table(key, 0, 1, int(np.prod(shape)), np.dtype(float)).reshape(shape)
+        return _bartlett(z, chi(_diagonal(z, known)), known, self.division.sizes)
+
+
+def _diagonal(z: Float[Array, "m known+m bands *runs"], known: int) -> Array:
+    """The normals that become χ variates, by vector and then by band."""
+    return jnp.concatenate([z[j, known + j] for j in range(len(z))])
+
+
+def _bartlett(z: Array, chi: Array, known: int, sizes: Array) -> Array:
+    """Standard normal vectors in bands of those sizes, of which `known` axes are given."""
+    runs = (1,) * (z.ndim - 3)
+    place = np.arange(z.shape[1]).reshape(-1, 1, *runs)
+    last = known + np.arange(len(z)).reshape(-1, 1, 1, *runs)
+    lengths = jnp.where(place == last, chi.reshape(len(z), 1, *z.shape[2:]), 0)
+    return jnp.where((place < last) & (place < sizes.reshape(-1, *runs)), z, lengths)
+
+
+def _directions(fresh: Float[Array, "m n+m bands"], E: Rows, division: Division) -> Rows:
+    return vectors.orthonormal(
+        (fresh * division.frame_scales).reshape(len(fresh), -1), E, 2, _STORE
+    )
+
+
+def _lengthened(state: BandFactors, m: int) -> tuple[Rows, Rows]:
+    W, E = (
+        jnp.pad(x, ((0, 0), (0, m), (0, 0))).reshape(len(x), -1)
+        for x in (state.learner, state.frame)
+    )
+    return W, E
+
+
+def _shortened(W: Rows, E: Rows, extras: dict[str, Array], bands: int) -> BandFactors:
+    """By Householder's reflections. Cholesky's method would lose which coordinates exist."""
+    rest = jnp.concatenate([E, W])
+    rest = _STORE(rest.reshape(len(rest), -1, bands))
+    squared_lengths, columns = jnp.sum(rest**2, axis=1), []
+    for j in range(len(rest)):
+        x, later = rest[0], rest[1:]
+        along = _STORE(jnp.sum(rest * x, axis=1))
+        # A rounding error must not choose the axes, or a run would depend on its last bits.
+        is_null = along[0] <= _NULL**2 * squared_lengths[j]
+        length = jnp.sqrt(jnp.where(is_null, 1, along[0]))
+        column = jnp.where(is_null, rest[:, 0], along / length)
+        columns.append(jnp.pad(column, ((j, 0), (0, 0))))
+        signed = jnp.where(x[0] < 0, -length, length)
+        share = (along[1:] + signed * later[:, 0]) / (length * (length + abs(x[0])))
+        rest = _STORE(later[:, 1:] - jnp.where(is_null, 0, share)[:, None] * x[1:])
+    factor = jnp.stack(columns, axis=1)
+    return BandFactors(factor[len(E) :], factor[: len(E)], extras)

@@ -1,0 +1,111 @@
+"""The weights engine on the rows of a table."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._checks import integer, is_traced, under_transformation, warn
+from .._core.fields import given, with_fields
+from .._core.measure import measure
+from .._core.model import AbstractModel
+from .._core.moves import applied
+from .._core.state import State, with_covariance
+from .._core.step import Example
+from .._core.world import Task, World, drift_of, has_spectrum
+from .._tables import Table, TableNote
+from .._user_code.trials import generic_model
+from . import random
+from .vectors import Constants, Rows, Space
+from .weights import Weights, WeightsEngine
+
+_CHUNK = 1024  # rows whose fields are held at once
+
+
+class TableEngine(WeightsEngine):
+    rows: Float[Array, "rows N"] = eqx.field(kw_only=True)
+
+    def input(self, constants: Constants, key: random.Words, store: Any) -> Array:
+        index = jax.lax.rem(key[1], np.uint32(len(self.rows)))  # the example's key is a hash
+        return jax.lax.dynamic_index_in_dim(self.rows, index, 0, False)
+
+    def overlaps(self, X: Rows, Y: Rows) -> Array:
+        """For short vectors on a CPU the library's product beats a sum."""
+        return super().overlaps(X, Y) if self._one_by_one or self.accelerator else X @ Y.T
+
+    def space(self, constants: Constants, example: Array) -> Space:
+        return Space(self.overlaps, self.store(example), self._covariance)
+
+    def measure(
+        self, model: AbstractModel, carry: Weights, state: State, alpha: Array, is_kept: Any
+    ) -> Any:
+        now = model.at(alpha)
+        world, deviation = World.of(now), jnp.sqrt(now.mixture(alpha).variances[0])
+
+        def one(weights: Weights, state: State) -> dict[str, Any]:
+            def seen(view: State, task: Task) -> dict[str, Any]:
+                V = jnp.concatenate(
+                    [weights.W[world.layout.predicting], applied(task.A, weights.B)]
+                )
+                view = with_covariance(view, self._covariance(V := self.rounded(V)).astype(float))
+                error = self._mean_loss(now, self.rounded(deviation * V), view, alpha, is_kept)
+                return {"error": error, "observables": now.observables(view, alpha)}
+
+            return measure(model, state, alpha, seen)
+
+        return jax.vmap(one)(carry, state)
+
+    def _mean_loss(self, now: Any, V: Rows, view: State, alpha: Array, is_kept: Any) -> Array:
+        K, count, size = len(view.Q), len(self.rows), min(len(self.rows), _CHUNK)
+
+        def loss(x: Array) -> Array:
+            example = Example(x[:K], x[K:], jnp.zeros((), np.int32), jnp.zeros(now.noises))
+            return jnp.asarray(now.loss(example, view, alpha), float)
+
+        def add(chunk: Array, total: Array) -> Array:
+            first = jnp.minimum(chunk * size, count - size)  # the last one overlaps another
+            rows = jax.lax.dynamic_slice_in_dim(self.rows, first, size)
+            losses = jax.vmap(loss, 1)(jnp.inner(V, rows, precision="highest").astype(float))
+            return total + jnp.sum(jnp.where(first + np.arange(size) >= chunk * size, losses, 0))
+
+        return jax.lax.fori_loop(0, is_kept * -(-count // size), add, jnp.zeros(())) / count
+
+    def _covariance(self, V: Rows) -> Array:
+        """This takes the whole table, but XLA drops it unless the learner reads it."""
+        fields = jnp.inner(V, self.rows, precision="highest")
+        return jnp.inner(fields, fields, precision="highest") / len(self.rows)
+
+
+def without_spectrum(model: Any) -> Any:
+    if not isinstance(model, AbstractModel) or not has_spectrum(model):
+        return model
+    if isinstance(given(model, "spectrum").variances, tuple):
+        warn("data= ignores the spectrum, so its scheduled variances do not shift these inputs")
+    return with_fields(model, spectrum=None)
+
+
+def check_for_a_table(model: AbstractModel) -> None:
+    with jax.ensure_compile_time_eval():
+        priors, means, _ = generic_model(model).mixture(0.0)
+    if len(priors) > 1 or (not is_traced(means) and np.asarray(means).any()):
+        raise ValueError(
+            f"{type(model).__name__} cannot learn from data=: its inputs come from clusters around "
+            "the teachers, and a table's rows have none. Use a learner without clusters, like SCM"
+        )
+    if drift_of(model).reacts:
+        raise ValueError(
+            f"drift={drift_of(model).name!r} cannot be combined with data=: the adversary knows "
+            "only the error on white inputs"
+        )
+
+
+def engine_for(data: Any, N: Any, dtype: np.dtype) -> tuple[TableEngine, TableNote]:
+    rows, note = Table.of(data, dtype)
+    if N is not None and integer("N", N, 1) != rows.shape[1]:
+        raise ValueError(f"N must be left out, or be the {rows.shape[1]} columns of data, got {N}")
+    if not under_transformation(rows):
+        rows = jax.device_put(rows, may_alias=True)
+    return TableEngine(rows.shape[1], dtype, rows=rows), note

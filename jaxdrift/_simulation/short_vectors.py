@@ -1,0 +1,108 @@
+"""The step of any world on the order parameters alone.
+
+A step uses only inner products, combinations and fresh Gaussian vectors. So the frame and the
+students can be replaced by any vectors with the same Gram matrix: the frame lies along the first
+axes, and the students have R and the Cholesky factor of S. A fresh vector has normal coordinates
+along those axes, and a row of Bartlett's factor for all the others.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._core.model import AbstractModel
+from .._core.world import diffusing_rows, layout_of
+from .._products import Matrix, overlaps
+from . import vectors
+from .overlap_step import Overlaps
+from .small_matrices import cholesky, symmetric, whiten
+from .vectors import Constants, Space, Vectors
+
+_SPACE = Space(overlaps, jax.lax.optimization_barrier)
+
+
+class _Draw(NamedTuple):
+    """What one example needs that does not depend on the state."""
+
+    U: Matrix  # the directions in which the frame moves, without their zeros along itself
+    z: Array
+    noise: Array
+    u: Array
+
+
+class ShortVectors(NamedTuple):
+    """A kernel of the overlaps engine. Any last axis is the runs."""
+
+    K: int  # the learner's rows
+    frame: int
+    diffusing: int
+    noises: int
+
+    @classmethod
+    def of(cls, model: AbstractModel) -> "ShortVectors":
+        layout = layout_of(model)
+        return cls(layout.rows, layout.frame, diffusing_rows(model), model.noises)
+
+    def dofs(self, N: int) -> list[int]:
+        """Of the χ variates: first for a move of the whole frame, as a switch is."""
+        outside = N - self.frame - self.K
+        return [max(outside - j, 0) for j in range(max(self.frame, self.diffusing + 1))]
+
+    @property
+    def pairs(self) -> int:
+        return (self._ends[-1] + self.noises + 1) // 2
+
+    @property
+    def words(self) -> int:
+        """The counters that it uses. The last one picks the task and the label."""
+        return self.pairs + 1
+
+    @property
+    def _ends(self) -> list[int]:
+        """Where each fresh vector's normals end, the input's last. The last of each gives its χ."""
+        counts = [self.K + j + 1 for j in range(self.diffusing + 1)]
+        counts[-1] += self.frame
+        return np.cumsum(counts).tolist()
+
+    def lengths(self, x: Array, y: Array) -> Array:
+        """The normals that become χ variates."""
+        return jnp.stack(
+            [(x, y)[(end - 1) // self.pairs][(end - 1) % self.pairs] for end in self._ends]
+        )
+
+    def draw(self, x: Array, y: Array, chi: Array, u: Array) -> _Draw:
+        normals, ends, m = jnp.concatenate([x, y]), self._ends, self.diffusing
+        rows = [
+            jnp.concatenate([normals[begin : end - 1], chi[j : j + 1]])
+            for j, (begin, end) in enumerate(zip([0, *ends], ends, strict=False))
+        ]
+        U = jnp.zeros((0, self.K, *u.shape), x.dtype)
+        if m:
+            zeros = jnp.zeros((m, *u.shape), x.dtype)
+            Z = jnp.stack([jnp.concatenate([rows[j], zeros[j + 1 :]]) for j in range(m)])
+            U = whiten(Z, jnp.sum(Z[:, None] * Z, axis=2))
+        return _Draw(U, rows[-1], normals[ends[-1] : ends[-1] + self.noises], u)
+
+    def learnt(self, constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
+        if draw.u.ndim:
+            return jax.vmap(self.learnt, (None, -1, -1), -1)(constants, state, draw)
+        (R, S, extras), length, store = state, len(draw.z), _SPACE.store
+
+        def placed(X: Any, first: int) -> Array:
+            zeros = np.zeros((len(X), length), R.dtype)
+            return jnp.hstack([zeros[:, :first], X, zeros[:, first + X.shape[1] :]])
+
+        E: Any = np.eye(self.frame, length, dtype=R.dtype)
+        W = placed(jnp.hstack([R, store(cholesky(S))]), 0)
+        U = placed(draw.U, self.frame) if self.diffusing else None
+        dE = vectors.drift(_SPACE, constants, Vectors(W, E, extras), U)
+        seen = vectors.present(_SPACE, constants, E + dE, draw.z, draw.u, draw.noise)
+        dW, extras = vectors.learn(_SPACE, constants, Vectors(W, E + dE, extras), seen)
+
+        # The changes of R = W Eᵀ, and of S = W Wᵀ − R Rᵀ.
+        dR = store(_SPACE.overlaps(dW, E) + _SPACE.overlaps(W + dW, dE))
+        half = _SPACE.overlaps(W + dW / 2, dW) - _SPACE.overlaps(R + dR / 2, dR)
+        return Overlaps(R + dR, symmetric(S + (half + half.T)), extras)

@@ -1,0 +1,168 @@
+"""One exact step on vectors. The weights engine takes it on long ones, and the overlaps engine on
+short ones with the same inner products.
+
+It returns changes and not new vectors, so that small rates survive rounding.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._core.learning import Learning, respond
+from .._core.model import AbstractModel
+from .._core.moves import Move, applied
+from .._core.optimizer import optimizer_of
+from .._core.state import State, with_covariance
+from .._core.step import Example
+from .._core.world import World, drift_of, surroundings
+from .._derivatives import without_derivative
+from .._products import overlaps
+from .small_matrices import whiten
+
+Rows = Float[Array, "rows length"]
+
+
+class Space(NamedTuple):
+    """How an engine works with its vectors."""
+
+    overlaps: Callable[[Rows, Rows], Array]  # X Yᵀ
+    # Makes XLA keep arrays, and not repeat their work for each consumer.
+    store: Callable[[Any], Any]
+    # That of some vectors' fields, unless the inputs are white.
+    covariance: Callable[[Rows], Array] | None = None
+
+
+class Vectors(NamedTuple):
+    W: Rows  # the learner's, with any of its optimiser
+    E: Rows  # the world's frame
+    extras: dict[str, Array]
+
+
+class Clusters(NamedTuple):
+    """`Inputs`, as a step draws from them."""
+
+    priors: Float[Array, " S"]
+    means: Float[Array, "S M"]
+    deviations: Float[Array, " S"]
+
+    def pick(self, u: Float[Array, ""]) -> tuple[Array, Float[Array, " M"], Array]:
+        """The label that the uniform number u picks, with its mean and its deviation."""
+        label, (mean, deviation), _ = _pick(self.priors, u, (self.means, self.deviations))
+        return label, mean, deviation
+
+
+class Constants(NamedTuple):
+    """What all runs share at one example."""
+
+    model: AbstractModel
+    world: World
+    clusters: Clusters
+    alpha: Array
+    unit: Array  # the step in α, 1/N
+    amount: Array  # of the drift, δ/N
+    sine: Array  # of a random turn by that amount, which the tuned kernel takes ready-made
+
+
+class Seen(NamedTuple):
+    """An input, with all that is known of it before the students see it."""
+
+    xi: Float[Array, " length"]
+    example: Example
+    task: Int[Array, ""]
+    A: Float[Array, "M frame"]  # that task's teachers
+
+
+def frame_change(move: Move, W: Any, E: Rows, U: Rows | None) -> Rows:
+    """U has random orthonormal rows perpendicular to E, if the move takes any."""
+    change = move.change(E, W)
+    if U is None:
+        return change
+    # A frame that has no room to move has NaN for U, which is allowed as long as it rests.
+    at_rest = without_derivative(move.fresh == 0, move.fresh)
+    noise = jnp.where(move.fresh > 0, jnp.sqrt(move.fresh) * U, at_rest)
+    if len(U) == len(E):
+        return change + noise
+    return jnp.concatenate([change[: len(U)] + noise, change[len(U) :]])
+
+
+def drift(space: Space, constants: Constants, vectors: Vectors, U: Rows | None) -> Rows:
+    """The frame's change."""
+    (W, E, extras), model, world = vectors, constants.model, constants.world
+
+    def state() -> State:
+        R, Q = space.store((space.overlaps(W, E), space.overlaps(W, W)))
+        return world.state(R, Q, extras)
+
+    around = surroundings(model, world, state, constants.alpha)
+    move = drift_of(model).move(constants.amount, around)
+    if not drift_of(model).reacts:
+        return frame_change(move, W, E, U)
+    moved = space.store(E + frame_change(space.store(move), W, E, U))
+    identity: Any = np.eye(len(E), dtype=E.dtype)
+    return applied(space.store(whiten(identity, space.overlaps(moved, moved))), moved) - E
+
+
+def present(space: Space, constants: Constants, E: Rows, z: Array, u: Array, noise: Array) -> Seen:
+    """The input that comes of the centred vector z and the uniform number u."""
+    world = constants.world
+    task, A, u = _pick(world.chances, u, world.A)
+    label, mean, deviation = constants.clusters.pick(u)
+    mean = applied(mean[None], A) if world.mixes else mean[None]
+    xi = space.store(deviation * z + applied(space.store(mean), E)[0])
+    b = space.overlaps(E, xi[None])
+    b = (applied(A, b) if world.mixes else b)[:, 0]
+    return Seen(xi, Example(b[:0], b, label, noise), task, A)
+
+
+def learn(space: Space, constants: Constants, vectors: Vectors, seen: Seen) -> tuple[Rows, Any]:
+    """The change of the learner's rows, and the new extras."""
+    (V, E, extras), model, world = vectors, constants.model, constants.world
+    W, task = V[world.layout.learning], world.task(seen.task, seen.A)
+    C = space.covariance and space.covariance(jnp.concatenate([W, E]))
+    state = State(space.overlaps(W, E), space.overlaps(W, W), **extras)
+    view = world.view(with_covariance(state, C), task)
+    example = seen.example._replace(h=space.overlaps(W, seen.xi[None])[:, 0])
+    a, c, changes = space.store(respond(model, example, view, constants.alpha))
+    move = Learning.of(model, c, extras, constants.unit)
+    change = move.change(V, a[:, None] * seen.xi)
+    if optimizer_of(model).keeps_lengths:
+        lengths = jnp.sum(V**2, axis=1), jnp.sum(change * (2 * V + change), axis=1)
+        change += space.store(move.stretch(*lengths))[:, None] * (V + change)
+    return change, gained(extras, world.for_head(task, changes), constants.unit)
+
+
+def orthonormal(X: Rows, basis: Rows, passes: int, store: Any = lambda row: row) -> Rows:
+    """Gram–Schmidt on the rows of X, perpendicular to `basis`.
+
+    Where a row can be nearly dependent on the others, one pass leaves errors.
+    """
+    known = len(basis)
+    for row in X[:, None]:
+        for _ in range(passes if len(basis) else 0):
+            row = store(row - applied(store(overlaps(row, basis)), basis))
+        basis = jnp.concatenate([basis, row * store(jax.lax.rsqrt(jnp.sum(row**2)))])
+    return basis[known:]
+
+
+def gained(extras: dict[str, Array], changes: dict[str, Array], unit: Array) -> dict[str, Array]:
+    return {name: x + unit * changes[name] for name, x in extras.items()}
+
+
+def _pick(chances: Any, u: Array, options: Any) -> tuple[Int[Array, ""], Any, Array]:
+    """The index that the uniform number u picks, that row of the options, and a new uniform number
+    from where u lies within the option's share.
+    """
+    index, passed = jnp.zeros((), np.int32), 0
+    chosen = jax.tree.map(lambda x: x[0], options), 0, chances[0]
+    for other in range(1, len(chances)):
+        passed += chances[other - 1]
+        later = (u > passed) & (chances[other] > 0)
+        index = jnp.where(later, np.int32(other), index)
+        own = jax.tree.map(lambda x, other=other: x[other], options), passed, chances[other]
+        chosen = jax.tree.map(lambda new, old, later=later: jnp.where(later, new, old), own, chosen)
+    row, low, width = chosen
+    return index, row, u if len(chances) == 1 else (u - low) / width

@@ -1,0 +1,71 @@
+"""One long descent in many numbers, for which neither a scan nor a Hessian can be afforded."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._checks import may_be_traced
+from .._core.model import AbstractModel
+from .._host import progress_bar
+from .._programs.program import HostProgram
+from .._results.status import Status, first_of
+from .box import LARGEST, Box
+from .descent import Effort, Progress, begun, continued, is_falling
+from .search import Found, Objective
+
+_STEEP = 0.03  # share of the objective, for each unit of a coordinate
+_TRIALS = 10  # between two looks at the progress bar and at Ctrl-C
+_UNFINISHED = 1e-3  # share of the objective, by which it may fall in the last tenth of the steps
+
+
+def train(
+    objective: Objective, model: AbstractModel, box: Box, max_steps: int, show: bool | None
+) -> Found:
+    effort = Effort(max_steps, memory=60, tolerance=1e-9, window=100, floor=0.0)
+    progress = _begun(model, box, effort)
+    if may_be_traced(objective, model, box):
+        progress = _continued(objective, model, box, effort, progress, np.int64(3 * max_steps))
+        return _found(model, box, progress)
+    with progress_bar(f"optimising {len(box.low):,} numbers", max_steps, show) as tick:
+        while progress.goes_on:
+            before = int(progress.steps)
+            progress = _continued(objective, model, box, effort, progress, np.int64(_TRIALS))
+            tick(int(progress.steps) - before)
+    return _found(model, box, progress)
+
+
+@HostProgram
+def _begun(model: AbstractModel, box: Box, effort: Effort) -> Progress:
+    return begun(box, box.coordinates(box.read(model)), effort)
+
+
+@HostProgram
+def _continued(
+    objective: Objective,
+    model: AbstractModel,
+    box: Box,
+    effort: Effort,
+    progress: Progress,
+    trials: Array,
+) -> Progress:
+    return continued(lambda x: objective(box.write(model, x)), box, progress, effort, trials)
+
+
+@HostProgram
+def _found(model: AbstractModel, box: Box, progress: Progress) -> Found:
+    best, at = progress.at, box.values(progress.at.u)
+    # It may also have spent its trials on steps that were too long.
+    is_spent = progress.trials >= 3 * len(best.path)
+    unfinished = is_falling(best, _UNFINISHED) | progress.is_at_an_edge | is_spent
+    # A jump stops it on a slope. A start without any slope may as well be a maximum.
+    size = jnp.maximum(abs(best.value), best.path[0, -1] - best.value)
+    unfinished |= jnp.max(abs(progress.gradient * progress.free)) > _STEEP * size
+    unfinished |= (progress.steps == 1) & jnp.all(progress.gradient == 0)
+    code = first_of(
+        (~model.valid() | ~box.valid(model), Status.invalid_input),
+        (~jnp.isfinite(best.value) | jnp.any(abs(at) >= LARGEST), Status.diverged),
+        (unfinished, Status.not_converged),
+    )
+    path = best.path.at[:, :-1].set(jax.vmap(box.values)(best.path[:, :-1]))
+    return Found(at, best.value, None, None, path, code)

@@ -1,0 +1,160 @@
+"""Checks that a user's own learner keeps to the interface, so that mistakes are named early."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._checks import is_traced
+from .._core.fields import given
+from .._core.functions import traced_shape
+from .._core.optimizer import optimizer_of
+from .._core.state import State, check_realisable, with_covariance, with_teachers
+from .._core.step import Inputs, Step
+from .dependence import reads
+from .reading import as_a_view, is_built_in, overrides, trial_example, trial_examples
+
+_RESERVED = {"alpha", "error", "R", "Q", "specialization", "diverged", "status", "model", "final"}
+
+
+def check(model: Any, varied: Collection[str] = ()) -> None:
+    if is_built_in(model):
+        return
+    if isinstance(getattr(type(model), "drift", None), property):
+        raise TypeError(f"{type(model).__name__} cannot define drift; pass drift= to choose one")
+    name, start, now = type(model).__name__, model.start(), model.at(0.0)
+    if not isinstance(start, State) or start.R.ndim != 2:
+        raise TypeError(f"{name}.start() must return one jaxdrift.State, got {start!r}")
+    check_realisable(f"{name}.start()", start.R, start.Q)
+    start = as_a_view(now, start)
+    (K, M), examples, example = model.shape, trial_examples(model), trial_example(model)
+
+    def shapes(method: str, *args: Any, when: str = "") -> Any:
+        function = functools.partial(_as_arrays, getattr(now, method))
+        return traced_shape(
+            f"{name}.{method} must be a method that{when}", function, *args, array=False
+        )
+
+    inputs = shapes("inputs", 0.0)
+    found = [x.shape for x in inputs] if isinstance(inputs, Inputs) else None
+    if not found or len(found[0]) != 1 or found != [found[0], (*found[0], M), found[0]]:
+        raise ValueError(
+            f"{name}.inputs must return jaxdrift.Inputs of shapes (S,), (S, {M}) and (S,) for S "
+            f"clusters, got {found or inputs}"
+        )
+    step = shapes("step", example, start, 0.0, when=f", given noises = {model.noises},")
+    if not isinstance(step, Step):
+        raise TypeError(f"{name}.step must return a jaxdrift.Step, got {step!r}")
+    allowed = {extra: [x.shape, ()] for extra, x in start.extras.items()}
+    allowed |= {"a": [(K,), *[()] * (K == 1)], "c": [(K,), (K, K), ()]}
+    for part, value in [("a", step.a), ("c", step.c), *(step.extras or {}).items()]:
+        if part not in allowed:
+            raise ValueError(f"{name}.step changes {part!r}, which {name}.start() does not hold")
+        if value.shape not in allowed[part]:
+            matrix = f" or {(K, K)}" * (part == "c")
+            raise ValueError(
+                f"{name}.step must give {part} the shape {allowed[part][0]}{matrix}, "
+                f"got {value.shape}"
+            )
+    if model._needs_loss():
+        check_loss(model, given(model, "optimizer"))
+    _check_is_number(f"{name}.error", shapes("error", start, 0.0))
+    if taken := {*_RESERVED, *optimizer_of(model).numbers} & {
+        *shapes("observables", start, 0.0),
+        *start.extras,
+    }:
+        raise ValueError(f"{name} cannot call an observable or an extra {taken.pop()!r}")
+
+    if given(model, "tasks") is not None and "task_errors" in shapes("observables", start, 0.0):
+        raise ValueError(f"{name} cannot call an observable 'task_errors' in a world of tasks")
+    _check_reads_covariance(model, now)
+    _check_reads_teachers(model, now, varied)
+
+    inputs, error = now.mixture(0.0), now.error(start, 0.0)
+    steps = jax.vmap(now.learn, (0, None, None))(examples, start, 0.0)
+    if is_traced(inputs, error, steps):
+        return
+    for method, values in {"inputs": inputs, "error": error, "step": steps}.items():
+        if not all(np.isfinite(x).all() for x in jax.tree.leaves(values)):
+            raise ValueError(f"{name}.{method} returned NaN or infinity at the default start")
+    if (optimizer := optimizer_of(now)).numbers:
+        least = jnp.min(jax.vmap(now.loss, (0, None, None))(examples, start, 0.0)).astype(float)
+        if not is_traced(pace := optimizer.pace(optimizer.first_numbers(least))) and np.isnan(pace):
+            raise ValueError(
+                f"{optimizer} needs a loss of at least 0, but {name}.loss gave {least:g}"
+            )
+    priors, _, variances = map(np.asarray, inputs)
+    if abs(priors.sum() - 1) > 1e-9 or priors.min() < 0 or variances.min() <= 0:
+        raise ValueError(
+            f"{name}.inputs must have priors that sum to 1 and positive variances, got {priors} "
+            f"and {variances}"
+        )
+
+
+def check_loss(model: Any, user: Any) -> None:
+    name, now = type(model).__name__, model.at(0.0)
+    if not callable(getattr(now, "loss", None)):
+        raise TypeError(f"{user} needs {name} to define loss(example, state, alpha)")
+    arguments = trial_example(model), as_a_view(now, now.start()), 0.0
+    loss, must = functools.partial(_as_arrays, now.loss), f"{name}.loss must be a method that"
+    _check_is_number(f"{name}.loss", traced_shape(must, loss, *arguments, array=False))
+
+
+def _check_is_number(method: str, found: Any) -> None:
+    if (shape := getattr(found, "shape", None)) != ():
+        got = found if shape is None else f"shape {shape}"
+        raise ValueError(f"{method} must return one number, got {got}")
+
+
+def _check_reads_covariance(model: Any, now: Any) -> None:
+    """Code that was written for white inputs would give a plausible wrong number."""
+    if given(model, "spectrum") is None:
+        return
+    start = as_a_view(now, now.start())
+    for method in "error", "averages":
+
+        def result(C: Any, method: str = method) -> Any:
+            return getattr(now, method)(with_covariance(start, C), 0.0)
+
+        if overrides(model, method) and not reads(result, start.covariance):
+            raise ValueError(
+                f"{type(model).__name__}.{method} does not read state.covariance, so it takes the "
+                "inputs to be white, which with a spectrum they are not"
+            )
+
+
+def _check_reads_teachers(model: Any, now: Any, varied: Collection[str]) -> None:
+    """Code that was written for orthonormal teachers would give a plausible wrong number."""
+    T, start = given(model, "teacher_overlaps"), now.start()
+    identity: Any = np.eye(model.shape[1])
+    if T is None or given(model, "spectrum") is not None:  # then it reads the covariance
+        return
+    known = hasattr(T, "ndim") and not is_traced(T) and "teacher_overlaps" not in varied
+    if known and np.array_equal(T if T.ndim else np.where(identity, 1, T), identity):
+        return
+    for method in "error", "averages":
+
+        def result(T: Any, method: str = method) -> Any:
+            return getattr(now, method)(with_teachers(start, T), 0.0)
+
+        if overrides(model, method) and not reads(result, identity):
+            raise ValueError(
+                f"{type(model).__name__}.{method} reads neither state.T nor state.covariance, so "
+                "it takes the teachers to be orthonormal, which with teacher_overlaps they are not"
+            )
+
+
+def require_method(model: Any, name: str) -> None:
+    if not callable(getattr(model, name)):
+        raise TypeError(
+            f"the field {name!r} of {type(model).__name__} hides the method of that name, which "
+            "jaxdrift needs here; give the field another name"
+        )
+
+
+def _as_arrays(method: Any, *args: Any) -> Any:
+    """Lists and numbers count as arrays."""
+    return jax.tree.map(jnp.asarray, method(*args), is_leaf=lambda x: type(x) in (list, tuple))

@@ -1,0 +1,23 @@
+"""Teachers that go round on fixed circles, at the angular speed δ."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._core.moves import Move
+from .._core.parts import AbstractDrift, Surroundings
+
+
+class Rotation(AbstractDrift):
+    """The frame turns with the teachers, so that the flow can come to rest in it."""
+
+    name: ClassVar = "rotation"
+    blocks: ClassVar = ("teachers", "headings")
+
+    def move(self, amount: Array, around: Surroundings) -> Move:
+        same = np.eye(around.rows, dtype=amount.dtype)
+        ahead = np.eye(around.rows, k=around.rows // 2, dtype=amount.dtype)
+        one_minus_cos = 2 * jnp.sin(amount / 2) ** 2
+        return Move(jnp.sin(amount) * (ahead - ahead.T) - one_minus_cos * same)
