@@ -20,6 +20,7 @@ RELU = ERF.replace(activation="relu")
 MODELS = {"lvq": LVQ, "erf": ERF, "relu": RELU}
 
 START = jd.State([[0.3, 0.05], [0.1, 0.2]], [[0.6, 0.1], [0.1, 0.4]])
+TWO_TASKS = jd.State(np.hstack([START.R, 0.5 * START.R]), START.Q)
 SYMMETRIC = jd.State(np.zeros((2, 2)), np.eye(2))
 IDENTICAL = jd.State(np.zeros((2, 2)), np.ones((2, 2)))
 ZERO = jd.State(np.zeros((2, 2)), np.zeros((2, 2)))

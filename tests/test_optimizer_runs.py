@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from helpers import START, all_numbers, slow, standard_errors_apart
+from helpers import START, TWO_TASKS, all_numbers, slow, standard_errors_apart
 from scipy import special
 
 import jaxdrift as jd
 
 ERF = jd.SCM(0.9, delta=0.3, gamma=0.1, noise_std=0.3)
-TWO_TASKS = jd.State(np.hstack([START.R, 0.5 * START.R]), START.Q)
 HEADS = ERF.replace(readout_eta=0.5, tasks=jd.Tasks([2, 1], 0.5, heads=True))
 
 

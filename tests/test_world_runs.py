@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import START, Perceptron, all_numbers, slow, standard_errors_apart
+from helpers import START, TWO_TASKS, Perceptron, all_numbers, slow, standard_errors_apart
 from scipy import special
 
 import jaxdrift as jd
@@ -11,7 +11,6 @@ from jaxdrift._core.world import layout_of
 from jaxdrift.schedules import linear, steps
 
 GRADED = np.array([[1, 0.3], [0.3, 2]])
-TWO_TASKS = jd.State(np.hstack([START.R, 0.5 * START.R]), START.Q)
 HEADS = jd.SCM(
     0.8,
     delta=0.4,

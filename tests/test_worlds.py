@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import START, approx, assert_gradient, slow
+from helpers import START, TWO_TASKS, approx, assert_gradient, slow
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +14,6 @@ from jaxdrift.schedules import linear, steps
 
 GRADED = [[1, 0.3], [0.3, 2]]
 REPLAY = jd.Tasks([steps([100], [1, 0.1]), steps([100], [0, 0.9])], similarity=0.5)
-TWO_TASKS = jd.State(np.hstack([START.R, 0.5 * START.R]), START.Q)
 
 
 def erf(delta, **parts):

@@ -48,14 +48,19 @@ def slopes(z: Means, r: Correlations, points: int) -> Means:
     """The derivatives in z. Each is a density times the probability for the other entries."""
     if not len(z):
         return z
-    others = jax.vmap(functools.partial(probability, points=points))(*_on_borders(z, r))
-    return density(z) * others
+    rest = jax.vmap(functools.partial(probability, points=points))(*_on_borders(z, r))
+    return density(z) * rest
+
+
+def others(n: int) -> np.ndarray:
+    """For each of n entries, the numbers of all the others."""
+    return np.array([np.delete(np.arange(n), i) for i in range(n)])
 
 
 def _on_borders(z: Means, r: Correlations) -> tuple[Array, Array]:
     """For each entry, the z and r of the others if it is zero."""
     n = len(z)
-    rest = np.array([np.delete(np.arange(n), i) for i in range(n)])
+    rest = others(n)
     along = r[np.arange(n)[:, None], rest]
     shared = along[:, :, None] * along[:, None]
     mean, C = z[rest] - along * z[:, None], r[rest[:, :, None], rest[:, None]] - shared

@@ -142,13 +142,12 @@ def drift_from(value: Any) -> AbstractDrift:
     return object.__new__(NAMED_DRIFTS[value]) if isinstance(value, str) else value
 
 
-def check_tasks(value: Any) -> Any:
+def check_tasks(value: Any) -> None:
     if value is not None and not isinstance(value, AbstractTasks):
         raise TypeError(
             "tasks must be like Tasks([1, 1], similarity=0.5), in a file "
             f"{{ weights = [1, 1], similarity = 0.5 }}, got {value!r}"
         )
-    return value
 
 
 def extremes(value: Any) -> Array:

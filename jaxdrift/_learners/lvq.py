@@ -109,8 +109,7 @@ class LVQ(AbstractModel):
         return ((_gap(example, state) > 0) != (example.label == 1)).astype(example.h.dtype)
 
     def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
-        errors = cumulative(-self._margin(state, alpha)[0] * _SIDE)
-        return jnp.sum(self.inputs(alpha).priors * errors)
+        return jnp.sum(self.inputs(alpha).priors * self._class_errors(state, alpha))
 
     def averages(self, state: State, alpha: Any = 0) -> Averages:
         return self._exact_step(state, alpha).averages(state)
@@ -162,7 +161,10 @@ class LVQ(AbstractModel):
         return jnp.sum(self.inputs(alpha).priors * self.observables(state, alpha)["class_errors"])
 
     def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
-        return {"class_errors": cumulative(-self._margin(state, alpha)[0] * _SIDE)}
+        return {"class_errors": self._class_errors(state, alpha)}
+
+    def _class_errors(self, state: State, alpha: Any) -> Float[Array, "2"]:
+        return cumulative(-self._margin(state, alpha)[0] * _SIDE)
 
     def _margin(self, state: State, alpha: Any) -> tuple[Float[Array, "2"], Float[Array, "2"]]:
         """For each label, d_2 − d_1 has the mean z t and the deviation t."""

@@ -142,7 +142,7 @@ class Prototypes(AbstractModel):
         wins, slopes = (self._for_each(x, z, r) for x in (orthants.probability, orthants.slopes))
         # Prototype k's margin over j gains 2 (h_k − h_j).
         pushes = jnp.sum((p * v)[:, None, None] * f[..., None] * slopes * scale, axis=0)
-        apart = np.eye(K)[:, None] - np.eye(K)[_others(K)]
+        apart = np.eye(K)[:, None] - np.eye(K)[orthants.others(K)]
         on_students, mean = 2 * jnp.sum(pushes[..., None] * apart, axis=1), p[:, None] * f * wins
         on_teachers = jnp.sum(mean[..., None] * means[:, None], axis=0)
         aa = jnp.diag(jnp.sum(v[:, None] * f * mean, axis=0))
@@ -175,7 +175,7 @@ class Prototypes(AbstractModel):
         """
         self.check_state(state)
         (_, means, v), C, K = self.inputs(alpha), state.covariance, len(self.labels)
-        k, j = np.arange(K)[:, None], _others(K)
+        k, j = np.arange(K)[:, None], orthants.others(K)
         distances = jnp.diagonal(state.Q) - 2 * jnp.sum(means[:, None] * state.R, axis=2)
         rows = C[j, :K] - C[k, :K]
         between = jnp.take_along_axis(rows, j[:, None], 2) - jnp.take_along_axis(
@@ -221,11 +221,6 @@ class Prototypes(AbstractModel):
         yield from super()._requirements()
         if self.priors is not None:
             yield not_all_zero("priors", self.priors)
-
-
-def _others(K: int) -> np.ndarray:
-    """For each prototype, the numbers of all the others."""
-    return np.array([np.delete(np.arange(K), k) for k in range(K)])
 
 
 def _labels(name: str, values: Any) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ from .._core.step import Example
 from .._core.world import Task, World, diffusing_rows, shares_of
 from .._products import gram, transposed
 from .chart import Chart, Point
-from .noise import Matrix, regressed
+from .noise import Matrix, regressed, total_covariance
 
 Grams = Float[Array, "n n bands"]
 
@@ -34,9 +34,7 @@ def diffusion(now: AbstractModel, chart: Chart, x: Point, alpha: Any) -> Matrix:
     def of_task(view: State, task: Task) -> tuple[Point, Matrix]:
         return _of_input(now, chart, state, view, task, alpha)
 
-    means, covariances = world.each_task(of_task, world.rows_of(state, world.layout.learning), True)
-    apart = means - world.mean(means)
-    total = world.mean(covariances + apart[:, :, None] * apart[:, None])
+    total = total_covariance(world, state, of_task)
     if (fresh := drift_rate(now, world, state, alpha).fresh) is None:
         return total
     return total + fresh * _of_fresh_vectors(now, chart, state, diffusing_rows(now), 1)

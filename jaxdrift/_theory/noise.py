@@ -1,5 +1,6 @@
 """The covariance of N times one step, which drives the fluctuations."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -45,12 +46,19 @@ def diffusion(now: AbstractModel, chart: Chart, x: Point, alpha: Any) -> Matrix:
             covariance += jnp.einsum("nky,kl,yz,mlz->nm", slopes, aa @ weights, hidden.left, slopes)
         return mean, covariance
 
-    learning = world.rows_of(state, world.layout.learning)
-    means, covariances = world.each_task(of_task, learning, True)
-    apart = means - world.mean(means)
-    total = world.mean(covariances + apart[:, :, None] * apart[:, None])
+    total = total_covariance(world, state, of_task)
     move = drift_rate(now, world, state, alpha)
     return total + of_fresh_noise(chart, state, move, diffusing_rows(now))
+
+
+def total_covariance(
+    world: World, state: State, of_task: Callable[[State, Task], tuple[Point, Matrix]]
+) -> Matrix:
+    """That of a step on any task, from its mean and its covariance on each."""
+    learning = world.rows_of(state, world.layout.learning)
+    means, covariances = world.each_task(of_task, learning, in_turn=True)
+    apart = means - world.mean(means)
+    return world.mean(covariances + apart[:, :, None] * apart[:, None])
 
 
 def of_fresh_noise(chart: Chart, state: State, move: Move, rows: int) -> Any:
@@ -89,4 +97,4 @@ def _slopes_in_ax(now: AbstractModel, chart: Chart, state: State) -> Float[Array
     def change(ax: Array) -> Point:
         return chart.point(of_rows(*learnt(now, state, ax, jnp.zeros(layout.K), None), none))
 
-    return jax.jacfwd(change)(jnp.zeros((layout.K, layout.rows + layout.frame)))
+    return jax.jacfwd(change)(jnp.zeros((layout.K, layout.tracked)))

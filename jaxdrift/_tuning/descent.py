@@ -38,6 +38,10 @@ class Descent(NamedTuple):
     # The coordinates and then the value after each step; NaN after the last.
     path: Any
 
+    def history(self, box: Box) -> Float[Array, "steps n+1"]:
+        """The path, with the fields in place of their coordinates."""
+        return self.path.at[:, :-1].set(jax.vmap(box.values)(self.path[:, :-1]))
+
 
 class Progress(NamedTuple):
     """A descent under way."""

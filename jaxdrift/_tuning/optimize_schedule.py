@@ -205,9 +205,10 @@ def _search(task: _Task, max_steps: int) -> _Found:
         (~jnp.isfinite(best.value), Status.diverged),
         (is_falling(best, 1e-4), Status.not_converged),
     )
-    path = best.path.at[:, :-1].set(jax.vmap(box.values)(best.path[:, :-1]))
     constants = task.rows(box.values(constant.u))[:, 0]
-    return _Found(box.values(best.u), best.value, constants, constant.value, path, code)
+    return _Found(
+        box.values(best.u), best.value, constants, constant.value, best.history(box), code
+    )
 
 
 @HostProgram

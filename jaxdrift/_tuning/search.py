@@ -104,5 +104,4 @@ def _search(objective: Objective, model: AbstractModel, box: Box, scan: bool, st
         (jnp.any(jnp.isinf(box.high) & (falls_on | (at >= LARGEST))), Status.diverged),
         (~form.minimum, Status.not_converged),
     )
-    path = best.path.at[:, :n].set(jax.vmap(box.values)(best.path[:, :n]))
-    return Found(at, best.value, hessian, form, path, code)
+    return Found(at, best.value, hessian, form, best.history(box), code)

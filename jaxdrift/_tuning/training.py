@@ -1,6 +1,5 @@
 """One long descent in many numbers, for which neither a scan nor a Hessian can be afforded."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -67,5 +66,4 @@ def _found(model: AbstractModel, box: Box, progress: Progress) -> Found:
         (~jnp.isfinite(best.value) | jnp.any(abs(at) >= LARGEST), Status.diverged),
         (unfinished, Status.not_converged),
     )
-    path = best.path.at[:, :-1].set(jax.vmap(box.values)(best.path[:, :-1]))
-    return Found(at, best.value, None, None, path, code)
+    return Found(at, best.value, None, None, best.history(box), code)

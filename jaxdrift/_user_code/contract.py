@@ -1,7 +1,7 @@
 """Checks that a user's own learner keeps to the interface, so that mistakes are named early."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -114,16 +114,11 @@ def _check_reads_covariance(model: Any, now: Any) -> None:
     if given(model, "spectrum") is None:
         return
     start = as_a_view(now, now.start())
-    for method in "error", "averages":
-
-        def result(C: Any, method: str = method) -> Any:
-            return getattr(now, method)(with_covariance(start, C), 0.0)
-
-        if overrides(model, method) and not reads(result, start.covariance):
-            raise ValueError(
-                f"{type(model).__name__}.{method} does not read state.covariance, so it takes the "
-                "inputs to be white, which with a spectrum they are not"
-            )
+    if method := _ignoring(now, functools.partial(with_covariance, start), start.covariance):
+        raise ValueError(
+            f"{type(model).__name__}.{method} does not read state.covariance, so it takes the "
+            "inputs to be white, which with a spectrum they are not"
+        )
 
 
 def _check_reads_teachers(model: Any, now: Any, varied: Collection[str]) -> None:
@@ -135,16 +130,23 @@ def _check_reads_teachers(model: Any, now: Any, varied: Collection[str]) -> None
     known = hasattr(T, "ndim") and not is_traced(T) and "teacher_overlaps" not in varied
     if known and np.array_equal(T if T.ndim else np.where(identity, 1, T), identity):
         return
+    if method := _ignoring(now, functools.partial(with_teachers, start), identity):
+        raise ValueError(
+            f"{type(model).__name__}.{method} reads neither state.T nor state.covariance, so "
+            "it takes the teachers to be orthonormal, which with teacher_overlaps they are not"
+        )
+
+
+def _ignoring(now: Any, state_with: Callable[[Any], State], matrix: Any) -> str | None:
+    """The first of the user's own methods that does not read this part of a state."""
     for method in "error", "averages":
 
-        def result(T: Any, method: str = method) -> Any:
-            return getattr(now, method)(with_teachers(start, T), 0.0)
+        def result(matrix: Any, method: str = method) -> Any:
+            return getattr(now, method)(state_with(matrix), 0.0)
 
-        if overrides(model, method) and not reads(result, identity):
-            raise ValueError(
-                f"{type(model).__name__}.{method} reads neither state.T nor state.covariance, so "
-                "it takes the teachers to be orthonormal, which with teacher_overlaps they are not"
-            )
+        if overrides(now, method) and not reads(result, matrix):
+            return method
+    return None
 
 
 def require_method(model: Any, name: str) -> None:
