@@ -20,7 +20,8 @@ from jax.experimental import topologies
 from report import options, report
 
 import jaxdrift as jd
-from jaxdrift._programs.executable import Frame
+from jaxdrift._core.tracking import tracked
+from jaxdrift._jax.executable import Frame
 from jaxdrift._simulation import limits, random, segments
 
 N = 1000
@@ -59,7 +60,7 @@ def compiled(case: Case, place: Any) -> str:
     """All that a plain call runs on the device. The start is factored on the host."""
     model, runs = case.model, np.arange(case.runs)
     engine = limits.ENGINES[case.engine](N, np.dtype(float), accelerator=True).for_any_N(model)
-    factors = engine.factor(model, jax.tree.map(lambda x: x[None], model.start()))
+    factors = engine.factor(model, jax.tree.map(lambda x: x[None], tracked(model, model.start())))
     factors = jax.tree.map(lambda x: np.broadcast_to(x, (case.runs, *x.shape[1:])), factors)
     frame, arrays = Frame.split((engine, model, runs, factors, np.arange(33), np.int64(32)))
 

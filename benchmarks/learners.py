@@ -45,7 +45,9 @@ if __name__ == "__main__":
         ),
     }
     for K, activation, end in (2, "erf", 800), (2, "relu", 150), (3, "erf", 800), (8, "erf", 50):
-        own = Committee(0.5, delta=0.005, K=K, activation=activation)
+        # No affordable number of quasi-random points resolves these plateaus, so one is named.
+        order = 2**15 if K > 2 else None
+        own = Committee(0.5, delta=0.005, K=K, activation=activation, order=order)
         task = f"a user's {own.activation} machine with {2 * K} fields, to α = {end}"
         tasks[task] = functools.partial(jd.integrate, own, np.linspace(0, end, 201))
     for count in 100, 1000, 10_000:

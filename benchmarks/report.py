@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ def options(
     description: str | None,
     name: str,
     pinned: bool = True,
-    paths: Sequence[str] = (),
     **choices: list[str],
 ) -> argparse.Namespace:
     """Parses the command line and pins the process to its cores. Call it before using JAX."""
@@ -30,8 +29,6 @@ def options(
             "--cores", type=int, default=1, help="how many cores to use (default 1)"
         )
     parser.add_argument("--out", type=Path, default=Path(__file__).with_name(f"{name}.json"))
-    for option in paths:
-        parser.add_argument(f"--{option}", required=True)
     for option, allowed in choices.items():
         parser.add_argument(f"--{option}", choices=allowed, default=allowed[0])
     args = parser.parse_args()

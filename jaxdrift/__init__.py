@@ -8,8 +8,8 @@ from pathlib import Path
 
 import lazy_loader
 
-from ._precision import enable_float64
-from ._version import __version__ as __version__
+from ._base.precision import enable_float64
+from ._base.version import __version__ as __version__
 
 # The command line does this when a command runs, so that --help need not wait for JAX.
 if "jax" in sys.modules or Path(*sys.argv[:1]).stem != "jaxdrift":

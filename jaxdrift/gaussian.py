@@ -16,12 +16,12 @@ from jaxtyping import Array, Float
 
 from ._averages import orthants
 from ._averages.closed_form import AbstractClosedForm
-from ._checks import FINITE, choice, integer, is_traced, numbers
+from ._base.checks import FINITE, choice, integer, is_traced, numbers
 from ._learners.activations import CLOSED_FORMS
 
 __all__ = ["I2", "I3", "I4", "J2", "orthant"]
 
-_ROUNDED = 1e-6  # of the largest entry, by which a covariance may be asymmetric or indefinite
+_ROUNDED = 1e-6  # share of its largest entry by which a covariance may be asymmetric or indefinite
 _NO_VARIANCE = 1e-100
 
 
@@ -90,7 +90,7 @@ def _I3(form: AbstractClosedForm, C: Array) -> Array:
 
 
 def _I4(form: AbstractClosedForm, C: Array) -> Array:
-    """From the averages of (g_3 + g_4)² and of (g_3 − g_4)²."""
+    """I4 from the averages of (g_3 + g_4)² and of (g_3 − g_4)²."""
     signs = jnp.array([[0.0, 0, 1, 1], [0, 0, 1, -1]])
     both = jax.vmap(lambda s: form.second_moment(C, s, 2, jnp.zeros(()), False)[0, 1])(signs)
     return (both[0] - both[1]) / 4

@@ -4,8 +4,8 @@ Each function draws on `ax` (a new one by default), returns it, and changes no g
 Series differ in line style or marker as well as in colour, so that they can be told apart in grey.
 """
 
+from ._plot.best_schedules import schedules
 from ._plot.maps import path, sweep
 from ._plot.over_time import curves, overlaps
-from ._plot.schedules import schedules
 
 __all__ = ["curves", "overlaps", "path", "schedules", "sweep"]

@@ -1,18 +1,18 @@
 """Values that change with α, for any rate, drift, noise, prior, offset or variance of a model.
 
-Any JAX function of α serves too. These are pytrees that know their own jumps, so the solver lands
-on those, and results have derivatives in their values and times.
+Any JAX function of α serves too. The schedules here are pytrees that declare their jumps, so the
+solver lands on each jump, and results have derivatives in their values and times.
 """
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ._checks import FINITE, POSITIVE, is_traced, numbers
+from ._base.checks import FINITE, POSITIVE, is_traced, numbers
 from ._core.fields import INHERITED, real
 from ._core.state import show
 from ._core.timeline import AbstractSchedule
@@ -51,11 +51,13 @@ class Linear(_AbstractKnots):
 
     @property
     def jumps(self) -> Array:
-        # The flow is continuous there, so it does not matter to a result where the solver lands.
+        # The flow is continuous at a knot, so a result does not depend on where the solver lands.
         return jax.lax.stop_gradient(self.times)
 
 
 class Steps(_AbstractKnots):
+    is_stepwise: ClassVar = True
+
     def __call__(self, alpha: Any) -> Array:
         return jnp.asarray(self.values)[self._passed(alpha)]
 

@@ -1,12 +1,12 @@
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import jax
 import matplotlib
+import pytest
 from hypothesis import settings
-
-from jaxdrift._cli.compiler import compile_quickly
 
 # Compilation is most of the suite's time. All its processes share one cache, which ends with it
 # unless JAXDRIFT_TEST_CACHE names a folder.
@@ -16,7 +16,14 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 gc.set_threshold(100_000, 20, 100)
-compile_quickly()
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Compiled programs take memory mappings, and beyond Linux's 65,530 of them XLA crashes."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from typer.testing import CliRunner
 
 import jaxdrift as jd
 from jaxdrift._cli import app
+
+STORED = Path(__file__).with_name("data")  # files that releases have written
 
 # Every real field differs from its default, so that a wrong factor on any of them shows.
 LVQ = jd.LVQ(eta=1, delta=0.2, gamma=0.05, offset=1.5, variances=(0.64, 1.44), prior=0.4)

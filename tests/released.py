@@ -1,6 +1,7 @@
 """Programs written against release 0.1.0 (3c23dd5), whose output is in data/release-0.1.0.
 
-They stand for users' programs, so they are never adapted to a later release.
+They stand for users' programs, so they change only by an upgrade step of the changelog. `Margin`
+has taken one: its fields `jitter` and `method` were called `spectrum` and `optimizer`.
 """
 
 import functools
@@ -18,17 +19,17 @@ class Margin(jd.AbstractModel):
     """A user's learner with an `__init__` of its own, an extra, a noise and an observable."""
 
     margin: float
-    spectrum: float
-    optimizer: str = eqx.field(static=True)
+    jitter: float
+    method: str = eqx.field(static=True)
 
     noises = 1
 
     def __init__(
-        self, eta, margin=1, spectrum=0.2, optimizer="", delta=0, gamma=0, switches=(), order=None
+        self, eta, margin=1, jitter=0.2, method="", delta=0, gamma=0, switches=(), order=None
     ):
         self.eta, self.delta, self.gamma = eta, delta, gamma
         self.switches, self.order = switches, order
-        self.margin, self.spectrum, self.optimizer = margin, spectrum, optimizer
+        self.margin, self.jitter, self.method = margin, jitter, method
 
     def start(self):
         return jd.State([[0.1]], [[1]], bias=[0.2])
@@ -36,7 +37,7 @@ class Margin(jd.AbstractModel):
     def step(self, example, state, alpha=0):
         target = jnp.sign(example.b)
         a = target * jax.nn.sigmoid(self.margin - target * (example.h + state.bias))
-        return jd.Step(a + self.spectrum * example.noise, 0.1, {"bias": a})
+        return jd.Step(a + self.jitter * example.noise, 0.1, {"bias": a})
 
     def error(self, state, alpha=0):
         return jnp.arccos(state.R[0, 0] / jnp.sqrt(state.Q[0, 0])) / jnp.pi
@@ -55,7 +56,7 @@ CHANGING = jd.SCM(
     switches=[jd.Switch(2, -0.5), jd.Switch(0.6, 0.3), jd.Switch(2, 0.8)],
 )
 WIDE = jd.SCM(0.3, delta=0.1, K=4, M=3, activation="relu")
-OWN = Margin(1.5, 0.7, optimizer="plain", delta=0.1, gamma=0.2)
+OWN = Margin(1.5, 0.7, method="plain", delta=0.1, gamma=0.2)
 
 STATE = jd.State([[0.3, 0.05], [0.1, 0.2]], [[0.6, 0.1], [0.1, 0.4]])
 # Two cases avoid what the release itself gave differently with other libraries: the eigenvectors

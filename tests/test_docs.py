@@ -20,7 +20,6 @@ TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*quasi-random points leave:jaxdrift.QuadratureWarning")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if EXAMPLE.search(TEXTS[p])], ids=lambda p: p.name
 )

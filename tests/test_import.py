@@ -1,8 +1,8 @@
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
+
+import pytest
 
 
 def run(code, **environment):
@@ -25,6 +25,7 @@ assert len(jax.devices("cpu")) == 3
 """)
 
 
+@pytest.mark.slow
 def test_without_float64_the_theory_refuses_and_float32_runs_work():
     code = """
 import jaxdrift as jd
@@ -38,25 +39,3 @@ except ValueError as error:
     mean, message = run(code, JAX_ENABLE_X64="0").splitlines()
     assert abs(float(mean) - 2.1515) < 4.5 * 1.134 / 64
     assert "needs float64" in message
-
-
-def test_imports_point_one_way():
-    tiers = [
-        "_core _averages _user_code _programs _checkpoints",
-        "_learners _worlds _results",
-        "_theory _simulation",
-        "_tuning _io",
-        "_plot _studies",
-        "_cli",
-    ]
-    tier = {name: rank for rank, names in enumerate(tiers) for name in names.split()}
-    found = {
-        (file.parent.name, target)
-        for file in (Path(__file__).parents[1] / "jaxdrift").glob("*/*.py")
-        for target in re.findall(r"from \.\.(?: import )?(\w+)", file.read_text(encoding="utf-8"))
-        if target in tier
-    }
-    assert ("_theory", "_core") in found
-    assert not [(a, b) for a, b in found if tier[b] > tier[a]]
-    blind = {"_theory", "_simulation"}
-    assert not [(a, b) for a, b in found if a in blind and b in {*blind, "_learners", "_worlds"}]

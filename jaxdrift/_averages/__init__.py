@@ -1,0 +1,1 @@
+"""Gaussian averages, in closed form and by quadrature. They know no model."""

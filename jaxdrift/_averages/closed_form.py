@@ -34,5 +34,5 @@ class AbstractClosedForm(abc.ABC):
     ) -> Float[Array, "K K"]:
         """⟨g′_i g′_k (e² + noise)⟩: the signed sum of I4, plus the label's variance times J2.
 
-        `orthogonal` promises that the teachers are.
+        `orthogonal` promises that the teachers are orthogonal.
         """

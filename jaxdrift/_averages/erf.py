@@ -10,8 +10,8 @@ import scipy.special
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from .._polynomial import fit, horner
-from .._products import diagonal
+from .._jax.polynomial import fit, horner
+from .._jax.products import diagonal
 from .closed_form import AbstractClosedForm
 from .guards import arcsin, arcsin_slope, inverse_root
 from .pairs import FEW, Pairs
@@ -68,7 +68,7 @@ def _squared_residual(C: Float[Array, "n n"], u: Array, v: Array, s: Float[Array
 
 
 def _squared_residual_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """By the gradient H in the covariance, so that a Jacobian is one product of matrices.
+    """The derivative from the gradient H in the covariance, so a Jacobian is a matrix product.
 
     Forward mode would carry each of its columns through all pairs of students and of units,
     which is faster only if those are few.

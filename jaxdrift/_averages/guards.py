@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._polynomial import fit, horner
+from .._jax.polynomial import fit, horner
 
 # asin s = s + s t P(t) with t = s², from its Taylor series.
 _TAYLOR = [math.comb(2 * n, n) / (4**n * (2 * n + 1)) for n in range(1, 40)]
@@ -40,7 +40,7 @@ def _inverse_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
 
 @jax.custom_jvp
 def arcsin(x: Array) -> Array:
-    """As a polynomial, several times faster than XLA's. Flat from |x| = 1 on."""
+    """asin x by a polynomial, several times faster than XLA's. Constant from |x| = 1 on."""
     size = jnp.minimum(abs(x), 1)
     small = size < 0.55
     t = jnp.where(small, size**2, (1 - size) / 2)
@@ -60,6 +60,10 @@ def arcsin_slope(x: Array) -> Array:
     return jnp.where(room <= 0, 0, inverse_root(jnp.where(room <= 0, 1, room)))
 
 
+@jax.custom_jvp
 def at_least(x: Array, low: Any) -> Array:
-    """Lifts a rounding error below `low` and keeps the derivative, which need not vanish there."""
-    return jax.lax.stop_gradient(jnp.maximum(x, low)) + (x - jax.lax.stop_gradient(x))
+    """max(x, low) with the derivative of x, for an x that only rounding puts below `low`."""
+    return jnp.maximum(x, low)
+
+
+at_least.defjvp(lambda primals, tangents: (at_least(*primals), tangents[0]))

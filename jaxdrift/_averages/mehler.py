@@ -62,25 +62,29 @@ class Network(NamedTuple):
     def _conditioned(
         self, C: Array, s: Array, thresholds: Array, noise: Array, units: tuple[Array, Array]
     ) -> Array:
-        """That average for one or two students. `units` has their numbers and the others'."""
-        given, rest = units
-        d, own, kinks = len(given), C[given][:, given], self.student.kinks
+        """`second_moment` for one or two students. `units` has their indices, and the others'."""
+        students, rest = units
+        d, block, kinks = len(students), C[students][:, students], self.student.kinks
         order = self.order * (2 if d == 1 else 1)
+        if len(self.teacher.kinks) and not len(kinks):
+            # Given a student that follows a teacher, that teacher's kink is almost sharp, and a
+            # lattice converges only like its spacing squared.
+            order *= 4 if d == 1 else 2
         if len(kinks):
-            F = factor(own)
-            z, weights = nested(F, list(thresholds[given, None] + kinks), -(-2 * order // 3))
+            F = factor(block)
+            z, weights = nested(F, list(thresholds[students, None] + kinks), -(-2 * order // 3))
             z = z.T
         else:
-            F, (z, weights) = _even_factor(own), _lattice(d, order)
-        regression = C[rest][:, given] @ _inverse(F).T
-        h = sum(F[:, j, None] * z[:, j] for j in range(d)) - thresholds[given, None]
+            F, (z, weights) = _even_factor(block), _lattice(d, order)
+        regression = C[rest][:, students] @ _inverse(F).T
+        h = sum(F[:, j, None] * z[:, j] for j in range(d)) - thresholds[students, None]
         means = sum(regression[:, j, None] * z[:, j] for j in range(d)) - thresholds[rest, None]
         left = C[rest][:, rest] - regression @ regression.T
-        # A pair costs most, and what is left of a kinked unit needs few terms.
+        # A pair of students costs most, and a unit less its ramps needs few terms.
         points = self.order * (5 if d == 1 else 2 if len(kinks) else 3) // 3 + 1
         inner = points, max(3, 4 * points // 5)
         mean, variance = self._moments(self.K - d, means, left, s[rest], *inner)
-        mean += sum(s[given, None] * self.student.g(h))
+        mean += sum(s[students, None] * self.student.g(h))
         slopes = self.student.slope(h)
         return jnp.dot(weights, slopes[0] * slopes[-1] * (mean**2 + variance + noise))
 
@@ -93,7 +97,7 @@ class Network(NamedTuple):
         points: int,
         terms: int,
     ) -> tuple[Float[Array, " nodes"], Float[Array, " nodes"]]:
-        """Of Σ_a s_a g_a(x_a) for x ~ N(means, C), for each column of means."""
+        """The mean and variance of Σ_a s_a g_a(x_a) for x ~ N(means, C), for each column."""
         sigma = jnp.sqrt(at_least(jnp.diagonal(C), LEAST_VARIANCE))
         r = jnp.where(np.eye(len(C), dtype=bool), 1, C / (sigma[:, None] * sigma))
         r = -at_least(-at_least(r, -1), -1)
@@ -132,7 +136,7 @@ def _series(
     Also each kink's place κ in z, as (units · kinks, nodes), and the coefficients of max(z − κ, 0).
     """
     z, transform = _hermite(points, terms)
-    # Flat and kept, or XLA works out each number's place by division.
+    # Flattened and stored, or XLA would compute each entry's index by a division.
     flat = jax.lax.optimization_barrier((mean.ravel(), jnp.broadcast_to(sigma, mean.shape).ravel()))
     x = flat[0] + flat[1] * z[:, None]
     bends = unit.bends()
@@ -222,5 +226,5 @@ def _powers(r: Array, count: int) -> Array:
     return powers
 
 
-def _partition(given: np.ndarray, n: int) -> tuple[Array, Array]:
-    return jnp.asarray(given), jnp.array([np.setdiff1d(np.arange(n), row) for row in given])
+def _partition(students: np.ndarray, n: int) -> tuple[Array, Array]:
+    return jnp.asarray(students), jnp.array([np.setdiff1d(np.arange(n), row) for row in students])

@@ -1,6 +1,7 @@
-"""Weighted values of a learner's fields and noises, in pieces that fit a core's cache.
+"""Quadrature nodes and weights for a learner's fields, in pieces that fit a core's cache.
 
-Each kind gives the nodes of one piece along a last axis, for the covariance C of (h, b, noises).
+Each rule's `piece` gives nodes along a last axis, for the covariance C of (h, b, noises). A
+*border* is a value of a field at which the learner's step may jump or have a kink.
 """
 
 import functools
@@ -25,12 +26,12 @@ class Fields(NamedTuple):
     K: int
     M: int
     noises: int
-    # If nothing reads b, its mean given h does for it, since ⟨a b⟩ is linear in b.
+    # If the step never reads b, its mean given h can replace it, since ⟨a b⟩ is linear in b.
     reads_b: bool = True
 
     @property
     def dimensions(self) -> int:
-        """Those that are integrated over."""
+        """The number of variables that are integrated over."""
         return self.K + self.M * self.reads_b + self.noises
 
 
@@ -84,7 +85,7 @@ class Fixed(NamedTuple):
 
     @classmethod
     def lattice(cls, fields: Fields, order: int, orthonormal: bool) -> "Fixed":
-        """For orthonormal teachers it is the same in every order."""
+        """The trapezoid rule. For orthonormal teachers all orders agree, so one piece does."""
         pieces = 1 if orthonormal or not fields.reads_b else fields.M
         return cls(fields, *_lattice(fields.dimensions, order), pieces)
 
@@ -130,8 +131,9 @@ def _lattice(dimensions: int, order: int) -> tuple[np.ndarray, np.ndarray]:
 def _quasi_random(fields: Fields, points: int) -> tuple[np.ndarray, np.ndarray]:
     """Sobol's points, adjusted so that their mean and their covariance are exact.
 
-    Each has a twin in which the students' own parts have the other sign. Errors that are linear in
-    those parts then cancel, which would outweigh the step itself as learning succeeds.
+    Each point has a mirror image, with the other sign for the students' parts that are independent
+    of the teachers. Errors linear in those parts then cancel. They would outweigh the step itself
+    as learning succeeds.
     """
     half = scipy.special.ndtri(sobol(fields.dimensions, points // 2, seed=points))
     first, signs = fields.M * fields.reads_b, np.ones((len(half), 1))

@@ -20,13 +20,13 @@ Correlations = Float[Array, "n n"]
 
 EXACT = 3  # entries, up to which the probability is one integral
 _PERFECT = 1 - 1e-14  # a larger correlation is 1, but for rounding
-# Each entry gets this much variance of its own, so that equal ones share their border evenly.
+# Independent variance added to each entry, so that identical entries share their border evenly.
 _JITTER = 1e-24
 
 # Nodes for Plackett's integral over t, as 1 − t = u¹². They crowd towards t = 1, near which the
 # integrand varies on the scale of the smallest eigenvalue of r.
-_POWER, _NODES = 12, 128
-_u, _weights = legendre(_NODES)
+_POWER, NODES = 12, 128
+_u, _weights = legendre(NODES)
 _GAP, _WEIGHTS = _u**_POWER, _POWER * _u ** (_POWER - 1) * _weights
 
 
@@ -38,14 +38,14 @@ def standardised(mean: Means, C: Correlations) -> tuple[Means, Correlations, Mea
 
 
 def probability(z: Means, r: Correlations, points: int) -> Float[Array, ""]:
-    """Beyond `EXACT` entries it is a mean over that many quasi-random points."""
+    """The orthant probability. Beyond `EXACT` entries it is a mean over quasi-random `points`."""
     if len(z) < 2:
         return jnp.prod(cumulative(z))
     return _by_plackett(z, r) if len(z) <= EXACT else _by_genz(z, r, points)
 
 
 def slopes(z: Means, r: Correlations, points: int) -> Means:
-    """The derivatives in z. Each is a density times the probability for the other entries."""
+    """The gradient of `probability` in z: each entry's density times the others' probability."""
     if not len(z):
         return z
     rest = jax.vmap(functools.partial(probability, points=points))(*_on_borders(z, r))
@@ -53,7 +53,7 @@ def slopes(z: Means, r: Correlations, points: int) -> Means:
 
 
 def others(n: int) -> np.ndarray:
-    """For each of n entries, the numbers of all the others."""
+    """For each of n entries, the indices of all the others."""
     return np.array([np.delete(np.arange(n), i) for i in range(n)])
 
 
@@ -64,7 +64,7 @@ def _on_borders(z: Means, r: Correlations) -> tuple[Array, Array]:
     along = r[np.arange(n)[:, None], rest]
     shared = along[:, :, None] * along[:, None]
     mean, C = z[rest] - along * z[:, None], r[rest[:, :, None], rest[:, None]] - shared
-    # Of an entry that is perfectly correlated with it, only rounding errors are left.
+    # Conditioning leaves only rounding errors of a perfectly correlated entry.
     gone = abs(along) == 1
     mean = jnp.where(gone & (abs(mean) < _JITTER**0.5), 0, mean)
     C = jnp.where(gone[:, :, None] | gone[:, None], 0, C) + _JITTER * (shared + np.eye(n - 1))
@@ -111,7 +111,7 @@ def _slopes_in_r(z: Means, r: Correlations, gap: np.ndarray) -> Float[Array, "pa
     # The third entry's mean is (adj(r) z)_k / left, and its variance is det(r) / left.
     adjugate = room * zk + (rij * rjk - rik) * zi + (rij * rik - rjk) * zj
     mean = gap**2 * zk + gap * t * (2 * zk - rik * zi - rjk * zj) + t**2 * adjugate
-    # Each pair gives a formula for det(r). That of the least correlated pair cancels least.
+    # Each pair gives a formula for det(r). The least correlated pair's loses fewest digits.
     dets = (1 - rik) * (1 + rik) * (1 - rjk) * (1 + rjk) - (rij - rik * rjk) ** 2
     det = jnp.maximum(dets[jnp.argmax(room[:, 0])], 0)
     det = gap**3 + 3 * gap**2 * t + gap * t**2 * jnp.sum(room) + t**3 * det

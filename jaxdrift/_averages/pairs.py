@@ -11,14 +11,14 @@ FEW = 4
 
 
 class Pairs:
-    """They take two axes: (n, n) if n is small, and else (1, n (n + 1) / 2) with a ≤ b."""
+    """An index of pairs on two axes: (n, n) if n is small, else (1, n (n + 1) / 2) with a ≤ b."""
 
     def __init__(self, n: int) -> None:
         self._n, self._all = n, n <= FEW
         self._a, self._b = (index[None] for index in np.triu_indices(n))
 
     def ends(self, x: Array, axis: int) -> tuple[Array, Array]:
-        """x_a and x_b for each pair. The pairs' axes take the place of that one."""
+        """x_a and x_b for each pair. The pairs' axes take the place of `axis`."""
         if self._all:
             return jnp.expand_dims(x, axis + 1), jnp.expand_dims(x, axis)
         before = (slice(None),) * axis

@@ -14,9 +14,9 @@ from jaxtyping import Array, Float
 from .guards import at_least
 
 _REACH = 9.0  # standard deviations, beyond which a kink does not matter
-_MAP = 4.0
+_MAP = 4.0  # the scale of the substitution z = 4 atanh t
 LARGEST_ORDER = 512  # of a rule for one dimension
-# Added to variances. It keeps the derivative in a variance of zero, which its root would lose.
+# The floor of a variance. At zero, the square root would lose the derivative in the variance.
 LEAST_VARIANCE = 1e-14
 
 
@@ -37,8 +37,8 @@ def legendre(order: int) -> tuple[np.ndarray, np.ndarray]:
 def split(cuts: Array, order: int, axis: int = -1) -> tuple[Array, Array]:
     """Nodes and weights for a standard normal, `order` of them between any two sorted cuts.
 
-    They are Gauss–Legendre's in t, where z = 4 atanh t. They take the place of the cuts on that
-    axis, and any other axes make a batch.
+    The nodes are Gauss–Legendre's in t, where z = 4 atanh t. They replace the cuts along `axis`,
+    and any other axes make a batch.
     """
     axis %= cuts.ndim
     before, after = cuts.shape[:axis], cuts.shape[axis + 1 :]
@@ -86,11 +86,11 @@ def nested(F: Array, kinks: Sequence[Any], order: int, piece: Any = None) -> tup
     has only that node between any two of its kinks.
     """
     z, weights = [], jnp.ones(1)
-    for own in kinks:
-        if own is None:
+    for entry_kinks in kinks:
+        if entry_kinks is None:
             z.append(jnp.zeros_like(weights))
             continue
-        new, w = split(_cuts(F, own, z, len(weights)), order, axis=0)
+        new, w = split(_cuts(F, entry_kinks, z, len(weights)), order, axis=0)
         if piece is not None and not z:
             new, w = (x.reshape(-1, order, 1)[:, piece] for x in (new, w))
         new, weights = jax.lax.optimization_barrier((new, w * weights))
@@ -102,10 +102,10 @@ def nested(F: Array, kinks: Sequence[Any], order: int, piece: Any = None) -> tup
 def scattered(
     F: Array, kinks: Sequence[Any], points: Float[Array, "n nodes"]
 ) -> tuple[Array, Array]:
-    """The same from standard normal points, for any dimension.
+    """Nodes and weights like those of `nested`, from standard normal points in any dimension.
 
-    Each point is moved by nothing, but with the derivative that keeps it on its side of every
-    kink; its weight makes up for that.
+    The points keep their values, but get the derivative that keeps each on its side of every kink
+    as that moves. The weights get the Jacobian of this motion.
     """
     z, weights = list(points), jnp.full(points.shape[1], 1 / points.shape[1])
 
@@ -114,9 +114,9 @@ def scattered(
         shifts = jnp.where(abs(fixed) < 5, cuts - fixed, 0)
         return jax.jvp(lambda z: z + jnp.interp(z, fixed, shifts), (z,), (jnp.ones(()),))
 
-    for j, own in enumerate(kinks):
-        if callable(own) or len(own):
-            new, stretch = jax.vmap(moved, -1)(z[j], _cuts(F, own, z[:j], len(weights)))
+    for j, entry_kinks in enumerate(kinks):
+        if callable(entry_kinks) or len(entry_kinks):
+            new, stretch = jax.vmap(moved, -1)(z[j], _cuts(F, entry_kinks, z[:j], len(weights)))
             z[j], weights = new, weights * stretch * jnp.exp((z[j] ** 2 - new**2) / 2)
     return jnp.stack(z), weights
 

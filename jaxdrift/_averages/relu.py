@@ -86,7 +86,7 @@ def _pairs(
     total = terms[k, i, i] + terms[i, k, k] + 2 * terms[k, i, k]
     i, k = i[:, None], k[:, None]
 
-    # One factor is g_i or g_k, which holds its own step function.
+    # One factor is g_i or g_k, which already includes Θ_i or Θ_k.
     total += 2 * jnp.sum(terms[k, i, a] + terms[i, k, a], axis=1)
 
     # ⟨Θ_i Θ_k g_a²⟩. u and v are the parts of a along and across the bisector of i and k.

@@ -60,14 +60,14 @@ def _value_and_gradient(r: Array, orthogonal: bool) -> tuple[Array, Float[Array,
     # ∂/∂r_ja = ⟨δ(x_j) Θ Θ_a g_b⟩ for j = 0, 1, where b = 5 − a.
     normal = x - cos[:2, :, None] * x[:2, None]  # of x_l on x_j, on the axes (j, l)
     normal /= _length(normal)[..., None]
-    given = P2[np.array([[0, 0, 1, 2], [0, 0, 3, 4]])] * (1 - np.eye(2, 4))
-    moments = jnp.sum(normal * given[..., None], axis=1) @ x[np.array([3, 2])].T
+    conditional = P2[np.array([[0, 0, 1, 2], [0, 0, 3, 4]])] * (1 - np.eye(2, 4))
+    moments = jnp.sum(normal * conditional[..., None], axis=1) @ x[np.array([3, 2])].T
     # ∂/∂r_01 = ⟨δ(x_0) δ(x_1) g_2 g_3⟩, which is left out where those two coincide.
     I2 = x[2, 2] * (x[3, 3] / (2 * math.pi) + x[3, 2] * P2[0])
     first = jnp.where(x[1, 1] > 1e-8, I2 / x[1, 1], 0)
     gradient = jnp.concatenate([first[None], moments.ravel(), 2 * math.pi * P[None]])
     gradient /= 2 * math.pi
-    # From the vectors' own correlations to r, which differ if no vectors have r.
+    # Extrapolate from the vectors' correlations to r. They differ if no vectors can have r.
     return value + jnp.sum(gradient * (r - cos)[_J, _L]), gradient
 
 

@@ -13,8 +13,9 @@ from typing import Annotated
 
 import typer
 
+from .._base.precision import enable_float64
+from .._base.version import __version__
 from .._studies import STUDIES
-from .._version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -87,9 +88,7 @@ def run(
 ) -> None:
     """Run an experiment file: VERB.nc and VERB.csv for each table, figure.png and summary.json."""
     with _in_one_line():
-        from .compiler import prepare
-
-        prepare()
+        _load_jax()
         from .._io.experiment import read
 
         experiment = read(file, overrides or ())
@@ -112,10 +111,8 @@ def plot(
 ) -> None:
     """Draw saved results in one figure."""
     with _in_one_line():
-        from .compiler import prepare
-
-        prepare()
-        from .._checks import choice
+        _load_jax()
+        from .._base.checks import choice
         from .._io.netcdf import load
         from .figures import draw
 
@@ -137,13 +134,19 @@ def reproduce(
 ) -> None:
     """Draw the studies as NAME.png and NAME.pdf, with their numbers in NAME.csv."""
     with _in_one_line():
-        from .compiler import prepare
-
-        prepare()
-        from .._checks import choice
+        _load_jax()
+        from .._base.checks import choice
 
         chosen = [choice("NAME", name, STUDIES) for name in dict.fromkeys(names or STUDIES)]
         _check_writable(out)
         from .reproduce import run_studies
 
         run_studies(chosen, out)
+
+
+def _load_jax() -> None:
+    """Loads JAX in float64. `--help` and `init` skip this, and so need not wait for JAX."""
+    enable_float64()
+    from .._base.checks import require_float64
+
+    require_float64("The command line")

@@ -13,15 +13,15 @@ from matplotlib.figure import Figure
 
 import jaxdrift as jd
 
-from .._atomic import replacing
+from .._base.atomic import replacing
 from .._core.functions import Missing
-from .._io.tables import WITHIN
+from .._io.result_tables import WITHIN
 
 Panel = Callable[..., Any]
 
 
 def draw(results: list[Any], path: Path, log: bool = False) -> None:
-    """`log` is for the first panel's vertical axis."""
+    """Saves the figure. `log` makes the first panel's vertical axis logarithmic."""
     panels = list(_panels(results))
     rows, columns = -(-len(panels) // 3), min(len(panels), 3) if len(panels) != 4 else 2
     figure = Figure(figsize=(5.2 * columns, 3.9 * rows), layout="constrained")
@@ -57,18 +57,19 @@ def _panels(results: list[Any]) -> Iterator[Panel]:
             yield functools.partial(_sweep, result)
         elif id(result) not in drawn:
             plain = result.batch or not np.any(result.ok)
-            yield functools.partial(_text if plain else _OWN.get(type(result), _text), result)
+            yield functools.partial(_text if plain else _PANELS.get(type(result), _text), result)
 
 
 def _sweep(grid: xarray.Dataset, ax: Axes) -> None:
-    """Runs are averaged. Of further axes than two, the last values are shown."""
+    """Plots a sweep, averaged over runs. Axes before the last two are held at their last value."""
     name = next((x for x in ("error", "error_mean", "value") if x in grid), next(iter(grid)))
     values = grid[name].mean("run", skipna=False) if "run" in grid[name].dims else grid[name]
     spare = [*(dim for dim in values.dims[:-2]), *(dim for dim in values.dims if dim in WITHIN)]
     values = values.isel(dict.fromkeys(spare, -1))
     axes = [values[dim].values for dim in values.dims]
     mapped = all(x.dtype.kind in "if" and len(x) > 6 and np.all(np.diff(x) > 0) for x in axes)
-    jd.plot.sweep(values.to_dataset(), ax=ax, lines=not mapped or "alpha" in values.dims)
+    selected = grid.isel(dict.fromkeys(spare, -1)).assign({name: values.variable})  # with status
+    jd.plot.sweep(selected, str(name), ax=ax, lines=not mapped or "alpha" in values.dims)
     verb = json.loads(grid.attrs.get("jaxdrift_sweep", "{}")).get("dict", {}).get("fn", "")
     ax.set_title(
         verb
@@ -97,7 +98,7 @@ def _text(result: Any, ax: Axes) -> None:
     ax.set_axis_off()
 
 
-_OWN: dict[type, Panel] = {
+_PANELS: dict[type, Panel] = {
     jd.Stream: _stream,
     jd.FixedPoint: _spectrum,
     jd.Optimum: jd.plot.path,

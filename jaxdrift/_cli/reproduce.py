@@ -8,7 +8,9 @@ import pandas
 from rich.console import Console
 from rich.table import Table
 
-from .._host import cores, in_parallel, progress_bar
+from .._base.host import cores
+from .._jobs.progress import progress_bar
+from .._jobs.threads import in_parallel
 from .._studies import STUDIES, load
 from .._studies.study import Claim
 

@@ -1,4 +1,4 @@
-"""Runs an experiment into a folder, which then belongs to it."""
+"""Runs an experiment and writes its results to a folder, which holds one experiment at a time."""
 
 import functools
 import hashlib
@@ -14,22 +14,22 @@ import pandas
 import typer
 import xarray
 
-from .._atomic import replacing
-from .._fingerprint import fingerprint
-from .._io import vocabulary
+from .._base.atomic import replacing
+from .._base.version import __version__
 from .._io.experiment import Experiment
 from .._io.netcdf import save
-from .._io.tables import tidy
+from .._io.result_tables import tidy
 from .._io.values import Mistake
+from .._jax.fingerprint import fingerprint
+from .._results import vocabulary
 from .._results.status import SolveError, Status
-from .._version import __version__
 from .figures import draw
 
 _SUMMARY, _FIGURE = "summary.json", "figure.png"
 
 
 def run_experiment(experiment: Experiment, out: Path, force: bool) -> bool:
-    """Whether every verb had an answer. One that has none does not stop the others."""
+    """Returns whether every verb succeeded. One that fails does not stop the others."""
     identity = _identity(experiment)
     others = _anothers_files(out, identity, list(experiment.calls))
     if not others:
@@ -60,7 +60,7 @@ def run_experiment(experiment: Experiment, out: Path, force: bool) -> bool:
     return solved
 
 
-def _run(experiment: Experiment, identity: str, out: Path, shown: Path) -> bool:
+def _run(experiment: Experiment, identity: str, out: Path, destination: Path) -> bool:
     summary = {
         "jaxdrift_version": __version__,
         "fingerprint": identity,
@@ -83,16 +83,16 @@ def _run(experiment: Experiment, identity: str, out: Path, shown: Path) -> bool:
             save(results[verb], out / f"{verb}.nc")
             with replacing(out / f"{verb}.csv") as draft:
                 tidy(results[verb]).to_csv(draft, index=False)
-            typer.echo(f"{shown / verb}.nc  {summary['results'][verb]['summary']}")
+            typer.echo(f"{destination / verb}.nc  {summary['results'][verb]['summary']}")
         _write_summary(out, summary)
     if results:
         draw(list(results.values()), out / _FIGURE)
-        typer.echo(shown / _FIGURE)
+        typer.echo(destination / _FIGURE)
     return len(results) == len(experiment.calls)
 
 
 def _identity(experiment: Experiment) -> str:
-    """The tables in any order and spelling of numbers, and the data that they read from files."""
+    """A digest of the tables and the data they read. Key order and 1 versus 1.0 do not matter."""
 
     def canonical(value: Any) -> Any:
         return float(value) if type(value) is int and abs(value) < 2**53 else value
@@ -122,7 +122,7 @@ def _earlier(out: Path) -> dict[str, Any]:
 
 
 def _anothers_files(out: Path, identity: str, verbs: list[str]) -> list[Path]:
-    """Those of every table that the earlier experiment had, and any that are in the way."""
+    """The files that another experiment has left in `out`, and any that are in the way."""
     earlier = _earlier(out)
     if earlier.get("fingerprint") == identity:
         return []
@@ -148,7 +148,7 @@ def _gist(result: Any) -> dict[str, Any]:
 
 
 def _plain(tree: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+    """Replaces NaN and infinity, which JSON lacks, by text."""
     return jax.tree.map(
         lambda x: str(x) if isinstance(x, float) and not np.isfinite(x) else x, tree
     )

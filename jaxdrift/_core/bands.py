@@ -1,6 +1,8 @@
-"""Overlaps within the bands of a spectrum, each of which holds the coordinates of one variance.
+"""The internal state of solvers and engines: overlaps within the bands of the inputs.
 
-The bands are the last axis, along which their small matrices vectorise.
+A band holds the coordinates whose inputs have one variance, so white inputs are one band. The bands
+are the last axis, along which their small matrices vectorise. The *frame* is the set of orthonormal
+vectors of which the teachers are combinations.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._products import gram, inner, transposed
+from .._jax.products import gram, inner, product, transposed
 
 
 class Shares(NamedTuple):
-    """A spectrum at one time."""
+    """A spectrum at one time: each band's variance, and its shares of the space and the frame."""
 
     variances: Float[Array, "*batch bands"]
     fractions: Float[Array, "*batch bands"]  # of the coordinates
@@ -21,8 +23,12 @@ class Shares(NamedTuple):
 
     @property
     def typical_variance(self) -> Float[Array, ""]:
-        """That of the field of a random unit vector, or of a teacher if that is larger."""
+        """The variance of a random unit vector's field, or of a teacher's if that is larger."""
         return jnp.maximum(self.variances @ self.fractions, self.variances @ self.teacher)
+
+
+_ONE: Any = np.ones(1)
+WHITE = Shares(_ONE, _ONE, _ONE)
 
 
 class Bands(NamedTuple):
@@ -30,7 +36,7 @@ class Bands(NamedTuple):
 
     R: Float[Array, "*batch rows frame bands"]
     Q: Float[Array, "*batch rows rows bands"]
-    # The frame's own. For N → ∞ they are the teachers' share times the identity, and then None.
+    # The frame's overlaps with itself. None stands for their N → ∞ value, `shares.teacher` · I.
     T: Float[Array, "*batch frame frame bands"] | None = None
 
     @classmethod
@@ -49,27 +55,70 @@ class Bands(NamedTuple):
         return Bands(self.R[rows], self.Q[rows, rows], self.T)
 
     def covariance(self, shares: Shares) -> Float[Array, "n n"]:
-        """That of the fields of the learner's rows and the frame."""
+        """The covariance of the fields of the learner's rows and the frame."""
         R, Q, T = (jnp.sum(x * shares.variances, -1) for x in (*self[:2], self.frame(shares)))
         return jnp.block([[Q, R], [R.T, T]])
 
     def shifted(self, along: Float[Array, "rows frame"], shares: Shares) -> "Bands":
-        """After the rows have gained these multiples of the frame."""
+        """The overlaps after these multiples of the frame are added to the rows."""
         R = self.R + combined(along, self.frame(shares))
         half = combined(along, transposed(self.R + R)) / 2
         return Bands(R, self.Q + half + transposed(half), self.T)
 
 
+class Tracked(NamedTuple):
+    """The state within solvers and engines. `tracking.py` converts a user's `State` to and from it.
+
+    Its rows are the students and any vectors of the optimiser. Its columns are the world's
+    orthonormal frame, whose combinations are the teachers.
+    """
+
+    bands: Bands
+    extras: dict[str, Array]
+
+    @classmethod
+    def of(cls, R: Any, Q: Any, extras: dict[str, Array]) -> "Tracked":
+        """The state with these overlaps in a single band."""
+        return cls(Bands(R[..., None], Q[..., None]), extras)
+
+    @property
+    def R(self) -> Float[Array, "*batch rows frame"]:
+        return total(self.bands.R)
+
+    @property
+    def Q(self) -> Float[Array, "*batch rows rows"]:
+        return total(self.bands.Q)
+
+    def merged(self) -> "Tracked":
+        """The state with its bands summed into one."""
+        return self if self.bands.R.shape[-1] == 1 else Tracked.of(self.R, self.Q, self.extras)
+
+
+def total(X: Float[Array, "*shape bands"]) -> Float[Array, "*shape"]:
+    """The sum over the bands."""
+    return X.squeeze(-1) if X.shape[-1] == 1 else X.sum(axis=-1)
+
+
+def flat(X: Float[Array, "rows columns bands"]) -> Float[Array, "rows columns*bands"]:
+    """All bands side by side. A move acts on rows, and so treats them as further columns."""
+    return X.reshape(len(X), -1)
+
+
 def combined(A: Any, X: Float[Array, "m k bands"]) -> Float[Array, "n k bands"]:
     """A X in each band."""
+    if X.shape[-1] == 1:  # it may have many rows, for which a spelt-out sum compiles slowly
+        return product(A, flat(X))[..., None]
     return inner(A[..., None], transposed(X))
 
 
 def spread(R: Array, Q: Array, shares: Shares, known: Bands | None = None) -> Bands:
-    """The bands of rows V = R E + X with these overlaps in all, where X is perpendicular to E.
+    """Splits the total overlaps R and Q of rows V = R E + X into bands. E is the frame.
 
-    X lies as in the `known` bands. Whatever it has beyond those points in a random direction.
+    X is perpendicular to E, and lies as in the `known` bands. Any rest of it points in a random
+    direction.
     """
+    if len(shares.teacher) == 1:
+        return Bands(R[..., None], Q[..., None])
     none = (jnp.zeros((*x.shape, len(shares.teacher))) for x in (R, Q))
     X = Bands(*none) if known is None else outside(known, shares)
     beyond = Q - gram(R) - jnp.sum(X.Q, -1)
@@ -77,19 +126,19 @@ def spread(R: Array, Q: Array, shares: Shares, known: Bands | None = None) -> Ba
 
 
 def with_mean_frame(bands: Bands, shares: Shares) -> Bands:
-    """For N → ∞, from those of a run. The frame gets its mean shares, and all totals stay."""
+    """Converts a run's bands for N → ∞: the frame gets its mean shares, and all totals stay."""
     if bands.T is None:
         return bands
     return outside(bands, shares)._replace(T=None).shifted(jnp.sum(bands.R, -1), shares)
 
 
 def outside(bands: Bands, shares: Shares) -> Bands:
-    """Those of the rows' parts that are perpendicular to the frame."""
+    """The overlaps of the rows' components perpendicular to the frame."""
     return bands.shifted(-jnp.sum(bands.R, -1), shares)
 
 
 def of_teachers(C: Float[Array, "n n"], A: Float[Array, "M frame"]) -> Array:
-    """A Gram matrix of some rows and the frame as that of those rows and the teachers A E."""
+    """Converts the Gram matrix of (rows, frame E) to that of (rows, teachers A E)."""
     K = len(C) - A.shape[1]
     R, T = inner(C[:K, K:], A), inner(A, inner(A, C[K:, K:]))
     return jnp.block([[C[:K, :K], R], [R.T, T]])

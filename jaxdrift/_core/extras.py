@@ -1,18 +1,28 @@
-"""The further numbers of a state: their shapes, and their copies for the heads."""
+"""The shapes and defaults of a state's *extras*, its numbers beyond R and Q, such as a readout.
 
+With *heads*, each task has a separate copy of the learner's extras.
+"""
+
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 
-from .fields import given, with_fields
+from .details import details_of
+from .fields import with_fields
 from .optimizer import optimizer_of
 from .state import State
 
 Shape = tuple[int, ...]
 
 
+def default_extras(model: Any) -> tuple[dict[str, Any], Collection[str]]:
+    """The extras of the default start, and the names of any others that a state may hold."""
+    return details_of(model)._extras() or (model.start().extras, ())
+
+
 def own_shape(model: Any, name: str) -> Shape:
-    """That of an extra without heads. One that the default start lacks has a number a student."""
+    """An extra's shape without heads. It is (K,) if the default start lacks that extra."""
     if name in optimizer_of(model).numbers:
         return ()
     declared = model.start().extras
@@ -20,21 +30,23 @@ def own_shape(model: Any, name: str) -> Shape:
 
 
 def head_shape(model: Any, name: str) -> Shape:
-    """The axis of tasks that comes before an extra's own, if it has one."""
-    tasks = given(model, "tasks")
+    """The leading shape of an extra: (tasks,) if each head has a copy of it, and else ()."""
+    tasks = model.tasks
     if tasks is None or not tasks.heads or name in optimizer_of(model).numbers:
         return ()
     return (tasks.count,)
 
 
 def completed(model: Any, state: State, name: str = "state") -> State:
-    """With the learner's default for each extra that it lacks, and a copy of each for every head.
+    """The state with defaults for the extras that it lacks, and a copy of each for every head.
 
     An optimiser's numbers stay as they are, since their defaults depend on the world.
     """
     numbers = {k: x for k, x in state.extras.items() if k in optimizer_of(model).numbers}
-    own = {k: x for k, x in state.extras.items() if k not in numbers}
-    extras = model.complete(State(state.R, state.Q, **own)).extras | numbers
+    of_learner = {k: x for k, x in state.extras.items() if k not in numbers}
+    extras = (
+        State(state.R, state.Q, **of_learner).with_defaults(*default_extras(model)).extras | numbers
+    )
     batch, whole = state.R.shape[:-2], {}
     for key, x in sorted(extras.items()):
         heads, shape = head_shape(model, key), own_shape(model, key)

@@ -2,24 +2,22 @@
 
 import dataclasses
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._checks import FINITE, Range
+from .._base.checks import FINITE, Range
 
-T = TypeVar("T")
-
-# In place of a range: the numbers are values of the model's field that holds this module.
+# Marks a module's numbers as having the range of the model's field that holds the module.
 INHERITED = Range()
-# A model holds its parts under their names with this in front. See `part_of_a_model`.
-_PART = "_given_"
+# The fields of every model that choose its world and its optimiser.
+PARTS = "drift", "teacher_overlaps", "tasks", "optimizer", "spectrum"
 
 
 def static(**options: Any) -> Any:
-    """Declares a field whose every value has its own compiled programs."""
+    """Declares a static field: each new value of it compiles new programs."""
     return eqx.field(static=True, **options)
 
 
@@ -36,8 +34,8 @@ def real(allowed: Any, several: bool = False, matrix: bool = False, **options: A
 
 
 def row(allowed: Range, schedules: bool = False, **options: Any) -> Any:
-    """Declares a field with many numbers in one array. If any of them may be and is one of the
-    `schedules`, it is a tuple.
+    """Declares a field with many numbers in one array. With `schedules`, an entry may be a
+    schedule, and the field is then a tuple.
     """
     metadata = {"range": allowed, "several": True, "row": True, "constant": not schedules}
     metadata |= {"hidden": options["default"]} if options else {}
@@ -47,63 +45,53 @@ def row(allowed: Range, schedules: bool = False, **options: Any) -> Any:
 def optional(
     default: Any, allowed: Range | None = None, several: bool = False, **options: Any
 ) -> Any:
-    """Declares a field that is given by keyword, and shown only if it is."""
+    """Declares a keyword-only field, which `repr` leaves out while it has its default."""
     metadata = {"hidden": default, **({"range": allowed, "several": several} if allowed else {})}
     return eqx.field(default=default, kw_only=True, metadata=metadata, **options)
 
 
 def part_of_a_model(default: Any, allowed: Any = None) -> Any:
-    """Declares a keyword that every model takes, unless its class has its own use for the name.
-
-    As a plain field it would change the order and the defaults of such a class's arguments. So it
-    is held under another name, and `declared` and `given` translate.
-    """
+    """Declares one of the `PARTS`. With `allowed` it holds a number in that range, or a matrix."""
     numbers = {"range": allowed, "matrix": True} if allowed else {}
-    metadata = {"hidden": default, "format": 2, **numbers}
-    return eqx.field(default=default, kw_only=True, repr=False, metadata=metadata)
+    return eqx.field(
+        default=default, kw_only=True, metadata={"hidden": default, "format": 2, **numbers}
+    )
 
 
-def given(model: Any, name: str) -> Any:
-    """That part of a model."""
-    return getattr(model, _PART + name)
+def derived(**options: Any) -> Any:
+    """Declares a field that a verb works out anew in each call. No user sets it, and no file or
+    checkpoint holds it.
+    """
+    return eqx.field(default=None, init=False, repr=False, metadata={"derived": True}, **options)
+
+
+def stored(kind: Any) -> list[dataclasses.Field]:
+    """The fields of a class or of an instance, without the `derived` ones."""
+    return [field for field in dataclasses.fields(kind) if "derived" not in field.metadata]
+
+
+def stamped[T](model: T, reading: Any) -> T:
+    """The model with that `Reading` of its user's code (`_user_code/reading.py`), or with None."""
+    unchanged = model._reading is reading  # pyright: ignore[reportAttributeAccessIssue]
+    return model if unchanged else with_fields(model, _reading=reading)
 
 
 @functools.cache
 def declared(kind: type) -> dict[str, dataclasses.Field]:
-    """A class's fields, by the names that users know."""
-    own = {field.name: field for field in dataclasses.fields(kind)}
-    names = {name: name.removeprefix(_PART) for name in own}
-    return {
-        name: own[held]
-        for held, name in names.items()
-        if name == held or not (name in own or hasattr(kind, name))
-    }
+    """A class's `stored` fields by name."""
+    return {field.name: field for field in stored(kind)}
 
 
-@functools.cache
-def parts_of(kind: type) -> dict[str, dataclasses.Field]:
-    return {name: field for name, field in declared(kind).items() if name != field.name}
-
-
-@functools.cache
-def held_parts(kind: type) -> dict[str, str]:
-    """The name of every part by the one that holds it, also if the class has its own use for it."""
-    held = (field.name for field in dataclasses.fields(kind))
-    return {name: name.removeprefix(_PART) for name in held if name.startswith(_PART)}
-
-
-def without_parts(model: T) -> T:
+def without_parts[T](model: T) -> T:
     """The same learner in the plain world, with plain descent."""
-    return with_fields(model, **{name: x.default for name, x in parts_of(type(model)).items()})
+    return with_fields(model, **{name: declared(type(model))[name].default for name in PARTS})
 
 
-def with_fields(module: T, **fields: Any) -> T:
-    """A copy with those fields as they are given: no constructor runs."""
+def with_fields[T](module: T, **fields: Any) -> T:
+    """A copy with those fields replaced. No constructor runs, so nothing is checked."""
     copy = object.__new__(type(module))
-    known = declared(type(module))
-    new = {known[name].name: value for name, value in fields.items()}
     for field in dataclasses.fields(module):  # pyright: ignore[reportArgumentType]
-        object.__setattr__(copy, field.name, new.get(field.name, getattr(module, field.name)))
+        object.__setattr__(copy, field.name, fields.get(field.name, getattr(module, field.name)))
     return copy
 
 
@@ -111,7 +99,7 @@ def with_entry(entries: tuple[Any, ...], index: str, value: Any) -> tuple[Any, .
     return (*entries[: int(index)], value, *entries[int(index) + 1 :])
 
 
-def with_values(module: T, values: dict[str, Any]) -> T:
+def with_values[T](module: T, values: dict[str, Any]) -> T:
     """`with_fields`, where a name may also be a dotted path, as "tasks.weights.0" is."""
 
     def changed(node: Any, path: str, value: Any) -> Any:
@@ -129,7 +117,7 @@ def with_values(module: T, values: dict[str, Any]) -> T:
 
 def _name(path: Any) -> str:
     held = jax.tree_util.keystr(path, simple=True, separator=".")
-    return held.replace("._numbers", "").removeprefix(_PART)
+    return held.replace("._numbers", "").removeprefix("_numbers.")
 
 
 def leaves_by_path(tree: Any) -> dict[str, Any]:
@@ -143,19 +131,19 @@ def whole_paths(tree: Any) -> list[str]:
 
 
 def arrays_at(tree: Any, path: str) -> dict[str, Any]:
-    """All the numbers that a path stands for, by their own paths."""
+    """All the numbers that a path stands for, by the paths of their leaves."""
     leaves = leaves_by_path(tree).items()
     return {k: x for k, x in leaves if f"{k}.".startswith(f"{path}.")} or {path: read(tree, path)}
 
 
 def part_at(tree: Any, path: str) -> Any:
-    """The number, array, tuple or module there.
+    """The number, array, tuple or module at that path.
 
     A loaded placeholder has lost its inner modules, so for one of those this gives `arrays_at`.
     """
     nodes = jax.tree.leaves_with_path(tree, lambda at, _: _name(at) == path, True)
     found = [node for at, node in nodes if _name(at) == path]
-    return found[0] if found else (own := arrays_at(tree, path)).get(path, own)
+    return found[0] if found else (arrays := arrays_at(tree, path)).get(path, arrays)
 
 
 def scalar_paths(tree: Any) -> list[str]:
@@ -173,7 +161,10 @@ def read(tree: Any, path: str) -> Any:
     return leaves[path] if path in leaves else leaves[vector][..., int(index)]
 
 
-def write(tree: T, values: dict[str, Any]) -> T:
+def write[T](tree: T, values: dict[str, Any]) -> T:
+    """A copy with those numbers at those paths, which are neither checked nor converted."""
+    if not values:
+        return tree
     leaves = leaves_by_path(tree)
     for path, value in values.items():
         vector, _, index = path.rpartition(".")
@@ -189,11 +180,11 @@ def range_at(node: Any, path: str) -> Range:
     for name in path.split("."):
         known = declared(type(node)) if hasattr(node, "__dataclass_fields__") else {}
         if field := known.get(name):
-            own, value = field.metadata.get("range", FINITE), getattr(node, field.name, None)
+            of_field, value = field.metadata.get("range", FINITE), getattr(node, field.name, None)
             if is_matrix(field, value):
                 allowed = FINITE
-            elif own is not INHERITED:
-                allowed = own if isinstance(own, Range) else own(node)
+            elif of_field is not INHERITED:
+                allowed = of_field if isinstance(of_field, Range) else of_field(node)
             node = value
         elif isinstance(node, tuple | list) and name.isdigit():
             node = node[int(name)]
@@ -204,12 +195,3 @@ def is_matrix(field: dataclasses.Field, value: Any) -> bool:
     """Whether the field may hold a matrix, and the value is no single number or schedule."""
     several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
     return bool(field.metadata.get("matrix")) and several
-
-
-def set_parts(model: Any, **parts: Any) -> None:
-    """For a constructor. It leaves a subclass's own field of the same name alone."""
-    for name, value in parts.items():
-        if name in parts_of(type(model)):
-            setattr(model, _PART + name, value)
-        elif value != given(model, name):
-            raise TypeError(f"{type(model).__name__} has its own use for the name {name!r}")

@@ -4,118 +4,125 @@ If the vectors V gain A V on average, dΓ/dα = A Γ + Γ Aᵀ + D, where D is w
 steps adds. The learner's rows of A Γ come from its move, and the frame's from the drift's. The
 frame's own block of Γ is fixed, and is left out.
 
-With a spectrum each band has its own Γ, whose variance weights the input's part of A and D.
+Each band of the inputs has its own Γ, and its variance weights the input's part of A and D.
 """
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from .._products import diagonal, product, transposed
-from .bands import Bands, Shares, combined
+from .._jax.products import diagonal, product, transposed
+from .authorship import is_built_in
+from .bands import Bands, Tracked, combined, flat, total
+from .details import details_of
 from .learning import Learning
-from .moves import Move, applied
-from .optimizer import optimizer_of
-from .state import State, of_bands
+from .means import mean_loss, mean_step_of, surroundings
+from .moves import Move, applied, fresh_variances, nan_unless_orthonormal
+from .optimizer import optimizer_of, optimizer_rate
+from .orders import quadrature_order
+from .state import State, check_state
 from .step import Averages, MeanStep, for_each
-from .world import Task, World, diffusing_rows, drift_of, mean_loss, shares_of, surroundings
+from .tracking import public_state, tracked
+from .world import Task, World, diffusing_rows, drift_of, effective_eta, shares_of
 
 
-def flow(now: Any, state: State, alpha: Any) -> State:
-    """The derivative of a tracked state, under a constant model."""
+def flow(now: Any, state: Tracked, alpha: Any) -> Tracked:
+    """The state's derivative in α, under a constant model."""
     world, optimizer = World.of(now), optimizer_of(now)
-    if world.has_hidden:
-        averages = _over_tasks(now, world, state, alpha)
-    else:
-        averages = Averages(*now.averages(state, alpha))
+    ax, c, aa, extras = _averages(now, world, state, alpha)
     if optimizer.numbers:
-        gains = optimizer.gains(state.extras, mean_loss(now, world, state, alpha))
-        averages = averages._replace(extras=(averages.extras or {}) | gains)
-    return flow_from(now, averages, state, alpha)
+        extras = (extras or {}) | optimizer.gains(state.extras, mean_loss(now, world, state, alpha))
+    dR, dQ, _ = learnt(now, state, ax, c, aa)
+    drift_of_R, dT = _drifted(now, state.bands, drift_rate(now, world, state, alpha))
+    return Tracked(Bands(dR + drift_of_R, dQ, dT), for_each(state.extras, extras))
 
 
-def flow_from(now: Any, averages: Averages, state: State, alpha: Any) -> State:
-    """`averages.ax` has a column for each tracked vector, and with a spectrum an axis of bands."""
-    world, (ax, c, aa, extras) = World.of(now), averages
-    if state._bands and world.shares:
-        own = learnt_in_bands(now, state, ax, c, aa)
-        drift = _drifted(now, state._bands, world.shares, drift_rate(now, world, state, alpha))
-        return of_bands(drift._replace(R=drift.R + own.R, Q=own.Q), for_each(state.extras, extras))
-    dR, dQ = learnt(now, state, ax, c, aa)
-    dR += drift_rate(now, world, state, alpha).change(state.R.T, state.Q).T
-    return world.state(dR, dQ, for_each(state.extras, extras))
+def learnt(
+    now: Any, state: Tracked, ax: Float[Array, "K tracked bands"], c: Array, aa: Array | None
+) -> Bands:
+    """N times what learning adds to the overlaps: in one step, or from averages in the mean.
 
-
-def learnt(now: Any, state: State, ax: Array, c: Array, aa: Array | None) -> tuple[Array, Array]:
-    """N times what learning adds to R and Q: in one step, or from averages in the mean."""
-    move, rows = Learning.of(now, c, state.extras), len(state.Q)
-    half = move.change(state.Q, ax[:, :rows])
-    dR = move.change(state.R, ax[:, rows:])
-    dQ = half + half.T if aa is None else half + half.T + move.noise(aa)
-    if (grows := move.stretch(diagonal(state.Q), diagonal(dQ))) is None:
-        return dR, dQ
-    return dR + grows[:, None] * state.R, dQ + (grows[:, None] + grows) * state.Q
-
-
-def learnt_in_bands(now: Any, state: State, ax: Array, c: Array, aa: Array | None) -> Bands:
-    """`learnt` for each band, which `ax` has as its last axis."""
-    move, rows, shares = Learning.of(now, c, state.extras), len(state.Q), shares_of(now)
-    assert state._bands
-    (R, Q, T), change = state._bands, jax.vmap(move.change, -1, -1)
-    dR, half = change(R, ax[:, rows:]), change(Q, ax[:, :rows])
+    `ax` has the products of the step's a with the fields of all tracked vectors.
+    """
+    (R, Q, T), shares = state.bands, shares_of(now)
+    move, rows = Learning.of(now, c, state.extras), len(Q)
+    dR = move.change(flat(R), flat(ax[:, rows:])).reshape(R.shape)
+    half = move.change(flat(Q), flat(ax[:, :rows])).reshape(Q.shape)
     dQ = half + transposed(half)
     if aa is not None:
         dQ += move.noise(aa)[..., None] * (shares.fractions * shares.variances)
-    if (grows := move.stretch(diagonal(state.Q), diagonal(jnp.sum(dQ, -1)))) is not None:
+    if optimizer_of(now).keeps_lengths:
+        grows = move.stretch(diagonal(state.Q), diagonal(total(dQ)))
         dR, dQ = dR + grows[:, None, None] * R, dQ + (grows[:, None] + grows)[..., None] * Q
     return Bands(dR, dQ, None if T is None else jnp.zeros_like(T))
 
 
-def _drifted(now: Any, bands: Bands, shares: Shares, move: Move) -> Bands:
-    """What a drift that does not react to the students adds to R, and to T if that is free."""
-    own = jax.vmap(lambda X: applied(move.own, X), -1, -1)
-    dR = transposed(own(transposed(bands.R)))
-    if bands.T is None:
-        return bands._replace(R=dR)
-    half, diffusing = own(bands.T), np.diag(np.arange(len(bands.T)) < diffusing_rows(now))
-    fresh = 0 if move.fresh is None else move.fresh * diffusing[..., None] * shares.teacher
-    return Bands(dR, bands.Q, half + transposed(half) + fresh)
+def _drifted(now: Any, bands: Bands, move: Move) -> tuple[Array, Array | None]:
+    """What the drift adds to R, and to the frame's overlaps T if the state tracks those."""
+    R, Q, T = transposed(bands.R), bands.Q, bands.T
+    dR = transposed(move.change(flat(R), flat(Q)).reshape(R.shape))
+    if T is None:
+        return dR, None
+    half = applied(move.own, flat(T)).reshape(T.shape)
+    fresh = jnp.diag(fresh_variances(move, diffusing_rows(now), len(T)))
+    return dR, half + transposed(half) + fresh[..., None] * shares_of(now).teacher
 
 
-def drift_rate(now: Any, world: World, state: State, alpha: Any) -> Move:
+def drift_rate(now: Any, world: World, state: Tracked, alpha: Any) -> Move:
     """The frame's move in a unit of α."""
     around = surroundings(now, world, lambda: state, alpha)
     none = jnp.zeros_like(now.delta)
-    return jax.jvp(lambda amount: drift_of(now).move(amount, around), (none,), (now.delta,))[1]
+    rate = jax.jvp(lambda amount: drift_of(now).move(amount, around), (none,), (now.delta,))[1]
+    if is_built_in(drift_of(now)):
+        return rate
+    return nan_unless_orthonormal(rate, diffusing_rows(now), state.R, is_rate=True)
 
 
-def _over_tasks(now: Any, world: World, state: State, alpha: Any) -> Averages:
-    """The mean step is a combination of the students and teachers, which gives its overlap with
-    any other vector too.
-    """
-    K, own = world.layout.K, world.layout.learning
+def _averages(now: Any, world: World, state: Tracked, alpha: Any) -> Averages:
+    """The learner's averages over all tasks, with `ax` for every tracked vector and band."""
+    K, rows = world.layout.K, world.layout.learning
+    students = world.rows_of(state, rows)
+    if not world.has_hidden:  # then (h, b) are the fields of all tracked vectors
+        ax, c, aa, extras = Averages(*now.averages(students, alpha))
+        return Averages(jnp.asarray(ax)[..., None], c, aa, extras)
 
-    def one(view: State, task: Task) -> MeanStep:
-        """With the frame in place of that task's teachers."""
-        G, c, aa, extras, on_means = now._mean_step(view, alpha)
+    def of_task(view: State, task: Task) -> MeanStep:
+        """The mean step, with the frame in place of that task's teachers."""
+        G, c, aa, extras, on_means = mean_step_of(now, view, alpha)
         if world.mixes:
             G = jnp.hstack([G[:, :K], product(G[:, K:], task.A)])
             on_means = None if on_means is None else product(on_means, task.A)
         return MeanStep(G, c, aa, world.for_head(task, for_each(view.extras, extras)), on_means)
 
-    in_turn = now.quadrature_order(state) is not None
-    G, c, aa, extras, on_means = world.mean(
-        world.each_task(one, world.rows_of(state, own), in_turn)
-    )
-    if state._bands and world.shares:
-        whole, variances = state._bands.whole(world.shares), world.shares.variances
-        frame = whole[world.layout.rows :]
-        ax = variances * (combined(G[:, :K], whole[own]) + combined(G[:, K:], frame))
-        ax += 0 if on_means is None else (1 - variances) * combined(on_means, frame)
-    else:
-        ah = product(G[:, :K], state.Q[own]) + product(G[:, K:], state.R.T)
-        ax = jnp.hstack([ah, product(G[:, :K], state.R[own]) + G[:, K:]])
+    in_turn = quadrature_order(now, students) is not None
+    G, c, aa, extras, on_means = world.mean(world.each_task(of_task, students, in_turn))
+    # The mean step is a combination of the students and the frame, which gives its overlap with
+    # any other vector too.
+    whole, variances = state.bands.whole(world.shares), world.shares.variances
+    frame = whole[world.layout.rows :]
+    ax = variances * (combined(G[:, :K], whole[rows]) + combined(G[:, K:], frame))
+    if on_means is not None and world.layout.bands:
+        ax += (1 - variances) * combined(on_means, frame)
     return Averages(ax, c, aa, extras)
+
+
+def public_flow(model: Any, state: State, alpha: Any) -> State:
+    """`flow` for a user's state. A schedule that moves the teachers changes R too."""
+    now = model.at(alpha)
+    if not (world := World.of(now)).has_hidden:
+        check_state(model, state)
+        return public_state(world, flow(now, tracked(now, state, alpha), alpha))
+
+    def public(state: Tracked, alpha: Array) -> State:
+        return public_state(World.of(model.at(alpha)), state)
+
+    inner, alpha = tracked(now, state, alpha), jnp.asarray(alpha, float)
+    return jax.jvp(public, (inner, alpha), (flow(now, inner, alpha), jnp.ones(())))[1]
+
+
+def fastest_rate(now: Any) -> Float[Array, ""]:
+    """The order of magnitude of the flow's fastest rates."""
+    others, eta = optimizer_rate(now) + details_of(now)._rate_of_extras(), effective_eta(now)
+    return eta * (1 + eta) + now.delta + 2 * now.gamma + others + 1e-100

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import is_traced, numbers
+from .._base.checks import is_traced, numbers
 
 
 @jax.tree_util.register_static
@@ -28,6 +28,8 @@ class Function:
 
     fn: Callable[..., Any]
     found: tuple[float, ...] = ()
+    # For an activation: the root mean square of g″ over that of g′, for a standard normal field.
+    steepness: float = 0.0
 
     def __call__(self, *args: Any) -> Any:
         return self.fn(*args)
@@ -35,7 +37,10 @@ class Function:
     def __eq__(self, other: Any) -> bool:
         if not isinstance(other, Function):
             return self.fn == other
-        return self.fn is other.fn and self.found == other.found
+        return self.fn is other.fn and (self.found, self.steepness) == (
+            other.found,
+            other.steepness,
+        )
 
     def __hash__(self) -> int:
         return hash((id(self.fn), self.found))
@@ -45,7 +50,7 @@ class Function:
 
 
 class Missing:
-    """Marks what stands for a user's code in a loaded result."""
+    """The base class of the placeholders for a user's code in a loaded result."""
 
 
 def name_of(function: Any) -> str:
@@ -87,7 +92,7 @@ def user_function(
     finite: bool = True,
 ) -> Any:
     """`value` as a pytree, once JAX can trace it and it gives finite numbers of that shape."""
-    if isinstance(value, Function | Missing):  # it has been here before
+    if isinstance(value, Function | Missing):  # already checked
         return value
     if isinstance(value, type):
         raise TypeError(f"{name} must be an instance of {value.__name__}, not the class itself")

@@ -1,4 +1,4 @@
-"""Which vectors are tracked."""
+"""How many vectors the internal state tracks, and what each is for."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,9 @@ from typing import NamedTuple
 class Layout(NamedTuple):
     """The learner's rows, and the world's orthonormal frame, whose combinations are the teachers.
 
-    The learner has blocks of K `vectors`. The frame has `blocks` of rows, each with M for every
-    task. Its overlaps with itself are fixed, so a state is the learner's overlaps with it and with
-    itself.
+    The learner has a block of K rows for each of `vectors`. The frame has `blocks`, each with M
+    rows for every task. The frame's overlaps with itself are fixed, so a state needs only those of
+    the learner's rows with one another and with the frame.
     """
 
     K: int
@@ -20,8 +20,13 @@ class Layout(NamedTuple):
     heads: bool = False
     # What each block of the learner's rows is for, as the optimiser names them.
     vectors: tuple[str, ...] = ("students",)
-    # Those of the spectrum, within each of which the overlaps are tracked. White inputs have none.
+    # The spectrum's number of bands, or 0 if there is no spectrum. Files hold this field.
     bands: int = 0
+
+    @property
+    def band_count(self) -> int:
+        """The length of a tracked state's last axis. White inputs are one band."""
+        return max(self.bands, 1)
 
     @property
     def teachers(self) -> int:
@@ -33,7 +38,7 @@ class Layout(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """The learner's."""
+        """The number of the learner's rows, including the optimiser's."""
         return len(self.vectors) * self.K
 
     @property
@@ -47,7 +52,7 @@ class Layout(NamedTuple):
 
     @property
     def learning(self) -> slice:
-        """The rows that a step sees."""
+        """The rows from which the learner's step is computed."""
         first = self.vectors.index("students") * self.K
         return slice(first, first + self.K)
 

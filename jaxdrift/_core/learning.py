@@ -1,6 +1,7 @@
 """How a learner's step moves its vectors, through its optimiser.
 
-The flow, the fluctuations and both engines all take the move from here.
+The flow, the fluctuations and both engines take the move from here. Only the tuned kernel of plain
+descent in `_simulation/overlap_step.py` restates it.
 """
 
 from typing import Any, NamedTuple
@@ -10,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .fields import given, with_fields
+from .fields import with_fields
 from .moves import Move, applied
 from .optimizer import optimizer_of
 from .state import State
-from .step import Example, Step
+from .step import Example, Step, step_of
 
 
 class Learning(NamedTuple):
@@ -46,7 +47,9 @@ class Learning(NamedTuple):
             changes = optimizer.move(blocks, descent, decay, duration)
             return jnp.concatenate([changes[name] for name in blocks])
 
-        return self._at_duration(change)
+        if self.duration is not None:
+            return change(self.duration).astype(Y.dtype)
+        return jax.jvp(change, (jnp.zeros(()),), (jnp.ones(()),))[1]
 
     def of_input(self, Y: Float[Array, "K n"]) -> Float[Array, "rows n"]:
         """The part of `change` that comes from Y."""
@@ -57,35 +60,34 @@ class Learning(NamedTuple):
         """What the Gram matrix gains in a unit of α from the steps' own squares."""
         return self.now.eta**2 * aa if self.is_simple else self.of_input(self.of_input(aa).T)
 
-    def stretch(self, squared: Array, gained: Array) -> Float[Array, " K"] | None:
-        """The share by which each row then grows, if the optimiser keeps their lengths."""
-        optimizer = optimizer_of(self.now)
-        if not optimizer.keeps_lengths:
-            return None
+    def stretch(self, squared: Array, gained: Array) -> Float[Array, " K"]:
+        """The relative growth that restores each student's length, after its `squared` length has
+        `gained` that much.
+        """
         if self.duration is not None:
-            return optimizer.stretch(squared, gained, self.duration)
-        return self._at_duration(lambda time: optimizer.stretch(squared, time * gained, time))
+            # This is 1/factor − 1, in a form that keeps its digits when little is gained.
+            factor = jnp.sqrt(1 + gained / squared)
+            return -gained / (squared * factor * (1 + factor))
+        if anchor := optimizer_of(self.now)._anchor:
+            # Any lengths would be stationary, and the Jacobian singular. So pull towards `kept`.
+            kept, rate = anchor
+            gained += rate * (squared - kept)
+        return -gained / (2 * squared)
 
     @property
     def is_simple(self) -> bool:
         """Whether each student just shrinks and gains a multiple of the input."""
-        return given(self.now, "optimizer") is None and jnp.ndim(self.c) < 2
-
-    def _at_duration(self, change: Any) -> Array:
-        if self.duration is not None:
-            return change(self.duration)
-        return jax.jvp(change, (jnp.zeros(()),), (jnp.ones(()),))[1]
+        return self.now.optimizer is None and jnp.ndim(self.c) < 2
 
 
 def paced(now: Any, extras: dict[str, Array]) -> Any:
     """The constant model with the η that its optimiser chooses at a state with these extras."""
-    optimizer = optimizer_of(now)
-    return with_fields(now, eta=now.eta * optimizer.pace(extras)) if optimizer.numbers else now
+    return with_fields(now, eta=now.eta * now.optimizer.pace(extras)) if now.optimizer else now
 
 
 def respond(now: Any, example: Example, view: State, alpha: Any) -> Step:
     """The learner's step, with the gains of the optimiser's numbers among those of the extras."""
-    step, optimizer = now.learn(example, view, alpha), optimizer_of(now)
+    step, optimizer = step_of(now, example, view, alpha), optimizer_of(now)
     if not optimizer.numbers:
         return step
     loss = jnp.asarray(now.loss(example, view, alpha)).astype(example.h.dtype)

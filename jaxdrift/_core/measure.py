@@ -1,4 +1,4 @@
-"""What a result holds of a state."""
+"""Computes what a result records of a state: the error, the observables and the overlaps."""
 
 import functools
 from collections.abc import Callable
@@ -7,69 +7,59 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .bands import Tracked
 from .extras import head_shape, own_shape
-from .fields import given, with_fields
+from .fields import with_fields
 from .state import State, with_teachers
-from .world import (
-    World,
-    check_fits,
-    has_spectrum,
-    is_plain,
-    missing_derivatives,
-    mixes_frame,
-    tracked,
-)
+from .tracking import check_fits, missing_derivatives, public_state, tracked
+from .world import World, has_spectrum, is_plain, mixes_frame
 
 
-def measure(model: Any, state: State, alpha: Any, seen: Any = None) -> dict[str, Any]:
-    """`seen(view, task)` gives one task's error and observables, if not the model's own."""
+def measure(
+    model: Any, state: State | Tracked, alpha: Any = 0, of_task: Any = None
+) -> dict[str, Any]:
+    """A result's fields at that state.
+
+    `of_task(view, task)` gives one task's error and observables, in place of the model's methods.
+    """
     now = model.at(alpha)
-    world = World.of(now)
-    state = tracked(now, state, alpha)
+    world, state = World.of(now), tracked(now, state, alpha)
 
-    def own(view: State, _: Any) -> dict[str, Any]:
+    def by_model(view: State, _: Any) -> dict[str, Any]:
         return {"error": now.error(view, alpha), "observables": now.observables(view, alpha)}
 
-    seen = seen or own
-    if world.has_hidden:
-        each = world.each_task(seen, world.rows_of(state, world.layout.predicting))
-        found = world.mean(each)
-        if given(model, "tasks") is not None:
-            found["observables"]["task_errors"] = each["error"]
-    else:
-        found = seen(state, world.task(0, world.A[0]))
-    shown = world.shown(state)
-    found |= {"R": shown.R, "Q": shown.Q, "extras": shown.extras}
-    found |= {"hidden_overlaps": shown._hidden} if world.has_hidden else {}
+    each = world.each_task(of_task or by_model, world.rows_of(state, world.layout.predicting))
+    found, public = world.mean(each), public_state(world, state)
+    if model.tasks is not None:
+        found["observables"]["task_errors"] = each["error"]
+    found |= {"R": public.R, "Q": public.Q, "extras": public.extras}
+    found |= {"hidden_overlaps": public._hidden} if world.has_hidden else {}
     if is_plain(model):
         return found
     zero = missing_derivatives(model, state, alpha)
     return jax.tree.map(lambda x: x + zero, found)
 
 
-def for_any_state(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A learner's method is written for one task's view. This lets it take a result's state, for
-    which it gives the mean over the tasks, or a `State(R, Q)`, which knows nothing of T or of
-    a spectrum.
+def for_any_state(method: Callable[..., Any]) -> Any:
+    """Extends a built-in method, written for one task's `State` (a view), to any user's state.
+
+    For a result's state the method then gives the mean over the tasks. A bare `State(R, Q)` gets
+    the model's T and spectrum.
     """
 
     @functools.wraps(method)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state = args[0] if args else kwargs.get("state")
-        if not (mixes_frame(self) or has_spectrum(self)) or not isinstance(state, State):
-            return method(self, *args, **kwargs)
-
+    def wrapper(self: Any, state: State, alpha: Any = 0) -> Any:
         def call(view: State) -> Any:
-            if args:
-                return method(self, view, *args[1:], **kwargs)
-            return method(self, **kwargs | {"state": view})
+            return method(self, view, alpha)
 
-        M, is_correlated = self.shape[1], given(self, "teacher_overlaps") is not None
+        if not (mixes_frame(self) or has_spectrum(self)) or not isinstance(state, State):
+            return call(state)
+        M, is_correlated = self.shape[1], self.teacher_overlaps is not None
         is_view = state._hidden is None and state.R.shape[-1] == M
         knows_T = state._T is not None or not is_correlated
         if is_view and knows_T and (state._C is not None or not has_spectrum(self)):
             return call(state)
-        now = self.at(alpha := args[1] if len(args) > 1 else kwargs.get("alpha", 0.0))
+        now = self.at(alpha)
         world = World.of(now)
         if has_spectrum(self):
             return _in_bands(call, with_fields(now, tasks=None) if is_view else now, state, alpha)
@@ -90,11 +80,10 @@ def for_any_state(method: Callable[..., Any]) -> Callable[..., Any]:
         each = map(of_task, range(world.layout.tasks))
         return world.mean(jax.tree.map(lambda *x: jnp.stack(x), *each))
 
-    vars(wrapper)["for_any_state"] = True
     return wrapper
 
 
 def _in_bands(call: Callable[[State], Any], now: Any, state: State, alpha: Any) -> Any:
     world = World.of(now)
-    own = world.rows_of(tracked(now, state, alpha), world.layout.predicting)
-    return world.mean(world.each_task(lambda view, _: call(view), own, in_turn=True))
+    students = world.rows_of(tracked(now, state, alpha), world.layout.predicting)
+    return world.mean(world.each_task(lambda view, _: call(view), students, in_turn=True))

@@ -1,4 +1,4 @@
-"""What the core asks of an optimiser. Those themselves are in `_learners`."""
+"""The contract of an optimiser. The built-in ones are in `_optimizers`."""
 
 import functools
 import operator
@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import is_traced
-from .fields import given
-from .settings import AbstractSettings
+from .._base.checks import is_traced
+from .fields import derived
+from .settings import AbstractSettings, check_members
 
 # Blocks of K rows by name: vectors, or their overlaps with any other vectors.
 Blocks = dict[str, Float[Array, "K n"]]
@@ -20,23 +20,47 @@ _ONE_EXAMPLE = 1 - 1e-12  # a span of 1/N, times N, may round to this
 
 
 class AbstractOptimizer(AbstractSettings):
-    """What becomes of a learner's step. The defaults are those of plain descent."""
+    """How a learner's step changes the students. The defaults are those of plain descent.
 
-    # Its blocks of vectors, each with the multiple of the start's students that it begins from.
-    # The first block predicts, and a step sees the "students".
+    A subclass declares its numbers as fields, and redefines what it needs. The theory and both
+    engines then follow from the same few methods, which are checked when it is first used.
+
+    >>> class Halved(AbstractOptimizer):
+    ...     def move(self, vectors, descent, decay, duration):
+    ...         return {"students": descent / 2 + decay}
+    >>> halved = jd.asymptote(jd.LVQ(2, delta=0.1, optimizer=Halved()))
+    >>> bool(np.isclose(halved.error, jd.asymptote(jd.LVQ(1, delta=0.1)).error))
+    True
+    """
+
+    # The optimiser's blocks of K vectors, each with the multiple of the students that it starts as.
+    # The first block predicts, and the learner's step is computed from the block "students".
     vectors: ClassVar[dict[str, float]] = {"students": 1}
-    # Its single numbers, which are extras of the state. They follow the learner's loss.
+    # The names of its scalar variables, which the learner's loss drives. Results have them by name.
     numbers: ClassVar[tuple[str, ...]] = ()
-    # Its fields that are spans of α, and those that are rates. One example bounds each.
+    # The names of its fields that are spans of α, and of those that are rates. Runs refuse a span
+    # below 1/N and a rate above N, and the theory chooses its solver by them.
     spans: ClassVar[tuple[str, ...]] = ()
     rates: ClassVar[tuple[str, ...]] = ()
-    # Whether each student keeps its length. It must then define `stretch` and `anchored`.
+    # Whether each student is scaled back to its former length after every move.
     keeps_lengths: ClassVar[bool] = False
 
-    def move(self, vectors: Blocks, descent: Array, decay: Array, duration: Any) -> Blocks:
-        """Each block's change in one step, which lasts for duration = 1/N. It must be linear.
+    # In a search for a fixed point, the squared lengths to keep and the rate of a return to them.
+    _anchor: Any = derived()
 
-        `descent` is (η/N)(aξ − cW) and `decay` is −(γ/N) W. The derivative at 0 gives the flow.
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        check_members(cls, AbstractOptimizer)
+
+    def __check_init__(self) -> None:
+        object.__setattr__(self, "_anchor", None)  # unset, it would make another pytree than a copy
+
+    def move(self, vectors: Blocks, descent: Array, decay: Array, duration: Any) -> Blocks:
+        """Each block's change in one step, which lasts for duration = 1/N.
+
+        `descent` is (η/N)(aξ − cW) and `decay` is −(γ/N) W. The result must be a linear combination
+        of these and of the blocks, which vanishes with the duration. The theory and the overlaps
+        engine rely on that, and pass overlaps in place of the vectors.
         """
         return {"students": descent + decay}
 
@@ -45,40 +69,35 @@ class AbstractOptimizer(AbstractSettings):
         return 1
 
     def first_numbers(self, loss: Array) -> Numbers:
-        """Those at the start, where this is the expected loss."""
+        """The `numbers` at the start, where the learner expects this loss."""
         return {}
 
     def gains(self, numbers: Numbers, loss: Array) -> Numbers:
-        """N times their change in a step with that loss. It must be affine in the loss."""
+        """N times the change of the `numbers` in a step with that loss, and affine in the loss."""
         return {}
-
-    def stretch(self, squared: Array, gained: Array, duration: Any) -> Float[Array, " K"]:
-        """The share by which each student grows, after a step that added to its squared length."""
-        raise NotImplementedError
-
-    def anchored(self, squared: Float[Array, " K"], rate: Array) -> "AbstractOptimizer":
-        """Its twin for fixed points, whose flow returns to these squared lengths at that rate."""
-        raise NotImplementedError
-
-    def rate(self) -> Any:
-        """That of its fastest change."""
-        spans, rates = ([getattr(self, x) for x in names] for names in (self.spans, self.rates))
-        return sum(1 / x for x in spans) + sum(rates)
 
 
 _DESCENT = AbstractOptimizer()
 
 
 def optimizer_of(model: Any) -> AbstractOptimizer:
-    own = given(model, "optimizer")
-    return _DESCENT if own is None else own
+    optimizer = model.optimizer
+    return _DESCENT if optimizer is None else optimizer
+
+
+def optimizer_rate(model: Any) -> Any:
+    """The rate of the optimiser's fastest change."""
+    optimizer = optimizer_of(model)
+    of_spans = sum(1 / getattr(optimizer, name) for name in optimizer.spans)
+    return of_spans + sum(getattr(optimizer, name) for name in optimizer.rates)
 
 
 def check_optimizer(value: Any) -> None:
     if value is not None and not isinstance(value, AbstractOptimizer):
         raise TypeError(
             "optimizer must be like Momentum(2), Averaging(5), Feedback(2, power=0.5) or "
-            f'Spherical(), in a file {{ kind = "momentum", memory = 2 }}, got {value!r}'
+            "Spherical(), or an instance of your subclass of AbstractOptimizer; in a file "
+            f'{{ kind = "momentum", memory = 2 }}, got {value!r}'
         )
 
 
@@ -92,13 +111,13 @@ def check_spans(model: Any, N: int, t0: Any, t1: Any) -> None:
 
 
 def spans_valid(model: Any, N: Any, t0: Any, t1: Any) -> Any:
-    """The traced twin of `check_spans`."""
+    """The condition of `check_spans` as a flag, for traced values."""
     holds = (shortest * N >= _ONE_EXAMPLE for _, shortest in _shortest_spans(model, t0, t1))
     return functools.reduce(operator.and_, holds, True)
 
 
 def _shortest_spans(model: Any, t0: Any, t1: Any) -> Iterator[tuple[str, Any]]:
     for path in (f"optimizer.{name}" for name in optimizer_of(model).spans):
-        scheduled = {own: values for own, values, _ in model.timeline.values(t0, t1)}
+        scheduled = {key: values for key, values, _ in model.timeline.values(t0, t1)}
         values = (model.parameters() | scheduled)[path]
         yield path, (values if is_traced(values) else np.asarray(values)).min()

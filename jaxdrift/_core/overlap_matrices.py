@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._averages.guards import ratio, root
-from .._checks import Range, is_traced
+from .._base.checks import Range, is_traced
 from .state import show
 from .timeline import Requirement
 
@@ -19,12 +19,12 @@ _ROUNDING = 1e-13  # of the largest eigenvalue; a smaller one counts as zero
 
 
 def common_overlaps(n: int) -> Range:
-    """Those that every two of n unit vectors can have."""
+    """The range of an overlap that all pairs of n unit vectors can have at once."""
     return Range(-1 / max(n - 1, 1), 1, singular_ends=True)
 
 
 def requirements(name: str, value: Any, n: int, unit: bool = False) -> Iterator[Requirement]:
-    """What a matrix must meet. With `unit` the vectors have length 1."""
+    """The conditions on a matrix of overlaps. With `unit` the vectors must have length 1."""
     if np.ndim(value) == 0:
         return
     if value.shape != (n, n):
@@ -47,7 +47,7 @@ def requirements(name: str, value: Any, n: int, unit: bool = False) -> Iterator[
 
 
 def symmetric_root(value: Any, n: int) -> Matrix:
-    """The root's derivative is finite where `is_singular`, but means nothing there."""
+    """The matrix's square root. Where `is_singular`, its derivative is finite but meaningless."""
     if value.ndim:
         return _root((value + value.T) / 2)
     mean = np.full((n, n), 1 / n)
@@ -56,7 +56,7 @@ def symmetric_root(value: Any, n: int) -> Matrix:
 
 
 def is_singular(value: Any, n: int) -> Bool[Array, ""]:
-    """`value` may also be a row of numbers, of which any counts."""
+    """Whether the overlaps are singular. For a row of common overlaps, whether any of them is."""
     value = jax.lax.stop_gradient(value)
     if value.ndim < 2:
         return jnp.any(jnp.minimum(*_eigenvalues(value, n)) <= _ROUNDING) & (n > 1)
@@ -81,7 +81,7 @@ def _root(T: Matrix) -> Matrix:
 
 @_root.defjvp
 def _root_jvp(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Matrix, Matrix]:
-    """From X dX + dX X = dT. That of `eigh` is NaN where eigenvalues coincide, as at T = I."""
+    """Solves X dX + dX X = dT. The derivative of `eigh` is NaN at equal eigenvalues, as for I."""
     X, (roots, V) = _root(*primals), _decomposed(*primals)
     weights = ratio(jnp.ones_like(X), roots[:, None] + roots)
 

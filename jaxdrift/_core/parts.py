@@ -1,4 +1,4 @@
-"""What the core asks of the parts of a world. Those themselves are in `_worlds`."""
+"""The contracts of a drift, of tasks and of a spectrum. The built-in ones are in `_worlds`."""
 
 import abc
 from collections.abc import Callable
@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._checks import choice, warn
-from .bands import Shares
+from .._base.checks import choice, warn
+from .bands import Shares, Tracked
 from .functions import Name
 from .moves import Move
-from .settings import AbstractSettings
-from .state import State
+from .settings import AbstractSettings, check_members
 from .timeline import AbstractSchedule
 
 # The drifts that have no numbers of their own, and so go by a name.
@@ -28,37 +27,53 @@ class Surroundings(NamedTuple):
 
     rows: int  # of the frame
     # The students' overlaps with the frame and with one another.
-    state: Callable[[], State]
+    state: Callable[[], Tracked]
     # The model's error, if the overlaps with the frame were these.
     error: Callable[[Float[Array, "K rows"]], Float[Array, ""]]
 
 
 class AbstractDrift(AbstractSettings):
-    """How the frame moves. A subclass with a `name` can be asked for by it."""
+    """How the teachers move. The theory and both engines follow from its one method `move`.
 
-    name: ClassVar[str | None] = None
-    # What each block of the frame is for. A result continues only under the same ones.
+    The teachers are combinations of an orthonormal *frame*, which by default is the teachers
+    themselves. A subclass declares its numbers as fields, and is checked when it is first used.
+
+    >>> class Doubled(AbstractDrift):
+    ...     diffusing = 1
+    ...     def move(self, amount, around):
+    ...         return jd.Move.random_turn(2 * amount)
+    >>> doubled = jd.asymptote(jd.LVQ(1, delta=0.1, drift=Doubled()))
+    >>> bool(np.isclose(doubled.error, jd.asymptote(jd.LVQ(1, delta=0.2)).error))
+    True
+    """
+
+    # The name by which `drift=` asks for a built-in drift that has no numbers.
+    _name: ClassVar[str | None] = None
+    # What each block of the frame is for. A block has a row for each teacher of each task.
     blocks: ClassVar[tuple[str, ...]] = ("teachers",)
-    # How many blocks, from the first on, take the fresh noise of its move.
+    # How many blocks, from the first on, take the `fresh` noise of the move.
     diffusing: ClassVar[int] = 0
-    # Whether its move depends on the students. The frame is then made orthonormal after each step.
+    # Whether the move depends on the students. The frame is then made orthonormal after each step.
     reacts: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if name := vars(cls).get("name"):
+        check_members(cls, AbstractDrift)
+        if name := vars(cls).get("_name"):
             NAMED_DRIFTS[name] = cls
 
     @abc.abstractmethod
     def move(self, amount: Float[Array, ""], around: Surroundings) -> Move:
-        """One step, with amount = δ/N. Its derivative at 0 gives the flow."""
+        """The frame's change in one step, with amount = δ/N. It must keep the frame orthonormal,
+        and vanish with the amount. Its derivative at 0 gives the flow.
+        """
 
-    def mix(self) -> Float[Array, " blocks"]:
-        """The teachers' coefficient on each block."""
+    def mix(self) -> Any:
+        """The teachers' coefficient on each block. The squares must sum to 1."""
         return np.eye(len(self.blocks))[0]
 
     def is_undecided(self, around: Surroundings) -> Bool[Array, ""] | bool:
-        """Whether it has no direction here, so that the flow from here is not unique."""
+        """Whether the drift has no direction here, so that the flow from here is not unique."""
         return False
 
     def edges(self) -> list[tuple[Bool[Array, ""], Any]]:
@@ -84,7 +99,7 @@ class AbstractTasks(AbstractSettings):
 
     @abc.abstractmethod
     def edges(self) -> list[tuple[Bool[Array, ""], Any]]:
-        """As a drift's."""
+        """Conditions, each with the numbers in which there is no derivative where it holds."""
 
 
 class AbstractSpectrum(AbstractSettings):
@@ -102,7 +117,7 @@ class AbstractSpectrum(AbstractSettings):
 
 
 def warn_if_narrow(subject: str, variances: np.ndarray, counts: Any = 1) -> None:
-    """Each of the variances is that of so many directions."""
+    """Warns if few directions hold the variance. `counts` are the variances' multiplicities."""
     effective = np.sum(counts * variances) ** 2 / np.sum(counts * variances**2)
     if effective < _FEW_DIRECTIONS:
         warn(
@@ -112,16 +127,16 @@ def warn_if_narrow(subject: str, variances: np.ndarray, counts: Any = 1) -> None
         )
 
 
-def check_spectrum(value: Any, drift: AbstractDrift) -> None:
+def check_spectrum(value: Any, drift: Any) -> None:
     if value is not None and not isinstance(value, AbstractSpectrum):
         raise TypeError(
             "spectrum must be like Spectrum([3, 0.5], [0.2, 0.8]) or Spectrum.of(table), in a file "
             f"{{ variances = [3, 0.5], fractions = [0.2, 0.8] }}, got {value!r:.200}"
         )
-    if value is not None and drift.reacts:
+    if value is not None and drift_from(drift).reacts:
         raise ValueError(
-            f"drift={drift.name!r} cannot be combined with a spectrum: the adversary would move "
-            "the teachers from band to band"
+            f"drift={drift!r} cannot be combined with a spectrum: a drift that reacts to "
+            "the students would move the teachers from band to band"
         )
 
 
@@ -131,7 +146,10 @@ def check_drift(value: Any) -> Any:
     others = 'or Anchored(share), in a file { kind = "anchored", share = 0.5 }'
     if not isinstance(value, str):
         names = ", ".join(map(repr, NAMED_DRIFTS))
-        raise TypeError(f"drift must be one of {names} {others}, got {value!r}; its rate is delta")
+        raise TypeError(
+            f"drift must be one of {names} {others}, or an instance of your subclass of "
+            f"AbstractDrift, got {value!r}; its rate is delta"
+        )
     try:
         return Name(choice("drift", value, NAMED_DRIFTS))
     except ValueError as error:
@@ -151,7 +169,7 @@ def check_tasks(value: Any) -> None:
 
 
 def extremes(value: Any) -> Array:
-    """Values among which are a field's least and largest, as far as those are known."""
+    """Values that include a field's least and largest, as far as those are known."""
     if isinstance(value, AbstractSchedule):
         return value.extremes()
     return jnp.zeros(0) if callable(value) else value

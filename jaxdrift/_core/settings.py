@@ -1,6 +1,8 @@
 """The fields of a model or of one of its parts: their checks, dotted paths and schedules."""
 
 import dataclasses
+import difflib
+import inspect
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -9,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import FINITE, Range, choice, is_traced, numbers
+from .._base.checks import FINITE, Range, choice, is_traced, numbers
 from . import fields
 from .functions import Function, Name, Zero, as_pytree, user_function
 from .state import show
@@ -53,10 +55,14 @@ class AbstractSettings(eqx.Module):
         Timeline(known, (), False, list(self._requirements())).check_requirements(0, 0)
 
     def _requirements(self) -> Iterator[Requirement]:
-        """What its numbers must meet beside their own ranges."""
-        for name in fields.parts_of(type(self)):
-            if isinstance(part := fields.given(self, name), AbstractSettings):
-                yield from part._requirements()
+        """Conditions on several numbers at once, beyond the range of each."""
+        for part in self._parts().values():
+            yield from part._requirements()
+
+    def _parts(self) -> dict[str, "AbstractSettings"]:
+        """The fields that hold settings of their own, as a model's optimiser does."""
+        values = {name: getattr(self, name, None) for name in fields.declared(type(self))}
+        return {name: x for name, x in values.items() if isinstance(x, AbstractSettings)}
 
     def is_schedulable(self, path: str) -> bool:
         name, _, rest = path.partition(".")
@@ -66,7 +72,7 @@ class AbstractSettings(eqx.Module):
         return ("range" in field.metadata or not rest) and not field.metadata.get("constant")
 
     def schedules(self) -> dict[str, tuple[Any, Range]]:
-        """By dotted path, each with the range of its values."""
+        """The schedules by dotted path, each with the range of its values."""
         found = {}
         for name, field in fields.declared(type(self)).items():
             value = getattr(self, field.name, None)
@@ -75,14 +81,14 @@ class AbstractSettings(eqx.Module):
                 for i, one in enumerate(value if several else [value]):
                     if callable(one):
                         found[f"{name}.{i}" if several else name] = one, fields.range_at(self, name)
-            elif name != field.name and isinstance(value, AbstractSettings):
+            elif isinstance(value, AbstractSettings):
                 found |= {f"{name}.{path}": x for path, x in value.schedules().items()}
         return found
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other values. A name may be a dotted path, such as "rule.softness"."""
         kind = type(self)
-        values = {name: getattr(self, field.name) for name, field in fields.declared(kind).items()}
+        values = {name: getattr(self, name) for name in fields.declared(kind)}
         inner, of_parts = {}, {}
         # Whole fields come first, so that a path reaches into the new value.
         for path, value in sorted(changes.items(), key=lambda change: "." in change[0]):
@@ -94,14 +100,12 @@ class AbstractSettings(eqx.Module):
                 values[path] = value
             elif isinstance(old, tuple) and rest in map(str, range(len(old))):
                 values[name] = fields.with_entry(old, rest, value)
-            elif name in fields.parts_of(kind) and isinstance(old, AbstractSettings):
+            elif isinstance(old, AbstractSettings):
                 of_parts.setdefault(name, {})[rest] = value
             else:
                 inner[path] = value
-        values |= {name: values[name].replace(**own) for name, own in of_parts.items()}
-        changed = {path.partition(".")[0] for path in changes}
-        kept = {name: x.name for name, x in fields.parts_of(kind).items() if name not in changed}
-        new = kind(**{kept.get(name, name): value for name, value in values.items()})
+        values |= {name: values[name].replace(**of_part) for name, of_part in of_parts.items()}
+        new = self._constructed(values)
         for path, value in inner.items():
             known = [*values, *fields.leaves_by_path(new), *fields.scalar_paths(new)]
             old = fields.read(
@@ -111,6 +115,9 @@ class AbstractSettings(eqx.Module):
         if inner:
             (new := fields.write(new, inner)).check_values()
         return new
+
+    def _constructed(self, values: dict[str, Any]) -> Self:
+        return type(self)(**values)
 
     def number(self, path: str, value: Any) -> Any:
         """`value` as that field's checked leaf or schedule."""
@@ -127,12 +134,12 @@ class AbstractSettings(eqx.Module):
             return " ".join(show(value).split())
 
         declared = fields.declared(type(self)).items()
-        shown = (
+        arguments = (
             f"{name}={text(getattr(self, f.name))}"
             for name, f in sorted(declared, key=lambda each: "hidden" in each[1].metadata)
             if not is_left_out(f, getattr(self, f.name))
         )
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
 
 def is_leaf(value: Any) -> bool:
@@ -140,8 +147,26 @@ def is_leaf(value: Any) -> bool:
 
 
 def is_left_out(field: dataclasses.Field, value: Any) -> bool:
-    """Whether it is an optional field that was not given."""
+    """Whether the field is optional and has its default, so that `repr` leaves it out."""
     plain = (
         value is None or isinstance(value, Zero | Name) or (isinstance(value, tuple) and not value)
     )
     return plain and "hidden" in field.metadata and value == field.metadata["hidden"]
+
+
+def check_members(kind: type, contract: type) -> None:
+    """Refuses two slips in a subclass of a part's contract that would otherwise go unnoticed."""
+    members = [name for name in vars(contract) if not name.startswith("_")]
+    annotations = inspect.get_annotations(kind)
+    for name, annotation in annotations.items():
+        if name in members and "ClassVar" not in str(annotation):
+            raise TypeError(
+                f"{kind.__name__}.{name} is no field, but a setting; remove its annotation"
+            )
+    inherited = [name for name in members if name not in vars(kind)]
+    for name in vars(kind).keys() - {*members, *annotations}:
+        if name[0] != "_" and (close := difflib.get_close_matches(name, inherited, 1, 0.85)):
+            raise TypeError(
+                f"{kind.__name__} defines {name}, which nothing reads; did you mean {close[0]}? "
+                "Begin a helper's name with an underscore"
+            )

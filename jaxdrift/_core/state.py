@@ -2,33 +2,33 @@
 
 import functools
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._checks import is_traced, numbers
-from .._products import gram
-from .._trees import on_device
-from .bands import Bands, Shares, of_teachers
-from .fields import with_fields
+from .._base.checks import is_traced, numbers
+from .._jax.products import gram
+from .._jax.trees import on_device
+from .bands import Bands, Shares, Tracked, of_teachers
+from .fields import derived, with_fields
 from .layout import Layout
-
-S = TypeVar("S", bound="State")
 
 # Q has "diverged" along a curve or a run once it is this many times its first size (at least 1).
 RUNAWAY = 1e12
 
 
 class Hidden(eqx.Module):
-    """What is tracked beside R and Q, if the teachers are not the frame itself, the optimiser has
-    vectors of its own, or the inputs have a spectrum.
+    """The overlaps beyond R and Q that a result needs to be continued.
+
+    There are some if the teachers are not the orthonormal frame itself, the optimiser has vectors,
+    or the inputs have a spectrum.
     """
 
-    frame: Float[Array, "*batch rows frame"]  # the learner's overlaps with it
-    teachers: Float[Array, "*batch teachers frame"]  # as combinations of it
+    frame: Float[Array, "*batch rows frame"]  # the learner's overlaps with the frame
+    teachers: Float[Array, "*batch teachers frame"]  # as combinations of the frame
     chances: Float[Array, "*batch tasks"]
     layout: Layout = eqx.field(static=True)
     # The overlaps among all the learner's rows, if it has more than those that predict.
@@ -59,9 +59,8 @@ class State(eqx.Module):
     # The teachers' overlaps, unless they are orthonormal.
     _T: Float[Array, "*batch M M"] | None = eqx.field(default=None, metadata={"format": 2})
     _hidden: Hidden | None = eqx.field(default=None, metadata={"format": 2})
-    # With a spectrum a view has its fields' covariance, and a tracked state its bands.
+    # The covariance of the fields. It is set only for a learner's methods, under a spectrum.
     _C: Float[Array, "K+M K+M"] | None = eqx.field(default=None, metadata={"format": 2})
-    _bands: Bands | None = eqx.field(default=None, metadata={"format": 2})
 
     def __init__(
         self, R: Any, Q: Any, readout: Any = None, thresholds: Any = None, **extras: Any
@@ -86,7 +85,7 @@ class State(eqx.Module):
                     f"{value.shape}; an extra of another shape needs another name"
                 )
         self.extras = {name: jnp.asarray(value) for name, value in extras.items()}
-        self._T = self._hidden = self._C = self._bands = None  # as in a state that is loaded
+        self._T = self._hidden = self._C = None  # as in a state that is loaded
 
     @property
     def readout(self) -> Float[Array, "*batch K"] | None:
@@ -99,8 +98,6 @@ class State(eqx.Module):
     @property
     def T(self) -> Float[Array, "*batch M M"]:
         """B Bᵀ, the overlaps among the teachers."""
-        if "T" in self.extras:  # a learner's own use of the name comes first
-            return self.extras["T"]
         return jnp.eye(self.R.shape[-1], dtype=self.R.dtype) if self._T is None else self._T
 
     def __getattr__(self, name: str) -> Any:
@@ -110,7 +107,7 @@ class State(eqx.Module):
             raise AttributeError(f"the state has no attribute {name!r}") from None
 
     def with_defaults(self, defaults: dict[str, Array], allowed: Collection[str]) -> "State":
-        """Adds the extras that it lacks. It may have no others than these and those `allowed`."""
+        """Adds the `defaults` for missing extras. Raises for any other extra not in `allowed`."""
         for name in self.extras.keys() - {*defaults, *allowed}:
             raise ValueError(
                 f"the state holds {name!r}, which this model does not know. Pass State(R, Q) to "
@@ -121,10 +118,10 @@ class State(eqx.Module):
 
     @property
     def covariance(self) -> Float[Array, "K+M K+M"]:
-        """That of the fields (h, b). For white inputs it is C = [[Q, R], [Rᵀ, T]]."""
+        """The covariance of the fields (h, b). For white inputs it is C = [[Q, R], [Rᵀ, T]]."""
         if (hidden := self._hidden) and hidden.bands and hidden.shares:
-            own = hidden.bands.rows(hidden.layout.predicting)
-            return of_teachers(own.covariance(hidden.shares), hidden.teachers)
+            students = hidden.bands.rows(hidden.layout.predicting)
+            return of_teachers(students.covariance(hidden.shares), hidden.teachers)
         return gram_of(self) if self._C is None else self._C
 
     def __repr__(self) -> str:
@@ -133,12 +130,8 @@ class State(eqx.Module):
         return f"State({', '.join(f'{name}={show(x)}' for name, x in parts.items())}{more})"
 
 
-class Tracked(State):
-    """Marks a state that has all the learner's rows, and their overlaps with a world's frame."""
-
-
 def gram_of(state: State) -> Float[Array, "K+M K+M"]:
-    """The overlaps among its students and teachers."""
+    """The Gram matrix of the state's students and teachers."""
     K, M = state.R.shape
     across = jnp.pad(state.R, ((0, M), (K, 0)))
     teachers = np.diag(np.arange(K + M) >= K) if state._T is None else jnp.pad(state._T, (K, 0))
@@ -146,72 +139,69 @@ def gram_of(state: State) -> Float[Array, "K+M K+M"]:
 
 
 def has_white_teachers(view: State) -> bool:
-    """Whether their fields are known to be independent standard normals."""
+    """Whether the teachers' fields are known to be independent standard normals."""
     return view._T is None and view._C is None
 
 
-def with_covariance(state: S, C: Any) -> S:
-    """None stands for that of white inputs."""
+def with_covariance[S: "State"](state: S, C: Any) -> S:
+    """The state with this covariance of its fields. None stands for white inputs."""
     return state if C is None else with_fields(state, _C=C)
 
 
-def with_bands(state: S, bands: Bands | None) -> S:
-    return state if bands is state._bands else with_fields(state, _bands=bands)
-
-
-def of_rows(R: Any, Q: Any, extras: dict[str, Any]) -> State:
-    """A state whose rows may include an optimiser's vectors, which have no extras of their own."""
-    return with_fields(State(R, Q), extras={k: jnp.asarray(x) for k, x in sorted(extras.items())})
-
-
-def of_bands(bands: Bands, extras: dict[str, Array]) -> State:
-    """The tracked state whose overlaps are the sums of these."""
-    state = of_rows(jnp.sum(bands.R, -1), jnp.sum(bands.Q, -1), extras)
-    return recast(with_bands(state, bands), Tracked)
-
-
-def with_teachers(state: S, T: Any) -> S:
+def with_teachers[S: "State"](state: S, T: Any) -> S:
     """The state with these overlaps among its teachers. None stands for orthonormal ones."""
     return state if T is None else with_fields(state, _T=T)
 
 
-def with_hidden(state: S, hidden: Hidden | None) -> S:
-    """The state as a result shows it."""
+def with_hidden[S: "State"](state: S, hidden: Hidden | None) -> S:
+    """The state with these hidden overlaps, and with the teachers' overlaps T that they imply."""
     return state if hidden is None else with_fields(state, _T=gram(hidden.teachers), _hidden=hidden)
 
 
-def recast(state: State, kind: type[S]) -> S:
+def recast[S: "State"](state: State, kind: type[S]) -> S:
     """The same numbers, hidden ones too, in a class that adds no fields to `State`."""
-    new = with_fields(kind(state.R, state.Q), extras=state.extras, _bands=state._bands)
+    new = with_fields(kind(state.R, state.Q), extras=state.extras)
     return new if state._T is None else with_fields(new, _T=state._T, _hidden=state._hidden)
 
 
 class StateAt(State):
-    """A state with the clock's reading `alpha`: what a result began from, and can again."""
+    """A state and its time `alpha`: the start of a result, from which a verb can start again."""
 
     alpha: Float[Array, ""] = eqx.field(kw_only=True)
-    # If it continues a result: the switches made there, as `Switch.ahead` takes them.
+    # If it continues a result: the switches already made, in the form that `Switch.ahead` takes.
     made: Float[Array, "switches 2"] | None = None
+    # If it continues a result of the theory: that result's first R, whose asymmetry lasts.
+    first_R: Float[Array, "K M"] | None = eqx.field(default=None, metadata={"format": 2})
 
-    def __init__(self, state: State, alpha: Any, made: Array | None = None) -> None:
+    def __init__(self, state: State, alpha: Any, made: Any = None, first_R: Any = None) -> None:
         self.R, self.Q, self.extras = state.R, state.Q, state.extras
-        self._T, self._hidden, self._C, self._bands = state._T, state._hidden, None, state._bands
-        self.alpha, self.made = numbers("alpha", alpha), made
+        self._T, self._hidden, self._C = state._T, state._hidden, None
+        self.alpha, self.made, self.first_R = numbers("alpha", alpha), made, first_R
 
     def with_state(self, state: State) -> "StateAt":
-        return StateAt(state, self.alpha, self.made)
+        return StateAt(state, self.alpha, self.made, self.first_R)
 
     def with_clock(self, alpha: Any) -> "StateAt":
-        return StateAt(self, alpha, self.made)
+        return StateAt(self, alpha, self.made, self.first_R)
 
     @property
     def state(self) -> State:
-        """Without the clock."""
+        """The plain `State`, without α."""
         return recast(self, State)
 
 
 class EndOfRuns(State):
-    """Marks states that a seed's first random numbers have shaped, so `simulate` can warn."""
+    """The last states of runs, with what `simulate` must know to begin from them again."""
+
+    # Each run's seed. It is a float, so that `grad` and `tree.map` take this like any state.
+    _seed: Array | None = eqx.field(default=None, repr=False, metadata={"derived": True})
+    # Whether the runs learnt from a table, and so are not randomly oriented to its inputs.
+    _on_data: bool | None = derived(static=True)
+
+    def __init__(self, state: State, seed: Array, on_data: bool) -> None:
+        self.R, self.Q, self.extras = state.R, state.Q, state.extras
+        self._T, self._hidden, self._C = state._T, state._hidden, None
+        self._seed, self._on_data = seed, on_data
 
 
 class RandomStart(eqx.Module):
@@ -273,7 +263,7 @@ def _defects(xp: Any, R: Any, Q: Any) -> tuple[Any, Any, Any]:
     return asymmetry > slack, ~(lowest >= -slack), lowest
 
 
-def realisable(state: State) -> Bool[Array, "*batch"]:
+def realisable(state: State | Tracked) -> Bool[Array, "*batch"]:
     asymmetric, indefinite, _ = _defects(jnp, state.R, state.Q)
     batch = state.R.shape[:-2]
     finite = [jnp.isfinite(x).reshape(*batch, -1).all(axis=-1) for x in state.extras.values()]
@@ -293,4 +283,15 @@ def check_realisable(name: str, R: Any, Q: Any, rest: str = "Q - R Rᵀ") -> Non
         raise ValueError(
             f"no vectors have the overlaps of {name}: {rest} must be positive semidefinite, "
             f"but has the eigenvalue {lowest.min():.3g}"
+        )
+
+
+def check_state(model: Any, state: State) -> None:
+    """Broadcasting would turn a batch, or another model's state, into a wrong number."""
+    if not isinstance(state, State):
+        raise TypeError(f"state must be a State, got {state!r}")
+    if state.R.shape != model.shape:
+        raise ValueError(
+            f"state must have R of shape {model.shape} for this model, got {state.R.shape}; "
+            "use jax.vmap for a batch"
         )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._products import product
+from .._jax.products import product
 from .state import State, gram_of
 
 
@@ -67,7 +67,7 @@ class MeanStep(NamedTuple):
 
 
 def unweighted(on_means: Array | None, state: State) -> Any:
-    """ax − G C, since the clusters' means meet the overlaps and not the covariance."""
+    """ax − G C: the clusters' means enter ax through the overlaps, and not the covariance."""
     if on_means is None or state._C is None:
         return 0
     return product(on_means, (gram_of(state) - state._C)[len(state.Q) :])
@@ -90,6 +90,21 @@ class Nodes(NamedTuple):
     variances: Float[Array, " n"]
 
     def flattened(self) -> "Nodes":
-        """With one axis for all those of the weights."""
+        """The same nodes, with all axes of the weights merged into one."""
         count, axes = self.weights.size, self.weights.ndim
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[axes:]), self)
+
+
+def step_of(model: Any, example: Example, state: State, alpha: Any = 0) -> Step:
+    """The learner's `step`, with every part an array of the example's shape and dtype."""
+    a, c, extras = Step(*model.step(example, state, alpha))
+    h = example.h
+    a, c = (jnp.asarray(x).astype(h.dtype) for x in (a, c))
+    a, c = jnp.broadcast_to(a, h.shape), jnp.broadcast_to(c, h.shape * max(c.ndim, 1))
+    return Step(a, c, for_each(state.extras, extras))
+
+
+def inputs_of(model: Any, alpha: Any = 0) -> Inputs:
+    """The learner's `inputs`, as arrays of the model's dtype."""
+    now = model.at(alpha)
+    return Inputs(*(jnp.asarray(x, now.eta.dtype) for x in now.inputs(alpha)))

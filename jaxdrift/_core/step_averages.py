@@ -11,16 +11,17 @@ from jaxtyping import Array, Float
 
 from .._averages.node_sets import MANY, Fields, Fixed, Scattered, Split
 from .._averages.quadrature import places
-from .._user_code import dependence, reading
+from .authorship import overrides
+from .details import LEAST_POINTS
+from .dry_runs import use_of_fields
 from .state import State, gram_of, has_white_teachers
-from .step import Averages, Example, Nodes
+from .step import Averages, Example, Nodes, inputs_of, step_of
 
 Rule = Split | Scattered | Fixed
 
 # The default order by the number of dimensions. With more, it is a number of quasi-random points.
 _ORDERS, _POINTS = {1: 32, 2: 32, 3: 20, 4: 10, 5: 8}, 2**15
-LEAST_POINTS = 1024  # an order from here on is a number of such points
-_MOST_NODES = 3e7
+MOST_NODES = 3e7
 _FEW_STUDENTS = 4
 # A lattice resolves a step if one with this share of its order agrees with it this closely.
 _COARSER, _AGREES = 0.7, 1e-2
@@ -31,7 +32,7 @@ def fields_of(model: Any) -> Fields:
     every = Fields(K, M, model.noises)
     if every.dimensions < MANY:
         return every
-    return every._replace(reads_b=dependence.use_of_fields(model).reads_b)
+    return every._replace(reads_b=use_of_fields(model).reads_b)
 
 
 def order_of(model: Any) -> int:
@@ -44,23 +45,10 @@ def order_of(model: Any) -> int:
     return _ORDERS.get(fields.dimensions, _POINTS)
 
 
-def finer_order(model: Any) -> int:
-    """Much more accurate than its own product of rules, with a few times the nodes."""
-    order = order_of(model)
-    more = order // (3 if fields_of(model).dimensions < MANY else 6) + 1
-    return min(order + more, LEAST_POINTS - 1)
-
-
-def is_costly(model: Any, state: State) -> bool:
-    """Whether its averages themselves are a quadrature over many fields."""
-    has_many = model._has_no_closed_form() and fields_of(model).dimensions >= MANY
-    return has_many or (not model._integrands() and model._takes_points(state))
-
-
 def is_affordable(model: Any) -> bool:
     order, fields = order_of(model), fields_of(model)
     product = (2 * order) ** fields.dimensions / 2**fields.noises
-    return order >= LEAST_POINTS or product <= _MOST_NODES
+    return order >= LEAST_POINTS or product <= MOST_NODES
 
 
 def check_affordable(model: Any) -> None:
@@ -82,15 +70,15 @@ def rule_of(model: Any, state: State) -> Split | Fixed:
 
 
 def is_smooth(model: Any, state: State) -> bool:
-    """Whether it declares that it has no borders, or declares nothing and cannot have any."""
+    """Whether the step has no jumps or kinks, by the user's `borders` or else by its trace."""
     if not any(callable(x) or np.size(x) for x in model.borders(state)):
         return True
-    return not reading.overrides(model, "borders") and dependence.use_of_fields(model).is_smooth
+    return not overrides(model, "borders") and use_of_fields(model).is_smooth
 
 
 def _by_its_rule(average: Callable[[Rule], Any], model: Any, state: State, judged: Any) -> Any:
-    """average(rule). Where judged(result) shows that the step is too steep for a lattice, as it
-    is for long students, the rule that is split at zero takes over.
+    """average(rule) with the model's rule. If judged(result) differs on a coarser lattice, the step
+    is too steep for a lattice, as for long students, and the `Split` rule takes over.
     """
     rule = rule_of(model, state)
     found, order = average(rule), order_of(model)
@@ -109,10 +97,10 @@ def default_averages(model: Any, state: State, alpha: Any) -> Averages:
 
 
 def averages(model: Any, state: State, alpha: Any, rule: Rule, piece: Any = None) -> Averages:
-    """With a `piece`, that one's share of them."""
+    """The step's averages by that rule. With a `piece`, only that piece's share of them."""
 
     def sums(weights: Array, examples: Example, variance: Array) -> Averages:
-        a, c, extras = _along_nodes(model.learn, examples, state, alpha)
+        a, c, extras = _along_nodes(functools.partial(step_of, model), examples, state, alpha)
         weighted = jax.lax.optimization_barrier(a * weights)
         both = _products(weighted, jnp.concatenate([examples.h, examples.b, a]))
         c, extras = jax.tree.map(lambda x: x @ weights, (c, extras))
@@ -146,17 +134,17 @@ def on_means(model: Any, state: State, alpha: Any) -> Float[Array, "K M"]:
 
 def _mean_a(model: Any, state: State, alpha: Any, rule: Rule, shift: Any = 0) -> Any:
     """⟨a⟩ and ⟨a mean⟩."""
-    means = model.mixture(alpha).means
+    means = inputs_of(model, alpha).means
 
     def sums(weights: Array, examples: Example, _: Array) -> tuple[Array, Array]:
-        mean_a = _along_nodes(model.learn, examples, state, alpha).a @ weights
+        mean_a = _along_nodes(functools.partial(step_of, model), examples, state, alpha).a @ weights
         return mean_a, mean_a[:, None] * means[examples.label[0]]
 
     return _summed(sums, model, state, alpha, rule, shift)
 
 
 def all_nodes(model: Any, state: State, alpha: Any, rule: Rule) -> Nodes:
-    """Those of a rule with one piece, for all clusters, along a first axis."""
+    """The nodes of a rule with one piece, for all clusters, along a first axis."""
 
     def cluster(label: Array) -> Nodes:
         weights, examples, variance = _piece(model, state, alpha, rule, label, 0, 0)
@@ -166,7 +154,7 @@ def all_nodes(model: Any, state: State, alpha: Any, rule: Rule) -> Nodes:
 
 
 def _labels(model: Any, alpha: Any) -> Array:
-    return jnp.arange(len(model.mixture(alpha).priors), dtype=np.int32)
+    return jnp.arange(len(inputs_of(model, alpha).priors), dtype=np.int32)
 
 
 def _along_nodes(method: Callable[..., Any], examples: Example, state: State, alpha: Any) -> Any:
@@ -201,11 +189,11 @@ def _piece(
 
     The fields are moved by that variance times `shift`.
     """
-    prior, mean, variance = (x[label] for x in model.mixture(alpha))
+    prior, mean, variance = (x[label] for x in inputs_of(model, alpha))
     (K, M), C, noises = model.shape, state.covariance, model.noises
     centre = jnp.sum(mean[:, None] * gram_of(state)[K:], axis=0) + variance * shift
     centre = jnp.pad(centre, (0, noises))
-    borders = [*(own := model.borders(state)), *[()] * (len(centre) - len(own))]
+    borders = [*(declared := model.borders(state)), *[()] * (len(centre) - len(declared))]
 
     def centred(j: int, earlier: Any = None) -> Array:
         return places(borders[j], earlier if earlier is None else earlier + centre[:j]) - centre[j]

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._checks import POSITIVE, Range, is_traced
-from .._user_code.roots import forgiving
+from .._base.checks import POSITIVE, Range, is_traced
+from .._jax.roots import forgiving
 from .fields import real
-from .moves import Move, random_turn
+from .moves import Move
 from .state import show
 
 _SAMPLES = 1025  # times at which a function of α is checked
@@ -37,20 +37,20 @@ class Switch(eqx.Module):
 
     @property
     def move(self) -> Move:
-        """That of the whole frame."""
-        return random_turn(1 - self.overlap)
+        """The switch as a random turn of the whole frame."""
+        return Move.random_turn(1 - self.overlap)
 
     def ahead(self, clock: Any, made: Float[Array, "m 2"] | None) -> Bool[Array, " n"]:
         """Which of a batch of switches are still to come at that α.
 
-        `made` has the α and overlap of those that an earlier result has made. One that it lacks
-        is to come even at the clock's own reading. Without `made`, that one counts as past.
+        `made` has the α and overlap of the switches that an earlier result has made. A switch
+        exactly at `clock` is still to come if `made` lacks it, and is past if `made` is None.
         """
         if made is None:
             return self.alpha > clock
-        own = jnp.stack([self.alpha, self.overlap], axis=1)
-        earlier_twins = jnp.tril(jnp.all(own[:, None] == own, axis=2), -1).sum(axis=1)
-        made_twins = jnp.all(own[:, None] == made, axis=2).sum(axis=1)
+        rows = jnp.stack([self.alpha, self.overlap], axis=1)
+        earlier_twins = jnp.tril(jnp.all(rows[:, None] == rows, axis=2), -1).sum(axis=1)
+        made_twins = jnp.all(rows[:, None] == made, axis=2).sum(axis=1)
         return (self.alpha >= clock) & (earlier_twins >= made_twins)
 
     def __repr__(self) -> str:
@@ -62,7 +62,7 @@ def stacked(switches: tuple[Switch, ...]) -> Switch:
 
 
 def made_among(switches: tuple[Switch, ...], is_made: Callable[[Array], Any]) -> Array:
-    """The rows that `Switch.ahead` takes. Those of switches whose α is not made yet hold −1."""
+    """The `made` that `Switch.ahead` takes. The row of a switch that is still to come is −1."""
     if not switches:
         return jnp.zeros((0, 2))
     each = stacked(switches)
@@ -71,32 +71,32 @@ def made_among(switches: tuple[Switch, ...], is_made: Callable[[Array], Any]) ->
 
 
 class AbstractSchedule(eqx.Module):
-    """A function of α that knows its own shape."""
+    """A function of α that declares its extremes and jumps, so they need not be searched for."""
 
     @abc.abstractmethod
     def __call__(self, alpha: Any) -> Array: ...
 
     @abc.abstractmethod
     def extremes(self) -> Array:
-        """Values among which are the least and the largest."""
+        """Values that include the least and the largest."""
 
     @abc.abstractmethod
     def ordered(self) -> Any:
-        """Whether its times are in order, if it has any."""
+        """Whether the schedule's times are in order, if it has any."""
 
     @property
     def jumps(self) -> Array:
-        """The times at which it or its slope jumps."""
+        """The times at which the schedule or its slope jumps."""
         return jnp.zeros(0)
 
     @property
     def longest_step(self) -> Any:
-        """A longer step between two jumps could miss a feature."""
+        """The solver's longest step between two jumps. A longer one could miss a feature."""
         return math.inf
 
     @property
     def settles(self) -> bool:
-        """Whether it is constant after its last jump."""
+        """Whether the schedule is constant after its last jump."""
         return True
 
 
@@ -106,7 +106,7 @@ def value_at(schedule: Any, alpha: Any) -> Float[Array, ""]:
 
 
 class Requirement(NamedTuple):
-    """`subject` must `verb`. It is a condition on several numbers at once."""
+    """A condition on several numbers at once. Its error reads "`subject` must `verb`"."""
 
     subject: str
     verb: str
@@ -115,7 +115,7 @@ class Requirement(NamedTuple):
 
 
 def not_all_zero(subject: str, weights: Any) -> Requirement:
-    """For an array, or a tuple of numbers and schedules, that are not negative."""
+    """Requires a positive sum of non-negative weights: an array, or numbers and schedules."""
 
     def any_positive(alpha: Any) -> Any:
         if not isinstance(weights, tuple):
@@ -143,8 +143,13 @@ class Timeline:
         return bool(self.schedules or self._switches or self._opaque)
 
     @property
+    def is_gradual(self) -> bool:
+        """Whether the model may change at other times than its `breaks`."""
+        return self._opaque or not all(getattr(s, "is_stepwise", False) for s in self._each())
+
+    @property
     def switches(self) -> Switch:
-        """All of them as one batch, in order of time."""
+        """All switches as one batch, in order of time."""
         batch = stacked(self._switches)
         return jax.tree.map(lambda x: x[jnp.argsort(batch.alpha)], batch)
 
@@ -165,7 +170,9 @@ class Timeline:
         return times[order], overlaps[order]
 
     def longest_step(self, span: Any) -> Any:
-        """Nothing is known of a plain function, so it is looked at often."""
+        """The solver's longest step. A plain function needs short ones, as its trace may hide some
+        of its features.
+        """
         steps = [getattr(s, "longest_step", span / 256) for s in self._each()]
         return jnp.min(jnp.array([span / 256 if self._opaque else math.inf, *steps]))
 
@@ -208,12 +215,12 @@ class Timeline:
         for requirement, times, holds in self._tried(t0, t1):
             if not is_traced(holds) and not np.all(holds):
                 subject, verb, value, _ = requirement
-                given = ", ".join(map(show, value)) if isinstance(value, tuple) else show(value)
+                text = ", ".join(map(show, value)) if isinstance(value, tuple) else show(value)
                 at = f", as at α = {times[np.argmin(holds)]:g}" if np.ndim(holds) else ""
-                raise ValueError(f"{subject} must {verb}{at}, got {given}")
+                raise ValueError(f"{subject} must {verb}{at}, got {text}")
 
     def _tried(self, t0: Any, t1: Any) -> Iterator[tuple[Requirement, Any, Any]]:
-        """Each with the times at which it was tried, and whether it holds at those."""
+        """Each requirement, the times at which it was tried, and whether it holds at those."""
         for requirement in self._requirements:
             values = requirement.value if isinstance(requirement.value, tuple) else ()
             if not any(map(callable, values)):
@@ -224,7 +231,7 @@ class Timeline:
             yield requirement, times, jax.vmap(requirement.holds)(times)
 
     def valid(self, t0: Any, t1: Any) -> Bool[Array, ""]:
-        """The traced twin of `check`."""
+        """The conditions of `check` as a flag, for traced values."""
         holds = [jnp.all(allowed.holds(values)) for _, values, allowed in self.values(t0, t1)]
         holds += [s.ordered() for s in self._each() if isinstance(s, AbstractSchedule)]
         holds += [jnp.all(each) for _, _, each in self._tried(t0, t1)]

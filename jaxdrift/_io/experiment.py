@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._checks import choice
+from .._base.checks import choice
+from .._base.input_table import TableNote
 from .._core.model import AbstractModel
+from .._core.verbs import check
+from .._results import vocabulary
 from .._results.number import with_status
-from .._tables import TableNote
-from .._verbs import check
-from . import vocabulary
 from .text import read_text
 from .values import Mistake, Reader, at
 
@@ -110,17 +110,17 @@ def _check_checkpoints_differ(calls: dict[str, Any]) -> None:
 
 
 def _sweep(table: Any, model: AbstractModel, reader: Reader) -> Callable[[], Any]:
-    """Its further keys are those of the verb that it sweeps."""
+    """The call for a [sweep] table, which may also have the keys of the verb that it sweeps."""
     sweep = vocabulary.verbs()["sweep"]
     with at("sweep"):
         if not isinstance(table, dict) or "fn" not in table:
             raise ValueError("must be a table with the key 'fn', such as fn = \"asymptote\"")
-    given = table["fn"] if isinstance(table["fn"], dict) else {"verb": table["fn"]}
-    fn = reader.value("sweep.fn", "fn", given)
+    fn_table = table["fn"] if isinstance(table["fn"], dict) else {"verb": table["fn"]}
+    fn = reader.value("sweep.fn", "fn", fn_table)
     with at("sweep.fn"):
         choice("fn", fn.func.__name__, [name for name in vocabulary.verbs() if name != "sweep"])
-    inner, own = vocabulary.keys(fn.func), vocabulary.keys(sweep)
-    arguments = reader.arguments("sweep", table | {"fn": 0}, dict.fromkeys(inner, False) | own)
+    inner, outer = vocabulary.keys(fn.func), vocabulary.keys(sweep)
+    arguments = reader.arguments("sweep", table | {"fn": 0}, dict.fromkeys(inner, False) | outer)
     cells = 1
     for values in arguments["over"].values() if isinstance(arguments["over"], dict) else ():
         cells *= len(values) if hasattr(values, "__len__") else 1

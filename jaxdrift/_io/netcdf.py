@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._atomic import replacing
-from .._checks import is_traced
-from .._containers import in_standard_order
+from .._base.atomic import replacing
+from .._base.checks import is_traced
+from .._base.containers import in_standard_order
+from .._base.version import __version__
 from .._core.model import AbstractModel
 from .._results.base import AbstractResult
-from .._version import __version__
-from .codec import FORMAT, decode, encode, inline, least_format
+from .._results.codec import FORMAT, decode, encode, inline, least_format
+from .storable import CHANGES, restored, storable
 
 if TYPE_CHECKING:
     import xarray
 
-_INLINE = 64  # numbers
+_INLINE = 64  # a private array of up to this many numbers is written into the JSON description
 
 
 def save(result: Any, path: str | os.PathLike[str]) -> None:
@@ -36,9 +37,14 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     import xarray
 
     if isinstance(result, xarray.Dataset):
-        data = result.copy()
+        # A file that plain xarray has opened is still in the form in which it was stored.
+        is_stored = CHANGES in result.attrs or "jaxdrift_result" in result.attrs
+        data = restored(result) if is_stored else result.copy()
     elif not isinstance(result, AbstractResult):
-        raise TypeError(f"result must be what a verb or sweep returned, got {result!r}")
+        raise TypeError(
+            f"result must be what a verb or sweep returned, got a {type(result).__name__}; "
+            "a sweep keeps some of its quantities as grid[[name, ...]]"
+        )
     elif is_traced(result):
         raise TypeError("save cannot run under jit, vmap or grad; save the result afterwards")
     else:
@@ -48,8 +54,9 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     data.attrs = {"jaxdrift_versions": json.dumps(versions)} | data.attrs
     descriptions = [data.attrs.get(f"jaxdrift_{kind}", "{}") for kind in ("result", "sweep")]
     data.attrs["jaxdrift_format"] = least_format(list(map(json.loads, descriptions)))
+    data = storable(data)
     with replacing(Path(path).expanduser()) as draft:
-        without_complex(data).to_netcdf(draft, engine="h5netcdf")
+        _write(data, draft)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -62,19 +69,42 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 def load_model(path: str | os.PathLike[str]) -> AbstractModel:
-    """The model of a saved result, or the one that a saved sweep varied."""
+    """The model of a saved result or sweep.
+
+    Of a sweep it is the model that was varied, with the value of each axis of which only one is
+    left: after `save(grid.sel(eta=0.5), path)` its eta is 0.5.
+    """
+    from .selection import selected_model
+
     data = _read(path)
     if "jaxdrift_result" in data.attrs:
         return _decoded(path, data, "jaxdrift_result").model
-    return _decoded(path, data, "jaxdrift_sweep")["model"]
+    if "jaxdrift_sweep" not in data.attrs:
+        raise ValueError(
+            f"{path} holds no model: its Dataset came from to_xarray, or lost its attributes in a "
+            "computation. Save the result itself, or a sweep or a selection from one"
+        )
+    sweep = _decoded(path, data, "jaxdrift_sweep")
+    try:
+        return selected_model(sweep, data)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} does not determine a model: {error}") from None
 
 
-def without_complex(data: "xarray.Dataset") -> "xarray.Dataset":
-    """Neither NetCDF nor CSV has complex numbers."""
-    for name in [name for name in data.data_vars if data[name].dtype.kind == "c"]:
-        parts = {f"{name}_real": data[name].real, f"{name}_imag": data[name].imag}
-        data = data.drop_vars([name]).assign(parts)
-    return data
+def _write(data: "xarray.Dataset", path: Path) -> None:
+    """Writes the file. On failure the variables are tried one by one, to name the cause."""
+
+    def refusal(part: "xarray.Dataset") -> Exception | None:
+        try:
+            part.to_netcdf(path, engine="h5netcdf")
+        except (TypeError, ValueError, KeyError, AttributeError, OverflowError) as error:
+            return error
+        return None
+
+    if error := refusal(data):
+        parts = ((name, type(data)({name: x})) for name, x in data.variables.items())
+        culprit = next((repr(name) for name, part in parts if refusal(part)), "the Dataset")
+        raise ValueError(f"{culprit} cannot be saved as NetCDF ({error})") from error
 
 
 def _with_description(result: AbstractResult) -> "xarray.Dataset":
@@ -110,12 +140,17 @@ def _read(path: Any) -> "xarray.Dataset":
             f"{path} has format {found}, and jaxdrift {__version__} reads formats up to {FORMAT}; "
             "upgrade jaxdrift"
         )
-    for name in [str(name)[:-5] for name in data.data_vars if str(name).endswith("_imag")]:
-        if f"{name}_real" in data:
-            whole = data[f"{name}_real"].astype(complex)
-            whole.values.imag = data[f"{name}_imag"].transpose(*whole.dims).values
-            data = data.drop_vars([f"{name}_real", f"{name}_imag"]).assign({name: whole})
-    return data
+    try:
+        return restored(data)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise _changed(path, error) from None
+
+
+def _changed(path: Any, error: Exception) -> ValueError:
+    return ValueError(
+        f"{path} was changed after it was saved, or is damaged ({error!r}); its numbers can "
+        "still be read with xarray.open_dataset"
+    )
 
 
 def _decoded(path: Any, data: "xarray.Dataset", attribute: str) -> Any:
@@ -125,28 +160,28 @@ def _decoded(path: Any, data: "xarray.Dataset", attribute: str) -> Any:
         declared = getattr(model, "observable_dims", {})
 
         def fetch(name: str) -> np.ndarray:
-            """xarray may have reordered the axes, so they go by their names."""
+            """A variable's values in the standard order of axes, which xarray may have changed."""
             last = declared.get(name) or declared.get(re.sub("_(mean|std)$", "", name), ())
             first = in_standard_order(tuple(dim for dim in data[name].dims if dim not in last))
             return data[name].transpose(*first, *last, missing_dims="ignore").values
 
         if isinstance(found := decode(description, fetch), AbstractResult):
-            _check_unchanged(found.to_xarray(), data)
+            _check_unchanged(found, data)
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise ValueError(
-            f"{path} was changed after it was saved, or is damaged ({error!r}); its numbers can "
-            "still be read with xarray.open_dataset"
-        ) from None
+        raise _changed(path, error) from None
     return found
 
 
-def _check_unchanged(expected: "xarray.Dataset", data: "xarray.Dataset") -> None:
-    """A file that was cut down or sorted in xarray keeps a description that no longer fits it."""
+def _check_unchanged(result: AbstractResult, data: "xarray.Dataset") -> None:
+    """Raises if the file was cut down or sorted in xarray, so its description no longer fits."""
+    expected = result.to_xarray()
     sizes = dict(expected.sizes)
     if "other_student" in sizes:
         sizes["other_student"] = sizes["student"]
     if any(data.sizes.get(dim) != size for dim, size in sizes.items()):
         raise ValueError("its dimensions have changed")
-    for name in expected.coords.keys() & data.coords.keys():
+    # A batch has no coordinates, and the fields of its models show the order of its members.
+    fields = result.model.parameters() if result.batch else ()
+    for name in data.variables.keys() & {*expected.coords, *fields}:
         if not expected[name].variable.broadcast_equals(data[name].variable):
             raise ValueError(f"its {name} has changed")

@@ -1,90 +1,163 @@
-"""The cells of a CSV file, and the numbers in them, however a spreadsheet has written those."""
+"""A CSV file as a DataFrame, and the numbers in it, whatever a spreadsheet's number format."""
 
-import contextlib
 import csv
+import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+import pandas
+
+from .._base.input_table import check_size
 from .text import read_text
 
 _MOST_BYTES = 2**28
 _SAMPLE = 200  # rows that show how the file is written
+_SEP_LINE = re.compile(r'"?sep=([,;|\t])')  # how Excel is told the separator
 # A row may also begin with a spreadsheet's error, such as #DIV/0! or #N/A.
 _COMMENT = re.compile(r"#(?!(?:[A-Z/0]+[!?]|N/A|NV)(?:[,;\t]|\s*$))")
-
-
-def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
-    whole = rf"(?:[0-9]*|[1-9][0-9]{{0,2}}(?:[{thousands} '’][0-9]{{3}})+)"
-    return re.compile(rf"(?=\D*\d)([+-]?{whole})(?:[{decimal}]([0-9]*))?([eE][+-]?[0-9]+)? ?(%?)")
-
-
-# By the decimal mark.
-_NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-# The characters of numbers that Python reads as they are, but for that mark, if there is one.
-_PLAIN = {mark: re.compile(f"[0-9eE{mark}+-]*") for mark in (".", ",", "")}
+# A number, by its decimal mark. pandas's `thousands=` does not check for groups of three digits,
+# so it would read 1,5 as 15 and the date 1.2.2026 as 122026.
+_NUMBERS = {
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?[0-9])(?:[0-9]*|[1-9][0-9]{{0,2}}(?:[{thousands} '’][0-9]{{3}})+)"
+        rf"(?:[{mark}][0-9]*)?(?:[eE][+-]?[0-9]+)? ?%?"
+    )
+    for mark, thousands in (".,", ",.")
+}
+# Before 3.1, pandas may get a float's last digit wrong without this option, which 3.1 deprecates.
+_IS_OLD_PANDAS = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
+_EXACT: dict[str, Any] = {"float_precision": "round_trip"} if _IS_OLD_PANDAS else {}
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
 
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
 
 class Sheet:
-    """The rows that hold anything, without the empty cells at their ends."""
+    """A reader finds the header among the `top` rows, calls `begin_at`, and asks for the `rows`."""
 
     def __init__(self, path: Path) -> None:
         text = unicodedata.normalize("NFKC", read_text(path, _MOST_BYTES)).replace("−", "-")
         if "\0" in text:
             raise ValueError("it is no text file; save the table as CSV")
         self._lines = ["" if _COMMENT.match(line) else line for line in text.split("\n")]
-        self.lines = len(self._lines)
-        self.separator = _separator([x.strip(" ") for x in self._lines[:_SAMPLE] if x.strip()])
-        cells = {cell for row in itertools.islice(self, _SAMPLE) for cell in row.cells}
-        marks = {mark for found in map(_readings, cells) if len(found) == 1 for mark in found}
-        self._decimal_marks = marks or ({"."} if self.separator == "," else set())
-
-    def __iter__(self) -> Iterator[Row]:
+        if declared := _SEP_LINE.match(text):
+            self._lines[0] = ""
+        self.separator = declared[1] if declared else _separator(self._lines[:_SAMPLE])
         reader = csv.reader(self._lines, delimiter=self.separator, skipinitialspace=True)
+        rows = (Row(reader.line_num, cells) for cells in map(_trimmed, reader) if cells)
         try:
-            yield from (Row(reader.line_num, cells) for cells in map(_trimmed, reader) if cells)
+            self.top = list(itertools.islice(rows, _SAMPLE))
         except csv.Error as error:
             raise ValueError(f"line {reader.line_num}: {error}") from None
+        self._marks: set[str] = set()
 
-    def numbers(self, row: Row, columns: Mapping[int, str]) -> list[float]:
-        """`number` for each of these named columns. A row of plain numbers is read much faster."""
-        mark = next(iter(self._decimal_marks)) if len(self._decimal_marks) == 1 else ""
-        with contextlib.suppress(IndexError, ValueError):
-            cells = [row.cells[column] for column in columns]
-            if _PLAIN[mark].fullmatch("".join(cells)):
-                return [float(cell.replace(",", ".")) for cell in cells]
-        return [self.number(row, column, name) for column, name in columns.items()]
+    def begin_at(self, index: int) -> None:
+        """Skip the title above `top[index]`, and learn the decimal mark from the rows that stay."""
+        self.top = self.top[index:]
+        cells = {cell for row in self.top for cell in row.cells}
+        marks = {found[0] for found in map(_decimal_marks, cells) if len(found) == 1}
+        self._marks = marks or ({"."} if self.separator == "," else set())
 
-    def number(self, row: Row, column: int, name: str) -> float:
-        """`name` is that of the column, for a message."""
-        found = _readings(text := row.cell(column))
-        values = {x for mark, x in found.items() if mark in self._decimal_marks}
-        values = values or set(found.values())
+    def rows(self, has_header: bool, as_text: Iterable[int] = ()) -> pandas.DataFrame:
+        """The rows, indexed by their lines, with columns counted from 0 and NaN for an empty cell.
+
+        A column that holds anything but plain numbers stays text, as do the columns `as_text`.
+        """
+        skipped = self.top[0].line if has_header else 0
+        lines = self._lines[skipped:]
+        separator = None if self.separator == " " else self.separator
+        width = max(len(line.split(separator)) for line in lines)
+        # A row that spans lines is wider than each of them, and may end with a separator.
+        width = max(width, *(len(row.cells) + 1 for row in self.top))
+        check_size((len(lines), width), np.float64().itemsize)
+        # pandas 2 fills short rows up in a buffer that is sized by the text, and fails if there
+        # are many. An indent, which it skips, makes room.
+        indented = ("\n" + " " * width).join(lines)
+        rows = pandas.read_csv(
+            io.BytesIO(indented.encode()),
+            sep=separator or r"\s+",
+            names=list(range(width)),
+            index_col=False,
+            dtype=dict.fromkeys(as_text, object),
+            # Unless the file shows one decimal mark, pandas converts whole numbers only.
+            decimal=next(iter(self._marks)) if len(self._marks) == 1 else "\a",
+            keep_default_na=False,
+            na_values=[""],
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            low_memory=False,
+            **_EXACT,
+        )
+        heights = np.ones(len(rows), int)  # in lines, since a quoted cell may hold line breaks
+        for column in rows.select_dtypes(exclude="number"):
+            text = rows[column].fillna("").astype(str)
+            heights += text.str.count("\n").to_numpy(int)
+            rows[column] = text.str.strip().where(lambda cell: cell != "")
+        return rows.set_axis(skipped + heights.cumsum()).dropna(how="all")
+
+    def numbers(self, cells: Any, name: str, gaps: bool = False) -> np.ndarray:
+        """Convert a column of `rows` to floats. With `gaps`, an empty cell is allowed, as NaN."""
+        if cells.dtype.kind in "iuf":
+            values = cells.to_numpy(float)
+        else:
+            values = np.array([self.number(text, line, name) for line, text in cells.items()])
+        for i in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1]:
+            cause = "it is infinite" if np.isinf(values[i]) else "the cell is empty"
+            raise ValueError(f"line {cells.index[i]}, column {name}: {cause}")
+        return values
+
+    def number(self, text: Any, line: int, name: str) -> float:
+        """Convert one cell that pandas has left as text, such as 1,500 or 25%."""
+        if pandas.isna(text):
+            return np.nan
+        marks = set(_decimal_marks(text))
+        values = {_value(text, mark) for mark in marks & self._marks or marks}
         if len(values) == 1:
             return values.pop()
-        cause = f"{text!r:.40} is no number" if text else "the cell is empty"
+        cause = f"{text!r:.40} is no number"
         if values:
             cause = f"{text} may be {min(values):g} or {max(values):g}; write it without thousands"
-        raise ValueError(f"line {row.line}, column {name}: {cause}")
+        raise ValueError(f"line {line}, column {name}: {cause}")
+
+    def check_widths(self, rows: pandas.DataFrame, gaps: bool = False) -> None:
+        """Refuse a row whose cells would not lie in the columns of the first row."""
+        first = self.top[0]
+        widths = rows.shape[1] - rows.notna().to_numpy()[:, ::-1].argmax(axis=1)
+        is_wrong = widths > len(first.cells)
+        if self.separator == " " and not gaps:  # between spaces, a gap shifts the later cells
+            is_wrong |= widths < len(first.cells)
+        for i in np.flatnonzero(is_wrong)[:1]:
+            raise ValueError(
+                f"line {rows.index[i]} has {widths[i]} cells and line {first.line} has "
+                f"{len(first.cells)}. Name every column, leave no cell empty, put # before a "
+                "title, and with decimal commas separate the cells by semicolons"
+            )
 
 
 def is_number(text: str) -> bool:
-    return bool(_readings(text))
+    return bool(_decimal_marks(text))
+
+
+def _decimal_marks(text: str) -> list[str]:
+    """The decimal marks with which the text is a number."""
+    return [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(text)]
+
+
+def _value(text: str, mark: str) -> float:
+    plain = re.sub(f"[^0-9eE{mark}+-]", "", text).replace(",", ".")
+    return float(plain) / (100 if text.endswith("%") else 1)
 
 
 def _separator(lines: list[str]) -> str:
-    """The first that most lines hold. A comma may be a decimal mark, so others go before it."""
+    """The first separator that most lines hold. A comma may be a decimal mark, so it comes late."""
+    lines = [line.strip(" ") for line in lines if re.search("[0-9]", line)]  # few titles count
     return next((x for x in "\t;, " if 2 * sum(x in line for line in lines) > len(lines)), ",")
 
 
@@ -93,15 +166,3 @@ def _trimmed(cells: list[str]) -> list[str]:
     while cells and not cells[-1]:
         cells.pop()
     return cells
-
-
-def _readings(text: str) -> dict[str, float]:
-    """The text's value for each decimal mark with which it is a number."""
-    found = {}
-    for mark, pattern in _NUMBERS.items():
-        if match := pattern.fullmatch(text):
-            whole, fraction, exponent, percent = match.groups("")
-            if whole.strip("+-") or fraction:
-                digits = re.sub(r"[^0-9+-]", "", whole)
-                found[mark] = float(f"{digits}.{fraction}0{exponent}") / (100 if percent else 1)
-    return found

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    """Windows writes byte order marks, UTF-16, and comments in a local code page."""
+    """Decodes leniently: Windows writes byte order marks, UTF-16 and local code pages."""
     with path.open("rb") as file:
         data = file.read(most_bytes + 1)
     if len(data) > most_bytes:

@@ -1,4 +1,4 @@
-"""The values of an experiment file that TOML has no word for, written as small tables."""
+"""Reads the values that TOML has no type for, which an experiment file writes as small tables."""
 
 import contextlib
 import functools
@@ -9,14 +9,14 @@ from typing import Any
 import h5py
 import numpy as np
 
-from .._checks import FINITE, POSITIVE, choice, flag, integer
+from .._base.checks import FINITE, POSITIVE, choice, flag, integer
+from .._base.input_table import TableNote, note_of
 from .._core.state import RandomStart, State
 from .._core.timeline import Switch
-from .._tables import TableNote, note_of
+from .._results import vocabulary
 from .._worlds.spectra import Spectrum
-from . import vocabulary
 from .error_curves import read_errors, read_times
-from .input_tables import read_inputs
+from .input_files import read_inputs
 from .netcdf import load
 
 # For these keys, the field of a saved result and the reader of a table.
@@ -114,13 +114,13 @@ class Reader:
             if name in table:
                 kind, rest = self.chosen(place, table, name, kinds)
                 return self.build(place, rest, kind)
-        for own in table:
-            with at(f"{place}.{own}"):
-                choice("the key", own, [*vocabulary.keys(_spaced), "schedule", "kind", "file"])
+        for entry in table:
+            with at(f"{place}.{entry}"):
+                choice("the key", entry, [*vocabulary.keys(_spaced), "schedule", "kind", "file"])
         return self.build(place, table, _spaced)
 
     def _spectrum(self, place: str, table: dict[str, Any]) -> Any:
-        """Its keys tell how it is made, unless it names that kind."""
+        """Builds a spectrum, of the `kind` that the table names or else that its keys imply."""
         if "kind" in table:
             make, table = self.chosen(place, table, "kind", _SPECTRA)
         elif table.keys() & {"data", "file"}:
@@ -128,8 +128,8 @@ class Reader:
         else:
             make = Spectrum.power_law if table.keys() & {"exponent", "N"} else Spectrum
         if "file" in table and "data" not in table:
-            own = {key: x for key, x in table.items() if key in vocabulary.keys(self._data)}
-            table = {"data": own} | {key: x for key, x in table.items() if key not in own}
+            source = {key: x for key, x in table.items() if key in vocabulary.keys(self._data)}
+            table = {"data": source} | {key: x for key, x in table.items() if key not in source}
         arguments = self.arguments(place, table, vocabulary.keys(make))
         spectrum = make(**arguments)
         self.spectra += [note_of(arguments["data"])] if "data" in arguments else []

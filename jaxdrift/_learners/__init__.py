@@ -1,4 +1,4 @@
-"""The learners. A user's own gets its base class from here, where the worlds are loaded too."""
+"""The built-in learners. `AbstractModel` is exported from here so that the drifts load with it."""
 
 from .. import _worlds  # noqa: F401
 from .._core.model import AbstractModel as AbstractModel

@@ -1,18 +1,20 @@
 """What `activation=` may be: a name with closed forms, or any elementwise function."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .._averages.closed_form import AbstractClosedForm
 from .._averages.erf import Erf
 from .._averages.mehler import Unit
 from .._averages.relu import ReLU
-from .._checks import choice, is_traced
+from .._base.checks import choice, is_traced
 from .._core.functions import Function, Name, check_finite, user_function
 from .._user_code.kinks import SAMPLES, adopted, declared_kinks, jumps, undeclared
 
@@ -32,14 +34,27 @@ def check_activation(name: str, value: Any, kinks: Any) -> Any:
             f"{name} must be continuous, but jumps at {place:g}; use a steep ramp, such as "
             "jnp.clip(20 * x, -1, 1)"
         )
-    places = [x for x in undeclared(function, kinks, _slope) if x]
-    return adopted(
-        name, function, places + [0.0] * (isinstance(function, Function) and _is_kinked(function))
-    )
+    places = undeclared(function, kinks, jumps(function, _slope))
+    if not isinstance(function, Function):
+        return adopted(name, function, places)
+    return Function(function.fn, (*places, *[0.0] * _is_kinked(function)), _steepness(function))
+
+
+def check_true_slope(name: str, activation: Any) -> None:
+    """The theory takes the gradient of the error, which is the mean step only with the true g′."""
+    x, h = jnp.asarray(SAMPLES / 3), 1e-6
+    slopes = _slope(activation, x)
+    differences = (_g(activation, x + h) - _g(activation, x - h)) / (2 * h)
+    if not is_traced(slopes) and not np.allclose(slopes, differences, rtol=1e-4, atol=1e-7):
+        raise TypeError(
+            f"the derivative that JAX gives for {name} is not its true one, so the theory would "
+            "not be that of the runs. Remove any stop_gradient or custom derivative from it, "
+            "or state the step in a model of your own"
+        )
 
 
 def unit(activation: Any, kinks: tuple[float, ...] | None) -> Unit:
-    """A module is taken to have a kink at 0, unless its kinks are declared."""
+    """The activation's g, g′ and kinks. A module that declares none is given a kink at 0."""
     if isinstance(activation, str):
         form = CLOSED_FORMS[activation]
         return Unit(form.g, form.slope, jnp.zeros(int(activation == "relu")))
@@ -64,3 +79,16 @@ def _is_kinked(function: Function) -> bool:
     with jax.ensure_compile_time_eval():
         slopes = _slope(function, jnp.array([-3e-4, -1e-4, 1e-4, 3e-4]))
     return bool(np.max(abs(np.diff(np.asarray(slopes), 2))) > 1e-5)
+
+
+def _steepness(function: Function) -> float:
+    """The ratio of the r.m.s. g″ to the r.m.s. g′, without kinks: the quadrature splits there."""
+    x = np.linspace(-5, 5, 4000)
+    with jax.ensure_compile_time_eval():
+        slopes = np.asarray(_slope(function, jnp.asarray(x)))
+    # A kink makes one large difference, which the median of three neighbours drops.
+    bends = np.median(sliding_window_view(np.diff(slopes) / np.diff(x), 3), axis=1)
+    x, slopes = x[1:-2], slopes[1:-2]
+    weights = np.exp(-(x**2) / 2)
+    squares = (weights @ np.nan_to_num(y) ** 2 for y in (bends, slopes))
+    return round(math.sqrt(next(squares) / (next(squares) + 1e-300)), 2)

@@ -1,5 +1,6 @@
 """Learning vector quantisation: two prototypes for two Gaussian clusters."""
 
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import jax
@@ -9,19 +10,28 @@ from jaxtyping import Array, Float
 
 from .._averages.guards import ratio, root
 from .._averages.quadrature import LARGEST_ORDER, cumulative, density, factor, split
-from .._checks import NONNEGATIVE, POSITIVE, PROBABILITY, is_list
-from .._core.fields import optional, part, real, set_parts
+from .._base.checks import NONNEGATIVE, POSITIVE, PROBABILITY, is_list
+from .._core.authorship import has_user_code
+from .._core.bands import Tracked
+from .._core.details import Details, Quadrature, order_or
+from .._core.dry_runs import trial_example, trial_examples
+from .._core.fields import optional, part, real
+from .._core.functions import Function
+from .._core.measure import for_any_state
 from .._core.model import AbstractModel
-from .._core.state import State, gram_of
-from .._core.step import Averages, Example, Inputs, MeanStep, Nodes, Step
+from .._core.state import State, check_state, gram_of
+from .._core.step import Averages, Example, Inputs, MeanStep, Nodes, Step, step_of
+from .._jax.dataflow import reads
+from .._jax.program import HostProgram
 from .._user_code.kinks import check_kinks, declared_kinks
+from .._user_code.reading import findings
 from .rules import LABELS, TABLES, check_rule
 
 _SIDE = np.array([1.0, -1.0])
 _ORDER = 32
 
 
-class LVQ(AbstractModel):
+class LVQ(Details, AbstractModel):
     """Two prototypes on clusters N(offset · B_σ, variances[σ]) whose centres drift.
 
     Labels are 0 and 1, and `prior` is the probability of label 0. `eta` is the learning rate,
@@ -29,10 +39,10 @@ class LVQ(AbstractModel):
 
     `rule` is "lvq1", "lvq+", "lvq+-", "lfm", "vq", an `RSLVQ`, or a function f(gap, label) that
     gives both prototypes' f for gap = d_1 − d_2. A function is averaged with `order` nodes between
-    any two of its jumps or kinks: at 0, and at the gaps in `kinks` or in its own `.kinks`.
+    any two of its jumps or kinks: at 0, and at the gaps in `kinks` or in the function's `.kinks`.
 
-    `drift`, `teacher_overlaps`, `tasks` and `spectrum` give it another world, and `optimizer`
-    another descent.
+    `drift`, `teacher_overlaps`, `tasks` and `spectrum` change the teachers and the inputs, and
+    `optimizer` replaces plain descent.
 
     >>> model = LVQ(eta=1, delta=0.2, prior=0.4)
     >>> float(model.error(model.start()))
@@ -66,8 +76,8 @@ class LVQ(AbstractModel):
         optimizer: Any = None,
         spectrum: Any = None,
     ) -> None:
-        set_parts(self, drift=drift, teacher_overlaps=teacher_overlaps, tasks=tasks)
-        set_parts(self, optimizer=optimizer, spectrum=spectrum)
+        self.drift, self.teacher_overlaps, self.tasks = drift, teacher_overlaps, tasks
+        self.optimizer, self.spectrum = optimizer, spectrum
         if not is_list(variances) or len(variances) != 2:
             raise ValueError(f"variances must be two numbers, one a label, got {variances!r}")
         self.eta, self.delta, self.gamma, self.switches = eta, delta, gamma, switches
@@ -82,15 +92,38 @@ class LVQ(AbstractModel):
     def start(self) -> State:
         return State(np.zeros((2, 2)), np.eye(2))
 
-    def complete(self, state: State) -> State:
-        return state.with_defaults({}, ())
+    def _may_meet_saddles(self) -> bool:
+        """The labels tell the prototypes apart, unless the rule ignores them."""
+        if not has_user_code(self):
+            return isinstance(self.rule, str) and self.rule == "vq"
+        if "reads labels" not in (found := findings(self)):
+            example, now = trial_example(self), self.at(0.0)
 
-    def quadrature_order(self, state: State) -> int | None:
-        own = self._own_order(_ORDER) if callable(self.rule) else None
-        return super().quadrature_order(state) or own
+            def step(label: Array) -> Step:
+                return step_of(now, example._replace(label=label), now.start())
+
+            # A named rule's table is always indexed by the label.
+            found["reads labels"] = self.rule != "vq" and reads(step, example.label)
+        return not found["reads labels"]
+
+    def _starts_too_symmetric(self) -> Any:
+        return self._may_meet_saddles() or (has_user_code(self) and _ignores_labels(self))
+
+    def _extras(self) -> tuple[dict[str, Any], Collection[str]]:
+        return {}, ()
+
+    def _quadrature(self, state: State | Tracked) -> Quadrature | None:
+        return Quadrature(order_or(self, _ORDER)) if callable(self.rule) else None
 
     def _largest_order(self) -> int:
         return LARGEST_ORDER if type(self) is LVQ else super()._largest_order()
+
+    def _most_affordable_order(self) -> int:
+        return LARGEST_ORDER
+
+    def _scanned_functions(self) -> dict[str, Any]:
+        is_plain = isinstance(self.rule, Function)
+        return {"rule": check_rule(self.rule.fn, self.kinks)} if is_plain else {}
 
     def inputs(self, alpha: Any = 0) -> Inputs:
         now = self.at(alpha)
@@ -111,6 +144,7 @@ class LVQ(AbstractModel):
     def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
         return jnp.sum(self.inputs(alpha).priors * self._class_errors(state, alpha))
 
+    @for_any_state
     def averages(self, state: State, alpha: Any = 0) -> Averages:
         return self._exact_step(state, alpha).averages(state)
 
@@ -141,7 +175,7 @@ class LVQ(AbstractModel):
         G = jnp.hstack([on_students, on_teachers])
         return MeanStep(G, mixed(p, mean), mixed(p * v, square), on_means=on_teachers)
 
-    def nodes(self, state: State, alpha: Any = 0) -> Nodes:
+    def _exact_nodes(self, state: State, alpha: Any) -> Nodes:
         """At a fixed gap a step is affine in the fields, so two points on each axis are exact."""
         p, means, v = self.inputs(alpha)
         zeta, weights = self._split(*self._margin(state, alpha))
@@ -157,9 +191,11 @@ class LVQ(AbstractModel):
         examples = Example(x[..., :2], x[..., 2:], spread(LABELS), x[..., :0])
         return Nodes(spread(p[:, None] * weights / 8), examples, spread(v)).flattened()
 
+    @for_any_state
     def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
         return jnp.sum(self.inputs(alpha).priors * self.observables(state, alpha)["class_errors"])
 
+    @for_any_state
     def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
         return {"class_errors": self._class_errors(state, alpha)}
 
@@ -168,7 +204,7 @@ class LVQ(AbstractModel):
 
     def _margin(self, state: State, alpha: Any) -> tuple[Float[Array, "2"], Float[Array, "2"]]:
         """For each label, d_2 − d_1 has the mean z t and the deviation t."""
-        self.check_state(state)
+        check_state(self, state)
         _, means, v = self.inputs(alpha)
         R, Q, C = state.R, state.Q, state.covariance
         t = 2 * root(v * ((C[0, 0] - C[0, 1]) + (C[1, 1] - C[1, 0])))
@@ -183,11 +219,20 @@ class LVQ(AbstractModel):
         return jnp.where(label == 0, f[0], f[1])
 
     def _split(self, z: Array, t: Array) -> tuple[Array, Array]:
-        """For each label, nodes in ζ and their weights."""
+        """For each label, quadrature nodes in ζ and their weights, split at the rule's kinks."""
         kinks = jnp.sort(-jnp.append(declared_kinks(self.rule, self.kinks), 0))
-        return split(ratio(kinks, t[:, None]) - z[:, None], self._own_order(_ORDER))
+        return split(ratio(kinks, t[:, None]) - z[:, None], order_or(self, _ORDER))
 
 
 def _gap(example: Example, state: State) -> Float[Array, ""]:
-    """d_1 − d_2."""
+    """d_1 − d_2, the difference between the squared distances to the two prototypes."""
     return (state.Q[0, 0] - 2 * example.h[0]) - (state.Q[1, 1] - 2 * example.h[1])
+
+
+@HostProgram
+def _ignores_labels(model: LVQ) -> Array:
+    """Whether the step is the same for both labels at these parameters, even if it reads them."""
+    now = jax.lax.stop_gradient(model).at(0.0)
+    examples, step = trial_examples(now), jax.vmap(lambda x: step_of(now, x, now.start()))
+    first, second = (step(examples._replace(label=examples.label + label)) for label in (0, 1))
+    return jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, first, second))).all()

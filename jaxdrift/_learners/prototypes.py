@@ -1,7 +1,7 @@
 """Any number of labelled prototypes, of which the nearest one learns."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -11,11 +11,15 @@ from jaxtyping import Array, Float
 
 from .._averages import orthants
 from .._averages.guards import ratio
-from .._checks import NONNEGATIVE, POSITIVE, choice, integer, is_list, warn
-from .._core.fields import optional, part, real, set_parts, static
+from .._base.checks import NONNEGATIVE, POSITIVE, choice, integer, is_list, warn
+from .._core.authorship import overrides
+from .._core.bands import Tracked
+from .._core.details import Details, Quadrature
+from .._core.fields import optional, part, real, static
 from .._core.functions import Name
+from .._core.measure import for_any_state
 from .._core.model import AbstractModel
-from .._core.state import State
+from .._core.state import State, check_state
 from .._core.step import Averages, Example, Inputs, MeanStep, Step
 from .._core.timeline import Requirement, not_all_zero
 
@@ -23,17 +27,17 @@ from .._core.timeline import Requirement, not_all_zero
 _RULES = {"lvq1": (1, -1), "lvq+": (1, 0), "vq": (1, 1)}
 _POINTS = 2**10
 _LEANING = 0.01  # the default start's asymmetry
-# Two prototypes are one if their squared distance is less than this share of their lengths'.
+# Two prototypes have merged if their squared distance is below this share of their squared lengths.
 _MERGED = 1e-15
 
 
-class Prototypes(AbstractModel):
-    """A prototype for each of `labels`, on a cluster N(offset · B_σ, variances[σ]) for each of
-    `clusters`, whose entry is its label. The nearest prototype gives its label, and learns.
+class Prototypes(Details, AbstractModel):
+    """Prototypes with `labels`, on clusters N(offset · B_σ, variances[σ]) whose labels are listed
+    in `clusters`. The prototype nearest to an input classifies it, and learns from it.
 
     Labels are integers. `priors` are scaled to sum to 1, and are equal by default. `variances` is
     one number, or one for each cluster. `rule` is "lvq1", "lvq+" or "vq". The default start is
-    Q = I and R = 0, but that prototypes which share a label lean a little towards its clusters.
+    Q = I and R = 0, except that prototypes which share a label lean slightly towards its clusters.
 
     Up to four prototypes the averages are exact. With more they are means over `order`
     quasi-random points. The other arguments are those of `LVQ`.
@@ -72,8 +76,8 @@ class Prototypes(AbstractModel):
         optimizer: Any = None,
         spectrum: Any = None,
     ) -> None:
-        set_parts(self, drift=drift, teacher_overlaps=teacher_overlaps, tasks=tasks)
-        set_parts(self, optimizer=optimizer, spectrum=spectrum)
+        self.drift, self.teacher_overlaps, self.tasks = drift, teacher_overlaps, tasks
+        self.optimizer, self.spectrum = optimizer, spectrum
         self.eta, self.delta, self.gamma, self.switches = eta, delta, gamma, switches
         self.labels, self.clusters = _labels("labels", labels), _labels("clusters", clusters)
         M = len(self.clusters)
@@ -92,17 +96,26 @@ class Prototypes(AbstractModel):
         R = np.zeros(self.shape)
         for k, label in enumerate(self.labels):
             if self.labels.count(label) > 1:
-                own = np.flatnonzero(self._is_right[:, k] | (label not in self.clusters))
+                homes = np.flatnonzero(self._is_right[:, k] | (label not in self.clusters))
                 rank = self.labels[:k].count(label)
-                R[k, own[rank % len(own)]] = _LEANING * (1 + rank) / self.labels.count(label)
+                R[k, homes[rank % len(homes)]] = _LEANING * (1 + rank) / self.labels.count(label)
         return State(R, np.eye(len(R)))
 
-    def quadrature_order(self, state: State) -> int | None:
-        own = self._points if len(self.labels) - 1 > orthants.EXACT else None
-        return super().quadrature_order(state) or own
+    def _starts_too_symmetric(self) -> bool:
+        return self.rule == "vq"
 
-    def _takes_points(self, state: State) -> bool:
-        return len(self.labels) - 1 > orthants.EXACT or super()._takes_points(state)
+    def _quadrature(self, state: State | Tracked) -> Quadrature | None:
+        is_exact = len(self.labels) - 1 <= orthants.EXACT
+        return None if is_exact else Quadrature(self._points, takes_points=True)
+
+    def _kind_of_averages(self) -> tuple[str, int]:
+        return "orthants", self._points if len(self.labels) - 1 > orthants.EXACT else orthants.NODES
+
+    def _extras(self) -> tuple[dict[str, Any], Collection[str]] | None:
+        return None if overrides(self, "start") else ({}, ())
+
+    def _most_affordable_order(self) -> int:
+        return 64 * _POINTS
 
     def inputs(self, alpha: Any = 0) -> Inputs:
         now, M = self.at(alpha), len(self.clusters)
@@ -133,6 +146,7 @@ class Prototypes(AbstractModel):
         later = [functools.partial(border, k) for k in range(1, len(lengths))]
         return [(), *later, *[()] * len(self.clusters)]
 
+    @for_any_state
     def averages(self, state: State, alpha: Any = 0) -> Averages:
         return self._exact_step(state, alpha).averages(state)
 
@@ -149,16 +163,18 @@ class Prototypes(AbstractModel):
         G = jnp.hstack([on_students, on_teachers])
         return MeanStep(G, jnp.sum(mean, axis=0), aa, on_means=on_teachers)
 
+    @for_any_state
     def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
         return self._exact_loss(state, alpha)
 
     def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
         return jnp.sum(self.inputs(alpha).priors * self._cluster_errors(state, alpha))
 
+    @for_any_state
     def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
         """`class_errors` has an entry for each of the clusters' labels, in rising order."""
         members = np.unique(self.clusters)[:, None] == self.clusters
-        weights = members * self.inputs(alpha).priors
+        weights = jnp.where(members, self.inputs(alpha).priors, 0)
         totals = jnp.sum(weights, axis=1, keepdims=True)
         # The clusters of a label that never occurs count alike.
         shares = jnp.where(totals > 0, ratio(weights, totals), members / members.sum(1)[:, None])
@@ -169,11 +185,12 @@ class Prototypes(AbstractModel):
         return jnp.sum(~self._is_right * wins, axis=1)
 
     def _margins(self, state: State, alpha: Any) -> tuple[Array, Array, Array]:
-        """Prototype k wins where all its margins d_j − d_k are positive. These are their
-        standardised means, their correlations and their reciprocal deviations, on the axes
-        (cluster, k, j). Merged prototypes tie, and win equally often.
+        """The standardised means, correlations and reciprocal deviations of the margins d_j − d_k.
+
+        The axes are (cluster, k, j). Prototype k wins where all its margins are positive. Merged
+        prototypes tie, and win equally often.
         """
-        self.check_state(state)
+        check_state(self, state)
         (_, means, v), C, K = self.inputs(alpha), state.covariance, len(self.labels)
         k, j = np.arange(K)[:, None], orthants.others(K)
         distances = jnp.diagonal(state.Q) - 2 * jnp.sum(means[:, None] * state.R, axis=2)

@@ -1,4 +1,4 @@
-"""How two prototypes answer an example: f(gap, label), with gap = d_1 − d_2."""
+"""The LVQ rules: f(gap, label) for both prototypes, with gap = d_1 − d_2 of squared distances."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import POSITIVE, choice, is_traced, warn
+from .._base.checks import POSITIVE, choice, is_traced
 from .._core.fields import real
-from .._core.functions import Name, user_function
+from .._core.functions import Function, Name, user_function
 from .._core.state import show
-from .._user_code.kinks import SAMPLES, adopted, undeclared
+from .._user_code.kinks import SAMPLES, adopted, branch_points, jumps, undeclared
 
 _SAME = np.eye(2)
 _WINS = np.broadcast_to(_SAME, (2, 2, 2))
@@ -38,13 +38,11 @@ def check_rule(rule: Any, kinks: Any) -> Any:
     function = user_function("rule", rule, "f(gap, label)", (2,), *samples)
     if function is rule or is_traced(function):
         return function
-    if places := [x for x in undeclared(function, kinks, _answers) if x]:
-        function = adopted("rule", function, places)
-        warn(
-            f"rule jumps at the gaps {places}. They were found by a scan and are allowed for; "
-            "declare all its jumps with kinks=, since a scan can miss a narrow window"
-        )
-    return function
+    places = jumps(function, _answers)
+    # A module's branch points move with its parameters, so splitting there would only cost nodes.
+    if isinstance(function, Function):
+        places = sorted({*places, *branch_points(function, _answers)})
+    return adopted("rule", function, undeclared(function, kinks, places))
 
 
 def _answers(rule: Any, gaps: Array) -> Array:
@@ -71,7 +69,7 @@ class RSLVQ(eqx.Module):
 
     @property
     def kinks(self) -> Array:
-        """Not kinks, but cuts that give the sigmoid nodes of its own however steep it is."""
+        """Gaps at which to split the quadrature, to resolve the sigmoid at any softness."""
         return self.softness * np.array([-60.0, -10, 10, 60])
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
 """The soft committee machine: a two-layer network that learns its first layer by gradient."""
 
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import jax
@@ -10,19 +11,28 @@ from jaxtyping import Array, Float
 from .._averages.guards import at_least
 from .._averages.mehler import Network, Unit
 from .._averages.quadrature import LARGEST_ORDER
-from .._checks import FINITE, NONNEGATIVE, flag, integer, is_list, is_traced
-from .._core.fields import optional, part, real, set_parts, static
-from .._core.functions import Zero
+from .._base.checks import FINITE, NONNEGATIVE, flag, integer, is_list, is_traced
+from .._core.bands import Tracked
+from .._core.details import Details, Quadrature, order_or
+from .._core.fields import optional, part, real, static
+from .._core.functions import Function, Zero
+from .._core.measure import for_any_state
 from .._core.model import AbstractModel
-from .._core.state import State, has_white_teachers
+from .._core.orders import integrands
+from .._core.state import State, check_state, has_white_teachers
 from .._core.step import Averages, Example, MeanStep, Step
 from .._user_code.kinks import check_kinks
-from .activations import CLOSED_FORMS, check_activation, unit
+from .._user_code.trials import generic_model
+from .activations import CLOSED_FORMS, check_activation, check_true_slope, unit
 
 _ORDER = 24
+# Beyond this steepness the order that an activation needs grows with this power of it, as measured
+# for tanh(cx) with c from 1 to 8.
+_STEEP, _GROWTH = 1.2, 1.8
+_MOST_FOR_PAIRS = 80  # highest order with pairs of students, whose η² term takes a time ∝ order⁴
 
 
-class SCM(AbstractModel):
+class SCM(Details, AbstractModel):
     """K students y = Σ g(w_k·ξ) learn from M drifting teachers τ = Σ g(B_m·ξ) + noise.
 
     `activation` is "erf", for erf(x/√2), "relu", or any elementwise JAX function, and the teachers
@@ -35,8 +45,8 @@ class SCM(AbstractModel):
     θ from 0, and the teachers have `teacher_readout` and `teacher_thresholds`. Without a closed
     form the averages are quadratures of that `order`, which are split at the `kinks`.
 
-    `drift`, `teacher_overlaps`, `tasks` and `spectrum` give it another world, and `optimizer`
-    another descent.
+    `drift`, `teacher_overlaps`, `tasks` and `spectrum` change the teachers and the inputs, and
+    `optimizer` replaces plain descent.
 
     >>> SCM(eta=0.5, K=3, activation="relu").start().R.shape
     (3, 2)
@@ -82,8 +92,8 @@ class SCM(AbstractModel):
         optimizer: Any = None,
         spectrum: Any = None,
     ) -> None:
-        set_parts(self, drift=drift, teacher_overlaps=teacher_overlaps, tasks=tasks)
-        set_parts(self, optimizer=optimizer, spectrum=spectrum)
+        self.drift, self.teacher_overlaps, self.tasks = drift, teacher_overlaps, tasks
+        self.optimizer, self.spectrum = optimizer, spectrum
         self.eta, self.delta, self.gamma, self.switches = eta, delta, gamma, switches
         self.K, self.M = integer("K", K, 1), integer("M", M, 1)
         self.kinks, self.order = check_kinks(kinks), order
@@ -103,27 +113,59 @@ class SCM(AbstractModel):
     def shape(self) -> tuple[int, int]:
         return self.K, self.M
 
-    def quadrature_order(self, state: State) -> int | None:
-        own = None if self._is_exact(state) else self._own_order(_ORDER)
-        return super().quadrature_order(state) or own
+    def _quadrature(self, state: State | Tracked) -> Quadrature | None:
+        return None if self._is_exact(state) else Quadrature(order_or(self, self._first_order()))
 
     def _largest_order(self) -> int:
         return LARGEST_ORDER if type(self) is SCM else super()._largest_order()
 
-    def _is_exact(self, state: State) -> bool:
+    def _first_order(self) -> int:
+        """The default order, which suits the steeper activation for fields of variance 1."""
+        steepness = max(getattr(x, "steepness", 0) for x in self._activations().values())
+        wanted = round(_ORDER * max(1, steepness / _STEEP) ** _GROWTH)
+        # The cap leaves room for the finer order that checks this one.
+        return min(wanted, 3 * self._most_affordable_order() // 4 - 1)
+
+    def _most_affordable_order(self) -> int:
+        return LARGEST_ORDER if self.K == 1 or self.small_eta else _MOST_FOR_PAIRS
+
+    def _activations(self) -> dict[str, Any]:
+        return {"activation": self.activation, "teacher_activation": self.teacher_activation}
+
+    def _scanned_functions(self) -> dict[str, Any]:
+        plain = {k: x.fn for k, x in self._activations().items() if isinstance(x, Function)}
+        return {name: check_activation(name, fn, self.kinks) for name, fn in plain.items()}
+
+    def _check_averageable(self) -> None:
+        with jax.ensure_compile_time_eval():
+            for name, activation in generic_model(self)._activations().items():
+                if callable(activation) and not integrands(self):
+                    check_true_slope(name, activation)
+
+    def _is_exact(self, state: State | Tracked | None) -> bool:
+        """Whether the averages have closed forms at `state`, or for None at the default start."""
         shared = self.teacher_activation is None or self.teacher_activation == self.activation
-        centred = state.thresholds is None and self.teacher_thresholds is None
+        extras = self._trained() if state is None else state.extras
+        centred = "thresholds" not in extras and self.teacher_thresholds is None
         return isinstance(self.activation, str) and bool(shared) and centred
+
+    def _kind_of_averages(self) -> tuple[str, int]:
+        order = order_or(self, self._first_order())
+        return (self.activation, 0) if self._is_exact(None) else ("series", order)
 
     def start(self) -> State:
         Q = np.where(np.eye(self.K), 0.5, 0.49)
         return State(0.01 + 1e-5 * np.eye(self.K, self.M), Q, **self._trained())
 
-    def complete(self, state: State) -> State:
-        return state.with_defaults(self._trained(), ("readout", "thresholds"))
+    def _starts_too_symmetric(self) -> bool:
+        # For K = M the start has only the symmetry of the specialised state that it leads to.
+        return self.K != self.M and max(self.K, self.M) > 2
 
-    def rate(self) -> Float[Array, ""]:
-        return super().rate() + self.readout_eta + self.threshold_eta
+    def _extras(self) -> tuple[dict[str, Any], Collection[str]]:
+        return self._trained(), ("readout", "thresholds")
+
+    def _rate_of_extras(self) -> Any:
+        return self.readout_eta + self.threshold_eta
 
     def target(self, example: Example, alpha: Any = 0) -> Array:
         now = self.at(alpha)
@@ -156,6 +198,7 @@ class SCM(AbstractModel):
         u = 1 if state.readout is None else state.readout
         return h, u, self.target(example, alpha) - jnp.sum(u * self._units()[0].g(h))
 
+    @for_any_state
     def averages(self, state: State, alpha: Any = 0) -> Averages:
         return self._exact_step(state, alpha).averages(state)
 
@@ -180,8 +223,9 @@ class SCM(AbstractModel):
             extras["thresholds"] = -now.threshold_eta * dtheta[:K]
         return MeanStep(G, jnp.zeros(K), None if aa is None else u[:, None] * aa * u, extras)
 
+    @for_any_state
     def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
-        self.check_state(state)
+        check_state(self, state)
         return self._half_squared_difference(state, alpha)
 
     def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
@@ -198,8 +242,7 @@ class SCM(AbstractModel):
         kinks, thresholds = self._units()[0].kinks, self._layer(state)[1]
         return [*(thresholds[: self.K, None] + kinks), *[jnp.zeros(0)] * self.M]
 
-    def check_simulable(self) -> None:
-        super().check_simulable()
+    def _check_simulable(self) -> None:
         if self.small_eta:
             raise ValueError(
                 "a model with small_eta=True cannot be simulated, since real steps have the η² "
@@ -210,27 +253,30 @@ class SCM(AbstractModel):
             )
 
     def _trained(self) -> dict[str, Any]:
-        """The default start of what is trained beside the weights."""
+        """The starting values of the readout and the thresholds, if they are trained."""
         rates = {"readout": (self.readout_eta, 1.0), "thresholds": (self.threshold_eta, 0.0)}
         return {
             k: np.full(self.K, x) for k, (rate, x) in rates.items() if not isinstance(rate, Zero)
         }
 
     def _units(self) -> tuple[Unit, Unit]:
-        student, own = unit(self.activation, self.kinks), self.teacher_activation
-        return student, student if own is None else unit(own, self.kinks)
+        student, teacher = unit(self.activation, self.kinks), self.teacher_activation
+        return student, student if teacher is None else unit(teacher, self.kinks)
 
     def _network(self) -> Network:
-        return Network(*self._units(), self.K, self._own_order(_ORDER))
+        return Network(*self._units(), self.K, order_or(self, self._first_order()))
 
     def _layer(self, state: State) -> tuple[Float[Array, " K+M"], Float[Array, " K+M"]]:
         """Each unit's weight in τ − y, and its threshold."""
 
-        def given(values: Any, count: int, default: float) -> Any:
+        def or_default(values: Any, count: int, default: float) -> Any:
             return np.full(count, default) if values is None else jnp.asarray(values)
 
-        s = -given(state.readout, self.K, 1.0), given(self.teacher_readout, self.M, 1.0)
-        shifts = given(state.thresholds, self.K, 0.0), given(self.teacher_thresholds, self.M, 0.0)
+        s = -or_default(state.readout, self.K, 1.0), or_default(self.teacher_readout, self.M, 1.0)
+        shifts = (
+            or_default(state.thresholds, self.K, 0.0),
+            or_default(self.teacher_thresholds, self.M, 0.0),
+        )
         return jnp.concatenate(s), jnp.concatenate(shifts)
 
 

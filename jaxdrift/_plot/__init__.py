@@ -1,0 +1,1 @@
+"""The figures behind `jaxdrift.plot`, and the styles, labels and legends that they share."""

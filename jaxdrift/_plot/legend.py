@@ -17,7 +17,7 @@ _CLEARANCE = 3 / 72  # inches, for the size of a marker
 
 
 def add_legend(ax: Axes) -> None:
-    """For the labelled artists, if there are several."""
+    """Adds a legend if there are several labelled artists."""
     for artist in ax.artists:
         if isinstance(artist, _Keeper):
             artist.remove()
@@ -33,7 +33,7 @@ def add_legend(ax: Axes) -> None:
 
 
 class _Keeper(Artist):
-    """Draws nothing. It looks again, since the limits or the figure's size may have changed."""
+    """An invisible artist that moves the legend if new limits or a resize put it over the data."""
 
     def __init__(self, ax: Axes, legend: Legend) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ def _legend(ax: Axes, columns: int, size: str = "small") -> Legend:
 
 
 def _move_off_the_data(ax: Axes, legend: Legend) -> bool:
-    """Whether there is a place for it within the axes."""
+    """Moves the legend to a free place within the axes, and returns whether there was one."""
     legend.set_bbox_to_anchor(None)
     for place in _PLACES:
         legend.set_loc(place)
@@ -79,7 +79,7 @@ def _move_below(ax: Axes, legend: Legend) -> None:
 
 
 def _make_room(ax: Axes, legend: Legend) -> None:
-    """Without a layout engine, the axes give up that much of their own height."""
+    """Shortens the axes to fit the legend below them, for a figure without a layout engine."""
     spec, figure = ax.get_subplotspec(), ax.figure
     box = ax.get_position() if spec is None else spec.get_position(figure)  # pyright: ignore[reportArgumentType]
     needed = (ax.bbox.y0 - legend.get_window_extent().y0 + 2) / figure.bbox.height
@@ -93,7 +93,7 @@ def _covers_data(ax: Axes, box: Bbox) -> bool:
     box = box.padded(_CLEARANCE * ax.figure.dpi)
     for line in ax.lines:
         path = line.get_transform().transform_path(line.get_path())
-        joined = line.get_linestyle() != "None" and np.isfinite(path.vertices).any()
+        joined = line.get_linestyle() != "None" and np.isfinite(np.asarray(path.vertices)).any()
         if box.count_contains(path.vertices) or (joined and _crosses(path, box, False)):
             return True
     for collection in ax.collections:

@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 import xarray
 from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import NullFormatter
 
-from .._checks import choice
+from .._base.checks import choice
 from .._results.optimum import Optimum
+from .failures import causes, hatch_cells, mark_points
 from .style import COLOURS, axes_or_new, finish, line, symbol, text
 
 
@@ -23,11 +25,15 @@ def sweep(
     """A sweep's `quantity`, by default its error or value: a line for one axis, a map for two.
 
     The last axis runs to the right. With `lines=True` there is a line for each value of the first
-    of two axes. Failed cells leave gaps. `style` goes to Matplotlib.
+    of two axes. Cells that have failed, or are infinite or NaN, are hatched on a map and marked
+    above a line, and the legend names their `status`. `style` goes to Matplotlib.
     """
     if not isinstance(grid, xarray.Dataset):
-        raise TypeError(f"grid must be the Dataset that jaxdrift.sweep returns, got {grid!r}")
-    names = [str(name) for name in grid.data_vars]
+        raise TypeError(
+            f"grid must be the Dataset that jaxdrift.sweep returns, got a {type(grid).__name__}; "
+            "name its quantity as the second argument"
+        )
+    names = sorted(map(str, grid.data_vars), key=lambda name: name.endswith("status"))
     quantity = choice("quantity", quantity or ("error" if "error" in names else names[0]), names)
     values = grid[quantity].where(np.isfinite(grid[quantity]))
     if values.ndim not in (1, 2):
@@ -35,29 +41,42 @@ def sweep(
             f"{quantity} must have one or two dimensions, got {values.dims}; pick with .sel or "
             "reduce with .mean first"
         )
-    if "task" in values.dims:  # they count from 1, and have no values between them
+    cause = causes(grid, quantity)
+    if "task" in values.dims:  # tasks count from 1, and get a line each
         numbers = np.arange(values.sizes["task"]) + 1
         values, lines = values.assign_coords(task=numbers).transpose("task", ...), True
     ax, (*outer, across) = axes_or_new(ax), map(str, values.dims)
-    x = values[across].values
+    x, cause = values[across].values, cause.transpose(*values.dims).values
+    x = np.array(list(map(text, x))) if x.dtype == object else x  # as on a stacked axis
+    # Only `fluctuations` has the variable "reliable", and its quantities are deviations.
+    is_deviation = "reliable" in names and quantity not in ("reliable", "status")
+    name = "deviation of " * is_deviation + symbol(quantity)
+    # Beside the marks, the legend says what the rest of the figure shows.
+    data_label = name if cause.any() else None
     if outer and not lines:
         y = values[outer[0]].values
         # Cells are drawn halfway to their neighbours in the scale that the axis has.
         mesh = ax.pcolormesh(_edges(x), _edges(y), values.values, cmap="cividis")
         mesh.set(rasterized=True, **style)
-        ax.figure.colorbar(mesh, ax=ax, label=symbol(quantity))
+        ax.figure.colorbar(mesh, ax=ax, label=name)
         ax.set_yscale("log" if _geometric(y) else "linear")
+        if data_label:
+            ax.add_artist(Rectangle((x[0], y[0]), 0, 0, facecolor=mesh.cmap(0.2), label=data_label))
+            hatch_cells(ax, _edges(x), _edges(y), cause)
     else:
         marked = {"marker": "o", "markersize": 4} if len(x) < 12 else {}
-        for row in values if outer else [values]:
-            label = f"{symbol(outer[0])} = {text(row[outer[0]].item())}" if outer else None
-            if label and row.isnull().all():
-                label += " (no finite value)"
+        for row in (rows := list(values) if outer else [values]):
+            label = f"{symbol(outer[0])} = {text(row[outer[0]].item())}" if outer else data_label
+            if outer and row.isnull().all():
+                label = f"{label} (no finite value)"
             ax.plot(x, row.values, label=label, **line(len(ax.lines)))[0].set(**marked | style)
+        # The marks come after all lines, in the legend too.
+        for drawn, why in zip(ax.lines[-len(rows) :], np.atleast_2d(cause), strict=True):
+            mark_points(ax, drawn, why)
     if _geometric(x):
         ax.set_xscale("log")
         ax.xaxis.set_minor_formatter(NullFormatter())
-    return finish(ax, across, outer[0] if outer and not lines else quantity)
+    return finish(ax, across, outer[0] if outer and not lines else name)
 
 
 def path(optimum: Optimum, *, ax: Axes | None = None) -> Axes:

@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.cbook import normalize_kwargs
 from matplotlib.lines import Line2D
 
-from .._checks import choice
+from .._base.checks import choice
 from .._results.curve import Curve
-from .._results.fit import Fit
+from .._results.fitted import Fit
 from .._results.fixed_point import FixedPoint
-from .._results.fluctuations import Fluctuations
 from .._results.moments import Moments
 from .._results.runs import Runs
+from .._results.spread import Fluctuations
 from .series import Series, choose_styles, drawn_on, series_of, write_labels
 from .style import MARKERS, axes_or_new, finish, line, symbol
 
@@ -59,9 +59,9 @@ def curves(
     ]
     ax = _draw(ax, data, style)
     every = [series for _, series in drawn_on(ax)]
-    shown = ", ".join(dict.fromkeys(symbol(series.quantity) for series in every))
+    ylabel = ", ".join(dict.fromkeys(symbol(series.quantity) for series in every))
     alone = all(series.kind == "band" for series in every)
-    return finish(ax, "alpha", f"deviation of {shown}" if alone else shown)
+    return finish(ax, "alpha", f"deviation of {ylabel}" if alone else ylabel)
 
 
 def overlaps(
@@ -73,7 +73,7 @@ def overlaps(
     curves = [x for x in results if isinstance(x, Curve) and x.R.ndim == 3]
 
     def aligned(runs: Runs) -> Runs:
-        """Among several tasks, no numbering by the teachers need be that of the theory."""
+        """With several tasks, numbering by the teachers may differ from the curve's numbering."""
         alike = (x for x in curves if x.R.shape[1:] == runs.R.shape[2:])
         return runs.aligned(next(alike, None) if "task_errors" in runs.observables else None)
 
@@ -88,8 +88,10 @@ def overlaps(
 
 def _check(results: Sequence[Any], kinds: tuple[type, ...]) -> None:
     for result in results or [None]:
-        if not isinstance(result, kinds) or getattr(result, "batch", ()):
-            raise TypeError(f"each result must be one Curve or Runs, got {result!r}")
+        has_many_starts = isinstance(result, FixedPoint) and result.code.ndim
+        if not isinstance(result, kinds) or getattr(result, "batch", ()) or has_many_starts:
+            names = ", ".join(kind.__name__ for kind in kinds)
+            raise TypeError(f"each result must be one of {names}, and no batch, got {result!r}")
 
 
 def _labels(labels: Sequence[Any] | None, style: dict[str, Any], count: int) -> Sequence[Any]:
@@ -119,8 +121,8 @@ def _data(result: Any, quantity: str, label: str | None, bars: str = "std") -> I
     def dots(mean: Any, std: Any, runs: Any) -> Iterator[_Data]:
         mean, spread = np.asarray(mean), np.asarray(std / np.sqrt(runs if bars == "sem" else 1))
         for entry in np.ndindex(mean.shape[1:]):
-            own = spread[:, *entry] if np.max(runs) > 1 else None
-            yield _Data(series("dots", entry), result.alpha, mean[:, *entry], own)
+            bar = spread[:, *entry] if np.max(runs) > 1 else None
+            yield _Data(series("dots", entry), result.alpha, mean[:, *entry], bar)
 
     if isinstance(result, Moments):
         yield from dots(getattr(result.mean, quantity), getattr(result.std, quantity), result.runs)
@@ -141,8 +143,10 @@ def _data(result: Any, quantity: str, label: str | None, bars: str = "std") -> I
         for entry in np.ndindex(values.shape[result.error.ndim :]):
             yield _Data(series("line", entry), result.alpha, values[..., *entry].T)
     if isinstance(result, Fit):
-        seen, label = np.ma.masked_invalid(np.asarray(result.observed)), None
-        yield from dots(seen.mean(axis=0), seen.std(axis=0, ddof=1).filled(0), seen.count(axis=0))
+        observed, label = np.ma.masked_invalid(np.asarray(result.observed)), None
+        yield from dots(
+            observed.mean(axis=0), observed.std(axis=0, ddof=1).filled(0), observed.count(axis=0)
+        )
 
 
 def _draw(ax: Axes | None, data: list[_Data], style: dict[str, Any]) -> Axes:
@@ -153,23 +157,23 @@ def _draw(ax: Axes | None, data: list[_Data], style: dict[str, Any]) -> Axes:
     choose_styles(ax, [one.series for one in data])
     lines = {x.style: artist.get_data() for artist, x in drawn_on(ax) if x.kind == "line"}
     lines |= {one.series.style: one[1:3] for one in data if one.series.kind == "line"}
-    # Beside a line, a style of line is meant for that and not for the dots.
+    # If the call draws a line, the user's `linestyle` is meant for that and not for the dots.
     has_line = any(one.series.kind == "line" for one in data)
     for_dots = {k: x for k, x in style.items() if k != "linestyle" or not has_line} | for_bars
     for series, alpha, values, spread in data:
-        own = line(series.style)
+        look = line(series.style)
         if series.kind == "dots":
             artist = _dots(ax, alpha, values, spread, series.style, for_dots)
         elif series.kind == "level":
-            artist = ax.axhline(values, **own | {"linestyle": (0, (1, 3)), "linewidth": 1} | style)
+            artist = ax.axhline(values, **look | {"linestyle": (0, (1, 3)), "linewidth": 1} | style)
         elif series.kind == "band" and series.style in lines:
             centre = np.interp(alpha, *lines[series.style], np.nan, np.nan)  # pyright: ignore[reportCallIssue]
-            options = {name: x for name, x in (own | style).items() if name in _FOR_BANDS}
+            options = {name: x for name, x in (look | style).items() if name in _FOR_BANDS}
             artist = ax.fill_between(
                 alpha, centre - values, centre + values, alpha=0.2, lw=0, **options
             )
         else:
-            artist = ax.plot(alpha, values, **own | style)[0]
+            artist = ax.plot(alpha, values, **look | style)[0]
         vars(artist)["jaxdrift"] = series
     write_labels(ax)
     return ax

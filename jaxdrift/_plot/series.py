@@ -1,6 +1,6 @@
 """Gives each line and each row of dots on an axes its style and its label.
 
-What is known of a series stays on its artist, so that later calls go on where earlier ones ended.
+Each `Series` is stored on its artist, so that later calls on the same axes continue the styles.
 """
 
 import collections
@@ -10,15 +10,15 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from .._core.fields import given as given_part
-from .._results.fit import Fit
+from .._results.fitted import Fit
 from .._results.fixed_point import FixedPoint
-from .._results.fluctuations import Fluctuations
 from .._results.moments import Moments
 from .._results.runs import Runs
+from .._results.spread import Fluctuations
+from .labels import described
 from .style import symbol, text
 
-_MOST_ENTRIES = 12  # of a matrix that are still named in a legend
+_MOST_ENTRIES = 12  # the most entries of a matrix that a legend names one by one
 _LISTED_BANDS = 3
 _LONGEST_VALUE = 24  # characters
 _PLAIN_WORLD = {"drift": "random", "teacher_overlaps": "0", "tasks": "one", "optimizer": "none"}
@@ -31,25 +31,25 @@ class Series:
     fields: dict[str, str]  # the model's
     quantity: str
     entry: tuple[int, ...]
-    # What is said of the result beside its model, and the user's own label in place of both.
+    # What the label says beside the model's fields, and the user's label, which replaces both.
     remark: str
-    given: str | None
+    user_label: str | None
     style: int = 0
-    # The label that it was last given here. Another one is the user's, and stays.
+    # The label last set here. If the artist has another, the user has set that, and it stays.
     label: str = ""
 
     def shows_the_same(self, other: "Series") -> bool:
-        """Such series share a style, if they are of different kinds."""
+        """Whether both show one quantity of one model. Different kinds then share a style."""
         agree = all(other.fields.get(name, x) == x for name, x in self.fields.items())
         return agree and (self.quantity, self.entry) == (other.quantity, other.entry)
 
 
-def series_of(result: Any, kind: str, quantity: str, entry: Any, given: str | None) -> Series:
-    fields = _PLAIN_WORLD | {name: text(x) for name, x in result.model.described().items()}
+def series_of(result: Any, kind: str, quantity: str, entry: Any, user_label: str | None) -> Series:
+    fields = _PLAIN_WORLD | {name: text(x) for name, x in described(result.model).items()}
     fields = {name: x for name, x in fields.items() if not name.startswith("spectrum")}
     fields |= _inputs(result)
     fields[""] = repr(result.model).lstrip("<").partition("(")[0]
-    return Series(kind, fields, quantity, entry, _remark(result, kind), given)
+    return Series(kind, fields, quantity, entry, _remark(result, kind), user_label)
 
 
 def drawn_on(ax: Axes) -> list[tuple[Any, Series]]:
@@ -71,7 +71,7 @@ def choose_styles(ax: Axes, new: list[Series]) -> None:
 
 
 def write_labels(ax: Axes) -> None:
-    """They name what differs between the series: the quantity, the model's fields, N."""
+    """Labels each series by what sets it apart: the quantity, the model's fields, N."""
     drawn = drawn_on(ax)
     every = [series for _, series in drawn]
     names = sorted({name for series in every for name in series.fields})
@@ -79,21 +79,21 @@ def write_labels(ax: Axes) -> None:
     several = len({series.quantity for series in every}) > 1
     entries = len({(series.quantity, series.entry) for series in every})
     lines = {series.style for series in every if series.kind == "line"}
-    seen, said = collections.Counter(), set()
+    counts, said = collections.Counter(), set()
     for artist, series in drawn:
         words = [_setting(k, series.fields[k]) for k in differing if k in series.fields]
         about = ", ".join(filter(None, [*words, series.remark]))
-        about = about if series.given is None else series.given
+        about = about if series.user_label is None else series.user_label
         what = _entry(series) if series.entry or several else ""
         if what and (entries > _MOST_ENTRIES or (series.kind != "line" and series.style in lines)):
             # The line of this colour says what it is, so the result is named once.
             label = "_" if (about, series.kind) in said else about or "theory"
             said.add((about, series.kind))
         else:
-            hidden = series.given is not None and series.given[:1] in ("", "_")
+            hidden = series.user_label is not None and series.user_label[:1] in ("", "_")
             label = "_" if hidden else ", ".join(filter(None, [what, about])) or "theory"
-        seen[label] += 1
-        label += f" ({seen[label]})" * (seen[label] > 1 and series.given is None)
+        counts[label] += 1
+        label += f" ({counts[label]})" * (counts[label] > 1 and series.user_label is None)
         if not series.label or artist.get_label() == series.label:
             artist.set_label(label)
             series.label = label
@@ -115,8 +115,8 @@ def _remark(result: Any, kind: str) -> str:
 
 
 def _inputs(result: Any) -> dict[str, str]:
-    """Runs on a table have no spectrum of their own, and go with any."""
-    spectrum = given_part(result.model, "spectrum")
+    """Legend fields for the inputs. Runs on a table have no spectrum, and match any model's."""
+    spectrum = result.model.spectrum
     if spectrum is None:
         return {"inputs": "" if getattr(result, "input_table", None) else "white inputs"}
     variances, teacher = spectrum.variances, spectrum.teacher

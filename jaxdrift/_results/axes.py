@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._checks import is_traced
-from .._core.fields import given, with_fields, without_parts
+from .._base.checks import is_traced
+from .._core.authorship import overrides
+from .._core.fields import with_fields, without_parts
 from .._core.model import AbstractModel
 from .._core.state import State
-from .._user_code.reading import overrides
 from .._user_code.symmetry import extra_dims
 from .._user_code.trials import generic_model, generic_state
 
@@ -23,10 +23,10 @@ def quantity_dims(model: AbstractModel, name: str, shape: tuple[int, ...]) -> tu
     """The names of the axes of one value of a quantity."""
     if name in _OVERLAPS:
         return _OVERLAPS[name]
-    known, tasks = extra_dims(model) | model.observable_dims, given(model, "tasks")
+    known, tasks = extra_dims(model) | model.observable_dims, model.tasks
     if tasks is not None and name == "task_errors":
         return ("task",)
-    if name in known:  # an extra has an axis more if there are heads
+    if name in known:  # an extra has a task axis if each task has its own head
         return ("task",) * (len(shape) - len(known[name])) + known[name]
     if tasks is not None and shape == (tasks.count, model.shape[0]):
         return "task", "student"
@@ -36,17 +36,19 @@ def quantity_dims(model: AbstractModel, name: str, shape: tuple[int, ...]) -> tu
 
 
 def dims_of_extras(model: AbstractModel, state: State) -> Dims:
-    """Without those of the state's batch."""
-    own = extra_dims(model) | model.observable_dims
+    """The names of the axes of each of the state's extras, without those of a batch."""
+    declared = extra_dims(model) | model.observable_dims
     shapes = {name: x.shape[state.R.ndim - 2 :] for name, x in state.extras.items()}
-    known = {name: own.get(name, ("student",) if shape else ()) for name, shape in shapes.items()}
+    known = {
+        name: declared.get(name, ("student",) if shape else ()) for name, shape in shapes.items()
+    }
     return {name: ("task",) * (len(shapes[name]) - len(x)) + x for name, x in known.items()}
 
 
 def observable_dims(model: AbstractModel) -> Dims:
-    """Those that the model declares, and those of observables with K entries that it does not.
+    """The observables' axes: as the model declares them, or inferred for those with K entries.
 
-    Such an observable is the students' if it moves with them, and may be the teachers' if it stays.
+    An axis is the students' if renumbering them permutes it, and may be the teachers' if it stays.
     """
     K, M = model.shape
     if K == 1 or not overrides(model, "observables") or is_traced(model):
@@ -71,11 +73,11 @@ def renumbered(state: State, order: Int[Array, "*batch K"], dims: Dims) -> State
         whole = hidden.gram if hidden.gram is None else in_order(hidden.gram, _OVERLAPS["Q"], order)
         frame = in_order(hidden.frame, _OVERLAPS["R"], order)
         if bands := hidden.bands:
-            own = {
+            reordered = {
                 name: in_order(getattr(bands, name), (*x, "band"), order)
                 for name, x in _OVERLAPS.items()
             }
-            bands = bands._replace(**own)
+            bands = bands._replace(**reordered)
         hidden = with_fields(hidden, frame=frame, gram=whole, bands=bands)
     extras = {name: in_order(x, dims[name], order) for name, x in state.extras.items()}
     return with_fields(state, R=R, Q=Q, extras=extras, _hidden=hidden)

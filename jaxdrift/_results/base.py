@@ -1,35 +1,48 @@
 """What all results share: a model, a status, named dimensions and a short summary."""
 
 import abc
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._checks import is_traced
+from .._base.checks import is_traced
+from .._base.version import __version__
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
 from .._core.state import Hidden, State, heaviest, show, specialization, with_hidden
-from .._version import __version__
 from .axes import quantity_dims
-from .coarseness import Judged, warn_if_coarse
-from .status import SolveError, Status
+from .status import SolveError, Status, nan_unless
 
 if TYPE_CHECKING:
     import xarray
 
 # Values with the names of their last axes. Any axes before those are a batch.
 Variables = dict[str, tuple[tuple[str, ...], Any]]
+# The numbers of a result, by name, that are compared between two orders of quadrature.
+Judged = Mapping[str, Any]
+
+_ADVICE = {
+    Status.inaccurate: (
+        "no quadrature that can be afforded is confirmed by a finer one. Declare jumps, kinks and "
+        "steep places with kinks= or, in a model of your own, in borders(state); or name an "
+        "order=, which is used as it is"
+    )
+}
 
 
 class AbstractResult(eqx.Module):
     model: AbstractModel
     code: Int[Array, "*batch"]
 
-    __getattribute__ = object.__getattribute__  # as for models
+    # The fields that hold the verb's findings, not its arguments. A failure makes them NaN.
+    answers: ClassVar[tuple[str, ...]] = ()
+
+    __getattribute__ = object.__getattribute__  # as in `AbstractModel`
 
     @property
     def status(self) -> Any:
@@ -46,7 +59,7 @@ class AbstractResult(eqx.Module):
 
     @abc.abstractmethod
     def summary(self) -> str:
-        """The gist of one concrete result, in a line."""
+        """One line that describes a single result, outside any JAX transformation."""
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -57,6 +70,12 @@ class AbstractResult(eqx.Module):
     def judged(self) -> Judged:
         """The numbers that a finer quadrature must leave as they are."""
         return {name: x for name, (_, x) in self.variables().items() if name in ("error", "value")}
+
+    def failing(self, where: Any, status: Status) -> Self:
+        """A copy with that status, and with NaN for its answers, wherever `where` is true."""
+        answers = {name: getattr(self, name) for name in self.answers}
+        answers = nan_unless(~jnp.asarray(where), answers, self.model)
+        return with_fields(self, code=jnp.where(where, status.value, self.code), **answers)
 
     def coordinates(self) -> Variables:
         return {}
@@ -79,7 +98,7 @@ class AbstractResult(eqx.Module):
                 if status := Status(code):
                     raise SolveError(
                         f"{status} for {model or self.model}: "
-                        f"{advice.get(status, 'check the input')}. "
+                        f"{ {**_ADVICE, **advice}.get(status, 'check the input') }. "
                         "Pass throw=False for NaN values and a status instead.",
                         status,
                     )
@@ -105,6 +124,8 @@ class AbstractQuantities(AbstractResult):
     observables: dict[str, Array]
     extras: dict[str, Array]
 
+    answers: ClassVar = "error", "R", "Q", "observables", "extras"
+
     def quantity_variables(self, *dims: str, **more: Array) -> Variables:
         values = {"error": self.error, "R": self.R, "Q": self.Q, **more}
         values |= self.observables | self.extras
@@ -125,14 +146,14 @@ class AbstractOverlaps(AbstractQuantities):
     """A result that holds states."""
 
     hidden_overlaps: Hidden | None = eqx.field(default=None, kw_only=True, metadata={"format": 2})
-    # How far quasi-random nodes leave the theory's `error` in doubt, if a plain call took those.
+    # The estimated uncertainty of `error`, if the theory averaged over quasi-random points.
     quadrature_error: Array | None = eqx.field(default=None, kw_only=True, metadata={"format": 2})
 
     @property
     def specialization(self) -> Array:
         """The mean over students of the largest R_im less the second largest.
 
-        With tasks it is that of the one with the largest weight.
+        With several tasks it is measured on the task with the largest weight.
         """
         return specialization(self._heaviest())
 
@@ -159,20 +180,6 @@ class AbstractOverlaps(AbstractQuantities):
         return with_hidden(State(R, Q, **extras), hidden)
 
 
-Result = TypeVar("Result", bound=AbstractResult)
-
-
-def judged(solve: Callable[[Any], Result], model: AbstractModel, start: State) -> Result:
-    """solve(model), with a warning if a finer quadrature gives another result."""
-    result = solve(model)
-    if not model.quadrature_order(start):
-        return result
-    finer = warn_if_coarse(model, start, result.judged(), lambda finer: solve(finer).judged())
-    if finer and isinstance(result, AbstractOverlaps) and model._takes_points(start):
-        return with_fields(result, quadrature_error=abs(finer["error"] - result.error))
-    return result
-
-
 def index_dims(path: str, count: int) -> tuple[str, ...]:
     """Names for the axes of an array among a model's fields."""
     return tuple(f"{path}_index" + f"_{axis}" * bool(axis) for axis in range(count))
@@ -185,7 +192,7 @@ def model_attributes(model: AbstractModel) -> dict[str, Any]:
 def dataset(
     variables: Variables, coordinates: Variables, batch: tuple[str, ...], attrs: dict[str, Any]
 ) -> "xarray.Dataset":
-    """Names the leading axes of the arrays `batch`. Coordinates that a batch shares stand once."""
+    """A Dataset whose leading axes are named `batch`. A shared coordinate is stored only once."""
     import xarray
 
     def named(dims: tuple[str, ...], value: Any) -> tuple[tuple[str, ...], np.ndarray]:

@@ -7,8 +7,7 @@ from jaxtyping import Array, Float
 
 from .._core.state import State, StateAt
 from .._core.timeline import made_among
-from .base import AbstractOverlaps, Variables, short
-from .coarseness import Judged
+from .base import AbstractOverlaps, Judged, Variables, short
 
 
 class Curve(AbstractOverlaps):
@@ -19,7 +18,7 @@ class Curve(AbstractOverlaps):
     """
 
     alpha: Float[Array, " T"]
-    # With the model, these repeat it: what it began from, and the solver's options.
+    # The start and the solver's options. With the model, they reproduce the curve.
     start: StateAt
     options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
 
@@ -29,7 +28,7 @@ class Curve(AbstractOverlaps):
 
     @property
     def made(self) -> Array:
-        """The switches that it has made, as `Switch.ahead` takes them."""
+        """The switches made up to the last time, in the form that `Switch.ahead` takes."""
         return made_among(self.model.switches, lambda alpha: alpha <= self.alpha[..., -1:])
 
     def judged(self) -> Judged:

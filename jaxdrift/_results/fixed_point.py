@@ -1,11 +1,12 @@
 """A state at which the flow rests."""
 
+from typing import ClassVar
+
 import equinox as eqx
 from jaxtyping import Array, Bool, Complex, Float
 
 from .._core.state import State, StateAt
-from .base import AbstractOverlaps, Variables, short
-from .coarseness import Judged
+from .base import AbstractOverlaps, Judged, Variables, short
 
 
 class FixedPoint(AbstractOverlaps):
@@ -19,9 +20,11 @@ class FixedPoint(AbstractOverlaps):
     eigenvalues: Complex[Array, " n"]
     escape_rate: Float[Array, ""]
     stable: Bool[Array, ""]
-    # With the model, these repeat it.
+    # With the model, the start and the verb reproduce the result.
     start: StateAt
     verb: str = eqx.field(static=True)
+
+    answers: ClassVar = *AbstractOverlaps.answers, "eigenvalues", "escape_rate", "stable"
 
     @property
     def batch(self) -> tuple[int, ...]:

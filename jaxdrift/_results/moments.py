@@ -1,12 +1,12 @@
 """Statistics over runs that were not kept."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int
 
-from .._tables import TableNote
+from .._base.input_table import TableNote
 from .axes import quantity_dims
 from .base import AbstractResult, Variables, short
 
@@ -26,7 +26,7 @@ class Statistic(eqx.Module):
 class Moments(AbstractResult):
     """The `mean`, the deviation between runs `std` and the mean's standard error `sem`.
 
-    Each has the fields of a `Curve`, as in `.mean.error`. They are NaN from the time at which the
+    Each has the fields of a `Curve`, as in `.mean.error`. All are NaN from the time at which the
     first run diverged, and `diverged` (T) counts such runs. R and Q are not aligned.
     """
 
@@ -42,8 +42,10 @@ class Moments(AbstractResult):
     runs: int = eqx.field(static=True)
     N: int = eqx.field(static=True)
     engine: str = eqx.field(static=True)
-    # The shape and the digest of the table that they have learnt from, if any.
+    # The shape and the digest of the table of inputs that the runs learnt from, if any.
     input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
+
+    answers: ClassVar = "mean", "std"
 
     @property
     def sem(self) -> Statistic:
@@ -63,9 +65,16 @@ class Moments(AbstractResult):
         return {"alpha": (("alpha",), self.alpha)}
 
     def attributes(self) -> dict[str, Any]:
-        own = {"N": self.N, "engine": self.engine, "runs": self.runs, "seed": self.seed.tolist()}
+        settings = {
+            "N": self.N,
+            "engine": self.engine,
+            "runs": self.runs,
+            "seed": self.seed.tolist(),
+        }
         return (
-            super().attributes() | own | (self.input_table.attributes() if self.input_table else {})
+            super().attributes()
+            | settings
+            | (self.input_table.attributes() if self.input_table else {})
         )
 
     def summary(self) -> str:

@@ -2,23 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, ClassVar
 
 import equinox as eqx
 from jaxtyping import Array, Float
 
 from .base import AbstractResult, Variables, short
 
-P = ParamSpec("P")
-
 
 class Number(AbstractResult):
     """What `escape_time` or `critical` found."""
 
     value: Float[Array, ""]
-    # With the model, these repeat it: the verb, and its start and other arguments.
+    # With the model, the verb and its arguments reproduce the result.
     verb: str = eqx.field(static=True)
     arguments: dict[str, Any]
+
+    answers: ClassVar = ("value",)
 
     def variables(self) -> Variables:
         return {"value": ((), self.value), "status": ((), self.code)}
@@ -30,7 +30,7 @@ class Number(AbstractResult):
 _WITH_STATUS: dict[Any, Callable[..., Number]] = {}
 
 
-def value_only(verb: Callable[P, Number]) -> Callable[P, Array]:
+def value_only[**P](verb: Callable[P, Number]) -> Callable[P, Array]:
     @functools.wraps(verb, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
     def value(*args: P.args, **kwargs: P.kwargs) -> Array:
         return verb(*args, **kwargs).value

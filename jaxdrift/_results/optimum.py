@@ -1,6 +1,6 @@
 """The best values of some of a model's fields."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -8,18 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import is_traced
+from .._base.checks import is_traced
 from .._core import fields
+from .._core.fields import write
 from .base import AbstractResult, Variables, index_dims, short
+from .status import Status, nan_unless
 
-_SHOWN = 8  # numbers of one field, in a summary
+_SHOWN = 8  # the most numbers of one field that a summary prints
 
 
 class History(NamedTuple):
     """The accepted steps of the descent that found the optimum.
 
     Every array in `params` has a first axis of steps, also within a module. Under a JAX
-    transformation that has a fixed length and ends in NaN.
+    transformation that axis has a fixed length and is padded with NaN.
     """
 
     params: dict[str, Any]
@@ -27,7 +29,7 @@ class History(NamedTuple):
 
 
 class Search(eqx.Module):
-    """What an optimum was asked for. With the model and `over` it repeats the search."""
+    """The arguments of a search. With the model and `over`, they reproduce it."""
 
     guess: Float[Array, " n"]
     low: Float[Array, " n"]
@@ -46,6 +48,12 @@ class AbstractSearchResult(AbstractResult):
     def params(self) -> dict[str, Any]:
         return {path: fields.part_at(self.model, path) for path in self.over}
 
+    def failing(self, where: Any, status: Status) -> Self:
+        best = {k: x for path in self.over for k, x in fields.arrays_at(self.model, path).items()}
+        best = {k: x for k, x in best.items() if not k.endswith(".times")}  # a schedule's knots
+        model = write(self.model, nan_unless(~jnp.asarray(where), best, self.model))
+        return fields.with_fields(super().failing(where, status), model=model)
+
 
 class Optimum(AbstractSearchResult):
     """The best `model`, its objective `value`, and `params` and `at_bound` by field.
@@ -58,16 +66,18 @@ class Optimum(AbstractSearchResult):
     at_bound: dict[str, Any]
     hessian: Any
     history: History
-    # Unit rows along which the objective is flat, and rows of zeros.
+    # Unit rows along which the objective is flat, padded with rows of zeros.
     flat: Any
     search: Search
     over: tuple[str, ...] = eqx.field(static=True)
 
+    answers: ClassVar = "value", "hessian"
+
     def trimmed(self) -> Self:
-        """Without the NaN at the end of its history, unless a transformation is at work."""
+        """A copy without the NaN that pad the history. Under a JAX transformation they stay."""
         if is_traced(self):
             return self
-        steps = np.isfinite(self.history.value).sum()
+        steps = np.isfinite(np.asarray(self.history.value)).sum()
         history = jax.tree.map(lambda x: jax.device_put(np.asarray(x)[:steps]), self.history)
         return eqx.tree_at(lambda result: result.history, self, history)
 
@@ -93,14 +103,14 @@ class Optimum(AbstractSearchResult):
         ]
         at_bound = jnp.concatenate(held, axis=-1)
         if self.hessian is None:
-            own = {"numbers_at_bound": ((), at_bound.sum(axis=-1))}
+            details = {"numbers_at_bound": ((), at_bound.sum(axis=-1))}
         else:
-            own = {
+            details = {
                 "at_bound": (("field",), at_bound),
                 "hessian": (("field", "other_field"), self.hessian),
                 "flat_directions": ((), (abs(self.flat).sum(axis=-1) > 0).sum(axis=-1)),
             }
-        return {"value": ((), self.value), **best, **own, "status": ((), self.code)}
+        return {"value": ((), self.value), **best, **details, "status": ((), self.code)}
 
     def coordinates(self) -> Variables:
         if self.hessian is None:

@@ -9,22 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._checks import NONNEGATIVE, is_traced, warn
+from .._base.checks import NONNEGATIVE, is_traced, warn
+from .._base.input_table import TableNote
 from .._core.functions import Missing
 from .._core.layout import Layout
+from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.state import EndOfRuns, State, recast
+from .._core.state import EndOfRuns, State
 from .._core.timeline import made_among
-from .._core.world import layout_of
-from .._derivatives import without_derivative
-from .._tables import TableNote
+from .._jax.derivatives import without_derivative
 from .axes import dims_of_extras, in_order, renumbered
 from .base import AbstractOverlaps, AbstractResult, Variables, short
 from .curve import Curve
 
 
 class Resume(NamedTuple):
-    """What a later `simulate` needs to go on unbroken."""
+    """What a later `simulate` needs to continue the runs exactly."""
 
     seed: Int[Array, ""]
     first_run: Int[Array, ""]
@@ -33,7 +33,7 @@ class Resume(NamedTuple):
 
 
 class Paused(eqx.Module):
-    """Earlier runs' own state at the time `alpha`, from which later ones went on."""
+    """The engine's state of earlier runs at the time `alpha`, from which later runs continue."""
 
     alpha: Float[Array, ""]
     resume: Resume
@@ -42,27 +42,27 @@ class Paused(eqx.Module):
     dtype: str = eqx.field(static=True)
     shape: tuple[int, int] = eqx.field(static=True)
     runs: int = eqx.field(static=True)
-    # The switches that they have made, if the later ones have any.
+    # The switches that the earlier runs have made, if the later runs' model has any.
     made: Float[Array, "switches 2"] | None = None
-    # Unless it is that of `shape` alone.
+    # None stands for the plain `Layout(*shape)`.
     layout: Layout | None = eqx.field(default=None, static=True, metadata={"format": 2})
 
 
 class Runs(AbstractOverlaps):
     """`error` (runs, T), `R` (runs, T, K, M), `Q` and `specialization` at the times `alpha`.
 
-    They were recorded after `examples` = round(αN) examples. For LVQ there is `class_errors`
+    Each record is taken after `examples` = round(αN) examples. For LVQ there is `class_errors`
     (runs, T, 2) too. `status` and `ok` have one entry for each run.
     """
 
     alpha: Float[Array, " T"]
     examples: Int[Array, " T"]
     resume: Resume
-    # What they began from. With the model, `seed`, `N` and `engine` it repeats them.
+    # With the model, `seed`, `N` and `engine`, the start reproduces the runs.
     start: Any
     N: int = eqx.field(static=True)
     engine: str = eqx.field(static=True)
-    # The shape and the digest of the table that they have learnt from, if any.
+    # The shape and the digest of the table of inputs that the runs learnt from, if any.
     input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
 
     @property
@@ -75,27 +75,22 @@ class Runs(AbstractOverlaps):
 
     @property
     def paused(self) -> Paused:
-        own = self.N, self.engine, self.error.dtype.name, self.model.shape, self.code.shape[-1]
-        layout = layout_of(self.model)
+        settings = self.N, self.engine, self.error.dtype.name, self.model.shape, self.code.shape[-1]
+        layout = self.hidden_overlaps and self.hidden_overlaps.layout
         layout = None if layout == Layout(*self.model.shape) else layout
-        return Paused(self.alpha[..., -1], self.resume, *own, layout=layout)
+        return Paused(self.alpha[..., -1], self.resume, *settings, layout=layout)
 
     @property
     def made(self) -> Array:
-        """The switches that they have made, as `Switch.ahead` takes them."""
+        """The switches made up to the last example, in the form that `Switch.ahead` takes."""
         last = self.examples[..., -1:]
         return made_among(self.model.switches, lambda alpha: jnp.round(alpha * self.N) <= last)
 
     @property
     def final(self) -> State:
-        """The last state of each run, as a batch. Simulate from it with a new seed."""
-        if self.input_table:
-            warn(
-                "the final state of runs on data does not say how the students lie among the "
-                "table's directions, so the error jumps where you start from it. To go on, pass "
-                "keep_weights=True, and then start=runs with the table"
-            )
-        return recast(self._last(), EndOfRuns)
+        """The last state of each run, as a batch. Runs from there take new random numbers."""
+        seeds = jnp.broadcast_to(self.seed[..., None], self.code.shape).astype(float)
+        return EndOfRuns(self._last(), seeds, bool(self.input_table))
 
     @property
     def W(self) -> Float[Array, "runs K N"] | None:
@@ -150,7 +145,7 @@ class Runs(AbstractOverlaps):
             return {name: self._reordered(name, order) for name in self.observables}
 
         def observe(model: AbstractModel, state: State, alpha: Array) -> dict[str, Array]:
-            return model.measure(state, alpha)["observables"]
+            return measure(model, state, alpha)["observables"]
 
         every = jax.vmap(jax.vmap(observe, (None, 0, 0)), (None, 0, None))
         for _ in self.batch:
@@ -205,9 +200,11 @@ class Runs(AbstractOverlaps):
 
     def attributes(self) -> dict[str, Any]:
         seed = np.asarray(self.resume.seed).tolist()
-        own = {"N": self.N, "engine": self.engine, "seed": seed}
+        settings = {"N": self.N, "engine": self.engine, "seed": seed}
         return (
-            super().attributes() | own | (self.input_table.attributes() if self.input_table else {})
+            super().attributes()
+            | settings
+            | (self.input_table.attributes() if self.input_table else {})
         )
 
     def summary(self) -> str:
@@ -223,7 +220,7 @@ class Runs(AbstractOverlaps):
 
 @jax.jit
 def _matching(R: Float[Array, "K M"]) -> Int[Array, " K"]:
-    import optax  # which a simulation need not wait for
+    import optax  # here, so that a simulation need not wait for this import
 
     K, M = R.shape
     student, teacher = optax.assignment.hungarian_algorithm(-jnp.nan_to_num(R))
@@ -233,9 +230,9 @@ def _matching(R: Float[Array, "K M"]) -> Int[Array, " K"]:
 class Stream(AbstractResult):
     """Drifting data: `inputs` (examples, N), `targets` (examples) and the last teachers `B`.
 
-    `W` (K, N) are the students that a run on it starts from, and `teachers` (T, M, N) those at
-    the times `alpha`, if any were asked for. With tasks, `tasks` (examples) has the number of each
-    example's, and the teachers are those of all.
+    `W` (K, N) are the students that a run on these data starts from, and `teachers` (T, M, N) the
+    teachers at the times `alpha`, if any were asked for. With several tasks, `tasks` (examples)
+    gives each example's task, and the teachers of all tasks are included.
     """
 
     inputs: Float[Array, "examples N"]

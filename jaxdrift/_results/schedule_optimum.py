@@ -1,5 +1,7 @@
 """The best schedules for some of a model's fields."""
 
+from typing import ClassVar
+
 from jaxtyping import Array, Float
 
 from .._core import fields
@@ -17,6 +19,8 @@ class ScheduleOptimum(Optimum):
     times: Float[Array, " knots"]
     constants: dict[str, Float[Array, ""]]
     constant_value: Float[Array, ""]
+
+    answers: ClassVar = "value", "constants", "constant_value"
 
     @property
     def params(self) -> dict[str, Array]:

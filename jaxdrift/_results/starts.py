@@ -1,4 +1,4 @@
-"""What `start=` may be, and where on the clock it stands."""
+"""Checks a verb's `start=`, and converts it to a state with the time α at which it holds."""
 
 import functools
 from typing import Any
@@ -8,9 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._checks import FINITE, is_traced
+from .._base.checks import FINITE, is_traced
+from .._core.authorship import overrides
+from .._core.bands import Tracked
+from .._core.details import details_of
 from .._core.extras import completed
-from .._core.fields import given, with_fields
+from .._core.fields import with_fields
+from .._core.layout import Layout
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.state import (
@@ -23,22 +27,18 @@ from .._core.state import (
     show,
     with_hidden,
 )
+from .._core.tracking import check_fits, has_lengths, is_undecided, nearest, same_shares, tracked
 from .._core.world import (
     World,
-    check_fits,
     drift_of,
     has_hidden_overlaps,
-    has_lengths,
     has_spectrum,
-    is_undecided,
     layout_of,
     mixes_frame,
-    nearest,
-    same_shares,
     shares_of,
-    tracked,
 )
-from .._programs.program import HostProgram
+from .._jax.products import gram
+from .._jax.program import HostProgram
 from .curve import Curve
 from .fixed_point import FixedPoint
 from .runs import Runs
@@ -54,6 +54,14 @@ def single_start(model: AbstractModel, start: Any) -> StateAt:
 def start_of_flow(model: AbstractModel, start: Any, name: str = "start") -> StateAt:
     """`resolve_start` for the theory, which needs the flow from there to be unique."""
     found = resolve_start(model, start, name)
+    if start is None and not overrides(model, "start"):
+        if is_traced(leans := details_of(model)._starts_too_symmetric()) or leans:
+            found = _leaning(model, found, jnp.asarray(leans, bool))
+        if callable(model.teacher_overlaps):  # teachers that begin equal hide R's asymmetry
+            found = with_fields(found, first_R=jnp.tile(model.start().R, layout_of(model).tasks))
+    elif isinstance(start, Curve) or (isinstance(start, FixedPoint) and start.verb == "asymptote"):
+        first = start.start.R if start.start.first_R is None else start.start.first_R
+        found = with_fields(found, first_R=first if first.shape == found.R.shape[-2:] else None)
     if drift_of(model).reacts and not is_traced(stuck := _is_stuck(model, found)) and stuck:
         raise ValueError(
             f"the error has no gradient at {name} = {found.state}, so the adversary has no "
@@ -90,7 +98,7 @@ def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> Stat
     if has_hidden_overlaps(model):
         _check_in_world(name, model, start)
         return start
-    start = start if start._hidden is None else start.with_state(in_frame(model, start))
+    start = start if start._hidden is None else start.with_state(_in_plain_world(model, start))
     check_realisable(name, start.R, start.Q)
     return start
 
@@ -98,7 +106,7 @@ def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> Stat
 def check_lengths(model: AbstractModel, name: str, Q: Array) -> None:
     if not is_traced(Q) and not np.all(has_lengths(model, np.nan_to_num(Q, nan=1))):
         raise ValueError(
-            f"{given(model, 'optimizer')} keeps each student's length, which must be above 0, but "
+            f"{model.optimizer} keeps each student's length, which must be above 0, but "
             f"{name} has Q = {show(Q)}"
         )
 
@@ -108,18 +116,25 @@ def _check_pace(model: AbstractModel, name: str, start: StateAt) -> None:
         pace = optimizer_of(model.at(start.alpha)).pace(numbers)
         if not is_traced(pace) and np.isnan(pace).any():
             held = ", ".join(f"{k} = {show(x)}" for k, x in numbers.items())
-            raise ValueError(
-                f"{given(model, 'optimizer')} has no rate for {name}, which holds {held}"
-            )
+            raise ValueError(f"{model.optimizer} has no rate for {name}, which holds {held}")
 
 
 def _with_clock(model: AbstractModel, start: Any, name: str) -> StateAt:
+    if getattr(start.final if isinstance(start, Runs) else start, "_on_data", False):
+        raise ValueError(
+            f"{name} is the end of runs on a table, whose R and Q do not say how the students lie "
+            "among its directions, so the error would jump. To go on, simulate with "
+            "keep_weights=True, and then pass start=runs and the table. State(R, Q) "
+            "begins anew from the overlaps alone"
+        )
     if isinstance(start, Curve | Runs | FixedPoint):
         state = start.state if isinstance(start, FixedPoint) else start.final
         if state._hidden is None and has_hidden_overlaps(model):  # its teachers were its frame
             batch, M = state.R.shape[:-2], state.R.shape[-1]
-            own = jnp.broadcast_to(jnp.eye(M), (*batch, M, M)), jnp.ones((*batch, 1))
-            state = with_hidden(state, Hidden(state.R, own[0], own[1], layout_of(start.model)))
+            plain = jnp.broadcast_to(jnp.eye(M), (*batch, M, M)), jnp.ones((*batch, 1))
+            state = with_hidden(
+                state, Hidden(state.R, plain[0], plain[1], Layout(*start.model.shape))
+            )
         if isinstance(start, FixedPoint):
             return StateAt(state, 0.0)
         return StateAt(state, start.alpha[..., -1], start.made if model.switches else None)
@@ -151,7 +166,9 @@ def _check_in_world(name: str, model: AbstractModel, start: StateAt) -> None:
     if is_traced(found := in_frame(model, start)):
         return
     check_same_shares(name, model, start._hidden)
-    if np.isfinite(start.R).all() and np.isfinite(start.Q).all() and np.isnan(found.R).any():
+    found = jax.tree.map(np.asarray, found)
+    R, Q, in_world = map(np.asarray, (start.R, start.Q, found.R))
+    if np.isfinite(R).all() and np.isfinite(Q).all() and np.isnan(in_world).any():
         raise ValueError(
             f"no vectors have the overlaps of {name}: some teachers are combinations of others, "
             f"and R must agree with that, got R = {show(start.R)}"
@@ -164,25 +181,53 @@ def _check_in_world(name: str, model: AbstractModel, start: StateAt) -> None:
     check_realisable(name, found.R, found.Q, rest)
 
 
+def _in_plain_world(model: AbstractModel, start: StateAt) -> State:
+    """Converts a start with hidden overlaps for a model that tracks only R and Q."""
+    found = in_frame(model, start)
+    return State(found.R, found.Q, **found.extras)
+
+
 @HostProgram
-def in_frame(model: AbstractModel, start: StateAt) -> State:
-    """The tracked state, or batch of states."""
+def in_frame(model: AbstractModel, start: StateAt) -> Tracked:
+    """The start, or batch of starts, as a `Tracked` state."""
     one = functools.partial(tracked, model, alpha=start.alpha)
     return (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
 
 
 @HostProgram
 def _default_start(model: AbstractModel) -> State:
-    """Each task gets the learner's own R, as nearly as the teachers allow."""
-    own, world = recast(model.start(), State), World.of(model.at(0.0))
-    state = with_fields(own, R=jnp.tile(own.R, world.layout.tasks))
+    """The learner's default start, with its R for each task as nearly as the teachers allow."""
+    single, world = recast(model.start(), State), World.of(model.at(0.0))
+    state = with_fields(single, R=jnp.tile(single.R, world.layout.tasks))
     R, misses = nearest(state, world.teachers)
     return with_fields(state, R=jnp.where(misses, R @ world.teachers.T, state.R))
 
 
 @HostProgram
+def _leaning(model: AbstractModel, start: StateAt, leans: Array) -> StateAt:
+    """If `leans` is true, perturbs the start so that no symmetry remains among its overlaps R.
+
+    Overlaps that the flow treats alike move by about 10⁻⁵ and keep their mean. So the error
+    changes only at second order, until the curve comes to a saddle.
+    """
+    now = with_fields(jax.lax.stop_gradient(model).at(0.0), optimizer=None)
+    state = jax.lax.stop_gradient(start.state)
+    alike = True
+    for x in state.R.ravel(), now.flow(state).R.ravel():
+        alike &= abs(x[:, None] - x) <= 1e-13 * jnp.max(abs(x))
+    # The students lean towards the teachers in turn, and a little at random.
+    (K, M), tasks = model.shape, layout_of(model).tasks
+    in_turn = np.tile((np.arange(K)[:, None] - np.arange(M)) % min(K, M) == 0, tasks).ravel()
+    pattern = in_turn + 0.1 * np.sin(np.arange(1, len(in_turn) + 1) ** 2)
+    lean = 1e-5 * leans * (pattern - jnp.sum(alike * pattern, axis=1) / jnp.sum(alike, axis=1))
+    return with_fields(
+        start, R=start.R + lean.reshape(state.R.shape) @ gram(World.of(now).teachers)
+    )
+
+
+@HostProgram
 def _is_stuck(model: AbstractModel, start: StateAt) -> Array:
-    def one(state: State) -> Array:
+    def one(state: Tracked) -> Array:
         return is_undecided(model, state, start.alpha)
 
     states = in_frame(model, start)

@@ -1,13 +1,13 @@
 """How a solve ended, and what becomes of a failed one."""
 
 import enum
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-T = TypeVar("T")
+from .._jax.derivatives import batched_alike
 
 
 class Status(enum.IntEnum):
@@ -18,6 +18,7 @@ class Status(enum.IntEnum):
     oscillates = 2
     not_converged = 3
     invalid_input = 4
+    inaccurate = 5
 
     def __str__(self) -> str:
         return self.name.replace("_", " ")
@@ -45,17 +46,28 @@ def first_of(
     return result
 
 
-def nan_unless(ok: Bool[Array, ""], values: T, inputs: Any) -> T:
+def nan_unless[T](ok: Bool[Array, "*first"], values: T, inputs: Any) -> T:
     """`values` where ok; otherwise NaN, with NaN derivatives of every order in all of `inputs`.
 
     `where(ok, values, nan)` would have the gradient zero, which stalls an optimiser in silence.
+    `ok` may have the first axes of the values. Booleans among those become false.
     """
     total = sum(jnp.sum(leaf) for leaf in jax.tree.leaves(inputs))
     factor = jnp.exp(jnp.where(ok, 0, jnp.nan) * _change_of(jnp.asarray(total, float)))
-    return jax.tree.map(lambda value: value * factor.astype(value.dtype), values)
+
+    def marked(value: Array) -> Array:
+        shaped = factor.reshape(factor.shape + (1,) * (value.ndim - factor.ndim))
+        return (
+            value & ~jnp.isnan(shaped)
+            if value.dtype == bool
+            else value * shaped.astype(value.dtype)
+        )
+
+    return jax.tree.map(marked, values)
 
 
 @jax.custom_jvp
+@batched_alike
 def _change_of(x: Array) -> Array:
     """Zero, with the derivative of x, even where x is NaN or infinite."""
     return jnp.zeros_like(x)

@@ -1,0 +1,1 @@
+"""The engines that simulate runs at finite N, and their random numbers."""

@@ -1,8 +1,9 @@
-"""The overlaps engine under a spectrum, which holds short vectors in each band.
+"""The overlaps engine for inputs with a spectrum: the method of `short_vectors.py` in each band.
 
-A band's n vectors are held as their n × n factor. m fresh vectors have n normal coordinates along
-those, and a row of Bartlett's factor for all the others. After a step on the n + m coordinates,
-reflections bring the vectors back into n. In a band of fewer coordinates the others stay zero.
+A band's n vectors are held as an n × n factor of their Gram matrix. Each of m fresh Gaussian
+vectors has n normal coordinates along those, and a row of Bartlett's factor for all other axes.
+After a step on the n + m coordinates, reflections bring the vectors back into n. In a band with
+fewer coordinates the surplus ones stay zero.
 """
 
 import dataclasses
@@ -13,14 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import is_traced
-from .._core.bands import Bands
+from .._base.checks import is_traced
+from .._core.bands import Bands, Tracked
 from .._core.model import AbstractModel
 from .._core.moves import Move
-from .._core.state import State, of_bands
 from .._core.world import diffusing_rows, layout_of, shares_of
-from .._products import inner, overlaps
-from .._results.axes import Dims, in_order
+from .._jax.products import inner, overlaps
+from .._results.carries import BandFactors
 from . import random, vectors
 from .chi import Chi
 from .coordinates import Division, Start
@@ -28,30 +28,19 @@ from .forms import MatrixForm
 from .overlaps import OverlapsEngine
 from .vectors import Constants, Rows, Space, Vectors
 
-_NULL = 1e-13  # a vector's own part is a rounding error if it is below this share of its length
+# A vector's part outside the earlier ones' span is a rounding error below this share of its length.
+_NULL = 1e-13
 _STORE = jax.lax.optimization_barrier
 
 
-class BandFactors(NamedTuple):
-    learner: Float[Array, "runs rows n bands"]
-    frame: Float[Array, "runs frame n bands"]
-    extras: dict[str, Array]
-    sizes: Float[Array, "runs bands"] | None = None  # a continuation must have the same
-
-    def renumber(self, order: Array, dims: Dims) -> "BandFactors":
-        extras = {name: in_order(x, dims[name], order) for name, x in self.extras.items()}
-        learner = in_order(self.learner, ("student", "component", "band"), order)
-        return self._replace(learner=learner, extras=extras)
-
-
 class _Draw(NamedTuple):
-    fresh: Float[Array, "m n+m bands"]  # those that move the frame, and last the input
+    fresh: Float[Array, "m n+m bands"]  # Gaussian vectors that move the frame, then the input
     noise: Array
     u: Array
 
 
 class BandKernel(NamedTuple):
-    """As `ShortVectors`. Any last axis is the runs."""
+    """The counterpart of `ShortVectors` for bands. Any last axis is the runs."""
 
     n: int
     m: int
@@ -84,7 +73,6 @@ class BandKernel(NamedTuple):
     def learnt(self, constants: Constants, state: BandFactors, draw: _Draw) -> BandFactors:
         if draw.u.ndim:
             return jax.vmap(self.learnt, (None, -1, -1), -1)(constants, state, draw)
-        assert constants.world.shares
         variances, (W, E) = constants.world.shares.variances, _lengthened(state, self.m)
         space = Space(
             overlaps, _STORE, lambda V: overlaps(V * jnp.tile(variances, self.n + self.m), V)
@@ -92,23 +80,22 @@ class BandKernel(NamedTuple):
         U = _directions(draw.fresh[:-1], E, self.division) if self.m > 1 else None
         E = _STORE(E + vectors.drift(space, constants, Vectors(W, E, state.extras), U))
         z = (draw.fresh[-1] * jnp.sqrt(variances)).ravel()
-        seen = vectors.present(space, constants, E, z, draw.u, draw.noise)
-        dW, extras = vectors.learn(space, constants, Vectors(W, E, state.extras), seen)
+        stimulus = vectors.present(space, constants, E, z, draw.u, draw.noise)
+        dW, extras = vectors.learn(space, constants, Vectors(W, E, state.extras), stimulus)
         return _shortened(W + dW, E, extras, self.shape[-1])
 
 
 class BandedEngine(OverlapsEngine):
-    """It steps in float64 whatever its dtype, since each step rounds all coordinates anew."""
+    """This engine steps in float64 whatever its dtype, since a step rounds all coordinates anew."""
 
     def for_any_N(self, model: AbstractModel) -> Self:
         layout, division = layout_of(model), Division.of(model, self.N)
         most = max(layout.frame, diffusing_rows(model) + 1)
-        # Those of fresh vectors come first, and then those of a start.
+        # The degrees of freedom of a step's fresh vectors come first, then those of a start.
         known = np.roll(np.arange(layout.tracked + most), most)
         dofs = (division.sizes - known[:, None]).clip(0).ravel()
         chi = Chi.of_traced(dofs) if is_traced(dofs) else Chi.of(dofs.tolist(), float, False)
-        N = self.N if callable(model.delta) else np.float64(self.N)
-        return dataclasses.replace(self, N=N, chi=chi, division=division)
+        return dataclasses.replace(self, N=np.float64(self.N), chi=chi, division=division)
 
     def kernel(self, model: AbstractModel) -> BandKernel:
         m = diffusing_rows(model) + 1
@@ -117,7 +104,7 @@ class BandedEngine(OverlapsEngine):
     def form(self, model: AbstractModel) -> MatrixForm:
         return MatrixForm()
 
-    def factor(self, model: AbstractModel, start: State) -> Any:
+    def factor(self, model: AbstractModel, start: Tracked) -> Any:
         shares = shares_of(model.at(0.0))
         return jax.vmap(Start.of, (0, None, None))(start, shares, self.division.sizes), start.extras
 
@@ -133,10 +120,10 @@ class BandedEngine(OverlapsEngine):
 
         return jax.vmap(one)(keys, *factors)
 
-    def state(self, carry: Any) -> State:
-        def one(own: BandFactors) -> State:
-            V = jnp.concatenate([own.learner, own.frame])
-            return of_bands(Bands.of(inner(V, V), len(own.learner)), own.extras)
+    def state(self, carry: Any) -> Tracked:
+        def one(factors: BandFactors) -> Tracked:
+            V = jnp.concatenate([factors.learner, factors.frame])
+            return Tracked(Bands.of(inner(V, V), len(factors.learner)), factors.extras)
 
         return jax.vmap(one)(carry)
 
@@ -148,12 +135,12 @@ class BandedEngine(OverlapsEngine):
         return moved._replace(sizes=carry.sizes)
 
     def turn(self, keys: random.Words, carry: Any, move: Move) -> Any:
-        def one(key: random.Words, own: BandFactors) -> BandFactors:
-            frame, n, bands = own.frame.shape
-            W, E = _lengthened(own, frame)
+        def one(key: random.Words, factors: BandFactors) -> BandFactors:
+            frame, n, bands = factors.frame.shape
+            W, E = _lengthened(factors, frame)
             U = _directions(self._fresh(key, frame, n, self.chi), E, self.division)
             moved = E + vectors.frame_change(move, None, E, U)
-            return _shortened(W, moved, own.extras, bands)._replace(sizes=own.sizes)
+            return _shortened(W, moved, factors.extras, bands)._replace(sizes=factors.sizes)
 
         return jax.vmap(one)(keys, carry)
 
@@ -181,7 +168,7 @@ def _diagonal(z: Float[Array, "m known+m bands *runs"], known: int) -> Array:
 
 
 def _bartlett(z: Array, chi: Array, known: int, sizes: Array) -> Array:
-    """Standard normal vectors in bands of those sizes, of which `known` axes are given."""
+    """Short Gaussian vectors: z along the `known` axes, then a row of Bartlett's factor."""
     runs = (1,) * (z.ndim - 3)
     place = np.arange(z.shape[1]).reshape(-1, 1, *runs)
     last = known + np.arange(len(z)).reshape(-1, 1, 1, *runs)
@@ -204,7 +191,9 @@ def _lengthened(state: BandFactors, m: int) -> tuple[Rows, Rows]:
 
 
 def _shortened(W: Rows, E: Rows, extras: dict[str, Array], bands: int) -> BandFactors:
-    """By Householder's reflections. Cholesky's method would lose which coordinates exist."""
+    """Reduces n vectors to n coordinates in each band, by Householder reflections. A Cholesky
+    factor would lose track of which coordinates exist in a small band.
+    """
     rest = jnp.concatenate([E, W])
     rest = _STORE(rest.reshape(len(rest), -1, bands))
     squared_lengths, columns = jnp.sum(rest**2, axis=1), []

@@ -14,21 +14,23 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array, Float
 
-from .._polynomial import chebyshev
+from .._jax.polynomial import chebyshev
 from .random import LARGEST_NORMAL
 
-# One degree of freedom takes 74 terms, and a thousand take 8.
+# Possible lengths of the series. One degree of freedom takes 74 terms, and a thousand take 8.
 _TERMS = 9, 16, 32, 80
 
 
 class Chi(NamedTuple):
+    """Chebyshev series that map standard normals to χ variates."""
+
     series: Float[np.ndarray, "terms variates"]
-    # Which of `_TERMS` suffices.
+    # The index of the shortest of `_TERMS` that suffices.
     length: Any
 
     @classmethod
     def of(cls, dofs: Sequence[int], dtype: Any, fixed_length: bool = True) -> "Chi":
-        """`fixed_length` spares the program a branch, and makes it one for similar dofs only."""
+        """With `fixed_length` the program needs no branch, but serves only similar `dofs`."""
         each = [_chi_series(dof, max(1e-12, float(np.finfo(dtype).eps))) for dof in dofs]
         series = np.array([[*x, *[0] * (_TERMS[-1] - len(x))] for x in each], dtype).T
         length = np.searchsorted(_TERMS, max(map(len, each))).astype(np.int32)
@@ -36,7 +38,7 @@ class Chi(NamedTuple):
 
     @classmethod
     def of_traced(cls, dofs: Array) -> "Chi":
-        """In float64. The host works the series out when the program runs."""
+        """For traced `dofs`: the host computes the series, in float64, when the program runs."""
 
         def on_host(dofs: np.ndarray) -> "Chi":
             return cls.of(np.asarray(dofs).tolist(), float, fixed_length=False)
@@ -48,7 +50,7 @@ class Chi(NamedTuple):
         return jax.pure_callback(on_host, cls(*shapes), dofs, vmap_method="sequential")  # pyright: ignore[reportArgumentType]
 
     def __call__(self, z: Float[Array, "variates *runs"]) -> Array:
-        """Row i has the i-th of the degrees of freedom."""
+        """The χ variates for the normals z. Row i has the i-th of the degrees of freedom."""
 
         def summed(terms: int) -> Array:
             series = self.series[:terms, : len(z)].reshape(terms, len(z), *(1,) * (z.ndim - 1))
@@ -67,7 +69,7 @@ def _chi_series(dof: int, tolerance: float) -> tuple[float, ...]:
     def quantile(x: np.ndarray) -> np.ndarray:
         z = x * LARGEST_NORMAL
         if dof >= 10**5:
-            # SciPy's tails are inaccurate here, while the Cornish–Fisher expansion is complete.
+            # SciPy's tails are inaccurate here, while the Cornish–Fisher expansion suffices.
             r = math.sqrt(2 * dof)
             terms = [r * z, 2 * (z**2 - 1) / 3, (z**3 - 7 * z) / (9 * r)]
             terms += [(32 - 14 * z**2 - 6 * z**4) / (405 * dof)]

@@ -8,13 +8,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._averages.guards import root
-from .._checks import is_traced
-from .._core.bands import Shares, outside
-from .._core.fields import given
+from .._base.checks import is_traced
+from .._core.bands import Shares, Tracked, outside
 from .._core.model import AbstractModel
 from .._core.moves import applied
-from .._core.state import State
-from .._products import gram, inner, overlaps, transposed
+from .._jax.products import gram, inner, overlaps, transposed
 from .small_matrices import cholesky, eigenfactor, whiten
 from .vectors import Rows
 
@@ -23,22 +21,22 @@ _ROUNDED = 1e-6  # of a Gram matrix's trace: what float32 leaves of an eigenvalu
 
 
 class Division(NamedTuple):
-    """Of N coordinates into bands."""
+    """The division of the N coordinates into bands."""
 
     sizes: Int[Array, " bands"]
-    # The deviation of each coordinate of the Gaussian vectors that the frame is made of.
+    # In each band, the standard deviation of the Gaussian vectors that the frame is made from.
     frame_scales: Float[Array, " bands"]
 
     @classmethod
     def of(cls, model: AbstractModel, N: int) -> "Division":
         """The sizes are rounded by largest remainders, of which the first wins a tie."""
-        spectrum = given(model, "spectrum")
-        own = (
+        spectrum = model.spectrum
+        shares = (
             spectrum.fractions,
             spectrum.fractions if spectrum.teacher is None else spectrum.teacher,
         )
-        xp: Any = jnp if is_traced(own) else np
-        fractions, teacher = (x / x.sum() for x in map(xp.asarray, own))
+        xp: Any = jnp if is_traced(shares) else np
+        fractions, teacher = (x / x.sum() for x in map(xp.asarray, shares))
         exact = fractions * N
         sizes = xp.floor(exact).astype(int)
         rank = xp.argsort(xp.argsort(xp.round(sizes - exact, _TIE), stable=True))
@@ -48,19 +46,19 @@ class Division(NamedTuple):
 class Start(NamedTuple):
     """What an engine needs to lay a start's vectors into the bands."""
 
-    # Those of the learner's rows along the frame and along as many further directions.
+    # The learner's rows in a basis of the frame and one further direction for each row.
     coordinates: Float[Array, "rows n"]
-    # Unless the orientation is random: factors of the Gram matrices of the frame and of the rows'
-    # parts outside it, and whether a band has enough coordinates for such vectors.
+    # For each band: a factor of the Gram matrix of the frame and of the rows' parts outside it, and
+    # whether the band has room for such vectors. Both are None for a random orientation.
     roots: Float[Array, "n n bands"] | None = None
     fits: Bool[Array, " bands"] | None = None
 
     @classmethod
-    def of(cls, state: State, shares: Shares, sizes: Array) -> "Start":
+    def of(cls, state: Tracked, shares: Shares, sizes: Array) -> "Start":
         coordinates = jnp.hstack([state.R, cholesky(state.Q - gram(state.R))])
-        if state._bands is None:
+        if state.bands.R.shape[-1] == 1:  # a single band leaves the orientation random
             return cls(coordinates)
-        whole = jnp.roll(outside(state._bands, shares).whole(shares), state.R.shape[1], (0, 1))
+        whole = jnp.roll(outside(state.bands, shares).whole(shares), state.R.shape[1], (0, 1))
         each = jnp.moveaxis(whole, -1, 0)
         values, axes = (x[..., ::-1] for x in jnp.linalg.eigh(jax.lax.stop_gradient(each)))
         beyond = jnp.sum(values * (np.arange(len(whole)) >= sizes[:, None]), axis=1)
@@ -70,7 +68,7 @@ class Start(NamedTuple):
     def vectors(
         self, Y: Rows, band: Int[Array, " length"], division: Division
     ) -> tuple[Rows, Rows]:
-        """The learner's rows and the frame, from as many standard normal vectors.
+        """The learner's rows and the frame, from standard normal Y. `band` is each column's band.
 
         A band that is too small for its Gram matrix gets Gaussian vectors with that mean.
         """

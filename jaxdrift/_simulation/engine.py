@@ -1,4 +1,8 @@
-"""What the two engines have in common."""
+"""The interface and the shared loops of the overlaps engine and the weights engine.
+
+A carry is an engine's internal form of its runs. The frame is the orthonormal set of vectors whose
+combinations are the teachers.
+"""
 
 import abc
 import functools
@@ -11,19 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._base.host import is_accelerated
+from .._core.bands import Tracked
+from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.moves import Move, random_turn
-from .._core.state import State
+from .._core.moves import Move
+from .._core.step import inputs_of
 from .._core.world import World
-from .._host import is_accelerated
-from .._trees import select
-from .old_jax import IS_OLD, barrier
+from .._jax.reversible import Body, reversible
+from .._jax.trees import select
 from .random import Words
-from .reversible import Body, reversible
 from .vectors import Clusters, Constants
 
-_LONGEST_BURST = 32  # turns of a loop
-_BURST_BYTES = 2**28  # a burst that moves this much outlasts a question to the host
+_LONGEST_BURST = 32  # iterations; see `_in_bursts`
+_BURST_BYTES = 2**28  # moving this much takes longer than a round trip to the host
 
 
 class AbstractEngine(eqx.Module):
@@ -31,22 +36,24 @@ class AbstractEngine(eqx.Module):
 
     name: ClassVar[str]
 
-    N: Any  # an integer, except in `for_any_N`
+    N: Any  # an integer, which `for_any_N` may turn into a float
     dtype: np.dtype = eqx.field(static=True)
     # Whether the loops are shaped for a GPU or TPU. The runs are the same either way.
     accelerator: bool = eqx.field(static=True, default_factory=is_accelerated)
     # With a spectrum, the `Division` of the coordinates, which `for_any_N` sets.
     division: Any = eqx.field(default=None, kw_only=True)
-    # Whether its loops have a reverse mode, which takes longer to trace.
+    # Whether the loops support reverse-mode derivatives, which take longer to trace.
     is_reversible: bool = eqx.field(static=True, default=False, kw_only=True)
 
     def for_any_N(self, model: AbstractModel) -> Self:
-        """The engine as a program takes it: with arrays for all that depends on N, if it can."""
+        """The engine with arrays for what depends on N, if possible, so that one compiled program
+        serves every N.
+        """
         return self
 
     @abc.abstractmethod
-    def factor(self, model: AbstractModel, start: State) -> Any:
-        """What `realise` needs of these order parameters. It may take their eigenvalues."""
+    def factor(self, model: AbstractModel, start: Tracked) -> Any:
+        """Factors a batch of starts for `realise`. This may need an eigendecomposition."""
 
     @abc.abstractmethod
     def realise(self, keys: Words, factors: Any) -> Any:
@@ -60,10 +67,10 @@ class AbstractEngine(eqx.Module):
 
     @abc.abstractmethod
     def turn(self, keys: Words, carry: Any, move: Move) -> Any:
-        """Gives the whole frame a random move. The keys serve no other purpose."""
+        """Moves the whole frame at random, as a switch does. The keys must not be used again."""
 
     @abc.abstractmethod
-    def state(self, carry: Any) -> State:
+    def state(self, carry: Any) -> Tracked:
         """The overlaps with the frame and among the students, and the extras."""
 
     @abc.abstractmethod
@@ -79,12 +86,12 @@ class AbstractEngine(eqx.Module):
         """Roughly the bytes that one run works in."""
 
     def measure(
-        self, model: AbstractModel, carry: Any, state: State, alpha: Array, is_kept: Any
+        self, model: AbstractModel, carry: Any, state: Tracked, alpha: Array, is_kept: Any
     ) -> Any:
-        """What a result holds of the carry, whose tracked state this is. A record that is not kept
-        may leave out what is costly.
+        """The record of each run, given the carry and its tracked state. Unless `is_kept`, the
+        record is discarded, and costly parts may be left out.
         """
-        return jax.vmap(model.measure, (0, None))(state, alpha)
+        return jax.vmap(lambda one: measure(model, one, alpha))(state)
 
     def tile_cost(self, model: AbstractModel, runs: int) -> float:
         """Roughly the nanoseconds that one example takes for all runs of a tile."""
@@ -97,11 +104,11 @@ class AbstractEngine(eqx.Module):
         return jax.tree.map(lambda leaf: leaf.astype(self.dtype), tree)
 
     def constants(self, model: AbstractModel, example: Array) -> Constants:
-        """Those at that example, in the engine's dtype."""
+        """The constants of the step at that example, in the engine's dtype."""
         now = model.at(alpha := self.alpha(example))
-        priors, means, variances = self.rounded(now).mixture(self.rounded(alpha))
+        priors, means, variances = inputs_of(self.rounded(now), self.rounded(alpha))
         clusters, amount = Clusters(priors, means, jnp.sqrt(variances)), now.delta * (1 / self.N)
-        drift = amount, jnp.sqrt(random_turn(amount).fresh)
+        drift = amount, jnp.sqrt(Move.random_turn(amount).fresh)
         return self.rounded(
             Constants(now, World.of(now), clusters, alpha, self.per_example, *drift)
         )
@@ -130,23 +137,19 @@ class AbstractEngine(eqx.Module):
         return loop(first, last, body, carry)
 
     def short_loop(self, first: Array, last: Array, body: Body, carry: Any, longest: int) -> Any:
-        """`fori_loop`, with at most that many turns."""
+        """`fori_loop`, with at most `longest` iterations."""
         if self.is_reversible:
             return reversible(jax.lax.fori_loop, first, last, body, carry, longest)
         return jax.lax.fori_loop(first, last, body, carry)
 
-    def store(self, example: Array) -> Callable[[Any], Any]:
-        """A function that makes XLA keep arrays, and not repeat their work for each consumer."""
-        if self.accelerator:
-            return lambda arrays: arrays
-        if not IS_OLD:
-            return jax.lax.optimization_barrier
-        return lambda arrays: barrier(example < 0, arrays)
+    def store(self, arrays: Any) -> Any:
+        """Makes XLA keep these arrays, and not repeat their work for each consumer."""
+        return arrays if self.accelerator else jax.lax.optimization_barrier(arrays)
 
 
 def _in_bursts(first: Array, last: Array, body: Body, carry: Any) -> Any:
-    """An accelerator asks the host at each turn of a loop of unknown length, so there the turns
-    come in bursts of a fixed number, of which the spare ones change nothing.
+    """`fori_loop` for an accelerator, which waits for the host at each iteration of a loop of
+    unknown length. So the iterations come in bursts of a fixed number; spare ones change nothing.
     """
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(carry))
     turns = min(max(_BURST_BYTES // size, 1), _LONGEST_BURST)

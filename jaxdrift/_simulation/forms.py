@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .unroll import Store, unrolled
+from .._jax.unroll import Store, unrolled
 
 
 class MatrixForm:
@@ -33,10 +33,10 @@ class _Rows:
 
 
 class ScalarForm:
-    """One row of runs for each entry of an array. It runs several times as fast."""
+    """A separate vector over the runs for each entry of an array. This is several times as fast."""
 
     def split(self, tree: Any, runs: bool = False) -> Any:
-        """`runs` says that the arrays have their axis of runs, as outside `over_runs`."""
+        """Splits arrays into entries. With `runs`, their last axis is the runs and stays whole."""
 
         def rows(x: jax.Array) -> _Rows:
             shape = x.shape[: x.ndim - runs]
@@ -53,5 +53,5 @@ class ScalarForm:
         return jax.tree.map(whole, tree, is_leaf=lambda x: isinstance(x, _Rows))
 
     def over_runs(self, function: Callable[[Any, Any], Any], store: Store) -> Callable[..., Any]:
-        """function(shared, own) for each run's own."""
+        """Maps function(shared, per_run) over the runs, which are the last axis of `per_run`."""
         return jax.vmap(unrolled(function, store), (None, -1), -1)

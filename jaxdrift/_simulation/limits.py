@@ -1,4 +1,4 @@
-"""Which N and dtype a model can be simulated with."""
+"""Chooses the engine, and checks that a model can be simulated with a given N and dtype."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .._checks import choice, integer, is_traced, require_float64
+from .._base.checks import choice, integer, is_traced, require_float64
+from .._core.bands import Tracked
 from .._core.model import AbstractModel
 from .._core.optimizer import check_spans, optimizer_of, spans_valid
-from .._core.state import RandomStart, State, realisable
-from .._core.world import diffusing_rows, has_lengths, has_spectrum, layout_of
-from .banded import BandedEngine, BandFactors
+from .._core.state import RandomStart, realisable
+from .._core.tracking import has_lengths
+from .._core.world import diffusing_rows, has_spectrum, layout_of
+from .._results.carries import BandFactors
+from .banded import BandedEngine
 from .coordinates import Division
 from .engine import AbstractEngine
 from .overlaps import OverlapsEngine
@@ -51,16 +54,18 @@ def choose_engine(model: AbstractModel, name: Any, N: Any, dtype: Any) -> Abstra
 
 
 def origin_valid(model: AbstractModel, N: int, origin: Any) -> Any:
-    """For each run, under a JAX transformation: whether it can begin from this start or carry."""
+    """Whether each run can begin from this start or carry. The values may be traced."""
     if isinstance(origin, RandomStart):
-        origin = State(jnp.zeros_like(origin.Q), origin.Q)
-    if isinstance(origin, State):
+        origin = Tracked.of(jnp.zeros_like(origin.Q), origin.Q, {})
+    if isinstance(origin, Tracked):
         return realisable(origin) & has_lengths(model, origin.Q)
     return keeps_division(model, N, origin)
 
 
 def keeps_division(model: AbstractModel, N: int, carry: Any) -> Any:
-    """For each run: short vectors cannot go on in bands of other sizes. A dead one's are NaN."""
+    """Whether each run's bands have the sizes that the model gives at N, as they must to continue.
+    A diverged run has NaN for its sizes, and passes.
+    """
     if not isinstance(carry, BandFactors) or carry.sizes is None:
         return True
     return ~(abs(carry.sizes - Division.of(model, N).sizes) > 0).any(axis=-1)
@@ -98,18 +103,18 @@ def rates_valid(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) 
 def _conditions(
     model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any
 ) -> Iterator[tuple[str, Any, Any, str]]:
-    """Names, the values that they take from t0 to t1, which of those are allowed, and why."""
+    """For each condition: a name, its values from t0 to t1, which are allowed, and the message."""
     N, room = engine.N, layout_of(model).frame + _fresh_rows(model)
     rates = model.parameters() | {path: x for path, x, _ in model.timeline.values(t0, t1)}
     rates = {name: x if is_traced(x) else np.asarray(x) for name, x in rates.items()}
     optimizer = optimizer_of(model)
-    own_rates, spans = (
-        [f"optimizer.{x}" for x in own] for own in (optimizer.rates, optimizer.spans)
+    optimizer_rates, spans = (
+        [f"optimizer.{x}" for x in names] for names in (optimizer.rates, optimizer.spans)
     )
     for name in spans if engine.dtype == np.float32 else ():
         why = f"is too long for float32's rounding at N = {N}; use dtype=float64"
         yield name, rates[name], rates[name] * N * _FLOAT32_LEAST_STEADY <= 1, why
-    for name in "delta", "gamma", *own_rates:
+    for name in "delta", "gamma", *optimizer_rates:
         why = f"needs N >= {name}, as 1 - {name}/N must not be negative; got N = {N}"
         yield name, rates[name], rates[name] <= float(N), why
     formula = "2M = " * (room == 2 * model.shape[1])
@@ -126,7 +131,7 @@ def _conditions(
         why = f"is too few at N = {N}, for the teachers to be orthonormal and to drift"
         yield "the coordinates in the teachers' bands", held[None], (held >= least)[None], why
     floors = _FLOAT32_LEAST | ({} if diffusing_rows(model) else {"delta": _FLOAT32_LEAST_STEADY})
-    floors |= dict.fromkeys(own_rates, _FLOAT32_LEAST["gamma"])
+    floors |= dict.fromkeys(optimizer_rates, _FLOAT32_LEAST["gamma"])
     for name, least in floors.items() if engine.dtype == np.float32 else ():
         if name in rates:
             why = (

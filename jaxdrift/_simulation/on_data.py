@@ -1,4 +1,4 @@
-"""The weights engine on the rows of a table."""
+"""The weights engine with real inputs: each example is a random row of the user's table."""
 
 from typing import Any
 
@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import integer, is_traced, under_transformation, warn
-from .._core.fields import given, with_fields
+from .._base.checks import integer, is_traced, under_transformation
+from .._base.input_table import Table, TableNote
+from .._core.bands import Tracked
+from .._core.fields import with_fields
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.moves import applied
 from .._core.state import State, with_covariance
-from .._core.step import Example
+from .._core.step import Example, inputs_of
 from .._core.world import Task, World, drift_of, has_spectrum
-from .._tables import Table, TableNote
+from .._results.carries import Weights
 from .._user_code.trials import generic_model
 from . import random
 from .vectors import Constants, Rows, Space
-from .weights import Weights, WeightsEngine
+from .weights import WeightsEngine
 
 _CHUNK = 1024  # rows whose fields are held at once
 
@@ -33,20 +35,20 @@ class TableEngine(WeightsEngine):
         return jax.lax.dynamic_index_in_dim(self.rows, index, 0, False)
 
     def overlaps(self, X: Rows, Y: Rows) -> Array:
-        """For short vectors on a CPU the library's product beats a sum."""
+        """X Yᵀ. For short vectors on a CPU, a matrix product is faster than a sum."""
         return super().overlaps(X, Y) if self._one_by_one or self.accelerator else X @ Y.T
 
-    def space(self, constants: Constants, example: Array) -> Space:
-        return Space(self.overlaps, self.store(example), self._covariance)
+    def space(self, constants: Constants) -> Space:
+        return Space(self.overlaps, self.store, self._covariance)
 
     def measure(
-        self, model: AbstractModel, carry: Weights, state: State, alpha: Array, is_kept: Any
+        self, model: AbstractModel, carry: Weights, state: Tracked, alpha: Array, is_kept: Any
     ) -> Any:
         now = model.at(alpha)
-        world, deviation = World.of(now), jnp.sqrt(now.mixture(alpha).variances[0])
+        world, deviation = World.of(now), jnp.sqrt(inputs_of(now, alpha).variances[0])
 
-        def one(weights: Weights, state: State) -> dict[str, Any]:
-            def seen(view: State, task: Task) -> dict[str, Any]:
+        def one(weights: Weights, state: Tracked) -> dict[str, Any]:
+            def measure_task(view: State, task: Task) -> dict[str, Any]:
                 V = jnp.concatenate(
                     [weights.W[world.layout.predicting], applied(task.A, weights.B)]
                 )
@@ -54,7 +56,7 @@ class TableEngine(WeightsEngine):
                 error = self._mean_loss(now, self.rounded(deviation * V), view, alpha, is_kept)
                 return {"error": error, "observables": now.observables(view, alpha)}
 
-            return measure(model, state, alpha, seen)
+            return measure(model, state, alpha, measure_task)
 
         return jax.vmap(one)(carry, state)
 
@@ -66,7 +68,7 @@ class TableEngine(WeightsEngine):
             return jnp.asarray(now.loss(example, view, alpha), float)
 
         def add(chunk: Array, total: Array) -> Array:
-            first = jnp.minimum(chunk * size, count - size)  # the last one overlaps another
+            first = jnp.minimum(chunk * size, count - size)  # the last chunk may overlap another
             rows = jax.lax.dynamic_slice_in_dim(self.rows, first, size)
             losses = jax.vmap(loss, 1)(jnp.inner(V, rows, precision="highest").astype(float))
             return total + jnp.sum(jnp.where(first + np.arange(size) >= chunk * size, losses, 0))
@@ -74,7 +76,7 @@ class TableEngine(WeightsEngine):
         return jax.lax.fori_loop(0, is_kept * -(-count // size), add, jnp.zeros(())) / count
 
     def _covariance(self, V: Rows) -> Array:
-        """This takes the whole table, but XLA drops it unless the learner reads it."""
+        """The covariance of V's fields over all rows. XLA drops it unless the learner reads it."""
         fields = jnp.inner(V, self.rows, precision="highest")
         return jnp.inner(fields, fields, precision="highest") / len(self.rows)
 
@@ -82,14 +84,17 @@ class TableEngine(WeightsEngine):
 def without_spectrum(model: Any) -> Any:
     if not isinstance(model, AbstractModel) or not has_spectrum(model):
         return model
-    if isinstance(given(model, "spectrum").variances, tuple):
-        warn("data= ignores the spectrum, so its scheduled variances do not shift these inputs")
+    if isinstance(model.spectrum.variances, tuple):
+        raise ValueError(
+            "data= takes the place of the spectrum, so its scheduled variances cannot shift these "
+            "inputs; use model.replace(spectrum=None), and go on with another table for a shift"
+        )
     return with_fields(model, spectrum=None)
 
 
 def check_for_a_table(model: AbstractModel) -> None:
     with jax.ensure_compile_time_eval():
-        priors, means, _ = generic_model(model).mixture(0.0)
+        priors, means, _ = inputs_of(generic_model(model))
     if len(priors) > 1 or (not is_traced(means) and np.asarray(means).any()):
         raise ValueError(
             f"{type(model).__name__} cannot learn from data=: its inputs come from clusters around "
@@ -97,8 +102,8 @@ def check_for_a_table(model: AbstractModel) -> None:
         )
     if drift_of(model).reacts:
         raise ValueError(
-            f"drift={drift_of(model).name!r} cannot be combined with data=: the adversary knows "
-            "only the error on white inputs"
+            f"drift={model.drift!r} cannot be combined with data=: a drift that reacts to the "
+            "students knows only the error on white inputs"
         )
 
 

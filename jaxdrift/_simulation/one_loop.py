@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._checks import times_valid
+from .._base.checks import times_valid
+from .._core.bands import Tracked
+from .._core.configured import is_valid
 from .._core.model import AbstractModel
-from .._core.state import RandomStart, State
-from .._modes import in_both_modes
+from .._core.state import RandomStart
+from .._jax.modes import in_both_modes
 from . import random
 from .engine import AbstractEngine
 from .limits import origin_valid, rates_valid
@@ -22,7 +24,7 @@ from .smoothness import marked, refusals
 
 
 def in_one_loop(engine: AbstractEngine, *arguments: Any) -> tuple[Array, Array, Any, Records]:
-    """The marks, whether each run's input was valid, the last carry and the records."""
+    """The marks (see `_marks`), whether each run's input is valid, the last carry, the records."""
     arrays, settings = eqx.partition(engine, eqx.is_array)
     return _in_one_loop(settings, arrays, *arguments)
 
@@ -39,14 +41,14 @@ def _in_one_loop(
     alphas: Array,
 ) -> tuple[Array, Array, Any, Records]:
     engine = eqx.combine(settings, arrays)
-    # What a schedule or the step closes over shows only in their values.
+    # Numbers that a schedule or the step closes over are found only in the values they give.
     everything = arrays, model, model.at(0.0), origin
     zero = refusals(model, (clock, alphas), everything, isinstance(engine, TableEngine))
     marks, valid = _marks(engine, *jax.lax.stop_gradient((model, origin, clock, alphas)))
     valid = jnp.broadcast_to(valid, keys[0].shape)
     chi, engine = start_lengths(model, engine.N), engine.for_any_N(model)
     carry, engine = origin, dataclasses.replace(engine, is_reversible=True)
-    if isinstance(origin, State | RandomStart):
+    if isinstance(origin, Tracked | RandomStart):
         factors = factored(engine, model, keys, marked(model, origin), chi)
         each = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(valid), *x.shape[1:])), factors)
         carry = engine.realise(keys, each)
@@ -62,5 +64,5 @@ def _marks(
     """The numbers of examples at the start and at each record, and whether the input is valid."""
     valid = times_valid(alphas, clock) & (alphas[-1] * engine.N <= random.most_examples())
     marks = jnp.round(jnp.where(valid, jnp.append(clock, alphas), 0) * engine.N).astype(int)
-    valid &= model.valid(clock, alphas[-1]) & rates_valid(model, engine, clock, alphas[-1])
+    valid &= is_valid(model, clock, alphas[-1]) & rates_valid(model, engine, clock, alphas[-1])
     return marks, valid & origin_valid(model, engine.N, origin)

@@ -1,4 +1,5 @@
-"""One exact finite-N step on the order parameters alone, tuned for the plain world.
+"""One exact finite-N step on the order parameters alone, tuned for the plain world: white inputs,
+one task, and orthonormal teachers that drift at random.
 
 Inputs and drift look the same in every orientation, so (R, Q) is a Markov chain. It is held as R
 and S = Q − RRᵀ, the Gram matrix of the students' parts outside the teachers' span. Every update
@@ -11,29 +12,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from .._core.fields import given
 from .._core.learning import Learning, respond
 from .._core.model import AbstractModel
-from .._core.state import State, of_rows
-from .._core.step import Example
+from .._core.optimizer import optimizer_of
+from .._core.state import State
+from .._core.step import Example, inputs_of
 from .._core.world import layout_of
-from .._products import Matrix, diagonal, inner, outer, times, transposed
-from .._results.axes import Dims, renumbered
+from .._jax.products import Matrix, diagonal, inner, outer, times, transposed
+from .._results.carries import Overlaps
 from .small_matrices import cholesky, symmetric, whiten
 from .vectors import Constants, gained
-
-
-class Overlaps(NamedTuple):
-    R: Float[Array, "runs K M"]
-    S: Float[Array, "runs K K"]
-    extras: dict[str, Array]
-
-    def renumber(self, order: Array, dims: Dims) -> "Overlaps":
-        # S goes with the students as Q does.
-        new = renumbered(of_rows(self.R, self.S, self.extras), order, dims)
-        return Overlaps(new.R, new.Q, new.extras)
 
 
 def frame_normals(K: int, M: int) -> int:
@@ -45,7 +35,7 @@ def frame_dofs(K: int, M: int, dimensions: int) -> list[int]:
 
 
 def random_frame(z: Array, K: int, M: int, chi: Any) -> Matrix:
-    """`frame` from normals alone. `chi` begins with the `frame_dofs`."""
+    """Calls `frame` with normals alone. `chi` must begin with the `frame_dofs`."""
     return frame(z, K, M, chi(z[np.array(_diagonal(K, M))]))
 
 
@@ -69,20 +59,23 @@ def frame(z: Array, K: int, M: int, diagonal: Array) -> Matrix:
 
 
 class _Draw(NamedTuple):
-    """What one example needs that does not depend on the state. Any last axis is the runs."""
+    """The random numbers of one example. Any last axis is the runs.
 
-    H: Matrix  # the directions in which the teachers move, along the students' own
+    The students' axes are an orthonormal basis of their parts outside the teachers' span.
+    """
+
+    H: Matrix  # the directions in which the teachers move, along the students' axes
     z_b: Array  # the input along the teachers,
-    z_e: Array  # along the students' own directions,
+    z_e: Array  # along the students' axes,
     outside: Array  # and its squared length outside the teachers' span
     noise: Array
     u: Array  # picks the label
 
 
 class PlainKernel(NamedTuple):
-    """Which of an example's random numbers serves what, and its step. Any last axis is the runs.
+    """The tuned step, and its use of an example's random numbers. Any last axis is the runs.
 
-    The normals come in pairs (x, y).
+    Each counter gives a pair of normals (x, y).
     """
 
     K: int  # the learner's rows
@@ -93,10 +86,10 @@ class PlainKernel(NamedTuple):
     @classmethod
     def of(cls, model: AbstractModel) -> "PlainKernel":
         layout = layout_of(model)
-        return cls(layout.rows, layout.M, model.noises, len(model.mixture().priors) > 1)
+        return cls(layout.rows, layout.M, model.noises, len(inputs_of(model).priors) > 1)
 
     def dofs(self, N: int) -> list[int]:
-        """Of the χ variates: for the teachers' move, then for an input's length."""
+        """The χ variates' degrees of freedom: for the teachers' move, then an input's length."""
         return [*frame_dofs(self.K, self.M, N - self.M), N - self.K - self.M]
 
     @property
@@ -105,7 +98,7 @@ class PlainKernel(NamedTuple):
 
     @property
     def words(self) -> int:
-        """The counters that it uses. The last one picks the label, if there is any."""
+        """The number of counters for one example. The last picks the label, if there is one."""
         return self.pairs + self.labelled
 
     def lengths(self, x: Array, y: Array) -> Array:
@@ -125,24 +118,24 @@ class PlainKernel(NamedTuple):
         return _learnt(constants, state, draw)
 
 
-def turned(R: Matrix, S: Matrix, H: Matrix, loss: Array, s: Array) -> tuple[Matrix, Matrix]:
-    """After B ← (1 − loss) B + s U, where H has the coordinates of U along the students' own."""
+def turned(R: Matrix, S: Matrix, H: Matrix, amount: Array, s: Array) -> tuple[Matrix, Matrix]:
+    """R and S after B ← (1 − amount) B + s U. H has U's coordinates along the students' axes."""
     # The students' overlaps with the directions in which the teachers move.
     P = jax.lax.optimization_barrier(inner(cholesky(S), H))
     cross = inner(P, R)
-    S += s**2 * (inner(R, R) - inner(P, P)) - s * (1 - loss) * (cross + transposed(cross))
-    return R + (s * P - loss * R), S
+    S += s**2 * (inner(R, R) - inner(P, P)) - s * (1 - amount) * (cross + transposed(cross))
+    return R + (s * P - amount * R), S
 
 
 class _Response(NamedTuple):
-    """An input's fields on the teachers and outside their span, and the learner's answer."""
+    """An input's fields, b on the teachers and p outside their span, and the learner's step."""
 
     b: Array
     p: Array
     variance: Array
     a: Array
     c: Array
-    extras: dict[str, Array]  # the new ones
+    extras: dict[str, Array]  # after the step
 
 
 def _learnt(constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
@@ -153,10 +146,10 @@ def _learnt(constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
     def respond_to(
         R: Array, Q: Array, extras: Any, z_b: Array, p: Array, noise: Array, u: Array
     ) -> _Response:
-        (label, mean, deviation), own = clusters.pick(u), world.layout.learning
+        (label, mean, deviation), rows = clusters.pick(u), world.layout.learning
         b, p = mean + deviation * z_b, deviation * p
-        example = Example(times(R[own], b) + p[own], b, label, noise)
-        a, c, changes = respond(model, example, State(R[own], Q[own, own], **extras), alpha)
+        example = Example(times(R[rows], b) + p[rows], b, label, noise)
+        a, c, changes = respond(model, example, State(R[rows], Q[rows, rows], **extras), alpha)
         return _Response(b, p, deviation**2, a, c, gained(extras, changes, unit))
 
     def for_runs(function: Any) -> Any:
@@ -164,7 +157,7 @@ def _learnt(constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
 
     field = times(cholesky(S), z_e)
     found = for_runs(respond_to)(R, S + inner(R, R), state.extras, z_b, field, noise, u)
-    if given(model, "optimizer") is None and found.c.ndim == found.a.ndim:
+    if model.optimizer is None and found.c.ndim == found.a.ndim:
         return _shrunk_and_shifted(constants, R, S, found, outside)
     found = jax.lax.optimization_barrier(found)
     return for_runs(functools.partial(_moved, constants))(
@@ -175,7 +168,7 @@ def _learnt(constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
 def _shrunk_and_shifted(
     constants: Constants, R: Matrix, S: Matrix, found: _Response, outside: Array
 ) -> Overlaps:
-    """`_moved`, where each student just shrinks and gains a multiple of the input."""
+    """A fast case of `_moved`: each student just shrinks and gains a multiple of the input."""
     model, unit = constants.model, constants.unit
     gain, decay = model.eta * unit * found.a, (model.gamma + model.eta * found.c) * unit
     b, p, variance, gain, decay, extras = jax.lax.optimization_barrier(
@@ -189,20 +182,20 @@ def _shrunk_and_shifted(
 
 
 def _moved(constants: Constants, state: Overlaps, found: _Response, outside: Array) -> Overlaps:
-    """One run after any move of the learner's rows. X is their part outside the teachers' span."""
+    """One run's overlaps after a general step. X is the rows' part outside the teachers' span."""
     (R, S, extras), (b, p, variance, a, c, new_extras) = state, found
     move = Learning.of(constants.model, c, extras, constants.unit)
     dR = move.change(R, outer(a, b))
-    # The overlaps of X's change with X and with the input, and so with X + change / 2.
+    # S = X Xᵀ gains dX (X + dX/2)ᵀ and its transpose. That follows from the overlaps of dX with X
+    # and with the input, since dX is a combination of those.
     with_X, with_input = jax.lax.optimization_barrier(
         (move.change(S, outer(a, p)), move.change(p[:, None], a[:, None] * variance * outside))
     )
     half = with_X + move.change(with_X.T, outer(a, with_input[:, 0])) / 2
     dS = half + half.T
-    grows = move.stretch(
-        diagonal(S) + jnp.sum(R**2, axis=1), diagonal(dS) + jnp.sum(dR * (2 * R + dR), axis=1)
-    )
-    if grows is not None:
+    if optimizer_of(constants.model).keeps_lengths:
+        squared = diagonal(S) + jnp.sum(R**2, axis=1)
+        grows = move.stretch(squared, diagonal(dS) + jnp.sum(dR * (2 * R + dR), axis=1))
         dR += grows[:, None] * (R + dR)
         dS += (grows[:, None] + grows + outer(grows, grows)) * (S + dS)
     return Overlaps(R + dR, symmetric(S + dS), new_extras)

@@ -7,24 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .._core.bands import Tracked
+from .._core.dry_runs import largest_array
 from .._core.model import AbstractModel
 from .._core.moves import Move
-from .._core.state import State, of_rows
+from .._core.orders import quadrature_order
 from .._core.world import drift_of, is_plain, layout_of
-from .._products import Matrix, gram
-from .._user_code.reading import largest_array
+from .._jax.products import Matrix, gram
+from .._results.carries import Overlaps
 from . import random
 from .chi import Chi
 from .engine import AbstractEngine
 from .forms import MatrixForm, ScalarForm
-from .overlap_step import Overlaps, PlainKernel, frame_normals, random_frame, turned
+from .overlap_step import PlainKernel, frame_normals, random_frame, turned
 from .short_vectors import ShortVectors
 
 # Up to this K (K + M) the step is unrolled into scalars. Beyond it that compiles too slowly.
 _UNROLL, _UNROLL_ACCELERATED = 18, 32
-_LONG = 32  # numbers. So does a step that works with a longer array, such as a network's layer.
-_WIDE = 16  # students
-_STORE = 16  # runs from which a step keeps its intermediate results
+_LONG = 32  # A step with a longer array, such as a network's layer, also unrolls too slowly.
+_WIDE = 16  # rows of the learner; see `is_wide`
+_STORE = 16  # the least number of runs for which a step stores its intermediate results
 _DRAW = 128  # the least number of runs times examples for which numbers are drawn at once
 
 
@@ -36,10 +38,7 @@ class OverlapsEngine(AbstractEngine):
 
     def for_any_N(self, model: AbstractModel) -> Self:
         chi = Chi.of(self.kernel(model).dofs(self.N), self.dtype, fixed_length=self.accelerator)
-        # Where a scheduled δ is zero, the teachers turn by the root of its rounding error. XLA
-        # rounds otherwise for a constant N, and a seed's runs must not change by that 10⁻¹⁰.
-        N = self.N if callable(model.delta) else np.float64(self.N)
-        return type(self)(N, self.dtype, self.accelerator, chi)
+        return type(self)(np.float64(self.N), self.dtype, self.accelerator, chi)
 
     def kernel(self, model: AbstractModel) -> Any:
         return (PlainKernel if is_plain(model) else ShortVectors).of(model)
@@ -48,10 +47,10 @@ class OverlapsEngine(AbstractEngine):
         most = _UNROLL_ACCELERATED if self.accelerator else _UNROLL
         unrolls = layout_of(model).rows * layout_of(model).tracked <= most
         # The adversary works out the error in each step, which may take a quadrature.
-        unrolls &= not (drift_of(model).reacts and model.quadrature_order(model.start()))
+        unrolls &= not (drift_of(model).reacts and quadrature_order(model, model.start()))
         return (ScalarForm if unrolls and largest_array(model) <= _LONG else MatrixForm)()
 
-    def factor(self, model: AbstractModel, start: State) -> Overlaps:
+    def factor(self, model: AbstractModel, start: Tracked) -> Overlaps:
         S = start.Q - gram(start.R)
         # A start may be indefinite by a rounding error, which would upset a Cholesky factor.
         lowest = jnp.linalg.eigvalsh(jax.lax.stop_gradient(S))[:, :1, None]
@@ -61,9 +60,9 @@ class OverlapsEngine(AbstractEngine):
     def realise(self, keys: random.Words, factors: Overlaps) -> Overlaps:
         return factors
 
-    def state(self, carry: Overlaps) -> State:
+    def state(self, carry: Overlaps) -> Tracked:
         R, S, extras = jax.tree.map(lambda x: x.astype(float), carry)
-        return of_rows(R, S + gram(R), extras)
+        return Tracked.of(R, S + gram(R), extras)
 
     def turn(self, keys: random.Words, carry: Overlaps, move: Move) -> Overlaps:
         K, M = carry.R.shape[1:]
@@ -79,7 +78,7 @@ class OverlapsEngine(AbstractEngine):
         return 1 if self.is_wide(model) else 64
 
     def is_wide(self, model: AbstractModel) -> bool:
-        """One run's rows then fill a core's vector registers, so the runs go one by one."""
+        """Whether one run's rows fill a core's vector registers, so that the runs go one by one."""
         return layout_of(model).rows >= _WIDE and not self.accelerator
 
     def cost(self, model: AbstractModel) -> int:
@@ -109,14 +108,14 @@ class OverlapsEngine(AbstractEngine):
     def _in_one_kernel(
         self, model: AbstractModel, form: Any, keys: Any, state: Any, first: Array, last: Array
     ) -> Any:
-        """An accelerator draws each number where it is used, and keeps it in a register."""
+        """The loop for an accelerator: each random number is drawn where it is used."""
         kernel = self.kernel(model)
         pairs = kernel.pairs
-        # Each operation on single numbers within the loop would be a kernel of its own.
+        # Each operation on single numbers within the loop would launch a separate kernel.
         constants_at = self.constants_from(model, first)
 
-        def step(shared: Any, own: Any) -> Any:
-            (example, constants, chi), (key, state) = shared, own
+        def step(shared: Any, per_run: Any) -> Any:
+            (example, constants, chi), (key, state) = shared, per_run
             slots = np.arange(kernel.words, dtype=np.uint32).reshape(-1, *(1,) * key[0].ndim)
             words = random.threefry(key, random.counter(example, slots))
             x, y = random.normals((words[0][:pairs], words[1][:pairs]), self.dtype)
@@ -126,14 +125,14 @@ class OverlapsEngine(AbstractEngine):
 
         def learn(example: Array, state: Any) -> Any:
             shared = example, constants_at(example), self.chi.series
-            return form.over_runs(step, self.store(example))(shared, (keys, state))
+            return form.over_runs(step, self.store)(shared, (keys, state))
 
         return self.loop(first, last, learn, state)
 
     def _in_stages(
         self, model: AbstractModel, form: Any, keys: Any, state: Any, first: Array, last: Array
     ) -> Any:
-        """A CPU's kernels have one output each, so it stores the numbers and then steps."""
+        """The loop for a CPU, whose kernels have one output: it stores the draws, then steps."""
         kernel, runs = self.kernel(model), len(keys[0])
         pairs, constants_at = kernel.pairs, self.constants_from(model, first)
 
@@ -143,7 +142,7 @@ class OverlapsEngine(AbstractEngine):
         shape, size = (kernel.words, block, runs), block * runs
         slot, offset, _ = (jax.lax.broadcasted_iota(np.uint32, shape, i).ravel() for i in range(3))
         flat_keys = jax.tree.map(lambda key: jnp.broadcast_to(key, shape).ravel(), keys)
-        slot, offset, flat_keys = self.store(first)((slot, offset, flat_keys))
+        slot, offset, flat_keys = self.store((slot, offset, flat_keys))
 
         def draw(_: None, numbers: Any) -> Any:
             return form.split(kernel.draw(*numbers))
@@ -152,7 +151,7 @@ class OverlapsEngine(AbstractEngine):
             return form.split(kernel.learnt(constants, *form.join(both)))
 
         def learn_block(index: Array, state: Any) -> Any:
-            store = self.store(index)
+            store = self.store
             counters = random.counter(index * block, slot, offset)
             words = random.stored(random.threefry(flat_keys, counters), store)
             x, y = random.normals((words[0][: pairs * size], words[1][: pairs * size]), self.dtype)

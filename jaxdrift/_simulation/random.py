@@ -12,17 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
-from .._checks import integer, is_traced
-from .._polynomial import fit, horner
+from .._base.checks import integer, is_traced
+from .._jax.polynomial import fit, horner
 
 Words = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
 
+# The purposes for `subkey`.
 ORIENTATION, DIRECTIONS, LABEL, SWITCH = range(4)
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _BARRIER = jax.lax.optimization_barrier
 _QUARTER = np.uint32(2**30)
-LARGEST_NORMAL = math.sqrt(2 * 33 * math.log(2))
+LARGEST_NORMAL = math.sqrt(2 * 33 * math.log(2))  # the radius at the least uniform number, 2⁻³³
 
 
 def threefry(key: Words, counter: Words) -> Words:
@@ -45,6 +46,24 @@ def index(name: str, value: Any) -> Any:
     return value
 
 
+def unspent(seed: Any, spent: Any) -> Any:
+    """The seed if it exceeds all `spent` seeds, or else a larger one that is derived from it.
+
+    So the seeds rise along any chain of runs that each begin from the end of the last, and no
+    random number comes twice.
+    """
+    xp: Any = jnp if is_traced(seed, spent) else np
+    limits, spent = jnp.iinfo(jnp.result_type(int)), xp.asarray(spent)
+    # As a float, a large seed has been rounded, perhaps downwards.
+    slack = 1 + 4 * float(jnp.finfo(spent.dtype).eps)
+    last = xp.minimum(spent.max() * slack, limits.max / slack).astype(limits.dtype)
+    with jax.ensure_compile_time_eval():
+        high, low = (x.astype(last.dtype) for x in threefry(_halves(seed), _halves(last)))
+        # With this many bits, different seeds stay different and long chains stay in range.
+        stride = (high << 16 << 16 | low) & (1 << 5 * limits.bits // 8) - 1
+        return xp.where(seed > last, seed, (last + 1 + stride) & limits.max)
+
+
 def most_examples() -> int:
     return min(2**47, jnp.iinfo(jnp.result_type(int)).max - 2)
 
@@ -55,14 +74,16 @@ def run_keys(seed: Any, runs: Array) -> Words:
 
 
 def stored(words: Words, store: Any) -> Words:
-    """Both words, hashed once. XLA's CPU kernels have one output, and this one vectorises."""
+    """Stores both words as one complex array, so that the hash is computed once. XLA's CPU kernels
+    have one output, and a complex one still vectorises.
+    """
     pair = store(jax.lax.complex(*(jax.lax.bitcast_convert_type(x, np.float32) for x in words)))
     first, second = (jax.lax.bitcast_convert_type(x, np.uint32) for x in (pair.real, pair.imag))
     return first, second
 
 
 def counter(example: Array, slot: Any, offset: Any = 0) -> Words:
-    """48 bits for the example and 16 for the slot within it.
+    """A counter, with 48 bits for the example and 16 for the slot within it.
 
     `offset` is added to the example, and must not carry into its upper word.
     """
@@ -71,7 +92,7 @@ def counter(example: Array, slot: Any, offset: Any = 0) -> Words:
 
 
 def subkey(key: Words, purpose: int) -> Words:
-    """A key for one of the purposes above. No example and no row of a table has its counter."""
+    """A key for one purpose, such as `LABEL`. No example or row of a `table` has its counter."""
     return threefry(key, (jnp.asarray(np.uint32(2**32 - 1)), jnp.asarray(np.uint32(purpose))))
 
 
@@ -88,7 +109,7 @@ def _halves(number: Any) -> Words:
 def table(
     key: Words, first_row: int, rows: int, columns: int, dtype: Any, store: Any = _BARRIER
 ) -> Array:
-    """Standard normals. A row does not depend on which other rows are asked for."""
+    """A table of standard normals. A row does not depend on which other rows are asked for."""
     row = np.arange(first_row, first_row + rows, dtype=np.uint32)[:, None]
     half = (columns + 1) // 2
     words = stored(threefry(key, (jnp.asarray(row), jnp.arange(half, dtype=np.uint32))), store)
@@ -123,7 +144,7 @@ def radius(word: UInt32[Array, "..."], dtype: Any) -> Array:
 
 
 def sine(word: UInt32[Array, "..."], dtype: Any) -> Array:
-    """Of the angle of which 2³² is a whole turn."""
+    """sin(2π word / 2³²)."""
     series = fit(lambda x: np.sinc(np.sqrt(x) / 2) * np.pi / 2, 0, 1, np.finfo(dtype).eps)
     # Folds the turn, as a signed integer, into [−¼, ¼].
     turn = jax.lax.bitcast_convert_type(word, np.int32)

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._checks import numbers
+from .._base.checks import numbers
 from .._core.extras import completed
 from .._core.model import AbstractModel
 from .._core.moves import Move
-from .._core.state import RUNAWAY, RandomStart, State, Tracked, recast, with_bands
+from .._core.state import RUNAWAY, RandomStart, State
 from .._core.timeline import Switch
-from .._core.world import from_frame, has_hidden_overlaps, layout_of
-from .._programs.program import Program
+from .._core.tracking import from_frame
+from .._core.world import layout_of
+from .._jax.program import Program
 from .._results.runs import Paused
 from . import random
 from .chi import Chi
@@ -35,7 +36,7 @@ class Records(NamedTuple):
 
 
 def start_lengths(model: AbstractModel, N: int) -> Chi:
-    """What a `RandomStart` needs to know of N."""
+    """The χ variates that a `RandomStart` needs, which are its only dependence on N."""
     return Chi.of(frame_dofs(model.shape[0], layout_of(model).frame, N), float, fixed_length=False)
 
 
@@ -53,8 +54,7 @@ def factored(
 
         R = jax.vmap(overlaps, (0, None))(keys, square_root(start.Q[0]))
         states = completed(model, State(R, jnp.broadcast_to(start.Q, (len(R), K, K))))
-        start = jax.vmap(lambda state: from_frame(model.at(0.0), state, 0.0))(states)
-        start = with_bands(start, None)
+        start = jax.vmap(lambda state: from_frame(model.at(0.0), state, 0.0).merged())(states)
     return engine.factor(model, start)
 
 
@@ -70,11 +70,11 @@ class Switches(NamedTuple):
         return cls(each, jnp.round(jnp.minimum(each.alpha * N, random.most_examples())).astype(int))
 
     def rank(self, index: Array) -> Array:
-        """Its place among those that come after the same number of examples."""
+        """The place of a switch among all that come after the same number of examples."""
         return index - jnp.sum(self.examples < self.examples[index])
 
     def made(self, index: Array, rank: Array, keys: random.Words) -> tuple[random.Words, Move]:
-        """The keys and the move of one of them."""
+        """The random keys and the frame's move for the switch at `index`."""
         keys = random.switch_key(keys, self.examples[index], rank)
         return keys, jax.tree.map(lambda x: x[index], self.each).move
 
@@ -110,6 +110,7 @@ def _advance(
     last: Array,
     opening: Array,
 ) -> Any:
+    """`engine.advance`, interrupted to make each switch that is due."""
     if not model.switches:
         return engine.advance(model, keys, carry, first, last)
     switches = Switches.of(model, engine.N)
@@ -124,9 +125,11 @@ def _advance(
         begin = jnp.where(index > low, end(index - 1), first)
         carry = engine.advance(model, keys, carry, begin, end(index))
         rank = jnp.where(behind[index], opening[index], switches.rank(index))
-        own, move = switches.made(index, rank, keys)
+        switch_keys, move = switches.made(index, rank, keys)
         return jax.lax.cond(
-            (index < high) & (rank >= 0), lambda: engine.turn(own, carry, move), lambda: carry
+            (index < high) & (rank >= 0),
+            lambda: engine.turn(switch_keys, carry, move),
+            lambda: carry,
         )
 
     return engine.short_loop(low, high + 1, stretch, carry, len(model.switches) + 1)
@@ -141,15 +144,14 @@ def segment(
     count: Any,
     opening: Any,
 ) -> tuple[Any, Records]:
-    """From marks[0] examples on, records at each of the next `count` marks.
+    """Advances from marks[0] examples, and records at each of the next `count` marks.
 
     With a count of 0 it only pauses at marks[1], and the record there means nothing.
-    Of the switches that are due at marks[0] already, it makes those with a rank in `opening`.
+    `opening` says which switches it must make before its first example: see `opening_ranks`.
     """
 
     def measure(carry: Any, example: Array) -> tuple[Any, Records]:
         state, alpha = engine.state(carry), engine.alpha(example)
-        state = recast(state, Tracked) if has_hidden_overlaps(model) else state
         record = Records(**engine.measure(model, carry, state, alpha, count > 0))
         sizes = [
             abs(state.Q).max(axis=2),
@@ -158,7 +160,7 @@ def segment(
         alive = jnp.all(jnp.hstack(sizes) <= RUNAWAY, axis=1) & jnp.isfinite(record.error)
         return nan_for_runs(alive, (carry, engine.rounded(record)))
 
-    if engine.is_reversible:  # on a table it would keep the fields of all rows
+    if engine.is_reversible:  # with data=, reverse mode would keep the fields of all rows
         measure = jax.checkpoint(measure, prevent_cse=False)
 
     def body(i: Array, loop: tuple[Any, Records]) -> tuple[Any, Records]:

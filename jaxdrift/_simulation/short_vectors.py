@@ -15,9 +15,9 @@ from jaxtyping import Array
 
 from .._core.model import AbstractModel
 from .._core.world import diffusing_rows, layout_of
-from .._products import Matrix, overlaps
+from .._jax.products import Matrix, overlaps
+from .._results.carries import Overlaps
 from . import vectors
-from .overlap_step import Overlaps
 from .small_matrices import cholesky, symmetric, whiten
 from .vectors import Constants, Space, Vectors
 
@@ -25,16 +25,16 @@ _SPACE = Space(overlaps, jax.lax.optimization_barrier)
 
 
 class _Draw(NamedTuple):
-    """What one example needs that does not depend on the state."""
+    """The random numbers of one example."""
 
-    U: Matrix  # the directions in which the frame moves, without their zeros along itself
+    U: Matrix  # the directions in which the frame moves, without their zeros along the frame
     z: Array
     noise: Array
     u: Array
 
 
 class ShortVectors(NamedTuple):
-    """A kernel of the overlaps engine. Any last axis is the runs."""
+    """The overlaps engine's general step for white inputs. Any last axis is the runs."""
 
     K: int  # the learner's rows
     frame: int
@@ -47,7 +47,7 @@ class ShortVectors(NamedTuple):
         return cls(layout.rows, layout.frame, diffusing_rows(model), model.noises)
 
     def dofs(self, N: int) -> list[int]:
-        """Of the χ variates: first for a move of the whole frame, as a switch is."""
+        """The χ variates' degrees of freedom, enough for a switch, which moves the whole frame."""
         outside = N - self.frame - self.K
         return [max(outside - j, 0) for j in range(max(self.frame, self.diffusing + 1))]
 
@@ -57,12 +57,14 @@ class ShortVectors(NamedTuple):
 
     @property
     def words(self) -> int:
-        """The counters that it uses. The last one picks the task and the label."""
+        """The number of counters for one example. The last picks the task and the label."""
         return self.pairs + 1
 
     @property
     def _ends(self) -> list[int]:
-        """Where each fresh vector's normals end, the input's last. The last of each gives its χ."""
+        """Where each fresh vector's normals end. The input is the last vector, and the last normal
+        of each becomes its χ variate.
+        """
         counts = [self.K + j + 1 for j in range(self.diffusing + 1)]
         counts[-1] += self.frame
         return np.cumsum(counts).tolist()
@@ -99,8 +101,8 @@ class ShortVectors(NamedTuple):
         W = placed(jnp.hstack([R, store(cholesky(S))]), 0)
         U = placed(draw.U, self.frame) if self.diffusing else None
         dE = vectors.drift(_SPACE, constants, Vectors(W, E, extras), U)
-        seen = vectors.present(_SPACE, constants, E + dE, draw.z, draw.u, draw.noise)
-        dW, extras = vectors.learn(_SPACE, constants, Vectors(W, E + dE, extras), seen)
+        stimulus = vectors.present(_SPACE, constants, E + dE, draw.z, draw.u, draw.noise)
+        dW, extras = vectors.learn(_SPACE, constants, Vectors(W, E + dE, extras), stimulus)
 
         # The changes of R = W Eᵀ, and of S = W Wᵀ − R Rᵀ.
         dR = store(_SPACE.overlaps(dW, E) + _SPACE.overlaps(W + dW, dE))

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._averages.guards import ratio
-from .._products import Matrix, transposed
+from .._jax.products import Matrix, transposed
 
-# The rows up to which a factor is spelt out, for few runs and for many. That code runs a little
-# faster than a loop, and takes seconds to compile.
+# A factorisation is unrolled up to 4 rows, or up to 8 if there are `_MANY` runs. Unrolled code runs
+# a little faster than a loop, and takes seconds to compile.
 _SPELT_OUT, _SPELT_OUT_FOR_MANY, _MANY = 4, 8, 64
 _DISTINCT = 1e-4  # the least relative gap between roots of eigenvalues that count as different
 
@@ -30,7 +30,7 @@ def _is_spelt_out(S: Matrix) -> bool:
 
 
 def _reciprocal(pivot: Array, diagonal: Array) -> Array:
-    """Of the pivot's root."""
+    """1/√pivot, or 0 if the pivot is within rounding of zero."""
     info = jnp.finfo(pivot.dtype)
     least = float(8 * info.eps) * abs(diagonal) + float(info.tiny)
     return jax.lax.rsqrt(jnp.where(pivot > least, pivot, jnp.inf))
@@ -94,8 +94,8 @@ def eigenfactor(S: Float[Array, "K K"], axes: Array, roots: Array) -> Float[Arra
 
 @eigenfactor.defjvp
 def _eigenfactor_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Where eigenvalues coincide, the axes have no derivative. Any factor gives runs of the same
-    law, so there it is that of the symmetric root.
+    """Eigenvectors have no derivative where eigenvalues coincide. Any factor gives runs of the same
+    distribution, so there the derivative of the symmetric root is used.
     """
     (_, axes, roots), change = primals, (tangents[0] + tangents[0].T) / 2
     gaps, sums = roots - roots[:, None], roots + roots[:, None]

@@ -1,58 +1,67 @@
 """Refuses the derivatives of runs that would be biased.
 
 At fixed random numbers a run is a function of the model. The mean of its derivative is the mean's
-derivative only if that function is continuous: a derivative does not see the jumps that it moves.
+derivative only if that function is continuous: a derivative misses the effect of a moving jump.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NoReturn
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.core import eval_jaxpr
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .._checks import is_traced
-from .._core.fields import given
+from .._base.checks import is_traced
+from .._core.authorship import overrides
+from .._core.bands import Tracked
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.state import RandomStart, State
-from .._core.step import Example
+from .._core.step import Example, inputs_of, step_of
+from .._core.timeline import value_at
 from .._core.world import drift_of, has_spectrum
-from .._derivatives import varying, without_derivative
-from .._products import gram
-from .._user_code.continuity import Flaw, flaws, traced_code
-from .._user_code.dependence import movers_of_jumps
-from .._user_code.reading import overrides
+from .._jax.derivatives import checked_derivative, without_derivative
+from .._jax.operations import may_jump, may_step
+from .._jax.products import gram
+from .._user_code.branches import branch_along
+from .._user_code.continuity import Flaw, flaws, schedule_values, traced_code
+from .._user_code.dependence import numbers_feeding
+from .._user_code.scanner import find_jumps
 
 _INSTEAD = (
     "You can also differentiate integrate or asymptote, or take finite differences of simulate "
     "with one seed"
 )
-_SINGULAR = 1e-12  # of the largest eigenvalue
+# An eigenvalue below this share of the largest overlap cannot be told from 0 after rounding.
+_SINGULAR = 1e-12
+_MOST_CHANGES = 64  # of a schedule's branch that are examined, which limits the work
+# A schedule is compared this share of α before and after a change of branch, clear of rounding.
+_MARGIN = 1e-13
+_MIN_HEIGHT = 1e-7  # share of a schedule's value, far above what a slope adds across the margin
 
 
 def refusals(model: AbstractModel, times: Any, everything: Any, reads_loss: bool) -> Array:
-    """Zero, whose derivative raises where that of the runs would be biased.
+    """Zero, whose derivative raises wherever the derivative of the runs would be biased.
 
     `everything` has all the numbers that a run depends on.
     """
     timeline, now = model.timeline, model.at(0.0)
+    functions = [s for s, _ in timeline.schedules.values() if not hasattr(s, "jumps")]
     causes = {
         "the recorded times, which are rounded to whole examples": times,
         "the time of a switch or of a schedule's jump": timeline.breaks()[0],
         "a number that a function of α compares with α (schedules.linear has such derivatives)": [
-            movers_of_jumps(s) for s, _ in timeline.schedules.values() if not hasattr(s, "jumps")
+            numbers_feeding(s, may_step) for s in functions
         ],
     }
-    if len(priors := now.mixture().priors) > 1:
+    if len(priors := inputs_of(now).priors) > 1:
         causes["a prior, which decides each example's label"] = priors
-    if (tasks := given(now, "tasks")) is not None and tasks.count > 1:
+    if (tasks := now.tasks) is not None and tasks.count > 1:
         causes["a task's weight, which decides each example's task"] = tasks.weights
     if has_spectrum(model):
-        causes["a band's fraction, which is rounded"] = given(now, "spectrum").fractions
+        causes["a band's fraction, which is rounded"] = now.spectrum.fractions
 
     def refuse(cause: str, *_: Any) -> NoReturn:
         raise TypeError(
@@ -60,13 +69,38 @@ def refusals(model: AbstractModel, times: Any, everything: Any, reads_loss: bool
             f"a derivative does not see. Name the fields to vary, not a whole model. {_INSTEAD}"
         )
 
-    each = (_checked(functools.partial(refuse, cause), x) for cause, x in causes.items())
-    return sum(each, _of_the_step(now, everything, reads_loss))
+    each = (checked_derivative(functools.partial(refuse, cause), x) for cause, x in causes.items())
+    at_poles = (_check_poles(s, times[0], times[1][-1]) for s in functions)
+    return sum([*each, *at_poles], _check_step(model, everything, reads_loss))
 
 
-def _of_the_step(now: AbstractModel, everything: Any, reads_loss: bool) -> Array:
+def _check_poles(schedule: Any, first: Any, last: Any) -> Any:
+    """Zero, with a NaN derivative if the schedule jumps with no comparison, as x / abs(x) does."""
+    if not (causes := numbers_feeding(schedule, may_jump)):
+        return 0
+    trace = jax.make_jaxpr(lambda alpha: value_at(schedule, alpha))(0.0)
+    numbers, first, last = jax.lax.stop_gradient((list(trace.consts), first, last))
+    found = find_jumps(
+        lambda alpha: eval_jaxpr(trace.jaxpr, numbers, alpha)[0],
+        branch_along(trace.jaxpr, lambda alpha: [*numbers, alpha]),
+        (first, last),
+        most=_MOST_CHANGES,
+        margin=lambda alpha: _MARGIN * alpha,
+        height=lambda sides: abs(sides[1] - sides[0]) > _MIN_HEIGHT * abs(sides[1]),
+    )
+    return without_derivative(jnp.any(found.heights), sum(jnp.sum(x).astype(float) for x in causes))
+
+
+def _check_step(model: AbstractModel, everything: Any, reads_loss: bool) -> Array:
+    """Zero, whose derivative raises if the learner's code jumps or has a false derivative.
+
+    A flaw that needs a negative or zero number gives NaN instead, if the model has such a number.
+    """
+    now = model.at(0.0)
+
     def methods(example: Example, state: State, alpha: Array) -> dict[str, Any]:
-        found = {"step": now.learn(example, state, alpha), "inputs": now.mixture(alpha)[1:]}
+        found = {"step": step_of(now, example, state, alpha), "inputs": inputs_of(now, alpha)[1:]}
+        found["schedule"] = schedule_values(model, alpha)
         if reads_loss or optimizer_of(now).numbers:
             found["loss"] = now.loss(example, state, alpha)  # pyright: ignore[reportAttributeAccessIssue]
         for name in "error", "observables":
@@ -81,14 +115,16 @@ def _of_the_step(now: AbstractModel, everything: Any, reads_loss: bool) -> Array
 
     def is_biased(numbers: list[Any], moving: list[bool], order: int) -> Any:
         found = flaws(code, known, moving[: len(known)], order)
-        for flaw in (flaw for flaw in found if flaw.numbers == "positive"):
+        # `refusals` deals with the numbers that move a schedule's jump.
+        found = [flaw for flaw in found if not (flaw.jumps and flaw.method == "schedule")]
+        for flaw in (flaw for flaw in found if flaw.signs == "positive"):
             raise TypeError(_explanation(learner, flaw, order))
         traced = [x for x, value in zip(numbers, known, strict=False) if value is None]
-        own = ravel_pytree(traced)[0]
-        occurs = {"signed": jnp.any(own < 0), "some zero": jnp.any(own == 0)}
-        return jnp.any(jnp.array([occurs[x] for x in {flaw.numbers for flaw in found}], bool))
+        entries = ravel_pytree(traced)[0]
+        occurs = {"signed": jnp.any(entries < 0), "some zero": jnp.any(entries == 0)}
+        return jnp.any(jnp.array([occurs[x] for x in {flaw.signs for flaw in found}], bool))
 
-    return _checked(is_biased, (numbers, everything))
+    return checked_derivative(is_biased, (numbers, everything))
 
 
 def _explanation(learner: str, flaw: Flaw, order: int) -> str:
@@ -104,35 +140,14 @@ def _explanation(learner: str, flaw: Flaw, order: int) -> str:
     return f"simulate has no {kind} for this {learner}: its {flaw.method} {why}. {_INSTEAD}"
 
 
-def _checked(
-    is_biased: Callable[[list[Any], list[bool], int], Any], numbers: Any, order: int = 1
-) -> Array:
-    """Zero. Its derivative in any of the numbers is NaN if `is_biased`, which may also raise.
-
-    That gets the numbers, which of them vary, and the derivative's order.
-    """
-    zero = jax.custom_jvp(lambda numbers: jnp.zeros(()))
-
-    def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        moving = varying(tangents[0])
-        total = sum(jnp.sum(x) for x, moves in zip(tangents[0], moving, strict=True) if moves)
-        biased = any(moving) and is_biased(primals[0], moving, order)
-        slope = jnp.where(biased, jnp.nan, 0) + _checked(is_biased, primals[0], order + 1)
-        return zero(*primals), slope * jnp.asarray(total, float)
-
-    zero.defjvp(derivative, symbolic_zeros=True)
-    return zero(jax.tree.leaves(numbers))
-
-
-def marked(model: AbstractModel, start: State | RandomStart) -> State | RandomStart:
-    """A batch of starts, with NaN for the derivative in any whose students are linearly dependent
-    beside the teachers. A run moves like the root of a change from there.
+def marked(model: AbstractModel, start: Tracked | RandomStart) -> Tracked | RandomStart:
+    """The same starts, with a NaN derivative for any whose Q − RRᵀ is singular. From such a start a
+    run moves like the square root of a small change.
     """
     K = model.shape[0]
     S = start.Q if isinstance(start, RandomStart) else start.Q - jax.vmap(gram)(start.R)
     values = jnp.linalg.eigvalsh(jax.lax.stop_gradient(S[:, :K, :K]))
     singular = values[:, 0] <= _SINGULAR * jnp.max(start.Q, axis=(1, 2))
     total = jnp.sum(start.Q, axis=(1, 2)) + jnp.sum(getattr(start, "R", start.Q), axis=(1, 2))
-    return eqx.tree_at(
-        lambda x: x.Q, start, start.Q + without_derivative(singular, total)[:, None, None]
-    )
+    zero = without_derivative(singular, total)
+    return jax.tree.map(lambda x: x + zero.reshape(-1, *[1] * (x.ndim - 1)), start)

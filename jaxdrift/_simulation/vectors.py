@@ -1,7 +1,7 @@
-"""One exact step on vectors. The weights engine takes it on long ones, and the overlaps engine on
-short ones with the same inner products.
+"""One exact finite-N step on vectors: `drift`, then `present` an input, then `learn` from it.
 
-It returns changes and not new vectors, so that small rates survive rounding.
+The weights engine uses N-dimensional vectors, and the overlaps engine short ones with the same
+inner products. The functions return changes, not new vectors, so that small rates survive rounding.
 """
 
 from collections.abc import Callable
@@ -12,15 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._core.authorship import is_built_in
+from .._core.bands import Tracked
 from .._core.learning import Learning, respond
+from .._core.means import surroundings
 from .._core.model import AbstractModel
-from .._core.moves import Move, applied
+from .._core.moves import Move, applied, nan_unless_orthonormal
 from .._core.optimizer import optimizer_of
 from .._core.state import State, with_covariance
 from .._core.step import Example
-from .._core.world import World, drift_of, surroundings
-from .._derivatives import without_derivative
-from .._products import overlaps
+from .._core.world import World, diffusing_rows, drift_of
+from .._jax.derivatives import without_derivative
+from .._jax.products import overlaps
 from .small_matrices import whiten
 
 Rows = Float[Array, "rows length"]
@@ -32,18 +35,18 @@ class Space(NamedTuple):
     overlaps: Callable[[Rows, Rows], Array]  # X Yᵀ
     # Makes XLA keep arrays, and not repeat their work for each consumer.
     store: Callable[[Any], Any]
-    # That of some vectors' fields, unless the inputs are white.
+    # The covariance of the fields of some vectors. None for white inputs.
     covariance: Callable[[Rows], Array] | None = None
 
 
 class Vectors(NamedTuple):
-    W: Rows  # the learner's, with any of its optimiser
+    W: Rows  # the students, and any vectors of the optimiser
     E: Rows  # the world's frame
     extras: dict[str, Array]
 
 
 class Clusters(NamedTuple):
-    """`Inputs`, as a step draws from them."""
+    """A learner's `Inputs`, with standard deviations in place of the variances."""
 
     priors: Float[Array, " S"]
     means: Float[Array, "S M"]
@@ -64,11 +67,11 @@ class Constants(NamedTuple):
     alpha: Array
     unit: Array  # the step in α, 1/N
     amount: Array  # of the drift, δ/N
-    sine: Array  # of a random turn by that amount, which the tuned kernel takes ready-made
+    sine: Array  # the sine of a random turn by that amount, precomputed for the tuned kernel
 
 
-class Seen(NamedTuple):
-    """An input, with all that is known of it before the students see it."""
+class Stimulus(NamedTuple):
+    """An input with its task and its `Example`, which still lacks the students' fields h."""
 
     xi: Float[Array, " length"]
     example: Example
@@ -77,37 +80,44 @@ class Seen(NamedTuple):
 
 
 def frame_change(move: Move, W: Any, E: Rows, U: Rows | None) -> Rows:
-    """U has random orthonormal rows perpendicular to E, if the move takes any."""
+    """The change of the frame E. U has random orthonormal rows ⊥ E, if the move needs any."""
     change = move.change(E, W)
     if U is None:
         return change
+    fresh = move.fresh[: len(U), None] if jnp.ndim(move.fresh) else move.fresh
     # A frame that has no room to move has NaN for U, which is allowed as long as it rests.
-    at_rest = without_derivative(move.fresh == 0, move.fresh)
-    noise = jnp.where(move.fresh > 0, jnp.sqrt(move.fresh) * U, at_rest)
+    at_rest = without_derivative(fresh == 0, fresh)
+    noise = jnp.where(fresh == 0, at_rest, jnp.sqrt(fresh) * U)
     if len(U) == len(E):
         return change + noise
     return jnp.concatenate([change[: len(U)] + noise, change[len(U) :]])
 
 
 def drift(space: Space, constants: Constants, vectors: Vectors, U: Rows | None) -> Rows:
-    """The frame's change."""
+    """The change of the frame in one step of the drift."""
     (W, E, extras), model, world = vectors, constants.model, constants.world
 
-    def state() -> State:
+    def state() -> Tracked:
         R, Q = space.store((space.overlaps(W, E), space.overlaps(W, W)))
-        return world.state(R, Q, extras)
+        return Tracked.of(R, Q, extras)
 
     around = surroundings(model, world, state, constants.alpha)
     move = drift_of(model).move(constants.amount, around)
+    move = jax.tree.map(lambda x: jnp.asarray(x, E.dtype), move)
     if not drift_of(model).reacts:
+        if not is_built_in(drift_of(model)):
+            no_students = jnp.zeros((1, len(E)), E.dtype)
+            move = nan_unless_orthonormal(move, diffusing_rows(model), no_students, is_rate=False)
         return frame_change(move, W, E, U)
     moved = space.store(E + frame_change(space.store(move), W, E, U))
     identity: Any = np.eye(len(E), dtype=E.dtype)
     return applied(space.store(whiten(identity, space.overlaps(moved, moved))), moved) - E
 
 
-def present(space: Space, constants: Constants, E: Rows, z: Array, u: Array, noise: Array) -> Seen:
-    """The input that comes of the centred vector z and the uniform number u."""
+def present(
+    space: Space, constants: Constants, E: Rows, z: Array, u: Array, noise: Array
+) -> Stimulus:
+    """Builds an input from the centred vector z. The uniform number u picks its task and label."""
     world = constants.world
     task, A, u = _pick(world.chances, u, world.A)
     label, mean, deviation = constants.clusters.pick(u)
@@ -115,20 +125,22 @@ def present(space: Space, constants: Constants, E: Rows, z: Array, u: Array, noi
     xi = space.store(deviation * z + applied(space.store(mean), E)[0])
     b = space.overlaps(E, xi[None])
     b = (applied(A, b) if world.mixes else b)[:, 0]
-    return Seen(xi, Example(b[:0], b, label, noise), task, A)
+    return Stimulus(xi, Example(b[:0], b, label, noise), task, A)
 
 
-def learn(space: Space, constants: Constants, vectors: Vectors, seen: Seen) -> tuple[Rows, Any]:
+def learn(
+    space: Space, constants: Constants, vectors: Vectors, stimulus: Stimulus
+) -> tuple[Rows, Any]:
     """The change of the learner's rows, and the new extras."""
     (V, E, extras), model, world = vectors, constants.model, constants.world
-    W, task = V[world.layout.learning], world.task(seen.task, seen.A)
+    W, task = V[world.layout.learning], world.task(stimulus.task, stimulus.A)
     C = space.covariance and space.covariance(jnp.concatenate([W, E]))
     state = State(space.overlaps(W, E), space.overlaps(W, W), **extras)
     view = world.view(with_covariance(state, C), task)
-    example = seen.example._replace(h=space.overlaps(W, seen.xi[None])[:, 0])
+    example = stimulus.example._replace(h=space.overlaps(W, stimulus.xi[None])[:, 0])
     a, c, changes = space.store(respond(model, example, view, constants.alpha))
     move = Learning.of(model, c, extras, constants.unit)
-    change = move.change(V, a[:, None] * seen.xi)
+    change = move.change(V, a[:, None] * stimulus.xi)
     if optimizer_of(model).keeps_lengths:
         lengths = jnp.sum(V**2, axis=1), jnp.sum(change * (2 * V + change), axis=1)
         change += space.store(move.stretch(*lengths))[:, None] * (V + change)
@@ -162,7 +174,9 @@ def _pick(chances: Any, u: Array, options: Any) -> tuple[Int[Array, ""], Any, Ar
         passed += chances[other - 1]
         later = (u > passed) & (chances[other] > 0)
         index = jnp.where(later, np.int32(other), index)
-        own = jax.tree.map(lambda x, other=other: x[other], options), passed, chances[other]
-        chosen = jax.tree.map(lambda new, old, later=later: jnp.where(later, new, old), own, chosen)
+        this = jax.tree.map(lambda x, other=other: x[other], options), passed, chances[other]
+        chosen = jax.tree.map(
+            lambda new, old, later=later: jnp.where(later, new, old), this, chosen
+        )
     row, low, width = chosen
     return index, row, u if len(chances) == 1 else (u - low) / width

@@ -2,49 +2,37 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import is_traced
-from .._core.bands import Bands
+from .._base.checks import is_traced
+from .._core.bands import Bands, Tracked
 from .._core.model import AbstractModel
 from .._core.moves import Move, applied
-from .._core.state import State, of_bands, of_rows
 from .._core.world import diffusing_rows, has_spectrum, layout_of, shares_of
-from .._derivatives import without_derivative
-from .._products import inner, overlaps
-from .._results.axes import Dims, in_order
+from .._jax.derivatives import without_derivative
+from .._jax.products import inner, overlaps
+from .._results.carries import Weights
 from . import random, vectors
 from .coordinates import Division, Start, grams
 from .engine import AbstractEngine
-from .old_jax import IS_OLD
 from .small_matrices import square_root, whiten
-from .vectors import Constants, Rows, Seen, Space, Vectors
+from .vectors import Constants, Rows, Space, Stimulus, Vectors
 
-# Rows of the table of normals that each example's key opens; the frame's follow these.
+# The rows of an example's table of normals: the input, the noise, and from 2 on the drift.
 _INPUT, _EXTRAS, _DRIFT = 0, 1, 2
-_LONG = 128  # dimensions
+_LONG = 128  # the least N at which vectors count as long
 _LANES = 32  # partial sums of an inner product, which a CPU keeps in its vector registers
-
-
-class Weights(NamedTuple):
-    W: Float[Array, "runs rows N"]  # the learner's, of which the first K predict
-    B: Float[Array, "runs frame N"]  # the frame, which in the plain world is the teachers
-    extras: dict[str, Array]
-
-    def renumber(self, order: Array, dims: Dims) -> "Weights":
-        extras = {name: in_order(x, dims[name], order) for name, x in self.extras.items()}
-        return Weights(in_order(self.W, ("student", "component"), order), self.B, extras)
 
 
 class WeightsEngine(AbstractEngine):
     name = "weights"
 
-    band: Any = None  # that of each coordinate
+    band: Any = None  # with a spectrum, the band of each coordinate
 
     def for_any_N(self, model: AbstractModel) -> Self:
         if not has_spectrum(model):
@@ -54,8 +42,8 @@ class WeightsEngine(AbstractEngine):
         band = xp.searchsorted(division.sizes.cumsum(), np.arange(self.N), side="right")
         return dataclasses.replace(self, division=division, band=band.astype(np.int32))
 
-    def factor(self, model: AbstractModel, start: State) -> tuple[Start, dict[str, Array]]:
-        def one(state: State) -> Start:
+    def factor(self, model: AbstractModel, start: Tracked) -> tuple[Start, dict[str, Array]]:
+        def one(state: Tracked) -> Start:
             if self.division:
                 return Start.of(state, shares_of(model.at(0.0)), self.division.sizes)
             return Start(jnp.hstack([state.R, square_root(state.Q - overlaps(state.R, state.R))]))
@@ -66,7 +54,7 @@ class WeightsEngine(AbstractEngine):
         return self.rounded(Weights(*jax.vmap(self.first_vectors)(keys, factors[0]), factors[1]))
 
     def first_vectors(self, key: random.Words, start: Start) -> tuple[Rows, Rows]:
-        """A run's learner and frame. The frame does not depend on the learner's rows."""
+        """One run's first rows and frame. The frame does not depend on the learner's rows."""
         (rows, count), key = start.coordinates.shape, random.subkey(key, random.ORIENTATION)
         normals = random.table(key, 0, count, self.N, np.dtype(float))
         if self.division:
@@ -74,13 +62,13 @@ class WeightsEngine(AbstractEngine):
         basis = _orthonormal(normals, normals[:0])
         return applied(start.coordinates, basis), basis[: count - rows]
 
-    def state(self, carry: Weights) -> State:
+    def state(self, carry: Weights) -> Tracked:
         W, B, extras = jax.tree.map(lambda x: x.astype(float), carry)
         if self.division:
             V, count = jnp.concatenate([W, B], axis=1), len(self.division.sizes)
             bands = jax.vmap(lambda V: Bands.of(grams(V, self.band, count), W.shape[1]))(V)
-            return of_bands(bands, extras)
-        return of_rows(jax.vmap(overlaps)(W, B), jax.vmap(overlaps)(W, W), extras)
+            return Tracked(bands, extras)
+        return Tracked.of(jax.vmap(overlaps)(W, B), jax.vmap(overlaps)(W, W), extras)
 
     def turn(self, keys: random.Words, carry: Weights, move: Move) -> Weights:
         return carry._replace(B=jax.vmap(partial(self.turned, move))(keys, carry.B))
@@ -101,9 +89,7 @@ class WeightsEngine(AbstractEngine):
 
         def step(drifts: bool, key: random.Words, example: Array, weights: Weights) -> Weights:
             constants = constants_at(example)
-            return self.learnt(
-                constants, example, *self.present(constants, key, weights, example, drifts)
-            )
+            return self.learnt(constants, *self.present(constants, key, weights, example, drifts))
 
         def learn(drifts: bool) -> Weights:
             if self._one_by_one:
@@ -123,14 +109,14 @@ class WeightsEngine(AbstractEngine):
 
     @property
     def _one_by_one(self) -> bool:
-        """A long run's vectors fill a core's registers and stay in its cache."""
+        """Whether runs go one at a time: long vectors fill a core's registers and stay in cache."""
         return self.N >= _LONG and not self.accelerator
 
     def overlaps(self, X: Rows, Y: Rows) -> Array:
         """X Yᵀ, in the form that is fastest here. A GPU would call a library for `@`."""
         if not self._one_by_one:
             return overlaps(X, Y)
-        if len(X) > 2 or IS_OLD:
+        if len(X) > 2:
             return jnp.stack([X @ y for y in Y], axis=1)
         # For `@` XLA loads y one number at a time, which only many rows of X make up for.
         terms, whole = X[:, None] * Y, self.N - self.N % _LANES
@@ -144,9 +130,9 @@ class WeightsEngine(AbstractEngine):
         weights: Weights,
         example: Array,
         drifts: bool,
-    ) -> tuple[Weights, Seen]:
+    ) -> tuple[Weights, Stimulus]:
         """Moves the frame and draws an input."""
-        model, space = constants.model, self.space(constants, example)
+        model, space = constants.model, self.space(constants)
         key = space.store(random.threefry(key, random.counter(example, np.uint32(0))))
         if drifts:
             U = self._fresh(key, diffusing_rows(model), weights.B, space.store)
@@ -158,23 +144,23 @@ class WeightsEngine(AbstractEngine):
         return weights, vectors.present(space, constants, weights.B, z, u, noise)
 
     def input(self, constants: Constants, key: random.Words, store: Any) -> Float[Array, " N"]:
-        """An example's, before its cluster scales and shifts it."""
+        """One example's input, before its cluster scales and shifts it."""
         z = random.table(key, _INPUT, 1, self.N, self.dtype, store)[0]
         shares = constants.world.shares
-        return z if shares is None else z * store(jnp.sqrt(shares.variances))[self.band]
+        return z * store(jnp.sqrt(shares.variances))[self.band] if self.division else z
 
-    def learnt(self, constants: Constants, example: Array, weights: Weights, seen: Seen) -> Weights:
-        space = self.space(constants, example)
-        change, extras = vectors.learn(space, constants, Vectors(*weights), seen)
+    def learnt(self, constants: Constants, weights: Weights, stimulus: Stimulus) -> Weights:
+        space = self.space(constants)
+        change, extras = vectors.learn(space, constants, Vectors(*weights), stimulus)
         return Weights(weights.W + change, weights.B, extras)
 
     def turned(self, move: Move, key: random.Words, E: Rows) -> Rows:
         U = self._fresh(key, len(E), E, lambda arrays: arrays)
         return E + vectors.frame_change(self.rounded(move), None, E, U)
 
-    def space(self, constants: Constants, example: Array) -> Space:
-        space, shares = Space(self.overlaps, self.store(example)), constants.world.shares
-        if shares is None:
+    def space(self, constants: Constants) -> Space:
+        space, shares = Space(self.overlaps, self.store), constants.world.shares
+        if not self.division:
             return space
         return space._replace(covariance=lambda V: overlaps(V * shares.variances[self.band], V))
 
@@ -196,5 +182,7 @@ class WeightsEngine(AbstractEngine):
 
 
 def _orthonormal(X: Rows, basis: Rows) -> Rows:
-    """For white vectors, which can be nearly dependent only with few dimensions to spare."""
+    """Gram–Schmidt for white vectors. Only with few dimensions to spare can they be nearly
+    dependent, and need a second pass.
+    """
     return vectors.orthonormal(X, basis, 2 if X.shape[1] < 4 * (len(basis) + len(X)) else 1)

@@ -1,6 +1,6 @@
 """The published studies, written with the public interface alone.
 
-This list loads none of them, so that the command line can check names at once.
+This file imports none of them, so that the command line can check their names at once.
 """
 
 import importlib
@@ -29,7 +29,7 @@ STUDIES = {
     "forgetting": ("forgetting", "forgetting and transfer between two tasks, and the best replay"),
     "optimizers": ("optimizers", "which optimiser tracks random drift, rotation and switches best"),
     "detection": ("detection", "a change of task in the running loss: delay and false alarms"),
-    "prototypes": ("prototypes", "what a third and a fourth prototype gain under drift"),
+    "prototypes": ("several_prototypes", "what a third and a fourth prototype gain under drift"),
     "scaling-laws": ("scaling_laws", "power laws of the error in α and δ, for power-law spectra"),
     "learnt-rules": ("learnt_rules", "networks trained as the rule of a perceptron and of LVQ"),
 }

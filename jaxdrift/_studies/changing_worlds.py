@@ -32,7 +32,7 @@ def virtual_drift() -> Study:
     def table(result: jd.Curve | jd.Runs) -> xarray.Dataset:
         errors = np.asarray(result.class_errors).reshape(-1, len(result.alpha), 2).mean(axis=0)
         columns = {f"class_errors_{i}": ("alpha", errors[:, i]) for i in (0, 1)}
-        prior = result.model.settings()["prior"](result.alpha)
+        prior = result.model.prior(result.alpha)
         return numbers(result).assign(columns | {"prior": ("alpha", prior)})
 
     series = [

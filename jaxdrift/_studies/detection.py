@@ -25,18 +25,18 @@ _FALSE_ALARMS, _AIM = np.geomspace(0.003, 0.3, 9), 0.01
 
 
 def _delay(threshold: Any, centre: Any) -> Any:
-    """Until the centre of the running loss first reaches the threshold; NaN if it never does."""
+    """The time until the running loss's `centre` first reaches the threshold; NaN if never."""
     after = jax.lax.cummax(jnp.asarray(centre[len(_BEFORE) :]))
     return jnp.interp(threshold, after, _DELAYS, right=jnp.nan)
 
 
-def _thresholds(model: jd.SCM, rest: jd.State, false_alarms: Any) -> tuple[Any, jd.Curve]:
+def _thresholds(model: jd.AbstractModel, rest: jd.State, false_alarms: Any) -> tuple[Any, jd.Curve]:
     curve = jd.integrate(model, _ALPHAS, start=rest)
     spread = jd.fluctuations(model.replace(switches=()), _BEFORE[-1:], N=_N, start=rest)
     return curve.running_loss[0] - ndtri(false_alarms) * spread.running_loss[0], curve
 
 
-def _table(model: jd.SCM, rest: jd.State) -> tuple[xarray.Dataset, jd.Curve, jd.Runs]:
+def _table(model: jd.AbstractModel, rest: jd.State) -> tuple[xarray.Dataset, jd.Curve, jd.Runs]:
     thresholds, curve = _thresholds(model, rest, _FALSE_ALARMS)
     runs = jd.simulate(model, _ALPHAS, N=_N, runs=_RUNS, start=rest)
     losses = np.asarray(runs.running_loss)
@@ -56,7 +56,7 @@ def detection() -> Study:
     rest = jd.asymptote(tracker).state
     watcher = tracker.replace(optimizer=jd.Feedback(1.5, 0), switches=[jd.Switch(_CHANGE, 0.95)])
 
-    def delay(model: jd.SCM) -> Any:
+    def delay(model: jd.AbstractModel) -> Any:
         threshold, curve = _thresholds(model, rest, _AIM)
         return _delay(threshold, curve.running_loss)
 
@@ -106,7 +106,7 @@ def detection() -> Study:
             "It gives false alarms of 1% or more to 25%",
             f"the runs have {ratios[:, often].min():.2f} to {ratios[:, often].max():.2f} times "
             f"those, and up to {ratios.max():.2f} times the rarer ones",
-            *(np.max(abs(ratios[:, often] - 1), axis=1) < 0.25),
+            *(abs(row[often] - 1).max() < 0.25 for row in ratios),
         ),
         claim(
             f"At {_AIM:.0%} of false alarms, a shorter and a longer memory are both worse",

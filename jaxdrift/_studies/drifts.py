@@ -16,8 +16,8 @@ _DRIFTS = {
     "adversarial": "adversarial",
 }
 # Each learner, its error without drift, and the exponents that a balance of lag and noise gives.
-# A learner lags behind a diffusing teacher by δ/η in the error, and behind a steady one by (δ/η)².
-# LVQ's own noise adds η; that of the erf machine vanishes with its error.
+# Lag adds δ/η to the error behind a diffusing teacher, and (δ/η)² behind a steadily moving one.
+# LVQ's own noise adds η; the erf machine's noise vanishes with its error.
 _LEARNERS = {
     "LVQ1": (jd.LVQ(0.3), ndtr(-1), (1 / 2, 1 / 2, 2 / 3, 2 / 3)),
     "erf": (jd.SCM(1), 0.0, (1, 1, 2, 2)),
@@ -45,8 +45,8 @@ def drifts() -> Study:
 
     def draw(*axes: Axes) -> None:
         for learner, top, bottom in zip(_LEARNERS, axes[:2], axes[2:], strict=True):
-            own = [data for data in found if data.learner == learner]
-            for data, style in zip(own, ("o-", "s--", "D-.", "^:"), strict=True):
+            tables = [data for data in found if data.learner == learner]
+            for data, style in zip(tables, ("o-", "s--", "D-.", "^:"), strict=True):
                 label = rf"{data.drift.item()}, $\delta^{{{data.exponent.item():.2f}}}$"
                 top.loglog(deltas, data.excess_error, style, markersize=4, label=label)
                 bottom.semilogx(deltas, data.best_eta, style, markersize=4)

@@ -10,7 +10,7 @@ from .study import Study, agreement, claim, deviations
 
 _SWITCH, _END = 100, 150
 _WEIGHTS = [jd.schedules.steps([_SWITCH], values) for values in ([1, 0], [0, 1])]
-# Apart from each other, so that no plateau holds the first task up.
+# The students start specialised, so that no plateau holds the first task up.
 _R, _Q = 0.3 * np.eye(2), 0.5 * np.eye(2)
 _SHARED, _HEADS = "one head", "a head for each task"
 _REPLAYED = "tasks.weights.0"
@@ -22,8 +22,8 @@ def _sequence(similarity: float, heads: bool) -> tuple[jd.SCM, jd.State]:
 
 
 def _against_similarity(heads: bool) -> xarray.Dataset:
-    """Forgetting is what the first task's error gains. Transfer is what the second's mean error
-    over its own time loses, against that after an unrelated first task.
+    """Forgetting is the rise of the first task's error. Transfer is the fall of the second task's
+    mean error while it is learnt, compared with that after an unrelated first task.
     """
     similarities, alphas = np.linspace(0, 1, 21), np.linspace(_SWITCH, _END, 101)
     cases = (_sequence(similarity, heads) for similarity in similarities)

@@ -25,12 +25,12 @@ _NAMED = {name: name for name in ("lvq1", "lvq+", "lvq+-", "lfm")} | {"RSLVQ": j
 
 
 def _network(size: int) -> eqx.nn.MLP:
-    """With that many inputs and outputs, eight hidden units and random weights."""
+    """A network with `size` inputs and outputs, eight hidden units and random weights."""
     return eqx.nn.MLP(size, size, 8, 1, jnp.tanh, key=jax.random.key(0))
 
 
 class Perceptron(jd.AbstractModel):
-    """It adds the example times its label, weighted by a function of the field times the label."""
+    """Each step adds input × label, weighted by a learnt function of field × label."""
 
     network: eqx.nn.MLP = eqx.field(kw_only=True)
 
@@ -56,13 +56,13 @@ class Rule(eqx.Module):
 
 
 def best_modulation(x: Any, error: float) -> Any:
-    """Kinouchi and Caticha's, for a unit student with that error."""
+    """Kinouchi and Caticha's optimal weight of an example, for a unit student with that error."""
     width = np.tan(np.pi * error)
     return width * np.exp(norm.logpdf(x / width) - norm.logcdf(x / width))
 
 
 def least_error(drift: str, delta: float) -> float:
-    """Where the best modulation F gains as much overlap ρ as the drift takes: ρ⟨F²⟩/2."""
+    """The error at which the best modulation F gains as much overlap, ρ⟨F²⟩/2, as drift takes."""
 
     def excess(error: Any) -> float:
         width = np.tan(np.pi * error)
@@ -178,9 +178,9 @@ def learnt_rules() -> Study:
         axes[2].set(title="LVQ, the learnt rule", xlabel="gap $d_1 - d_2$", ylabel="$f$")
         axes[2].legend(fontsize="small", loc=(0.5, 0.58))
         for colour, data in zip(("C2", "C3"), (learnt, named), strict=True):
-            own = data.isel(alpha=slice(1, None))
+            later = data.isel(alpha=slice(1, None))
             style = {"fmt": "o", "color": colour, "ms": 3, "label": data.rule.item()}
-            axes[3].errorbar(own.alpha, own.runs, own.runs_std, **style)
+            axes[3].errorbar(later.alpha, later.runs, later.runs_std, **style)
             axes[3].axhline(data.error.item(), color=colour, linewidth=1)
         axes[3].set(title="LVQ, runs and asymptote", xlabel=r"$\alpha$", ylabel=r"$\epsilon_g$")
         axes[3].legend(fontsize="small")

@@ -10,7 +10,7 @@ import jaxdrift as jd
 
 from .study import Claim, Study, agreement, claim, deviations
 
-# One noisy unit, so that no plateau decides. It begins with its teacher's length.
+# One noisy unit, so that plateaus play no part. It begins with its teacher's length.
 _LEARNER, _START = jd.SCM(1, K=1, M=1, noise_std=0.3), jd.State([[0.9]], [[1]])
 _ALPHAS = np.linspace(0, 400, 801)
 _WORLDS = {
@@ -20,7 +20,7 @@ _WORLDS = {
 }
 _PLAIN = "plain descent"
 _MEMORY = {"optimizer.memory": (0.1, 100)}
-# Each with the bounds of its own numbers.
+# Each optimiser, with the bounds of its parameters.
 _OPTIMIZERS = {
     _PLAIN: (None, {}),
     "momentum": (jd.Momentum(1), _MEMORY),
@@ -46,7 +46,10 @@ def _tuned(world: str, name: str) -> jd.Optimum:
 
 
 def _verdict(name: str, best: dict[str, dict[str, jd.Optimum]]) -> Claim:
-    gains = {world: float(1 - own[name].value / own[_PLAIN].value) for world, own in best.items()}
+    gains = {
+        world: float(1 - optima[name].value / optima[_PLAIN].value)
+        for world, optima in best.items()
+    }
     words = (
         f"{gain:.0%} less error under {world}" if gain > _WORTHWHILE else f"no gain under {world}"
         for world, gain in gains.items()
@@ -60,15 +63,15 @@ def _verdict(name: str, best: dict[str, dict[str, jd.Optimum]]) -> Claim:
 
 def optimizers() -> Study:
     best = {world: {name: _tuned(world, name) for name in _OPTIMIZERS} for world in _WORLDS}
-    shown = [best["switches"][name].model for name in (_PLAIN, "feedback")]
-    curves = [jd.integrate(model, _ALPHAS, start=_START) for model in shown]
-    runs = jd.simulate(shown[1], _ALPHAS[5::20], N=1000, runs=32, start=_START)
+    models = [best["switches"][name].model for name in (_PLAIN, "feedback")]
+    curves = [jd.integrate(model, _ALPHAS, start=_START) for model in models]
+    runs = jd.simulate(models[1], _ALPHAS[5::20], N=1000, runs=32, start=_START)
 
     def draw(*axes: Axes) -> None:
-        for ax, (world, own) in zip(axes, best.items(), strict=False):
-            bars = ax.barh(list(own), [float(x.value) for x in own.values()], color="0.7")
+        for ax, (world, optima) in zip(axes, best.items(), strict=False):
+            bars = ax.barh(list(optima), [float(x.value) for x in optima.values()], color="0.7")
             ax.bar_label(bars, fmt="%.5f", label_type="center")
-            ax.axvline(float(own[_PLAIN].value), color="k", linestyle=":")
+            ax.axvline(float(optima[_PLAIN].value), color="k", linestyle=":")
             ax.invert_yaxis()
             mean = "mean" if world == "switches" else "asymptotic"
             ax.set(title=world, xlabel=rf"least {mean} $\epsilon_g$")
@@ -83,7 +86,7 @@ def optimizers() -> Study:
             {k: ("optimizer", [float(x)]) for k, x in values.items()}, {"optimizer": [name]}
         )
 
-    series = [(world, row(*each)) for world, own in best.items() for each in own.items()]
+    series = [(world, row(*each)) for world, optima in best.items() for each in optima.items()]
     claims = [_verdict(name, best) for name in _OPTIMIZERS if name != _PLAIN]
     claims.append(agreement("feedback, 32 runs, N = 1000", deviations(curves[1], runs)))
     return Study(series, (2, 2), draw, claims)

@@ -18,10 +18,10 @@ _PHASES = {
     "divergent": "#6B6B6B",
     "unresolved": "white",
 }
-# It is what the others leave, since it ends in a wedge that is thinner than a cell.
+# This phase is not outlined but fills the rest, since it ends in a wedge thinner than a cell.
 _BACKGROUND = "unspecialised"
 _SIDE = 48
-_PROBES = 9  # between two neighbouring cells of different phases
+_PROBES = 9  # further solves between two neighbouring cells of different phases
 
 # The place (field, δ) of a phase's edge, by the indices (row, column) halfway between two cells.
 Borders = dict[tuple[float, float], tuple[float, float]]
@@ -88,7 +88,7 @@ def _borders(model: jd.SCM, field: str, plane: xarray.Dataset, phase: str) -> Bo
 
 
 def _draw_phases(ax: Axes, field: str, plane: xarray.Dataset, borders: dict[str, Borders]) -> None:
-    """Matplotlib outlines each phase halfway between cells. Those points move onto the borders."""
+    """Matplotlib outlines each phase halfway between cells; the outlines move to `borders`."""
     rows, deltas = plane[field].values, plane.delta.values
 
     def moved(edge: Borders, column: float, row: float) -> Any:
@@ -117,13 +117,13 @@ def _draw_errors(ax: Axes, field: str, plane: xarray.Dataset, line: xarray.Datas
     (dots,) = ax.plot(
         line.delta, line[f"best_{field}"], "o", ms=3.5, color="#B22200", label=rf"best $\{field}$"
     )
-    shown = [
+    patches = [
         Patch(color=colour, label=phase)
         for phase, colour in _PHASES.items()
         if (plane.phase == phase).any()
     ]
     ax.legend(
-        handles=[*shown, dots, *ax.plot([], color="0.35", lw=0.5, label=r"$\epsilon_g^\infty$")],
+        handles=[*patches, dots, *ax.plot([], color="0.35", lw=0.5, label=r"$\epsilon_g^\infty$")],
         fontsize="x-small",
         loc="upper center",
         bbox_to_anchor=(0.5, -0.15),

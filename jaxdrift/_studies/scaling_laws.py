@@ -34,11 +34,11 @@ def scaling_laws() -> Study:
     for unit, a in itertools.product(_UNITS, _DECAYS):
         kappa = 1 - 1 / a
         exact = -kappa, kappa / (1 + kappa), kappa / (1 + kappa)
-        own = [
+        tables = [
             _fitted(name, y, unit=unit, decay=a, exact_exponent=power)
             for name, y, power in zip(_PANELS, _laws(unit, a), exact, strict=True)
         ]
-        fitted = np.array([data.exponent for data in own])
+        fitted = np.array([data.exponent for data in tables])
         claims.append(
             claim(
                 f"For a = {a:g} the {unit} unit has the linear unit's exact exponents, "
@@ -48,11 +48,11 @@ def scaling_laws() -> Study:
                 *(abs(fitted / exact - 1) < 0.1),
             )
         )
-        found += zip(_PANELS, own, strict=True)
+        found += zip(_PANELS, tables, strict=True)
 
     def draw(*axes: Axes) -> None:
         for (name, (axis, symbol)), ax in zip(_PANELS.items(), axes, strict=True):
-            for data in (data for own, data in found if own == name):
+            for data in (data for quantity, data in found if quantity == name):
                 unit, a = data.unit.item(), data.decay.item()
                 label = f"{unit}, a = {a:g}: {data.exponent.item():.2f}"
                 label += f" ({data.exact_exponent.item():.2f})"
@@ -79,6 +79,6 @@ def _laws(activation: str, a: float) -> tuple[Any, Any, Any]:
 
 def _fitted(name: str, values: Any, **labels: Any) -> xarray.Dataset:
     axis, y = _PANELS[name][0], np.array(values)
-    x, own = (_ALPHAS, _FITTED) if axis == "alpha" else (_DELTAS, slice(None))
-    exponent = np.polyfit(np.log(x[own]), np.log(y[own]), 1)[0]
+    x, window = (_ALPHAS, _FITTED) if axis == "alpha" else (_DELTAS, slice(None))
+    exponent = np.polyfit(np.log(x[window]), np.log(y[window]), 1)[0]
     return xarray.Dataset({name: (axis, y)}, {axis: x, "exponent": exponent, **labels})

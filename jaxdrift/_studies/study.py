@@ -27,7 +27,7 @@ def claim(statement: str, computed: str, *parts: Any) -> Claim:
 
 
 class Study(NamedTuple):
-    """Computing is apart from drawing, which only one thread at a time may do."""
+    """A study's numbers and claims. Drawing is separate, as only one thread at a time may draw."""
 
     # The numbers of each series, with its fields as coordinates.
     series: list[tuple[str, xarray.Dataset]]
@@ -66,7 +66,7 @@ def numbers(result: jd.Curve | jd.Runs) -> xarray.Dataset:
 
 
 def labelled(data: xarray.Dataset, model: Any, *quantities: str) -> xarray.Dataset:
-    """Those quantities, with the model's rates as coordinates where they are no axes."""
+    """Picks `quantities`, and adds the model's rates as coordinates unless they are axes."""
     fields = {name: float(getattr(model, name)) for name in ("eta", "delta", "gamma")}
     fields |= {"activation": model.activation} if isinstance(model, jd.SCM) else {}
     kept = data[list(quantities)] if quantities else data

@@ -1,0 +1,1 @@
+"""The theory for N → ∞: learning curves, fixed points, and the fluctuations around them."""

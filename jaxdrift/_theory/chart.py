@@ -1,78 +1,74 @@
-"""Independent coordinates for a state, and the natural sizes of those and of their rates."""
+"""A state as a vector of independent coordinates, with natural units for them and their rates."""
 
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._core.bands import Bands, with_mean_frame
+from .._core.bands import Bands, Tracked, total, with_mean_frame
+from .._core.flow import fastest_rate, flow
 from .._core.layout import Layout
 from .._core.learning import paced
 from .._core.model import AbstractModel
-from .._core.optimizer import optimizer_of
-from .._core.state import State, Tracked, of_bands, of_rows, recast, with_bands
-from .._core.world import (
-    effective_eta,
-    has_hidden_overlaps,
-    is_plain,
-    layout_of,
-    shares_of,
-    tracked,
-)
+from .._core.optimizer import optimizer_of, optimizer_rate
+from .._core.state import State
+from .._core.tracking import tracked
+from .._core.world import effective_eta, has_hidden_overlaps, is_plain, layout_of, shares_of
+from .._jax.derivatives import checked_derivative
 from .._results.axes import dims_of_extras
 
 Point = Float[Array, " n"]
 
 
-# A running loss is measured against itself, but no more finely than against this.
+# The unit of a running loss is its own size plus this, so that it never vanishes.
 _SMALL_LOSS = 1e-4
 
 
 class Extra(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    students: tuple[int, ...]  # the axes that go with them
+    students: tuple[int, ...]  # the axes that run over the students
     is_of_optimizer: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Chart:
-    """R, one triangle of Q and the extras as a vector; or, held unspecialised, one of each kind.
+    """Maps a `Tracked` state to a point: a vector of R, one triangle of Q and the extras.
 
-    Its states are tracked ones: all the learner's rows, and in R the world's whole frame. With a
-    spectrum each overlap is a row of coordinates, one for each band.
+    Each overlap has one coordinate for each band of the inputs. In an `unspecialised` chart, the
+    entries that a renumbering of students or teachers exchanges are one kind, and share theirs.
     """
 
     layout: Layout
-    has_hidden: bool  # whether that is more than a result shows
+    has_hidden: bool  # whether more is tracked than a user's R and Q
     extras: tuple[Extra, ...] = ()
     unspecialised: bool = False
-    # Whether the frame's own overlaps within each band are coordinates too. They fluctuate.
+    # Whether the frame's overlaps T within each band are coordinates too, as in `fluctuations`.
     frees_frame: bool = False
 
     @classmethod
     def of(cls, model: AbstractModel, state: State, unspecialised: bool = False) -> "Chart":
-        """For a start like this one, which may lack the optimiser's numbers."""
+        """The chart for states like `state`, which may still lack the optimiser's numbers."""
         numbers = optimizer_of(model).numbers
         extras = {name: Extra(name, (), (), True) for name in numbers}
         for name, dims in dims_of_extras(model, state).items() if state.extras else ():
             students = tuple(i for i, dim in enumerate(dims) if dim.endswith("student"))
             shape = state.extras[name].shape[state.R.ndim - 2 :]
             extras.setdefault(name, Extra(name, shape, students, False))
-        own = tuple(sorted(extras.values()))
-        return cls(layout_of(model), has_hidden_overlaps(model), own, unspecialised)
+        ordered = tuple(sorted(extras.values()))
+        return cls(layout_of(model), has_hidden_overlaps(model), ordered, unspecialised)
 
     @property
     def full(self) -> "Chart":
         return dataclasses.replace(self, unspecialised=False)
 
     def __reduce__(self) -> Any:
-        """Without what it has cached, since a stored program is named by this."""
+        """Pickles without the cached properties, since the pickle names a stored program."""
         return Chart, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @functools.cached_property
@@ -91,8 +87,10 @@ class Chart:
         def of_extra(students: tuple[int, ...], *entry: int) -> Any:
             if not self.unspecialised:
                 return entry
-            own = [entry[axis] for axis in students]
-            return tuple(own.index(i) if axis in students else i for axis, i in enumerate(entry))
+            indices = [entry[axis] for axis in students]
+            return tuple(
+                indices.index(i) if axis in students else i for axis, i in enumerate(entry)
+            )
 
         arrays = [((rows, self.layout.frame), of_R), ((rows, rows), of_Q)]
         arrays += [((self.layout.frame * self.frees_frame,) * 2, lambda *i: tuple(sorted(i)))]
@@ -111,20 +109,19 @@ class Chart:
 
     @functools.cached_property
     def _overlaps(self) -> int:
-        """The number of their kinds, which come before the extras'."""
+        """The number of kinds of overlap. Their coordinates come before those of the extras."""
         return 1 + max(int(index.max(initial=0)) for index in self._index[:3])
 
     def _marks(self, indices: Iterable[np.ndarray]) -> np.ndarray:
         kinds = np.arange(self._entries.max() + 1)
         marks = np.isin(kinds, [i for index in indices for i in index.flat])
-        return np.repeat(marks, np.where(kinds < self._overlaps, self.layout.bands or 1, 1))
+        return np.repeat(marks, np.where(kinds < self._overlaps, self.layout.band_count, 1))
 
     def blocks(self, x: Any) -> list[Any]:
-        """A point in parts of shape (kinds, copies). No symmetry leads from one copy to another."""
-        if not (bands := self.layout.bands):
-            return [x[:, None]]
-        own, extras = x[: self._overlaps * bands], x[self._overlaps * bands :]
-        return [own.reshape(-1, bands), *[extras[:, None]] * bool(self.extras)]
+        """Splits x into overlaps (kinds, bands) and extras (kinds, 1). No symmetry mixes bands."""
+        bands = self.layout.band_count
+        overlaps, extras = x[: self._overlaps * bands], x[self._overlaps * bands :]
+        return [overlaps.reshape(-1, bands), *[extras[:, None]] * bool(self.extras)]
 
     @functools.cached_property
     def is_R(self) -> np.ndarray:
@@ -147,33 +144,26 @@ class Chart:
         each = zip(self.extras, self._index[3:], strict=True)
         return self._marks(index for extra, index in each if extra.is_of_optimizer)
 
-    def state(self, x: Point) -> State:
-        names = (extra.name for extra in self.extras)
-        if self.layout.bands:
-            rows, *rest = self.blocks(x)
-            R, Q, T = (_taken(rows, index) for index in self._index[:3])
-            extras = (_taken(rest[0][:, 0], index - self._overlaps) for index in self._index[3:])
-            bands = Bands(R, Q, T if self.frees_frame else None)
-            return of_bands(bands, dict(zip(names, extras, strict=True)))
-        R, Q, *extras = (_taken(x, index) for index in [*self._index[:2], *self._index[3:]])
-        state = of_rows(R, Q, dict(zip(names, extras, strict=True)))
-        return recast(state, Tracked) if self.has_hidden else state
+    def state(self, x: Point) -> Tracked:
+        rows, *rest = self.blocks(x)
+        R, Q, T = (_taken(rows, index) for index in self._index[:3])
+        extras = {
+            extra.name: _taken(rest[0][:, 0], index - self._overlaps)
+            for extra, index in zip(self.extras, self._index[3:], strict=True)
+        }
+        return Tracked(Bands(R, Q, T if self.frees_frame else None), extras)
 
-    def start(self, model: AbstractModel, state: State, alpha: Any = 0.0) -> Point:
-        """The point from which the flow goes on after any state."""
-        state = tracked(model, state, alpha)
-        if state._bands:
-            bands = with_mean_frame(state._bands, shares := shares_of(model.at(alpha)))
-            state = with_bands(state, bands._replace(T=bands.frame(shares)))
-        return self.point(state)
+    def start(self, model: AbstractModel, state: State | Tracked, alpha: Any = 0.0) -> Point:
+        """The point at which the flow begins, from a user's state or a tracked one."""
+        (bands, extras), shares = tracked(model, state, alpha), shares_of(model.at(alpha))
+        bands = with_mean_frame(bands, shares)
+        return self.point(Tracked(bands._replace(T=bands.frame(shares)), extras))
 
-    def point(self, state: State) -> Point:
-        """The nearest point of the chart."""
+    def point(self, state: Tracked) -> Point:
+        """The state's coordinates. An unspecialised chart averages the entries of each kind."""
         extras = [state.extras[extra.name].ravel() for extra in self.extras]
-        if not state._bands:
-            return self._of_each_kind([state.R.ravel(), state.Q.ravel(), *extras], self._entries)
-        held = jax.tree.leaves(state._bands[: 2 + self.frees_frame])
-        rows = [x.reshape(-1, self.layout.bands) for x in held]
+        held = jax.tree.leaves(state.bands[: 2 + self.frees_frame])
+        rows = [x.reshape(-1, self.layout.band_count) for x in held]
         kinds = np.split(self._entries, [sum(map(len, rows))])
         parts = zip([rows, extras] if extras else [rows], kinds, strict=False)
         return jnp.concatenate([self._of_each_kind(*part).ravel() for part in parts])
@@ -186,14 +176,15 @@ class Chart:
 
     @functools.partial(jax.jit, static_argnums=0)  # so that it is traced once
     def flow(self, model: AbstractModel, x: Point, alpha: Any = 0) -> Point:
-        return self.point(model.flow(self.state(x), alpha))
+        slope = self.point(flow(model.at(alpha), self.state(x), alpha))
+        if part := getattr(model._reading, "false_derivative", ""):
+            slope += checked_derivative(functools.partial(_refuse, part), (model, x, slope))
+        return slope
 
     def size(self, x: Point) -> Float[Array, ""]:
         """The largest Q_ii."""
-        if self.layout.bands:
-            totals, is_length = jnp.sum(self.blocks(x)[0], 1), self.blocks(self.is_length)[0][:, 0]
-            return jnp.max(jnp.where(is_length, totals, 1e-60), initial=1e-60)
-        return jnp.max(jnp.where(self.is_length, x, 1e-60), initial=1e-60)
+        totals, is_length = total(self.blocks(x)[0]), self.blocks(self.is_length)[0][:, 0]
+        return jnp.max(jnp.where(is_length, totals, 1e-60), initial=1e-60)
 
     def extent(self, x: Point) -> Float[Array, ""]:
         """The largest Q_ii or square of an extra, which shows whether the state runs away."""
@@ -205,12 +196,12 @@ class Chart:
         return jnp.max(abs(x[self._is_extra & ~self._is_of_optimizer]), initial=0)
 
     def fineness(self, model: AbstractModel) -> Any:
-        """A band's overlaps count in proportion to its variance, so a large one has finer units."""
-        if not self.layout.bands:
+        """A factor on each unit. It is small in a band of large variance, which counts for more."""
+        if self.layout.band_count == 1:
             return 1
         shares = shares_of(jax.lax.stop_gradient(model))
-        own = 1 / jnp.maximum(1, shares.variances / jnp.maximum(1, shares.typical_variance))
-        return jnp.append(jnp.tile(own, self._overlaps), np.ones(self._is_extra.sum()))
+        per_band = 1 / jnp.maximum(1, shares.variances / jnp.maximum(1, shares.typical_variance))
+        return jnp.append(jnp.tile(per_band, self._overlaps), np.ones(self._is_extra.sum()))
 
     def scale(self, model: AbstractModel, x: Point) -> Point:
         """The natural unit of each coordinate. Strong decay makes all of them tiny."""
@@ -226,7 +217,7 @@ class Chart:
         return paced(model, self.state(abs(x)).extras) if self._is_of_optimizer.any() else model
 
     def terms(self, model: AbstractModel, x: Point) -> Point:
-        """How large the terms are whose sum is the flow. Its rounding errors go with this."""
+        """The size of the terms that sum to the flow. This sets its rounding errors."""
         model = self.paced(model, x)
         eta, size = effective_eta(model), self.size(x)
         length = jnp.sqrt(size)
@@ -235,16 +226,24 @@ class Chart:
         R = eta * (1 + length) + model.delta * moved + model.gamma * abs(x)
         Q = eta * length * (1 + length) + eta**2 * (1 + size) + 2 * model.gamma * size
         if self.layout.rows > self.layout.K:
-            R, Q = (own + optimizer_of(model).rate() * y for own, y in ((R, length), (Q, size)))
+            R, Q = (term + optimizer_rate(model) * y for term, y in ((R, length), (Q, size)))
         terms = jnp.where(self.is_R, R, Q) + 1e-100
         if not self.extras:
             return terms
-        terms = jnp.where(self._is_extra, model.rate() * (1 + size), terms)
+        terms = jnp.where(self._is_extra, fastest_rate(model) * (1 + size), terms)
         return terms * jnp.maximum(1, self._largest_extra(x)) ** 2
 
     def noise(self, model: AbstractModel, x: Point) -> Point:
         """A bound on the flow's rounding errors."""
         return 5e-16 * (self.layout.K + self.layout.frame) * self.terms(model, x)
+
+
+def _refuse(part: str, *_: Any) -> NoReturn:
+    raise TypeError(
+        f"this needs derivatives of the model's {part}, and the one that JAX gives for it is not "
+        "its true one. Remove any stop_gradient or custom derivative from it; a plain call of "
+        "integrate or simulate needs none"
+    )
 
 
 def _taken(x: Array, index: np.ndarray) -> Array:

@@ -1,4 +1,4 @@
-"""Where a plateau turns from a saddle into a trap, or back."""
+"""`critical`: the value of a field at which a plateau turns from unstable to stable, or back."""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,20 +7,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._checks import check_truth, choice
+from .._base.checks import check_truth, choice
 from .._core import fields
+from .._core.configured import exposing, is_valid
+from .._core.fields import write
 from .._core.functions import Name
-from .._core.model import AbstractModel, checked_for_theory
+from .._core.model import AbstractModel
 from .._core.state import StateAt, show
-from .._programs.program import HostProgram
-from .._results.base import judged
+from .._core.verbs import Prepared, verb
+from .._jax.program import HostProgram
+from .._jax.trees import select
 from .._results.number import Number, value_only
+from .._results.resolution import resolved
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
-from .._trees import select
-from .._verbs import Prepared, verb
+from .._user_code.admission import checked_for_theory
 from .escape import check_can_specialise
 from .fixed_points import check_has_plateau, solve
+from .size import check_size
 
 Scalar = Float[Array, ""]
 
@@ -43,11 +47,12 @@ def critical(
     >>> round(float(critical(jd.SCM(eta=0.5), "delta")), 8)
     0.02822496
     """
+    check_size("critical", model)
     model = checked_for_theory(model, [str(field)])
     check_has_plateau(model)
     check_can_specialise(model)
     model.timeline.check_settles()
-    model = model.exposing([field])
+    model = exposing(model, [field])
     allowed = fields.range_at(model, choice("field", field, fields.scalar_paths(model)))
     low = 1e-6 if field == "eta" or allowed.open_low else 0
     low, high = allowed.interval("between", between, low, min(allowed.high, 1e3))
@@ -56,7 +61,7 @@ def critical(
 
     def run() -> Number:
         ends = jnp.float64(low), jnp.float64(high)
-        result = judged(lambda model: _critical(model, field, start, *ends), model, start)
+        result = resolved(lambda model: _critical(model, field, start, *ends), model, start)
         searched = f"for {field} from {show(low)} to {show(high)}"
         advice = f"there is no crossing: the plateau's escape rate does not change sign {searched}"
         none = f"the model has no plateau {searched}, as when its teachers differ; try plateau"
@@ -72,9 +77,9 @@ def _critical(
     model: AbstractModel, field: str, start: StateAt, low: Scalar, high: Scalar
 ) -> Number:
     def escape_rate(model: AbstractModel, start: StateAt, value: Scalar) -> Scalar:
-        return solve("plateau", model.with_leaves({field: value}), start).escape_rate
+        return solve("plateau", write(model, {field: value}), start).escape_rate
 
-    valid = model.with_leaves({field: low}).valid() & (low < high) & jnp.isfinite(high)
+    valid = is_valid(write(model, {field: low})) & (low < high) & jnp.isfinite(high)
     fixed_model, fixed_start, bottom, top = jax.lax.stop_gradient((model, start, low, high))
     first_step = jnp.maximum(0 if field == "eta" else 1e-3 * fixed_model.at(jnp.inf).eta, 1e-9)
     found = _first_zero(
@@ -98,14 +103,14 @@ def _critical(
 
 
 class _March(NamedTuple):
-    """The last point, and the one before it or, once there is a bracket, its other end."""
+    """The state of the root search. `other` is the previous point, or a bracket's other end."""
 
     here: Scalar
     rate: Scalar
     other: Scalar
     other_rate: Scalar
     next: Scalar
-    edge: Scalar  # a point ahead at which the plateau exists if it does not here, or the reverse
+    edge: Scalar  # a point ahead, beyond where the plateau begins or ceases to exist
     steps: Int[Array, ""]
     existed: Any = False  # whether there has been a plateau at any point
 
@@ -125,7 +130,7 @@ class _March(NamedTuple):
 def _first_zero(rate_at: Any, low: Scalar, high: Scalar, first_step: Scalar, go: Array) -> _March:
     """Marches upwards until the sign changes, and closes in by the Illinois rule.
 
-    A stride ends just past the secant's zero, so it does not jump a narrow window of the other
+    A step ends just past the secant's zero, so it does not jump a narrow window of the other
     sign. Marching and closing in share one loop, so that the plateau is compiled once.
     """
 

@@ -1,5 +1,6 @@
 """The learning curve for N → ∞."""
 
+import dataclasses
 from typing import Any
 
 import diffrax
@@ -8,31 +9,36 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._checks import check_truth, may_be_traced, times, times_valid
-from .._core.model import AbstractModel, checked_for_theory
+from .._base.checks import check_truth, may_be_traced, times, times_valid
+from .._core.configured import is_valid
+from .._core.details import details_of
+from .._core.measure import measure
+from .._core.model import AbstractModel
+from .._core.orders import is_costly
 from .._core.state import State, StateAt
-from .._core.step_averages import is_costly
-from .._core.world import can_start
-from .._modes import in_both_modes
-from .._programs.program import HostProgram
-from .._results.base import judged
+from .._core.tracking import can_start
+from .._core.verbs import Prepared, verb
+from .._core.world import mixes_frame
+from .._jax.modes import in_both_modes
+from .._jax.program import HostProgram
 from .._results.curve import Curve
+from .._results.resolution import resolved
 from .._results.starts import start_of_flow
 from .._results.status import Status, first_of, nan_unless
-from .._verbs import Prepared, verb
+from .._user_code.admission import checked_for_theory
 from .chart import Chart
 from .path import follow
-from .stretch import Solver, make_solver
+from .size import LEAST_SLOTS, check_size
+from .solvers import Solver, default_solver, make_solver, with_second_try
 
-_LEAST_SLOTS = 32
 # The default rtol and atol for a quadrature over many fields, whose own error is far larger.
 _FOR_COSTLY_FLOWS = 1e-7, 1e-9
 
 ADVICE = {
     Status.diverged: "the students grow without bound; lower eta or add weight decay (gamma)",
     Status.not_converged: (
-        "the solver ran out of steps, or a function of the model gave NaN; raise max_steps, pass "
-        "solver='stiff' if the time scales are far apart, or use asymptote for the end of the curve"
+        "the solver ran out of steps, or a function of the model gave NaN or left its field's "
+        "range; check such functions, raise max_steps, or use asymptote for the end of the curve"
     ),
 }
 
@@ -47,7 +53,7 @@ def integrate(
     rtol: float = Solver.rtol,
     atol: float = Solver.atol,
     max_steps: int = Solver.max_steps,
-    solver: diffrax.AbstractSolver | str = Solver.method,
+    solver: diffrax.AbstractSolver | str | None = None,
     adjoint: diffrax.AbstractAdjoint = Solver.adjoint,
 ) -> Prepared[Curve]:
     """The exact learning curve for N → ∞ at the times `alphas` (α = examples / N).
@@ -55,12 +61,14 @@ def integrate(
     `start` is a `State` at α = 0, a batch of them, or an earlier `Curve` or `Runs`, whose clock
     goes on. With the default tolerances the error is right to 10⁻⁶ relative plus 10⁻¹⁰ absolute.
     For a quadrature over four or more fields, which is less exact, they are 10⁻⁷ and 10⁻⁹.
+    The `solver` is by default Tsit5, or "stiff" where the time scales are far apart.
     It has derivatives in both modes and to any order.
 
     >>> curve = integrate(jd.SCM(eta=0.5, delta=0.005), [10, 400])
     >>> [round(float(e), 7) for e in curve.error]
     [0.019861, 0.0132852]
     """
+    check_size("integrate", model, alphas, start, solver)
     model = checked_for_theory(model)
     start = start_of_flow(model, start)
     alphas = times(alphas, start.alpha)
@@ -68,43 +76,60 @@ def integrate(
     settings = make_solver(rtol, atol, max_steps, solver, adjoint)
     if rtol is Solver.rtol and atol is Solver.atol and is_costly(model, start):
         settings = make_solver(*_FOR_COSTLY_FLOWS, max_steps, solver, adjoint)
+    if solver is None:
+        settings = default_solver(model, start, alphas[-1], settings)
     check_truth("throw", throw)
 
     def run() -> Curve:
         name = solver if isinstance(solver, str) else type(solver).__name__
         options = {"rtol": settings.rtol, "atol": settings.atol, "max_steps": settings.max_steps}
-        options |= {} if solver is Solver.method else {"solver": name}
+        options |= {} if solver is None else {"solver": name}
 
         def solve(model: AbstractModel) -> Curve:
-            found = at_times(curves, model, start, alphas, settings)
-            return Curve(model=model, start=start, options=tuple(options.items()), **found)
+            def by(settings: Solver) -> Curve:
+                found = _floored_if_need_be(model, start, alphas, settings)
+                return Curve(model=model, start=start, options=tuple(options.items()), **found)
 
-        return judged(solve, model, start).raise_if_failed(throw, ADVICE)
+            return by(settings) if solver else with_second_try(by, model, start, settings)
+
+        return resolved(solve, model, start).raise_if_failed(throw, ADVICE)
 
     return Prepared(run)
+
+
+def _floored_if_need_be(model: Any, start: StateAt, alphas: Any, solver: Solver) -> dict[str, Any]:
+    """Few curves need the floor of `asymmetry.py`, so a plain call first tries without it."""
+    is_gradual = (
+        model.schedules() and model.timeline.is_gradual and details_of(model)._may_meet_saddles()
+    )
+    if is_gradual and not mixes_frame(model) and not may_be_traced(model, start, alphas):
+        found = at_times(curves, model, start, alphas, dataclasses.replace(solver, has_floor=False))
+        if Status.diverged not in np.asarray(found["code"]):
+            return found
+    return at_times(curves, model, start, alphas, solver)
 
 
 def at_times(
     program: HostProgram, model: AbstractModel, start: StateAt, alphas: Any, *more: Any
 ) -> dict[str, Any]:
-    """Its result and `alpha`. The last time is repeated up to a power of two, so that one program
-    serves similar numbers of times.
+    """The program's result at `alphas`, which are added as `alpha`. The last time is repeated up
+    to a length that is a power of two, so that one compilation serves similar numbers of times.
     """
     if may_be_traced(model, start, alphas):
         found = _differentiable(program, model, start, alphas, *more)
         return found | {"alpha": jnp.asarray(alphas)}
     T = len(alphas)
-    slots = max(_LEAST_SLOTS, 1 << (T - 1).bit_length())
+    slots = max(LEAST_SLOTS, 1 << (T - 1).bit_length())
     found = program(model, start, alphas[np.minimum(np.arange(slots), T - 1)], *more)
     code, asked = found.pop("code"), (*[slice(None)] * (start.R.ndim - 2), slice(T))
-    # NumPy cuts them, since JAX would compile a program for each length.
+    # NumPy cuts the padding off, since JAX would compile a program for each length.
     found = jax.tree.map(lambda x: np.asarray(x)[asked], found) | {"alpha": alphas}
     return jax.device_put(found) | {"code": code}
 
 
 @HostProgram
 def _differentiable(program: HostProgram, *arguments: Any) -> dict[str, Any]:
-    """Diffrax's checkpoints give only reverse mode. Its other adjoints are left as they are."""
+    """Adds forward mode to Diffrax's checkpointed adjoint, which has only reverse mode."""
     adjoint = getattr(arguments[-1], "adjoint", Solver.adjoint)
     if isinstance(adjoint, diffrax.RecursiveCheckpointAdjoint):
         return in_both_modes(program, *arguments)
@@ -119,7 +144,7 @@ def curves(model: AbstractModel, start: StateAt, alphas: Array, solver: Solver) 
     def one(state: State) -> dict[str, Any]:
         valid, origin, ts = made_safe(model, start.with_state(state), alphas)
         path = follow(model, origin, ts, solver)
-        values = jax.vmap(model.measure)(jax.vmap(chart.state)(path.points), ts)
+        values = jax.vmap(lambda x, alpha: measure(model, chart.state(x), alpha))(path.points, ts)
         code = first_of((~valid, Status.invalid_input), otherwise=path.code)
         code = first_of(
             (code != Status.ok, code), (jnp.isnan(values["error"]).any(), Status.not_converged)
@@ -130,7 +155,7 @@ def curves(model: AbstractModel, start: StateAt, alphas: Array, solver: Solver) 
 
 
 def made_safe(model: AbstractModel, start: StateAt, alphas: Array) -> tuple[Array, StateAt, Array]:
-    """Whether the input is valid; and the start and times, all at 0 if not, or Diffrax raises."""
-    valid = model.valid(start.alpha, alphas[-1]) & can_start(model, start.state, start.alpha)
+    """(valid, start, times). Invalid input gets the times 0, since Diffrax would raise on it."""
+    valid = is_valid(model, start.alpha, alphas[-1]) & can_start(model, start.state, start.alpha)
     valid &= times_valid(alphas, start.alpha)
     return valid, start.with_clock(jnp.where(valid, start.alpha, 0)), jnp.where(valid, alphas, 0)

@@ -6,18 +6,18 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Complex, Float
 
+from .._core.bands import Tracked
 from .._core.layout import Layout
-from .._core.state import State
 
 
 def modes(
-    state: State, layout: Layout, J: Float[Array, "n n"]
+    state: Tracked, layout: Layout, J: Float[Array, "n n"]
 ) -> tuple[Complex[Array, " n"], Float[Array, ""]]:
     """All eigenvalues by falling real part, and the escape rate.
 
-    The state is a tracked one, and J is in the full chart.
+    J is the flow's Jacobian in the full chart, not the unspecialised one.
     """
-    M, bands = layout.M, layout.bands or 1
+    M, bands = layout.M, layout.band_count
     R = state.R.reshape(-1, M)  # a row for each student, block of the frame and task
     values = eigenvalues(J)
     if M == 1:

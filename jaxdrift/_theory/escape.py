@@ -10,26 +10,30 @@ import optimistix
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .._checks import Range, check_truth
-from .._core.model import AbstractModel, checked_for_theory
-from .._core.state import State, StateAt, heaviest, specialization
-from .._core.world import tracked
-from .._programs.program import HostProgram
-from .._results.base import judged
+from .._base.checks import Range, check_truth
+from .._core.bands import Tracked
+from .._core.measure import measure
+from .._core.model import AbstractModel
+from .._core.state import StateAt, heaviest, specialization
+from .._core.tracking import tracked
+from .._core.verbs import Prepared, verb
+from .._jax.derivatives import batched_alike
+from .._jax.program import HostProgram
 from .._results.number import Number, value_only
+from .._results.resolution import resolved
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
-from .._verbs import Prepared, verb
+from .._user_code.admission import checked_for_theory
 from .chart import Chart, Point
 from .fixed_points import ADVICE, at_asymptote
 from .path import follow
-from .stretch import Solver, make_solver
+from .size import check_size
+from .solvers import Solver, make_solver, with_second_try
 
 _FRACTION = Range(0, 1, open_low=True, open_high=True)
 _ADVICE = ADVICE | {
     Status.not_converged: (
-        "the plateau is too long for the solver, as it is very near a transition; raise "
-        "max_steps or pass solver='stiff'"
+        "the plateau is too long for the solver, as it is very near a transition; raise max_steps"
     )
 }
 
@@ -43,17 +47,18 @@ def escape_time(
     start: Any = None,
     throw: bool = True,
     max_steps: int = Solver.max_steps,
-    solver: diffrax.AbstractSolver | str = Solver.method,
+    solver: diffrax.AbstractSolver | str | None = None,
 ) -> Prepared[Number]:
     """The α at which specialisation first reaches that fraction of the asymptote's.
 
     It is `inf` if the network never specialises, be it for drift, for decay or for an exact
     symmetry of the start. The derivatives of `inf` are NaN. Where the teachers' overlaps or the
-    tasks' weights follow schedules, it measures by those in which they end.
+    tasks' weights follow schedules, specialisation is measured with their final values.
 
     >>> round(float(escape_time(jd.SCM(eta=0.5, delta=0.005))), 2)
     343.94
     """
+    check_size("escape_time", model)
     model = checked_for_theory(model)
     check_can_specialise(model)
     fraction = jnp.asarray(_FRACTION.scalar("fraction", fraction))
@@ -62,11 +67,11 @@ def escape_time(
     settings = make_solver(Solver.rtol, Solver.atol, max_steps, solver)
     check_truth("throw", throw)
 
-    def run() -> Number:
-        result = judged(lambda model: _escape_time(model, start, fraction, settings), model, start)
-        return result.raise_if_failed(throw, _ADVICE)
+    def solve(model: AbstractModel) -> Number:
+        by = functools.partial(_escape_time, model, start, fraction)
+        return by(settings) if solver else with_second_try(by, model, start, settings)
 
-    return Prepared(run)
+    return Prepared(lambda: resolved(solve, model, start).raise_if_failed(throw, _ADVICE))
 
 
 def check_can_specialise(model: AbstractModel) -> None:
@@ -105,9 +110,9 @@ def _escape_time(model: AbstractModel, start: StateAt, fraction: Array, solver: 
     return Number(model, code, _infinite_where(never, finite), "escape_time", arguments)
 
 
-def _specialization(model: AbstractModel, state: State) -> Array:
-    """On the teachers as they end up, and among several tasks on the one that ends up heaviest."""
-    found = model.measure(state, jnp.inf)
+def _specialization(model: AbstractModel, state: Tracked) -> Array:
+    """The specialisation on the final teachers of the task whose final weight is largest."""
+    found = measure(model, state, jnp.inf)
     return specialization(heaviest(found["R"], found.get("hidden_overlaps")))
 
 
@@ -117,9 +122,10 @@ def _excess(chart: Chart, x: Point, problem: Any) -> Array:
 
 
 def _moving(chart: Chart, solver: Solver, problem: Any, time: Array) -> Array:
-    """The crossing's time, with the derivatives that keep the excess there zero."""
+    """`time`, with the implicit derivatives of the time at which `_excess` crosses zero."""
 
     @jax.custom_jvp
+    @batched_alike
     def crossing(problem: Any, time: Array) -> Array:
         return time
 

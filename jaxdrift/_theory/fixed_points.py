@@ -1,4 +1,4 @@
-"""The verbs that return a fixed point."""
+"""The verbs that return a fixed point: `asymptote`, `plateau` and `fixed_point`."""
 
 import functools
 from collections.abc import Callable
@@ -9,26 +9,32 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._checks import check_truth, is_traced
+from .._base.checks import check_truth, is_traced, known_any
+from .._core.bands import Tracked
+from .._core.configured import is_valid
 from .._core.fields import with_fields
-from .._core.model import AbstractModel, checked_for_theory
+from .._core.flow import fastest_rate
+from .._core.measure import measure
+from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
-from .._core.state import State, StateAt, of_rows, with_bands
-from .._core.step_averages import is_costly
-from .._core.world import can_start
-from .._programs.program import HostProgram
-from .._results.base import judged
+from .._core.orders import is_costly, takes_points
+from .._core.state import State, StateAt
+from .._core.tracking import can_start
+from .._core.verbs import Prepared, verb
+from .._jax.program import HostProgram
 from .._results.fixed_point import FixedPoint
+from .._results.resolution import resolved
 from .._results.starts import start_of_flow
 from .._results.status import Status, first_of, nan_unless
-from .._verbs import Prepared, verb
+from .._user_code.admission import checked_for_theory
 from . import curves
 from .chart import Chart
 from .eigenvalues import modes
 from .implicit import known_jacobian, measure_at
 from .locate import Located, attractor, nearest
 from .path import follow
-from .stretch import Solver
+from .size import check_size
+from .solvers import Solver, default_solver
 
 ADVICE = curves.ADVICE | {
     Status.oscillates: "the flow ends on a cycle, not at a point; follow it with integrate",
@@ -83,13 +89,13 @@ def fixed_point(model: AbstractModel, guess: Any, *, throw: bool = True) -> Prep
 
 
 def at_asymptote(
-    measure: Callable[[AbstractModel, State], Array], model: AbstractModel, start: StateAt
+    quantity: Callable[[AbstractModel, Tracked], Array], model: AbstractModel, start: StateAt
 ) -> tuple[Array, Located]:
     """One number of the asymptote, unchecked. It compiles faster than a whole result."""
     chart, model = Chart.of(model, start), _anchored(model, start)
     located = _locate(chart, *jax.lax.stop_gradient((model, start)))
     value = measure_at(
-        lambda now, x: measure(now, chart.state(x)),
+        lambda now, x: quantity(now, chart.state(x)),
         model.at(jnp.inf),
         chart,
         located,
@@ -103,14 +109,18 @@ def _anchored(model: AbstractModel, start: State) -> AbstractModel:
     optimizer = optimizer_of(model)
     if not optimizer.keeps_lengths:
         return model
-    rate = jax.lax.stop_gradient(model.at(jnp.inf).rate())
-    return with_fields(model, optimizer=optimizer.anchored(jnp.diagonal(start.Q), rate))
+    rate = jax.lax.stop_gradient(fastest_rate(model.at(jnp.inf)))
+    anchor = jnp.diagonal(start.Q), rate
+    return with_fields(model, optimizer=with_fields(optimizer, _anchor=anchor))
 
 
 def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
     if not model.timeline:
         return attractor(chart, model, start.state)
-    state, settled, code = _settled(chart, model, start)
+    times = [x.alpha for x in model.switches]
+    times += [getattr(s, "times", 0.0) for s, _ in model.schedules().values()]
+    solver = default_solver(model, start, tuple(times) or 0.0)
+    state, settled, code = _settled(chart, model, start, solver)
     located = attractor(chart, model.at(jnp.inf), state)
     return located._replace(
         code=first_of((code != Status.ok, code), otherwise=located.code),
@@ -119,11 +129,11 @@ def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
 
 
 @HostProgram
-def _settled(chart: Chart, model: AbstractModel, start: StateAt) -> Any:
+def _settled(chart: Chart, model: AbstractModel, start: StateAt, solver: Solver) -> Any:
     """The state after the model's last change, the time of that, and the status."""
-    valid, begin = model.valid() & can_start(model, start.state, start.alpha), start.alpha
+    valid, begin = is_valid(model) & can_start(model, start.state, start.alpha), start.alpha
     end = jnp.where(valid, jnp.max(jnp.append(model.timeline.breaks()[0], begin)), begin)
-    path = follow(model, start, end[None], Solver(), chart=chart)
+    path = follow(model, start, end[None], solver, chart=chart)
     code = first_of((~valid, Status.invalid_input), otherwise=path.code)
     return chart.state(path.points[0]), end, code
 
@@ -131,38 +141,48 @@ def _settled(chart: Chart, model: AbstractModel, start: StateAt) -> Any:
 def _prepared(
     kind: str, model: AbstractModel, start: Any, throw: bool, advice: Any
 ) -> Prepared[FixedPoint]:
+    check_size(kind, model, start=start)
     model = checked_for_theory(model)
     if kind == "plateau":
         check_has_plateau(model)
     model.timeline.check_settles()
-    if kind == "fixed_point":  # a guess is one for the world as it ends up
+    if kind == "fixed_point":  # a guess refers to the model after all its changes
         start = start_of_flow(model.at(jnp.inf), start, "guess")
     else:
         start = start_of_flow(model, start)
     check_truth("throw", throw)
 
+    def resume(finer: AbstractModel, coarse: FixedPoint) -> FixedPoint:
+        """A finer quadrature moves the point only a little, so the search begins from `coarse`."""
+        if known_any(~coarse.ok):
+            return solve(kind, finer, start)
+        found = solve(kind, finer.at(jnp.inf), StateAt(coarse.state, 0.0))
+        return with_fields(found, model=finer, start=start)
+
     def run() -> FixedPoint:
-        result = judged(functools.partial(solve, kind, start=start), model, start)
+        result = resolved(functools.partial(solve, kind, start=start), model, start, resume=resume)
         return result.raise_if_failed(throw, advice)
 
     return Prepared(run)
 
 
 def solve(kind: str, model: AbstractModel, start: StateAt) -> FixedPoint:
-    """One of the three verbs, without its checks."""
+    """The verb named `kind`, without its checks."""
     chart = Chart.of(model, start, kind == "plateau")
 
     def one(state: State) -> dict[str, Any]:
         # Two programs, so that the long one is compiled once for values and for all derivatives.
-        own = _anchored(model, state)
-        fixed, origin = own, start.with_state(state)
+        anchored = _anchored(model, state)
+        fixed, origin = anchored, start.with_state(state)
         if is_traced(fixed, origin):
             fixed, origin = jax.lax.stop_gradient((fixed, origin))
         if kind == "fixed_point":
             located = nearest(chart, fixed.at(jnp.inf), origin.state)
         else:
             located = _locate(chart, fixed, origin)
-        return _describe(own.at(jnp.inf), chart, located, _past(own, state), kind == "asymptote")
+        return _describe(
+            anchored.at(jnp.inf), chart, located, _past(anchored, state), kind == "asymptote"
+        )
 
     found = (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
     return FixedPoint(model=model, start=start, verb=kind, **found)
@@ -177,11 +197,10 @@ def _past(model: AbstractModel, start: State) -> tuple[State, Any]:
 def _describe(
     model: AbstractModel, chart: Chart, located: Located, past: Any, attracts: bool
 ) -> dict[str, Any]:
-    values = measure_at(lambda model, x: model.measure(chart.state(x)), model, chart, located, past)
-    R, Q, hidden = values["R"], values["Q"], values.get("hidden_overlaps")
-    if hidden:
-        R, Q = hidden.frame, Q if hidden.gram is None else hidden.gram
-    state = with_bands(of_rows(R, Q, values["extras"]), hidden.bands if hidden else None)
+    def measured(model: AbstractModel, x: Array) -> tuple[dict[str, Any], Tracked]:
+        return measure(model, chart.state(x)), chart.state(x)
+
+    values, state = measure_at(measured, model, chart, located, past)
     full = chart.full
     x, rests = full.point(state), jnp.array(True)
     if chart == full:
@@ -198,13 +217,13 @@ def _describe(
         (~rests, Status.invalid_input),
     )
     ok = code == Status.ok
-    # An asymptote has passed the stricter test of coming back after a kick.
+    # An asymptote has passed the stricter test of returning after a perturbation.
     stable = ok & (attracts | (values["eigenvalues"][0].real <= 1e-10 * model.eta))
     return nan_unless(ok, values, (model, past)) | {"code": code, "stable": stable}
 
 
 def _at_fixed_lengths(chart: Chart, J: Array) -> Array:
-    """Without each student's length in the last band, which makes up for those in the others."""
+    """J at fixed total lengths. Each student's length in the last band follows from the others."""
     lengths = np.flatnonzero(chart.is_length).reshape(chart.layout.K, -1)
     tangents = np.eye(len(J))
     tangents[lengths[:, -1:], lengths] = -1
@@ -218,6 +237,6 @@ def _rests(model: AbstractModel, chart: Chart, x: Array, slope: Array) -> Array:
     A quadrature over many fields treats the teachers alike, but the students only nearly so.
     """
     state, share = chart.state(x), slope / chart.terms(model, x)
-    uneven = jnp.ptp(share[chart.is_R].reshape(-1, chart.layout.M, chart.layout.bands or 1), axis=1)
-    slack = 5e-3 if model._takes_points(state) else 1e-4 if is_costly(model, state) else 1e-6
+    uneven = jnp.ptp(share[chart.is_R].reshape(-1, chart.layout.M, chart.layout.band_count), axis=1)
+    slack = 5e-3 if takes_points(model, state) else 1e-4 if is_costly(model, state) else 1e-6
     return jnp.all(uneven <= 1e-6) & jnp.all(abs(share) <= slack)

@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from .._core.model import AbstractModel
+from .._jax.derivatives import batched_alike
 from .chart import Chart, Point
 from .locate import Located
 from .polish import SINGULAR, equation, equation_jacobian
@@ -24,9 +25,9 @@ from .relax import VANISHED
 
 Matrix = Float[Array, "n n"]
 
-_FEW = 24  # numbers of a model
+_FEW = 24  # up to this many parameters, a Jacobian in them is always taken in forward mode
 _NOTICEABLE = 1e-6  # a smaller share of a gradient or of a force is a rounding error
-_REAL_FORCE = 1e-4  # on a kink, which is found only roughly, a smaller force is one too
+_REAL_FORCE = 1e-4  # a kink is located only roughly, so a smaller force on it is an error too
 
 
 class _Null(NamedTuple):
@@ -45,7 +46,7 @@ def measure_at(
 ) -> Any:
     """measure(model, x) at the root, as a differentiable function of the model.
 
-    `past` holds the numbers that led there, which matter only on a continuum.
+    `past` holds the start and any schedules that led there, which matter only on a continuum.
     """
     root, null = located.root, _null_space(jax.lax.stop_gradient(model), chart, located)
     values = measure(
@@ -55,6 +56,7 @@ def measure_at(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@batched_alike
 def known_jacobian(chart: Chart, model: AbstractModel, x: Point, value: Matrix) -> Matrix:
     """The flow's Jacobian at x, as the solver left it. Only derivatives compile it anew."""
     return value
@@ -67,6 +69,7 @@ def _known_jacobian_jvp(chart: Chart, primals: Any, tangents: Any) -> tuple[Matr
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@batched_alike
 def _shift(chart: Chart, model: AbstractModel, located: Located, null: _Null) -> Point:
     """Zero, with the derivatives of the root of `equation`. It does not move along a continuum."""
     return jnp.zeros_like(located.root.x)
@@ -90,9 +93,9 @@ def _jacobian(function: Callable[[Any], Point], fields: Any, outputs: int) -> An
 
 
 def _null_space(model: AbstractModel, chart: Chart, located: Located) -> _Null:
-    """A singular value s counts as zero if it is tiny, or if the root is multiple.
+    """The null vectors. A singular value s counts as zero if it is tiny or the root is multiple.
 
-    Rounding leaves the root in doubt by 10⁻¹⁶/s, over which a multiple root's s changes.
+    Rounding leaves the root uncertain by 10⁻¹⁶/s, over which a multiple root's s changes.
     """
     A = equation_jacobian(model, chart, located.root, located.jacobian)
     U, s, Vt = jnp.linalg.svd(jnp.nan_to_num(A))
@@ -106,6 +109,7 @@ def _null_space(model: AbstractModel, chart: Chart, located: Located) -> _Null:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@batched_alike
 def _undefined(
     measure: Any, chart: Chart, model: AbstractModel, located: Located, null: _Null, past: Any
 ) -> Any:
@@ -140,8 +144,8 @@ def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> t
 def _varies_along_continuum(
     measure: Any, chart: Chart, model: AbstractModel, located: Located, null: _Null
 ) -> Any:
-    """For each quantity. On the kink of a perfect solution the null vectors are unknown, and all
-    that is sure is that what has vanished stays zero.
+    """Whether each quantity varies along the continuum. On the kink of a perfect solution the null
+    vectors are unknown, and the only certainty is that a quantity which has vanished stays zero.
     """
     x, scale = located.root.x, chart.scale(model, located.root.x)
 

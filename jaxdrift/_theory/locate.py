@@ -12,19 +12,21 @@ import optimistix
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.bands import Bands
+from .._base.host import is_accelerated
+from .._core.bands import Tracked
+from .._core.configured import is_valid
 from .._core.model import AbstractModel
-from .._core.state import State, of_bands, of_rows, realisable
-from .._core.world import can_start, shares_of
-from .._host import is_accelerated
-from .._products import diagonal
-from .._programs.program import HostProgram
+from .._core.state import State, realisable
+from .._core.tracking import can_start
+from .._jax.products import diagonal
+from .._jax.program import HostProgram
 from .._results.status import Status, first_of
+from .asymmetry import pushed
 from .chart import Chart, Point
 from .polish import Root, equation, polish, separations
 from .relax import is_perfect, relax
 
-_KICKS = 6
+_KICKS = 6  # the most perturbations that are tried to leave an unstable fixed point
 
 
 class Located(NamedTuple):
@@ -38,14 +40,14 @@ class Located(NamedTuple):
 
 
 @HostProgram
-def attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
+def attractor(chart: Chart, model: AbstractModel, start: State | Tracked) -> Located:
     """The stable fixed point that the flow reaches within the chart."""
     solve = functools.partial(_attractor, chart)
     # A CPU gains nothing from lockstep, in which all of a batch would wait for its slowest member.
     return (solve if is_accelerated() else sequential_vmap(solve))(model, start)
 
 
-def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
+def _attractor(chart: Chart, model: AbstractModel, start: State | Tracked) -> Located:
     def attempt(carry: tuple[Located, Array, Array]) -> tuple[Located, Array, Array]:
         (root, _, _, horizon, _), kicks, _ = carry
         # Coinciding students, or one of no length, are a kink of some flows: never start on one.
@@ -76,7 +78,7 @@ def _attractor(chart: Chart, model: AbstractModel, start: State) -> Located:
         horizon = jnp.where(kicks == 0, 3 * busy_until + 50 / abs(leading.real), horizon)
         return Located(root, J, code, horizon, kinked), kicks + 1, again
 
-    valid = model.valid() & can_start(model, start)
+    valid = is_valid(model) & can_start(model, start)
     root = Root(chart.start(model, start), jnp.eye(chart.layout.K))
     unsolved = Located(root, jnp.outer(root.x, root.x), first_of(otherwise=Status.invalid_input))
     first = unsolved, jnp.zeros((), int), valid
@@ -97,7 +99,7 @@ def nearest(chart: Chart, model: AbstractModel, guess: State) -> Located:
     root, slope, J = polish(model, chart, near.x + chart.scale(model, near.x) * solution.value)
     solved = _vanishes(model, chart, root.x, slope)
     code = first_of(
-        (~model.valid() | ~can_start(model, guess), Status.invalid_input),
+        (~is_valid(model) | ~can_start(model, guess), Status.invalid_input),
         (~solved | ~realisable(chart.state(root.x)), Status.not_converged),
     )
     return Located(root, J, code)
@@ -108,25 +110,13 @@ def _vanishes(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Boo
 
 
 def _kick(model: AbstractModel, chart: Chart, x: Point, size: Array, count: Array) -> Point:
-    """The change from a small push on the weights that has no symmetry, as finite N gives.
+    """The change of x under a small asymmetric push on the weights, like the noise at finite N.
 
-    It favours student i for teacher i. Unlike a step along an eigenvector, it always leads to a
+    The push favours teacher i for student i. Unlike a step along an eigenvector, it leads to a
     state that vectors can have.
     """
     K, M = chart.layout.K, chart.layout.frame
-    state = chart.state(x)
     length = jnp.sqrt(jnp.maximum(chart.size(x), 1e-20))
     irregular = jnp.sin((1 + count) * np.arange(1, K * (M + 1) + 1) ** 2).reshape(K, M + 1)
     push = size * length * (jnp.eye(K, M) + 0.4 * irregular[:, :M])
-    across = size * length**2 * jnp.diag(1 + 0.4 * irregular[:, M])
-    if chart.layout.rows > K:  # an optimiser's own rows are not pushed
-        place = np.eye(chart.layout.rows)[:, chart.layout.learning]
-        push, across = place @ push, place @ across @ place.T
-    none = jax.tree.map(jnp.zeros_like, state.extras)
-    if state._bands:
-        old, shares = state._bands, shares_of(model)
-        R, Q, _ = old._replace(Q=jnp.zeros_like(old.Q)).shifted(jnp.asarray(push), shares)
-        change = Bands(R - old.R, Q + across[..., None] * shares.fractions)
-        return chart.point(of_bands(change, none))
-    Q = push @ state.R.T + state.R @ push.T + push @ push.T + across
-    return chart.point(of_rows(push, Q, none))
+    return pushed(model, chart, x, push, size * length**2 * (1 + 0.4 * irregular[:, M]))

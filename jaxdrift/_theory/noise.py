@@ -1,100 +1,186 @@
-"""The covariance of N times one step, which drives the fluctuations."""
+"""The covariance of N times one step, which drives the fluctuations.
+
+Each source of noise changes the chart's point linearly in a few random numbers, whose covariance is
+known: the example, the drift's fresh vectors, a switch, and the orientation of the start.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
+from .._core.bands import Bands, Tracked, combined, flat, spread
 from .._core.flow import drift_rate, learnt
 from .._core.learning import respond
+from .._core.means import nodes_of
 from .._core.model import AbstractModel
-from .._core.moves import Move
-from .._core.state import State, of_rows
-from .._core.step import Example
-from .._core.world import Task, World, diffusing_rows
-from .._products import gram
+from .._core.moves import Move, fresh_variances
+from .._core.state import State, gram_of
+from .._core.step import Example, inputs_of
+from .._core.world import Task, World, diffusing_rows, shares_of
+from .._jax.products import gram, transposed
 from .chart import Chart, Point
 
 Matrix = Float[Array, "n n"]
+Grams = Float[Array, "n n bands"]
 
-_RIDGE = 1e-12  # of the fields' total variance, so that a singular covariance can be solved
+_RIDGE = 1e-12  # share of the fields' total variance, added to make their covariance invertible
 
 
 def diffusion(now: AbstractModel, chart: Chart, x: Point, alpha: Any) -> Matrix:
-    """Over the task, the input and the drift."""
+    """D, the covariance of N times one step, over the task, the input and the drift."""
     state, world = chart.state(x), World.of(now)
+    means, covariances = world.each_task(
+        lambda view, task: _of_input(now, chart, state, view, task, alpha),
+        world.rows_of(state, world.layout.learning),
+        in_turn=True,
+    )
+    apart = means - world.mean(means)
+    of_examples = world.mean(covariances + apart[:, :, None] * apart[:, None])
+    if not (count := diffusing_rows(now)):
+        return of_examples
+    fresh = fresh_variances(drift_rate(now, world, state, alpha), count, world.layout.frame)
+    return of_examples + _of_fresh_vectors(now, chart, state, fresh[:count], 1)
 
-    def of_task(view: State, task: Task) -> tuple[Point, Matrix]:
-        weights, examples, variances = now.nodes(view, alpha)
-        hidden = _hidden_fields(world, view, state, task) if world.has_hidden else None
 
-        def change(example: Example, variance: Array) -> tuple[Point, Array]:
-            a, c, extras = respond(now, example, view, alpha)
-            fields, aa = jnp.concatenate([example.h, example.b]), variance * a[:, None] * a
-            fields = fields if hidden is None else fields @ hidden.regression
-            dR, dQ = learnt(now, state, a[:, None] * fields, c, aa)
-            return chart.point(of_rows(dR, dQ, world.for_head(task, extras))), aa
+def of_switch(now: AbstractModel, chart: Chart, state: Tracked, move: Move) -> Matrix:
+    """N times what a switch adds to the covariance."""
+    shares, frame = shares_of(now), chart.layout.frame
+    added = _of_fresh_vectors(now, chart, state, jnp.full(frame, move.fresh), 1 + move.own)
+    if not chart.frees_frame:
+        return added
 
-        changes, aa = jax.vmap(change, out_axes=-1)(examples, variances)
-        mean = changes @ weights
-        covariance = ((changes - mean[:, None]) * weights) @ (changes - mean[:, None]).T
-        if hidden is not None:
-            slopes = _slopes_in_ax(now, chart, state)
-            covariance += jnp.einsum("nky,kl,yz,mlz->nm", slopes, aa @ weights, hidden.left, slopes)
+    def change(w: Grams) -> Point:
+        """The effect of how the fresh vectors' lengths divide among the bands."""
+        dT = move.fresh * (w - jnp.sum(w, -1, keepdims=True) * shares.teacher)
+        return _point(chart, state, T=dT)
+
+    means = shares.teacher * np.eye(frame)[..., None]
+    return added + _of_wishart(change, means, shares.fractions)
+
+
+def of_orientation(now: AbstractModel, chart: Chart, state: Tracked) -> Matrix:
+    """N times the covariance of a start whose vectors are Gram–Schmidt of Gaussian ones."""
+    shares, R, rows = shares_of(now), state.R, len(state.R)
+    outside = spread(jnp.zeros_like(R), state.Q - gram(R), shares).whole(shares)
+
+    def change(w: Grams) -> Point:
+        """`w` perturbs the Gram matrices of the frame E and the rows' parts X outside it."""
+        total = jnp.sum(w, -1, keepdims=True)
+        # X loses its overlap with E, and then both get their Gram matrices back.
+        dS = w[:rows, :rows] - total[:rows, :rows] * shares.fractions
+        dT = w[rows:, rows:] - total[rows:, rows:] * shares.teacher
+        dX = Bands(w[:rows, rows:] - total[:rows, rows:] * shares.teacher, dS, dT)
+        return _point(chart, state, **dX.shifted(R, shares)._asdict())
+
+    return _of_wishart(change, outside, shares.fractions)
+
+
+def _of_input(
+    now: AbstractModel, chart: Chart, state: Tracked, view: State, task: Task, alpha: Any
+) -> tuple[Point, Matrix]:
+    """The mean and the covariance of a step on one task's examples."""
+    world, shares, K = World.of(now), shares_of(now), chart.layout.K
+    whole, means = state.bands.whole(shares), inputs_of(now, alpha).means
+    teachers = combined(task.A, whole[world.layout.rows :])
+    # The fields of all tracked vectors in each band, regressed on (h, b). Without hidden overlaps
+    # those are the same fields.
+    shared = shares.variances * jnp.concatenate([whole[world.layout.learning], teachers])
+    if world.has_hidden:
+        ridge = _RIDGE * jnp.trace(view.covariance) * np.eye(len(shared))
+        regression = jnp.linalg.solve(view.covariance + ridge, flat(shared)).reshape(shared.shape)
+    else:
+        regression = None
+
+    def products(example: Example, variance: Array) -> tuple[Any, ...]:
+        """The numbers in which the step's change is linear."""
+        a, c, extras = respond(now, example, view, alpha)
+        fields, on_means = jnp.concatenate([example.h, example.b]), None
+        if chart.layout.bands:  # the variances weight only the part outside the cluster's mean
+            mean = means[example.label]
+            fields, on_means = fields - mean @ gram_of(view)[K:], a[:, None] * mean
+        return a[:, None] * fields, on_means, c, variance * a[:, None] * a, extras
+
+    def of_ax(ax: Array, c: Array, aa: Array | None, extras: Any) -> Point:
+        return chart.point(Tracked(learnt(now, state, ax, c, aa), extras))
+
+    def change(numbers: tuple[Any, ...]) -> Point:
+        on_fields, on_means, c, aa, extras = numbers
+        ax = on_fields[..., None] if regression is None else combined(on_fields, regression)
+        ax += 0 if on_means is None else combined(on_means, teachers)
+        return of_ax(ax, c, aa, world.for_head(task, extras))
+
+    weights, examples, variances = nodes_of(now, view, alpha)
+    each = jax.vmap(products, out_axes=-1)(examples, variances)
+    mean, covariance = _moments(change, each, weights, len(chart.is_R))
+    if regression is None:
         return mean, covariance
 
-    total = total_covariance(world, state, of_task)
-    move = drift_rate(now, world, state, alpha)
-    return total + of_fresh_noise(chart, state, move, diffusing_rows(now))
+    # What the regression leaves of those fields is independent of the step.
+    none = jax.tree.map(jnp.zeros_like, state.extras)
+    in_ax = jax.jacfwd(of_ax)(jnp.zeros((K, *whole.shape[1:])), jnp.zeros(K), None, none)
+    weighted = jnp.einsum("kl,mlys->mkys", each[3] @ weights, in_ax)
+    covariance += jnp.einsum("nkys,yzs,mkzs->nm", in_ax, shares.variances * whole, weighted)
+    known = jnp.einsum("nkys,fys->nkf", in_ax, shared)
+    return mean, covariance - jnp.einsum("nkf,fzs,mkzs->nm", known, regression, weighted)
 
 
-def total_covariance(
-    world: World, state: State, of_task: Callable[[State, Task], tuple[Point, Matrix]]
+def _moments(
+    linear: Callable[[Any], Point], each: Any, weights: Array, size: int
+) -> tuple[Point, Matrix]:
+    """The mean and covariance of a linear function of numbers that have the nodes as a last axis.
+
+    The sums over the nodes take the numbers or the function's `size` values, whichever are fewer.
+    """
+
+    def of_rows(rows: Array) -> tuple[Array, Array]:
+        apart = rows - (mean := rows @ weights)[:, None]
+        return mean, (apart * weights) @ apart.T
+
+    rows = [x.reshape(-1, len(weights)) for x in jax.tree.leaves(each)]
+    if size <= sum(map(len, rows)):
+        return of_rows(jax.vmap(linear, -1, -1)(each))
+    mean, covariance = of_rows(jnp.vstack(rows))
+    rebuild = ravel_pytree(jax.tree.map(lambda x: x[..., 0], each))[1]
+    slopes = jax.jacfwd(lambda numbers: linear(rebuild(numbers)))(mean)
+    return linear(rebuild(mean)), slopes @ covariance @ slopes.T
+
+
+def _of_fresh_vectors(
+    now: Any, chart: Chart, state: Tracked, fresh: Float[Array, " count"], cosine: Any
 ) -> Matrix:
-    """That of a step on any task, from its mean and its covariance on each."""
-    learning = world.rows_of(state, world.layout.learning)
-    means, covariances = world.each_task(of_task, learning, in_turn=True)
-    apart = means - world.mean(means)
-    return world.mean(covariances + apart[:, :, None] * apart[:, None])
+    """The covariance that arises if each of the frame's first rows is scaled by `cosine` and gains
+    a random vector whose squared length is its entry of `fresh`.
+    """
+    shares, (rows, frame), count = shares_of(now), state.R.shape, len(fresh)
+    if not chart.frees_frame:  # only R changes, by the rows' overlaps with those vectors
+        of_R = jnp.kron(state.Q - gram(state.R), jnp.diag(jnp.pad(fresh, (0, frame - count))))
+        return jnp.pad(of_R, (0, int(np.sum(~chart.is_R))))
+    whole = state.bands.whole(shares)
+
+    def change(overlaps: Float[Array, "count n bands"]) -> Point:
+        """`overlaps` belong to the Gaussian vectors before the frame is projected out."""
+        overlaps -= combined(jnp.sum(overlaps[:, rows:], -1), whole[rows:])
+        overlaps = jnp.pad(overlaps, ((0, frame - count), (0, 0), (0, 0)))
+        half = cosine * overlaps[:, rows:]
+        return _point(chart, state, R=transposed(overlaps[:, :rows]), T=half + transposed(half))
+
+    slopes = jax.jacfwd(change)(jnp.zeros((count, *whole.shape[1:])))
+    covariance = shares.teacher / shares.fractions * whole
+    return jnp.einsum("nuys,yzs,muzs->nm", slopes * fresh[:, None, None], covariance, slopes)
 
 
-def of_fresh_noise(chart: Chart, state: State, move: Move, rows: int) -> Any:
-    """If the frame's first rows take that move."""
-    if move.fresh is None:
-        return 0
-    diffusing = np.diag(np.arange(chart.layout.frame) < rows)
-    between_Rs = jnp.kron(move.fresh * (state.Q - gram(state.R)), diffusing)
-    return jnp.pad(between_Rs, (0, int(np.sum(~chart.is_R))))
+def _of_wishart(change: Callable[[Grams], Point], means: Grams, fractions: Array) -> Matrix:
+    """The covariance of `change`, as Gram matrices of Gaussian vectors scatter about `means`."""
+    slopes = jax.jacfwd(lambda w: change((w + transposed(w)) / 2))(jnp.zeros_like(means))
+    return 2 * jnp.einsum("nabs,acs,bds,mcds->nm", slopes, means / fractions, means, slopes)
 
 
-class _HiddenFields(NamedTuple):
-    """Those of all tracked vectors: their regression on (h, b), and the covariance that is left."""
-
-    regression: Array
-    left: Array
-
-
-def _hidden_fields(world: World, view: State, state: State, task: Task) -> _HiddenFields:
-    layout, C = world.layout, view.covariance
-    among = jnp.block([[state.Q, state.R], [state.R.T, np.eye(layout.frame)]])
-    shared = jnp.vstack([among[layout.learning], task.A @ among[layout.rows :]])
-    regression = regressed(C, shared)
-    return _HiddenFields(regression, among - shared.T @ regression)
-
-
-def regressed(C: Array, shared: Array) -> Array:
-    """The coefficients on fields of the covariance C, of others that share these with them."""
-    return jnp.linalg.solve(C + _RIDGE * jnp.trace(C) * np.eye(len(C)), shared)
-
-
-def _slopes_in_ax(now: AbstractModel, chart: Chart, state: State) -> Float[Array, "n K vectors"]:
-    """A step's change is linear in the products of its a with the fields of all tracked vectors."""
-    layout, none = chart.layout, jax.tree.map(jnp.zeros_like, state.extras)
-
-    def change(ax: Array) -> Point:
-        return chart.point(of_rows(*learnt(now, state, ax, jnp.zeros(layout.K), None), none))
-
-    return jax.jacfwd(change)(jnp.zeros((layout.K, layout.tracked)))
+def _point(chart: Chart, state: Tracked, **changes: Array) -> Point:
+    """The change of the point if only those of the bands' overlaps change."""
+    none = jax.tree.map(jnp.zeros_like, state)
+    return chart.point(none._replace(bands=none.bands._replace(**changes)))

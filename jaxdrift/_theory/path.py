@@ -8,18 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._core.details import details_of
 from .._core.model import AbstractModel
-from .._core.moves import random_turn
+from .._core.moves import Move
 from .._core.state import RUNAWAY, StateAt
-from .._derivatives import without_derivative
-from .._trees import select
+from .._jax.derivatives import without_derivative
+from .._jax.trees import select
 from .._user_code.dependence import suspects
+from .asymmetry import below_floor
 from .chart import Chart, Point
-from .stretch import Path, Problem, Rider, Solver, solve_stretch
-from .undeclared import WATCHED, meets_a_jump
+from .solvers import Solver
+from .stretch import Path, Problem, Rider, solve_stretch
 
-# Every stretch has the same number of slots for records: this many times their mean number,
-# and no fewer than the least. One that would overflow is cut in two.
+# Every stretch between two jumps has equally many slots for records: `_SPARE_SLOTS` times the mean
+# number of records, and at least `_LEAST_SLOTS`. A stretch that would overflow is cut in two.
 _SPARE_SLOTS, _LEAST_SLOTS = 4, 16
 
 
@@ -32,45 +34,48 @@ def follow(
     rider: Rider = Rider(),  # noqa: B008
     chart: Chart | None = None,
 ) -> Path:
-    """Integrates the flow until ts[-1] or the event, which by default is that it runs away.
+    """Integrates the flow until ts[-1] or the event. The default event is that the state diverges.
 
-    The event sees y = (point, rider).
+    The event's function receives y = (point, the rider's value).
     """
     chart = chart or Chart.of(model, start)
     t0 = jnp.asarray(start.alpha)
     x0 = chart.start(model, start.state, t0)
     limit = RUNAWAY * jnp.maximum(chart.extent(jax.lax.stop_gradient(x0)), 1)
-    event = event or diffrax.Event(lambda t, y, args, **_: chart.extent(y[0]) > limit)
     # The solve does not depend on its last time, whose derivative is that of any other record.
     t1 = jax.lax.stop_gradient(ts[-1])
     timeline = model.timeline
-    problem = Problem(model, chart, solver, event, rider, timeline.longest_step(t1 - t0))
-    breaks = timeline.breaks(t0, start.made)
+    first = start.first_R
+    if first is None and timeline:
+        first = start.R
+    first = first if details_of(model)._may_meet_saddles() else None
 
-    def solve(ts: Array) -> Path:
-        if not len(breaks[0]):
-            return solve_stretch(problem, (x0, rider.first), t0, t1, ts)
-        return _across_breaks(problem, x0, t0, t1, ts, *breaks)
+    def stops(t: Any, y: Any, args: Any, **_: Any) -> Array:
+        runs_away = chart.extent(y[0]) > limit
+        if first is None or solver.has_floor:
+            return runs_away
+        # The floor is left out only where the teachers are the frame, so any time will do.
+        return runs_away | jnp.any(below_floor(model.at(t1), chart, y[0], first) != 0)
 
+    event = event or diffrax.Event(stops)
     suspected = suspects(model, chart.state(x0))
-    if not (suspected.in_time or suspected.in_state):
-        return solve(ts)
-    watched = jax.lax.stop_gradient(jnp.minimum(t0 + (t1 - t0) * WATCHED, t1))
-    both = jnp.append(ts, watched)
-    order = jnp.argsort(both)
-    path, (asked, seen) = solve(both[order]), jnp.split(jnp.argsort(order), [len(ts)])
-    jumped = meets_a_jump(
-        jax.lax.stop_gradient(model),
-        chart,
-        suspected,
-        watched,
-        jax.lax.stop_gradient(path.points[seen]),
-    )
-    # The ends of a stretch move a jump within it too, in the solver's own time.
-    movers = suspected.movers + t0 + jnp.sum(breaks[0])
-    zero = without_derivative(jumped, movers + (jnp.sum(x0) if suspected.in_state else 0))
-    points, riders = jax.tree.map(lambda x: x[asked] + zero, path[:2])
-    return path._replace(points=points, riders=riders)
+    longest = timeline.longest_step(t1 - t0)
+    problem = Problem(model, chart, solver, event, rider, longest, suspected, first)
+    if len((breaks := timeline.breaks(t0, start.made))[0]):
+        path = _across_breaks(problem, x0, t0, t1, ts, *breaks)
+    else:
+        path = solve_stretch(problem, (x0, rider.first), t0, t1, ts)
+
+    # The solver gets the curve right across a jump that the model does not declare. But a
+    # derivative leaves out that the jump moves, and so must be NaN in whatever moves it. The ends
+    # of a stretch move it too, in the solver's own time, and the start moves a jump in the state.
+    for suspect, jumped, more in zip(suspected, path.jumped, (0, jnp.sum(x0)), strict=True):
+        if suspect:
+            movers = suspect.movers + t0 + jnp.sum(breaks[0]) + more
+            zero = without_derivative(jumped | suspect.is_hidden, movers)
+            points, riders = jax.tree.map(lambda x, zero=zero: x + zero, path[:2])
+            path = path._replace(points=points, riders=riders)
+    return path
 
 
 def _across_breaks(
@@ -90,20 +95,24 @@ def _across_breaks(
     )
     order = jnp.argsort(firsts, stable=True)
     firsts, begins, overlaps = firsts[order], begins[order], overlaps[order]
+    are_breaks = order <= len(times)
 
     def stretch(carry: tuple[Any, Path], each: Any) -> tuple[tuple[Any, Path], Any]:
-        ((x, value), before), (first, a, b, overlap) = carry, each
-        move = random_turn(1 - overlap)
+        ((x, value), before), (first, a, b, overlap, is_break) = carry, each
+        move = Move.random_turn(1 - overlap)
         y0 = jnp.where(chart.is_R, x + move.own * x, x), rider.switched(x, value, move)
         b = jnp.where(before.solved, b, a)
-        own = ts[jnp.minimum(first + np.arange(slots), T - 1)]
-        path = solve_stretch(problem, y0, a, b, jnp.append(jnp.where(own > b, b, own), b))
+        records = ts[jnp.minimum(first + np.arange(slots), T - 1)]
+        path = solve_stretch(
+            problem, y0, a, b, jnp.append(jnp.where(records > b, b, records), b), is_break
+        )
+        path = path._replace(jumped=path.jumped | before.jumped)
         y1 = select(path.solved, jax.tree.map(lambda x: x[-1], path[:2]), (x, value))
         outcome = select(before.solved, path._replace(points=None, riders=None), before)
         return (y1, outcome), path[:2]
 
-    going = Path(None, None, t0, x0, jnp.array(False), jnp.array(True))  # pyright: ignore[reportArgumentType]
-    each = firsts, begins, jnp.append(begins[1:], t1), overlaps
+    going = Path(None, None, t0, x0, jnp.array(False), jnp.array(True), jnp.zeros(2, bool))  # pyright: ignore[reportArgumentType]
+    each = firsts, begins, jnp.append(begins[1:], t1), overlaps, are_breaks
     (_, outcome), found = jax.lax.scan(stretch, ((x0, rider.first), going), each)
     owner = jnp.searchsorted(firsts, np.arange(T), side="right") - 1
     points, riders = jax.tree.map(lambda x: x[owner, np.arange(T) - firsts[owner]], found)

@@ -1,4 +1,4 @@
-"""The last digits of a fixed point, and the equation that defines it.
+"""Refines a fixed point to full precision by Newton's method, and states the equation it solves.
 
 Where students coincide and part only at second order, the root is double: Newton's method gets half
 the digits and the Jacobian is singular. Holding those students identical makes it simple again.
@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._core.bands import Bands, combined
+from .._core.bands import Bands, Tracked, combined
 from .._core.model import AbstractModel
-from .._core.state import of_bands, of_rows
-from .._products import diagonal, product, transposed
-from .._trees import select
+from .._jax.products import diagonal, product, transposed
+from .._jax.trees import select
 from .chart import Chart, Point
 
 SINGULAR = 1e-12  # singular values of the scaled Jacobian below this are rounding errors
@@ -23,13 +22,13 @@ SINGULAR = 1e-12  # singular values of the scaled Jacobian below this are roundi
 
 class Root(NamedTuple):
     x: Point
-    # Replaces each student by the mean of those that are held identical to it.
+    # The matrix that replaces each student by the mean of the students held identical to it.
     merge: Float[Array, "K K"]
 
 
 def separations(chart: Chart, x: Point) -> Float[Array, "K K"]:
-    """The squared distances between students, relative to the longest one. Their extras, and
-    their rows in an optimiser's blocks, count too.
+    """The squared distances between students, relative to the longest one. Differences in their
+    extras and in an optimiser's vectors count too.
     """
     state, K = chart.state(x), chart.layout.K
     Q = sum(state.Q[i : i + K, i : i + K] for i in range(0, chart.layout.rows, K))
@@ -48,13 +47,13 @@ def equation(model: AbstractModel, chart: Chart, root: Root, y: Point) -> Point:
     scale = chart.scale(model, root.x)
     x = root.x + scale * y
     held = _merged(chart, root.merge, x)
-    # In all rows the same unit as the Jacobian's, which is larger where drift has made R small.
+    # The rows get the same units as in `_scaled`, which are larger where drift has made R small.
     unit = chart.terms(fixed, scale)
     return _merged(chart, root.merge, chart.flow(model, held)) / unit - (x - held) / scale
 
 
 def equation_jacobian(model: AbstractModel, chart: Chart, root: Root, J: Array) -> Array:
-    """That of `equation` in y, from the flow's."""
+    """The Jacobian of `equation` in y, from the flow's Jacobian J."""
     A = _scaled(model, chart, root.x, J)
     P = jax.jacfwd(lambda x: _merged(chart, root.merge, x))(root.x)
     return product(product(P, A), P) + P - jnp.eye(len(J))
@@ -74,8 +73,8 @@ class Polished(NamedTuple):
 def polish(model: AbstractModel, chart: Chart, x0: Point) -> Polished:
     """The root next to x0.
 
-    These are Newton's steps, written out since the singular values decide whether to merge and the
-    caller needs the Jacobian: Optimistix's would compile it three times.
+    Newton's method is written out, since the singular values decide whether to merge students and
+    the caller needs the Jacobian: Optimistix's solver would compile that three times.
     """
     apart = jnp.eye(chart.layout.K)
     close = (abs(separations(chart, x0)) < 1e-5).astype(float)
@@ -118,8 +117,5 @@ def _merged(chart: Chart, merge: Float[Array, "K K"], x: Point) -> Point:
             last = jnp.moveaxis(extras[name], axis, -1)
             extras[name] = jnp.moveaxis(jnp.sum(merge * last[..., None, :], axis=-1), -1, axis)
     merge = merge if blocks == 1 else jnp.kron(np.eye(blocks), merge)
-    if bands := state._bands:
-        Q = combined(merge, transposed(combined(merge, bands.Q)))
-        return chart.point(of_bands(Bands(combined(merge, bands.R), Q), extras))
-    Q = product(product(merge, state.Q), merge.T)
-    return chart.point(of_rows(product(merge, state.R), Q, extras))
+    Q = combined(merge, transposed(combined(merge, state.bands.Q)))
+    return chart.point(Tracked(Bands(combined(merge, state.bands.R), Q), extras))

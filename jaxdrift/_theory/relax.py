@@ -1,4 +1,4 @@
-"""Follows the flow until it rests, runs away or goes round.
+"""Follows the flow until it comes to rest, diverges or ends on a cycle.
 
 The error of a step is held below a share of that step's own length, and no step is much longer than
 an e-fold of the fastest growing mode. So the flow leaves a plateau in its true direction however
@@ -15,22 +15,25 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._averages.guards import ratio
+from .._core.flow import fastest_rate
+from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._products import diagonal, product
+from .._core.step import inputs_of
+from .._jax.products import diagonal, product
+from .._jax.trees import select
 from .._results.status import Status, first_of
-from .._trees import select
 from .chart import Chart, Point
 from .rosenbrock import Rodas4
 
-_SHARE = 1e-2  # of a step's length
+_SHARE = 1e-2  # a step's allowed error, as a share of its length
 _RUNAWAY = 1e6  # times the natural size of Q; far beyond it the averages lose their digits
-_ROUND = 300  # steps between two looks for a cycle
+_ROUND = 300  # steps between two tests for a cycle
 _MAX_STEPS = 100 * _ROUND
 _WATCH = 100  # steps of an e-fold each, after which a mode that has not shown itself is absent
 _STALL = 200  # steps; a smooth flow reaches perfect learning in fewer
 _RUNNING = -1
-# A mode's growth over one step, as the solver's resolvent shows it: from which it is being
-# watched, beyond which the step is rejected, and the share of the way to a pole that is aimed at.
+# Limits on a mode's growth over one step, read from the solver's resolvent. Above the first, a step
+# counts towards `_WATCH`; above the second it is rejected. Steps go `_AIM` of the way to a pole.
 _GROWING, _TOO_FAST, _AIM = 1.3, 1.6, 0.33
 _BUSY = 1e-3  # a step that moves further shows that the flow is still under way
 _SHORTEST_STEP = 1e-40  # in units of the fastest time
@@ -40,9 +43,9 @@ Scalar = Float[Array, ""]
 
 
 class _Pace(NamedTuple):
-    """The distance moved in one e-fold of time: now, and at least 30 times earlier.
+    """The distance moved per e-fold of α: now, one step ago, and at marks a factor 30 apart in α.
 
-    It falls on the way to any fixed point. Under growth like log α it does not, although the flow
+    This falls on the way to any fixed point. Under growth like log α it does not, although the flow
     itself sinks into its rounding errors.
     """
 
@@ -68,7 +71,7 @@ class _Pace(NamedTuple):
 
 
 class _Orbit(NamedTuple):
-    """The box that holds this round's path, the path's length, and the last round's width."""
+    """Detects cycles: the box around this round's path, its length, and the last box's width."""
 
     low: Point
     high: Point
@@ -107,14 +110,14 @@ def is_perfect(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bo
     Spare ReLU students then close their last angles like 1/α, on a kink of the flow where no solver
     can follow them to the end.
     """
-    error = model.measure(chart.state(x))["error"]
+    error = measure(model, chart.state(x))["error"]
     return (error < VANISHED) & jnp.all(abs(slope) < 1e-7 * chart.terms(model, x))
 
 
 def _floor(chart: Chart, x: Point) -> Scalar:
-    """Smaller motions are not followed, and steps then grow into Newton's.
+    """The least tolerance of a step. Smaller motions are not followed: steps grow into Newton's.
 
-    It shrinks near the edge of the states that vectors can have, so that no step jumps over it.
+    The floor shrinks near the edge of the realisable states, so that no step jumps over that edge.
     """
     state = chart.state(x)
     lengths = diagonal(state.Q)
@@ -125,7 +128,7 @@ def _floor(chart: Chart, x: Point) -> Scalar:
 
 
 def _spectral_radius(A: Float[Array, "n n"]) -> Scalar:
-    """From the trace of a high power, which non-normality does not inflate as it does a norm."""
+    """Estimated from the trace of A¹⁶, which non-normality does not inflate as it does a norm."""
     for _ in range(3):
         A = product(A, A)
     return abs(jnp.sum(A * A.T)) ** (1 / 16)
@@ -146,7 +149,7 @@ class _Trial(NamedTuple):
     x: Point
     slope: Point
     scale: Point
-    # Its length, in units of that scale.
+    # The step's length, in units of `scale`.
     moved: Scalar
     growth: Scalar
     accepted: Bool[Array, ""]
@@ -155,7 +158,7 @@ class _Trial(NamedTuple):
 
 def relax(model: AbstractModel, chart: Chart, x0: Point) -> Rest:
     """Where the flow from x0 rests, which may be a saddle."""
-    _, means, variances = model.mixture()
+    _, means, variances = inputs_of(model)
     natural = (1 + model.eta) * (1 + jnp.max(variances) + jnp.max(means**2))
     limit = _RUNAWAY * jnp.maximum(chart.extent(x0), natural)
 
@@ -165,7 +168,7 @@ def relax(model: AbstractModel, chart: Chart, x0: Point) -> Rest:
         new = _judged(model, chart, limit, walk, trial, new._replace(steps=walk.steps + 1))
         return new._replace(h=trial.next_h, watched=walk.watched + (trial.growth > _GROWING))
 
-    h, zero, inf = 0.1 / model.rate(), jnp.zeros(()), jnp.full((), jnp.inf)
+    h, zero, inf = 0.1 / fastest_rate(model), jnp.zeros(()), jnp.full((), jnp.inf)
     count, running = jnp.zeros((), int), first_of(otherwise=_RUNNING)
     pace, orbit = _Pace(zero, inf, inf, inf, h), _Orbit(x0, x0, zero, zero)
     first = _Walk(x0, h, h, h, pace, orbit, count, count, jnp.array(False), running)
@@ -206,7 +209,7 @@ def _advanced(walk: _Walk, trial: _Trial) -> _Walk:
 def _judged(
     model: AbstractModel, chart: Chart, limit: Scalar, old: _Walk, trial: _Trial, new: _Walk
 ) -> _Walk:
-    """The new walk, with the verdict on whether it has ended."""
+    """The new walk, with a status that says whether and how it has ended."""
     noise, looks = chart.noise(model, trial.x), new.steps % _ROUND == 0
     orbit, cycles = new.orbit.close(new.x, trial.scale)
     quiet = trial.accepted & jnp.all(abs(trial.slope) <= noise)
@@ -225,7 +228,7 @@ def _judged(
         (stalled, Status.ok),
         (looks & cycles, Status.oscillates),
         (
-            (new.steps >= _MAX_STEPS) | ~(old.h * model.rate() > _SHORTEST_STEP),
+            (new.steps >= _MAX_STEPS) | ~(old.h * fastest_rate(model) > _SHORTEST_STEP),
             Status.not_converged,
         ),
         otherwise=_RUNNING,

@@ -42,7 +42,7 @@ _SMALL = 12  # coordinates, up to which a call of LAPACK costs more than its wor
 
 
 def _inverse(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """A small one by Gauss–Jordan with partial pivoting, so that a whole solve is one kernel."""
+    """Inverts a small matrix by pivoted Gauss–Jordan, so that a whole solve is one kernel."""
     n = len(A)
     if n > _SMALL:
         return jnp.linalg.inv(A)
@@ -60,8 +60,8 @@ def _inverse(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
 class Rodas4(diffrax.AbstractAdaptiveSolver):
     """L-stable and of order 4, for autonomous flows of a vector.
 
-    Its state is for callers that watch the flow: the slope at the end of the last step, and that
-    step's resolvent (I − hJ/4)⁻¹.
+    The solver's state tells callers the slope at the end of the last step, and that step's
+    resolvent (I − hJ/4)⁻¹.
     """
 
     term_structure: ClassVar = diffrax.ODETerm

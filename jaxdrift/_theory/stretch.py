@@ -11,59 +11,34 @@ import numpy as np
 import optimistix
 from jaxtyping import Array, Bool, Float, Int
 
-from .._checks import POSITIVE, integer
+from .._core.flow import fastest_rate
 from .._core.model import AbstractModel
+from .._jax.derivatives import with_classic_custom_jvp
 from .._results.status import Status, first_of
+from .._user_code.dependence import Suspect
+from .asymmetry import Overlaps, floor_force, restoring_push
 from .chart import Chart, Point
+from .solvers import Solver
+from .step_control import Control, Watch
 
 Scalar = Float[Array, ""]
 
 # A stretch is solved for at least this long, in units of its fastest time. The solver's
 # interpolation then has the right slope at a record even if the stretch has no length.
 _SHORTEST = 1e-7
-_ROUNDED = 1e-14  # relative
+_ROUNDED = 1e-14  # the relative difference up to which two coordinates began equal
 _LONGEST = 1e150  # stands for an endless stretch
 
 
-class Solver(eqx.Module):
-    """How a curve is integrated."""
-
-    rtol: float = 1e-10
-    atol: float = 1e-12
-    max_steps: int = 1_000_000
-    method: diffrax.AbstractSolver = diffrax.Tsit5()
-    adjoint: diffrax.AbstractAdjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints=256)
-
-
-def make_solver(
-    rtol: Any, atol: Any, max_steps: Any, method: Any, adjoint: Any = Solver.adjoint
-) -> Solver:
-    rtol, atol = float(POSITIVE.scalar("rtol", rtol)), float(POSITIVE.scalar("atol", atol))
-    if method == "stiff":
-        # Diffrax's default root finder takes rounding errors for divergence once the flow rests.
-        method = diffrax.Kvaerno5(root_finder=optimistix.Chord(rtol / 10, atol / 10))
-    if not isinstance(method, diffrax.AbstractAdaptiveSolver):
-        raise TypeError(f"solver must be 'stiff' or an adaptive Diffrax solver, got {method!r}")
-    if not isinstance(adjoint, diffrax.AbstractAdjoint):
-        raise TypeError(f"adjoint must be one of Diffrax's, got {adjoint!r}")
-    if isinstance(adjoint, diffrax.BacksolveAdjoint | diffrax.ImplicitAdjoint):
-        raise ValueError(
-            f"adjoint cannot be a {type(adjoint).__name__}, which Diffrax does not allow for a "
-            "curve's records; leave it out, or use RecursiveCheckpointAdjoint, ForwardMode or "
-            "DirectAdjoint"
-        )
-    return Solver(rtol, atol, integer("max_steps", max_steps, 1), method, adjoint)
-
-
 class Rider(NamedTuple):
-    """A quantity that is integrated along with the state and does not act on it."""
+    """A quantity that is integrated along with the state and does not act on it, such as Σ."""
 
     first: Any = None
-    # Its derivative, from the model at that time, the point, its own value and α.
+    # The derivative, from the model at that time, the point, the rider's value and α.
     rate: Callable[[AbstractModel, Point, Any, Any], Any] = lambda *_: None
-    # Its value after a switch, from the point before, its own value and the frame's move.
+    # The value after a switch, from the point and the value before it, and the frame's move.
     switched: Callable[[Point, Any, Any], Any] = lambda x, value, move: value
-    # The size of its error, which is given in units of the solver's tolerance.
+    # The norm of the rider's error, which arrives in units of the solver's tolerance.
     norm: Callable[[Any], Any] = lambda error: optimistix.rms_norm(error)
 
 
@@ -77,6 +52,8 @@ class Path(NamedTuple):
     last: Point
     stopped: Bool[Array, ""]
     solved: Bool[Array, ""]  # to the last time
+    # Whether the flow has made a jump that the model does not declare: in α, and in the state.
+    jumped: Bool[Array, "2"]
 
     @property
     def code(self) -> Int[Array, ""]:
@@ -92,21 +69,17 @@ class Problem(NamedTuple):
     event: diffrax.Event
     rider: Rider
     longest_step: Any
-
-
-# Diffrax checks the first step and the times of the records in callbacks to Python, and a program
-# that has one cannot be stored. Ours are right by construction, so these two classes hand them to
-# the solver's loop directly. The checks then have no effect, and JAX drops them.
-
-
-class _Controller(diffrax.PIDController):
-    first: Any = None
-
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, *rest: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return super().init(terms, t0, t1, y0, self.first, *rest)
+    suspects: tuple[Suspect | None, Suspect | None]
+    # The start's R, whose asymmetry is to be kept, or None if nothing can erase it.
+    first: Overlaps | None
 
 
 class _Unchecked(diffrax.AbstractAdjoint):
+    """Diffrax checks the times of the records in a callback to Python, and a program that has one
+    cannot be stored. Ours are right by construction, so this hands them to the solver's loop
+    directly. The check then has no effect, and JAX drops it.
+    """
+
     adjoint: diffrax.AbstractAdjoint
     times: Array
 
@@ -115,21 +88,36 @@ class _Unchecked(diffrax.AbstractAdjoint):
         return self.adjoint.loop(saveat=saveat, **rest)
 
 
-def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Array, " T"]) -> Path:
-    """From y0 = (point, rider) at α = a up to b. Records outside of that are those of its ends.
+def solve_stretch(
+    problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Array, " T"], is_break: Any = True
+) -> Path:
+    """Integrates from y0 = (point, rider) at α = a to b. Times `ts` outside get the nearer end.
+
+    `is_break` says that the model may change at a, where a lost asymmetry is then restored.
 
     The solver's own time u runs from 0 to a fixed length, so that derivatives reach a and b. Its
     unit is the flow's fastest time, since an implicit solver's tolerance applies to dy/du.
     """
-    model, chart, solver, event, rider, longest = problem
+    model, chart, solver, event, rider, longest, suspects, first_R = problem
     fixed, origin, low, high = jax.lax.stop_gradient((model, y0[0], a, b))
     # A schedule has its next value at b already.
     high = jnp.maximum(low, high * (1 - 4e-16))
-    rate = jnp.maximum(*(chart.paced(fixed.at(alpha), origin).rate() for alpha in (low, high)))
+    rate = jnp.maximum(
+        *(fastest_rate(chart.paced(fixed.at(alpha), origin)) for alpha in (low, high))
+    )
     rate, shortest = jax.lax.stop_gradient((rate, _SHORTEST / jnp.fmax(rate, 1)))
     span = jnp.where(b - a > shortest, jnp.minimum(b - a, _LONGEST), shortest)
     length = jax.lax.stop_gradient(jnp.fmin(jnp.fmax(span * rate, 1), _LONGEST))
     speed = span / length
+    at_first = fixed.at(low)
+    first_slope = chart.flow(at_first, origin, low)
+    rests = jnp.all(abs(first_slope) <= 1e3 * chart.noise(at_first, origin))
+    first_R = first_R if solver.has_floor else None
+    if first_R is not None:
+        push = restoring_push(model.at(_clipped(a, low, high)), chart, y0[0], first_slope, first_R)
+        y0 = y0[0] + is_break * push, y0[1]
+        origin, rests = jax.lax.stop_gradient(y0[0]), rests & ~jnp.any(is_break & (push != 0))
+    has_floor = first_R is not None and model.timeline.is_gradual
     # Overlaps with a frame are worked out from those with the teachers, and so are rounded.
     rounding = _ROUNDED if chart.has_hidden else 0
     twins = [abs(x[:, None] - x) <= rounding * abs(x) for x in chart.blocks(origin)]
@@ -138,6 +126,8 @@ def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Arr
         alpha = _clipped(a + u * speed, low, high)
         now = model.at(alpha)
         slope = chart.flow(now, y[0], alpha)
+        if has_floor and first_R is not None:
+            slope += floor_force(now, chart, y[0], first_R)
         # An exact symmetry of the start lasts for ever, but rounding would break it and so end a
         # plateau at an arbitrary time. Coordinates that began equal share a rate that they have
         # in common to within rounding.
@@ -146,31 +136,38 @@ def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Arr
         slope += jnp.concatenate([x.ravel() for x in shared]) - value
         return jax.tree.map(lambda x: speed * x, (slope, rider.rate(now, y[0], y[1], alpha)))
 
-    # Step sizes answer to the state and not to its derivatives, which move even from a start at
-    # rest. So steps grow slowly, and from such a start they stay small.
-    at_first = fixed.at(low)
-    first_slope = chart.flow(at_first, origin, low)
-    rests = jnp.all(abs(first_slope) <= 1e3 * chart.noise(at_first, origin))
+    # Step sizes are controlled by the state and not by its derivatives, which move even from a
+    # start at rest. So steps grow slowly, and from such a start they stay small.
     longest = jnp.minimum(longest, jnp.where(rests, 1 / (max(model.shape) * rate), jnp.inf))
     first = jnp.minimum((0.1 if model.timeline else 0.01) / abs(rate), longest)
     first, longest = jax.lax.stop_gradient(
         [jnp.where(x > 0, x / speed, 1.0) for x in (first, longest)]
     )
 
-    atol = solver.atol
-    if chart.layout.bands:
-        atol *= jnp.min(jnp.stack([chart.fineness(fixed.at(alpha)) for alpha in (low, high)]))
+    finest = [jnp.min(jnp.asarray(chart.fineness(fixed.at(alpha)))) for alpha in (low, high)]
+    atol = solver.atol * jnp.minimum(*finest)
 
     def norm(error: Any) -> Any:
-        own = optimistix.rms_norm(error[0])
-        return own if rider.first is None else jnp.maximum(own, rider.norm(error[1]))
+        of_point = optimistix.rms_norm(error[0])
+        return of_point if rider.first is None else jnp.maximum(of_point, rider.norm(error[1]))
 
     # From a flow that is NaN the solver would try ever smaller steps, until it has none left.
     can_begin = jnp.isfinite(first_slope).all()
     length = jnp.where(can_begin, length, 0)
     top = jnp.where(b - a > shortest, length, jnp.fmax(b - a, 0) / speed)
-    own_times = _clipped((ts - a) / speed, 0, jnp.minimum(top, length))
-    solution = diffrax.diffeqsolve(
+    solver_times = _clipped((ts - a) / speed, 0, jnp.minimum(top, length))
+    is_delicate = has_floor or solver.is_stiff
+    control = Control(
+        solver.rtol,
+        atol,
+        dtmax=longest,
+        factormax=1.2,
+        norm=norm,
+        first=first,
+        overlaps=(lambda x: chart.state(x).R.ravel()) if is_delicate else None,
+        watch=_watch(problem, low, high, speed, length),
+    )
+    solution = with_classic_custom_jvp()(diffrax.diffeqsolve)(
         diffrax.ODETerm(flow),
         solver.method,
         0.0,
@@ -178,12 +175,13 @@ def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Arr
         None,
         y0,
         model,
-        saveat=diffrax.SaveAt(subs=[diffrax.SubSaveAt(ts=own_times), diffrax.SubSaveAt(t1=True)]),
-        stepsize_controller=_Controller(
-            solver.rtol, atol, dtmax=longest, factormax=1.2, norm=norm, first=first
+        saveat=diffrax.SaveAt(
+            subs=[diffrax.SubSaveAt(ts=solver_times), diffrax.SubSaveAt(t1=True)],
+            controller_state=any(suspects),
         ),
+        stepsize_controller=control,
         event=event,
-        adjoint=_Unchecked(solver.adjoint, own_times),
+        adjoint=_Unchecked(solver.adjoint, solver_times),
         max_steps=solver.max_steps,
         throw=False,
     )
@@ -192,15 +190,37 @@ def solve_stretch(problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Arr
     outcomes = diffrax.RESULTS.event_occurred, diffrax.RESULTS.successful
     stopped, solved = (jnp.asarray(solution.result == outcome) for outcome in outcomes)
     solved &= can_begin | (b <= a)
-    return Path(points, riders, a + solution.ts[1][0] * speed, last[0], stopped, solved)
+    jumped = getattr(solution.controller_state, "jumped", jnp.zeros(2, bool))
+    return Path(points, riders, a + solution.ts[1][0] * speed, last[0], stopped, solved, jumped)
+
+
+def _watch(problem: Problem, low: Scalar, high: Scalar, speed: Scalar, end: Scalar) -> Watch | None:
+    if not any(problem.suspects):
+        return None
+    chart, (model, speed) = problem.chart, jax.lax.stop_gradient((problem.model, speed))
+
+    def alpha(u: Scalar) -> Scalar:
+        return jnp.minimum(low + u * speed, high)
+
+    def flow(u: Scalar, x: Point) -> Point:
+        # In units of the terms at the stretch's ends, which do not jump with the flow.
+        found = chart.flow(model.at(alpha(u)), x, alpha(u))
+        terms = jnp.maximum(*(chart.terms(model.at(t), x) for t in (low, high)))
+        return jax.lax.stop_gradient(found / terms)
+
+    def branch(suspect: Suspect | None) -> Any:
+        return suspect and (lambda u, x: suspect.branch(chart.state(x), alpha(u)))
+
+    in_time, in_state = map(branch, problem.suspects)
+    return Watch(flow, in_time, in_state, low / speed, end)
 
 
 def _shared(twins: Bool[Array, "n n copies"], rates: Array, noise: Array) -> Array:
-    """For each coordinate, the rate of its first twin whose rate is the same within the noise."""
+    """Each coordinate's rate, copied from the first that began equal and agrees within noise."""
     same = twins & (abs(rates[:, None] - rates) <= 10 * noise)
     if rates.shape[1] == 1:
         return rates[jnp.argmax(same[..., 0], axis=1)]
-    # A gather would not vectorise along the copies.
+    # A gather would not vectorise along the bands.
     places = np.arange(len(rates))[:, None]
     first = jnp.min(jnp.where(same, places, len(rates)), axis=1, keepdims=True)
     return jnp.sum(jnp.where(places == first, rates, 0), axis=1)

@@ -1,0 +1,1 @@
+"""The verbs that vary a model's fields: `optimize`, `optimize_schedule`, `fit` and `sweep`."""

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._checks import FINITE, choice, may_be_traced
+from .._base.checks import FINITE, choice, may_be_traced
 from .._core import fields
+from .._core.fields import write
 from .._core.model import AbstractModel
-from .._trees import on_device
+from .._jax.trees import on_device
 
 Vector = Float[Array, " n"]
 
@@ -22,20 +23,22 @@ _LISTED = 40  # paths, beyond which an error names whole arrays and not their en
 
 
 class Box(eqx.Module):
-    """u = asinh(value / unit) is linear near zero and logarithmic above the unit."""
+    """Bounds, and coordinates u = asinh(value / unit), which are linear near zero and logarithmic
+    above the unit.
+    """
 
     low: Vector
     high: Vector
     unit: Vector
     over: tuple[str, ...] = eqx.field(static=True)
-    # Those of the numbers and arrays that `over` stands for, by their own paths.
+    # The path and shape of each number or array that `over` stands for.
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True)
 
     def read(self, model: AbstractModel) -> Vector:
         return jnp.concatenate([fields.read(model, path).ravel() for path, _ in self.shapes])
 
     def write(self, model: AbstractModel, values: Vector) -> AbstractModel:
-        return model.with_leaves(self._arrays(values))
+        return write(model, self._arrays(values))
 
     def parts(self, model: AbstractModel, values: Vector) -> dict[str, Any]:
         """The values in the form that each of `over` has in the model."""
@@ -66,7 +69,7 @@ class Box(eqx.Module):
         return jnp.hypot(values, self.unit)
 
     def pressed(self, values: Vector, gradient: Vector) -> Bool[Array, " n"]:
-        """Where the objective falls out of the box."""
+        """Which bounds are active: the value lies on one, and the objective falls beyond it."""
         return ((values <= self.low) & (gradient > 0)) | ((values >= self._top) & (gradient < 0))
 
     def grid(self, points: int = 64) -> Float[Array, "points n"]:
@@ -106,7 +109,7 @@ def _is_eta(path: str) -> bool:
 
 
 def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any, whole: bool = False) -> Box:
-    """With `whole`, a path may also name an array or a module."""
+    """The checked box for the paths `over`. With `whole`, a path may name an array or a module."""
     known = [*fields.whole_paths(model) * whole, *fields.scalar_paths(model)]
     for path in over:
         if path not in known:
@@ -135,7 +138,7 @@ def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any, whole: bo
             return xp.maximum(size, 0.1)
         return xp.where(size > 0, size / 2 if path == "gamma" else size, 0.1)
 
-    arrays = [(name, *own) for name in over for own in fields.arrays_at(model, name).items()]
+    arrays = [(name, *item) for name in over for item in fields.arrays_at(model, name).items()]
     ends = [_bounds(model, name, path, bounds.get(name)) for name, path, _ in arrays]
     # JAX would compile a program for each of these small steps.
     xp = jnp if may_be_traced(model, ends) else np
@@ -147,10 +150,10 @@ def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any, whole: bo
     return on_device(Box(low, high, units, over, shapes))  # pyright: ignore[reportArgumentType]
 
 
-def _bounds(model: AbstractModel, name: str, path: str, given: Any) -> tuple[Any, Any]:
+def _bounds(model: AbstractModel, name: str, path: str, requested: Any) -> tuple[Any, Any]:
     allowed = fields.range_at(model, path)
     low = SMALLEST if _is_eta(path) or allowed.open_low else max(allowed.low, -LARGEST)
-    low, high = allowed.interval(f"bounds[{name!r}]", given, low, allowed.high)
+    low, high = allowed.interval(f"bounds[{name!r}]", requested, low, allowed.high)
     if not allowed.singular_ends:
         return low, high
     return jnp.maximum(low, allowed.low + SMALLEST), jnp.minimum(high, allowed.high - SMALLEST)

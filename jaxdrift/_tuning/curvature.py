@@ -39,14 +39,16 @@ class Stencil(NamedTuple):
 
 class Shape(NamedTuple):
     minimum: Bool[Array, ""]
-    # The fields that no bound holds.
+    # The fields without an active bound.
     free: Bool[Array, " n"]
     # Unit rows along which the objective is flat, and rows of zeros.
     flat: Float[Array, "n n"]
 
 
 def shape(box: Box, at: Vector, value: Array, gradient: Vector, hessian: Array) -> Shape:
-    """Bounds count only if the point is no minimum without them: a flat valley may end on one."""
+    """Classifies a point. Bounds count only if it is no minimum without them, since a flat valley
+    may end on one.
+    """
     choices = jnp.stack([jnp.ones(len(at), bool), ~box.pressed(at, gradient)])
     both = jax.vmap(lambda free: _shape(box.stretch(at), value, gradient, hessian, free))(choices)
     return jax.tree.map(lambda x: jnp.where(both.minimum[0], x[0], x[1]), both)

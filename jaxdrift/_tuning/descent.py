@@ -12,20 +12,20 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._trees import select
+from .._jax.trees import select
 from .box import Box, Vector
 
-_LONGEST = 2.0  # step, in coordinates
-_IDLE = 5  # steps
-_NOTHING = 1e-5  # share of the value
+_LONGEST = 2.0  # the longest step, in the box's coordinates
+_IDLE = 5  # steps in a row without progress that end a descent
+_NOTHING = 1e-5  # a gain below this share of the value is negligible
 
 
 class Effort(NamedTuple):
     steps: int = 100
     memory: int = 6
-    # It stops after a few steps in a row that promise less than this share of the value,
+    # A descent stops after `_IDLE` steps in a row that promise less than this share of the value,
     tolerance: float = 0.0
-    # or once this many together have gained next to nothing.
+    # or once this many steps together have gained less than the share `_NOTHING`.
     window: int | None = None
     # Changes of the value below this are rounding errors.
     floor: float = 1e-16
@@ -34,7 +34,7 @@ class Effort(NamedTuple):
 class Descent(NamedTuple):
     u: Vector
     value: Float[Array, ""]
-    gradient: Vector  # in the fields themselves
+    gradient: Vector  # in the fields, not in the coordinates u
     # The coordinates and then the value after each step; NaN after the last.
     path: Any
 
@@ -60,7 +60,7 @@ class Progress(NamedTuple):
 
     @property
     def is_at_an_edge(self) -> Bool[Array, ""]:
-        """Whether its last steps were cut short by NaN."""
+        """Whether the last steps were cut short by a NaN objective."""
         return self.steps - self.failed_after < _IDLE
 
 
@@ -74,7 +74,7 @@ def rounding(value: Array, floor: float = Effort().floor) -> Array:
 
 
 def is_falling(descent: Descent, share: float) -> Bool[Array, ""]:
-    """Whether it has run out of steps, and the last tenth of those still gained that share."""
+    """Whether the descent ran out of steps, and its last tenth still gained that share."""
     values = descent.path[:, -1]
     if len(values) < 10:
         return jnp.isfinite(values[-1])
@@ -89,7 +89,7 @@ def descend(
     effort: Effort = Effort(),  # noqa: B008
     allowed: Callable[[Vector], Vector] = lambda gradient: gradient,
 ) -> Descent:
-    """Its value is `inf` if the objective is NaN at u0. With `stay` it only evaluates there."""
+    """Descends from u0, or with `stay` only evaluates there. A NaN at u0 gives the value `inf`."""
     trials = jnp.where(stay, 1, 3 * effort.steps)
     return continued(objective, box, begun(box, u0, effort), effort, trials, allowed).at
 
@@ -109,9 +109,9 @@ def continued(
     trials: Array,
     allowed: Callable[[Vector], Vector] = lambda gradient: gradient,
 ) -> Progress:
-    """After at most that many more trials.
+    """Continues a descent for at most `trials` more evaluations of the objective.
 
-    `allowed` projects a gradient on the directions in which it may move.
+    `allowed` projects a gradient on the directions in which the descent may move.
     """
     lbfgs = optax.scale_by_lbfgs(memory_size=effort.memory)
     forgotten, last = lbfgs.init(progress.step), progress.trials + trials
@@ -130,7 +130,7 @@ def continued(
             value <= old.at.value + 1e-4 * expected + rounding(value, effort.floor)
         )
 
-        # The memory holds only while the objective curves upwards and the same bounds press.
+        # L-BFGS keeps its memory only while the curvature is positive and the active bounds stay.
         curved = ((gradient - old.gradient) * free @ moved > 0) & jnp.all(free == old.free)
         downhill, memory = lbfgs.update(gradient * free, select(curved, old.memory, forgotten), u)
         step = -jnp.asarray(downhill) * free

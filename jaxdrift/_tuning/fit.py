@@ -5,6 +5,7 @@ the run's whole curve, and the spread of those moves gives the standard errors, 
 correlations along a run are.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,26 +15,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._checks import check_truth, flag, integer, times, warn
-from .._core.model import AbstractModel, checked_for_theory
+from .._base.checks import check_truth, flag, integer, times, warn
+from .._core.configured import exposing
+from .._core.details import details_of
+from .._core.fields import with_fields
+from .._core.model import AbstractModel
 from .._core.state import StateAt
-from .._programs.program import HostProgram
-from .._results.coarseness import warn_if_coarse
-from .._results.fit import Fit
+from .._core.verbs import Prepared, verb
+from .._jax.program import HostProgram
+from .._jobs.simulate import simulate
+from .._results.fitted import Fit
 from .._results.optimum import Search
+from .._results.resolution import resolved
 from .._results.starts import single_start
 from .._results.status import Status, first_of
 from .._simulation.limits import choose_engine
-from .._simulation.simulate import simulate
 from .._theory.curves import curves
-from .._theory.stretch import Solver
+from .._theory.size import check_size
+from .._theory.solvers import Solver, default_solver
+from .._user_code.admission import checked_for_theory
 from .._user_code.reading import is_traced_call
-from .._verbs import Prepared, verb
 from .box import Box, make_box, names
 from .observations import observations, with_gaps_filled
 
-_SOLVER = Solver(max_steps=100_000, adjoint=diffrax.ForwardMode())
-_MISFIT = 6.0  # standard errors
+_MISFIT = 6.0  # standard errors between the curve and the data, above which a fit warns
 
 _ADVICE = {
     Status.diverged: "the curve, or a run simulated for the standard errors, diverges; set bounds",
@@ -68,23 +73,30 @@ def fit(
     >>> low < 0.2 < high
     True
     """
+    check_size("fit", model, alphas)
     model = checked_for_theory(model, over := names(over))
     if is_traced_call(model, alphas, errors):
         raise TypeError("fit cannot run under jit, vmap or grad")
-    model = model.exposing(over)
+    model = exposing(model, over)
     box, start = make_box(model, over, bounds), single_start(model, start)
     scan, seed = flag("scan", scan), integer("seed", seed, 0)
     check_truth("throw", throw)
-    alphas, given = observations(times(alphas, start.alpha), errors)
+    alphas, with_nan = observations(times(alphas, start.alpha), errors)
     model.timeline.check(start.alpha, alphas[-1])
-    observed = with_gaps_filled(given)
+    observed = with_gaps_filled(with_nan)
     runs = integer("runs", max(256, 4 * len(observed)) if runs is None else runs, 2)
     if N is not None:
-        model.check_simulable()
+        details_of(model)._check_simulable()
         N = choose_engine(model, "auto", N, float).N
 
-    def run() -> Fit:
-        mean, theory = observed.mean(axis=0), _Theory(model, box, start, jnp.asarray(alphas))
+    solver = default_solver(model, start, alphas[-1])
+    solver = dataclasses.replace(solver, max_steps=100_000, adjoint=diffrax.ForwardMode())
+
+    def solve(model: AbstractModel) -> Fit:
+        mean, theory = (
+            observed.mean(axis=0),
+            _Theory(model, box, start, jnp.asarray(alphas), solver),
+        )
         guess = jnp.clip(box.read(model), box.low, box.high)
         best = theory.closest(mean, [box.coordinates(guess), *(box.grid() if scan else [])])
         spread, extra, bias = observed if len(observed) > 1 else None, None, np.zeros(len(alphas))
@@ -101,12 +113,12 @@ def fit(
         covariance += 0 if extra is None else _mean_covariance(best, extra, len(extra))
         stderr = np.where(best.undetermined, np.inf, np.sqrt(np.diag(covariance)))
         failed = np.nan if best.status else 1.0
-        result = Fit(
+        return Fit(
             model=box.write(model, box.values(best.u) * failed),
             code=first_of(otherwise=best.status),
             alpha=theory.alphas,
             error=jnp.asarray(best.curve * failed),
-            observed=jnp.asarray(given),
+            observed=jnp.asarray(with_nan),
             stderr=dict(zip(over, jnp.asarray(stderr * failed), strict=True)),
             covariance=jnp.asarray(covariance * failed),
             misfit=jnp.asarray(_misfit(best.curve + bias - mean, spread, len(observed)) * failed),
@@ -121,8 +133,13 @@ def fit(
             ),
             over=over,
         )
-        if result.ok:
-            warn_if_coarse(result.model, start, result.judged(), theory.curve_of)
+
+    def compare(best: Fit, _: Any, finer: AbstractModel) -> tuple[Any, Any]:
+        at_best = with_fields(best.model, order=finer.order)
+        return best.judged(), curves(at_best, start, best.alpha, solver)
+
+    def run() -> Fit:
+        if (result := resolved(solve, model, start, compare)).ok:
             _warn_of_doubts(result)
         return result.raise_if_failed(throw, _ADVICE, model)
 
@@ -132,7 +149,7 @@ def fit(
 class _Best(NamedTuple):
     u: Any
     curve: np.ndarray
-    # How the fields answer to a change of the data, of shape (fields, T).
+    # The derivative of the fitted fields in the data, of shape (fields, T).
     response: np.ndarray
     undetermined: np.ndarray
     status: Status
@@ -143,23 +160,21 @@ class _Theory(NamedTuple):
     box: Box
     start: StateAt
     alphas: Array
+    solver: Solver
 
     def at(self, u: Any) -> AbstractModel:
         return self.box.write(self.model, self.box.values(u))
-
-    def curve_of(self, model: AbstractModel) -> dict[str, Array]:
-        return {"error": curves(model, self.start, self.alphas, _SOLVER)["error"]}
 
     def closest(self, target: np.ndarray, candidates: Sequence[Any]) -> _Best:
         """Descends from the first of the candidates, and from the two that fit best."""
         from scipy.optimize import least_squares
 
-        size, seen = np.linalg.norm(target) or 1.0, {}
+        size, cache = np.linalg.norm(target) or 1.0, {}
 
         def evaluate(u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            if u.tobytes() not in seen:
-                seen[u.tobytes()] = tuple(map(np.asarray, _curve_and_slopes(self, u)))
-            return seen[u.tobytes()]
+            if u.tobytes() not in cache:
+                cache[u.tobytes()] = tuple(map(np.asarray, _curve_and_slopes(self, u)))
+            return cache[u.tobytes()]
 
         def residual(u: np.ndarray) -> np.ndarray:
             curve, slopes = evaluate(u)
@@ -200,7 +215,8 @@ class _Theory(NamedTuple):
 @HostProgram
 def _curve_and_slopes(theory: _Theory, u: Any) -> tuple[Array, Array]:
     def curve(values: Array) -> tuple[Array, Array]:
-        error = theory.curve_of(theory.box.write(theory.model, values))["error"]
+        model = theory.box.write(theory.model, values)
+        error = curves(model, theory.start, theory.alphas, theory.solver)["error"]
         return error, error
 
     values = theory.box.values(u)
@@ -213,30 +229,31 @@ def _at_finite_N(
 ) -> tuple[_Best, np.ndarray, np.ndarray | None, np.ndarray]:
     """Moves the estimate until simulated runs, and not the flow, explain the data.
 
-    Also gives the runs for the standard errors, the simulated ones if they had a say, and their
-    mean's distance from the flow.
+    Also returns the runs for the standard errors, the simulated runs if they moved the estimate,
+    and the simulated mean's distance from the flow.
     """
     count, used = 1 if spread is None else len(spread), None
     for _ in range(6):
         runs = simulated(best.u)
-        own, bias = runs if spread is None else spread, runs.mean(axis=0) - best.curve
+        spread_runs, bias = runs if spread is None else spread, runs.mean(axis=0) - best.curve
         if np.isnan(runs).any():
-            return best._replace(status=Status.diverged), own, used, bias
+            return best._replace(status=Status.diverged), spread_runs, used, bias
         stderr, noise = (
-            np.sqrt(np.diag(_mean_covariance(best, *x))) for x in ((own, count), (runs, len(runs)))
+            np.sqrt(np.diag(_mean_covariance(best, *x)))
+            for x in ((spread_runs, count), (runs, len(runs)))
         )
         # A bias that the simulation's own noise could explain is left alone.
         least = np.maximum(0.25 * stderr, 3 * noise if used is None else 0)
         new = theory.closest(mean - bias, [best.u])
         moved = abs(theory.box.values(new.u) - theory.box.values(best.u))
         if np.all((moved <= least) | best.undetermined):
-            return best if used is None else new, own, used, bias
+            return best if used is None else new, spread_runs, used, bias
         best, used = new, runs
-    return best._replace(status=Status.not_converged), own, used, bias  # pyright: ignore[reportPossiblyUnboundVariable]
+    return best._replace(status=Status.not_converged), spread_runs, used, bias  # pyright: ignore[reportPossiblyUnboundVariable]
 
 
 def _mean_covariance(best: _Best, runs: np.ndarray | None, count: int) -> np.ndarray:
-    """That of the fields, if they come from the mean of `count` runs like these."""
+    """The covariance of the fields, if they are fitted to the mean of `count` runs like these."""
     if runs is None:
         return np.full((len(best.u),) * 2, np.nan)
     return np.atleast_2d(np.cov(best.response @ runs.T)) / count

@@ -1,11 +1,11 @@
-"""The error curves that `fit` is given."""
+"""Checks the error curves that a user passes to `fit`, and arranges them as (runs, times)."""
 
 from typing import Any
 
 import numpy as np
 
-from .._checks import warn
-from .._containers import with_gaps
+from .._base.checks import warn
+from .._base.containers import with_gaps
 from .._core.state import show
 
 
@@ -41,19 +41,23 @@ def observations(alphas: np.ndarray, errors: Any) -> tuple[np.ndarray, np.ndarra
 
 def with_gaps_filled(errors: np.ndarray) -> np.ndarray:
     """Whole curves with the same mean, whose spread gives that mean's standard error."""
-    given, mean = ~np.isnan(errors), np.nanmean(errors, axis=0)
-    if given.all():
+    present, mean = ~np.isnan(errors), np.nanmean(errors, axis=0)
+    if present.all():
         return errors
-    n, counts = len(errors), given.sum(axis=0)
+    n, counts = len(errors), present.sum(axis=0)
     stretch = np.sqrt(n * (n - 1) / (counts * (counts - 1)))
-    return mean + np.where(given, errors - mean, 0) * stretch
+    return mean + np.where(present, errors - mean, 0) * stretch
 
 
 def _with_time_last(alphas: np.ndarray, errors: Any) -> Any:
-    """A labelled table says itself along which axis its times run, and they must be `alphas`."""
-    if "alpha" in getattr(errors, "dims", ()):
-        _check_times(errors.coords.get("alpha", alphas), alphas)
-        return errors.transpose(..., "alpha")
+    """Puts the time axis of an xarray or pandas table last, and checks it against `alphas`."""
+    if hasattr(errors, "dims") and getattr(errors, "ndim", 0):
+        # Asked for a dimension without coordinates, xarray would make up 0, 1, 2, …
+        labels = dict(getattr(errors, "coords", {}))
+        if "alpha" in labels:
+            _check_times(np.atleast_1d(labels["alpha"]), alphas)
+            errors = errors if labels["alpha"].ndim else errors.expand_dims("alpha")
+        return errors.transpose(..., _time_dimension(alphas, errors, labels)).values
     if hasattr(errors, "columns") and hasattr(errors, "index"):
         down = _are(errors.index, alphas) and not _are(errors.columns, alphas)
         by_position = _are(errors.index, np.arange(len(errors))) and errors.shape[1] == len(alphas)
@@ -61,6 +65,22 @@ def _with_time_last(alphas: np.ndarray, errors: Any) -> Any:
     for labels in getattr(errors, "axes", ())[-1:]:
         _check_times(labels if labels.name == "alpha" else alphas, alphas)
     return errors
+
+
+def _time_dimension(alphas: np.ndarray, errors: Any, labels: dict[Any, Any]) -> Any:
+    """The dimension of a DataArray along which time runs, by its name, coordinates or length."""
+    if "alpha" in errors.dims:
+        return "alpha"
+    if "alpha" in labels:
+        return labels["alpha"].dims[0]
+    others = [dim for dim in errors.dims if dim != "run"]
+    if not others:
+        raise ValueError("errors has only the dimension run; it needs one for the times, alpha")
+    fitting = [dim for dim in others if errors.sizes[dim] == len(alphas)]
+    # Runs may be numbered 0, 1, 2, … too, so such coordinates say nothing.
+    telling = not _are(np.arange(len(alphas)), alphas)
+    labelled = [dim for dim in fitting if telling and _are(labels.get(dim, ()), alphas)]
+    return (labelled or fitting or others)[-1]
 
 
 def _check_times(labels: Any, alphas: np.ndarray) -> None:

@@ -8,26 +8,32 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._checks import check_truth, flag, integer, is_traced, require_float64
+from .._base.checks import check_truth, flag, integer, require_float64
+from .._base.host import check_memory
+from .._core.configured import exposing
+from .._core.fields import stamped, with_fields
 from .._core.functions import name_of
-from .._core.model import AbstractModel, checked, checked_for_theory
+from .._core.measure import measure
+from .._core.model import AbstractModel
+from .._core.orders import quadrature_order
 from .._core.state import StateAt
-from .._host import check_memory
-from .._programs.program import HostProgram
-from .._programs.traced import Traced
-from .._results.coarseness import warn_if_coarse
+from .._core.verbs import Prepared, verb
+from .._jax.program import HostProgram
 from .._results.optimum import History, Optimum, Search
+from .._results.resolution import resolved
 from .._results.starts import single_start
 from .._results.status import Status, nan_unless
 from .._theory.fixed_points import at_asymptote
-from .._verbs import Prepared, verb
+from .._theory.size import check_size
+from .._user_code.admission import checked, checked_for_theory
+from .._user_code.traced import Traced
 from .box import Box, make_box, names
 from .search import Found, Objective, search
 from .sensitivity import differentiable
 from .training import train
 
 _MOST_SCANNED = 10  # numbers, of which the scan takes 2ⁿ combinations
-# The numbers up to which there is a Hessian, if each has its own path and if not.
+# The most numbers that get a Hessian, if `over` names each singly and if it names whole arrays.
 _MOST_SINGLE, _MOST_WHOLE = 64, 8
 
 _ADVICE = {
@@ -61,7 +67,7 @@ class _AsymptoticError(eqx.Module):
     start: StateAt
 
     def __call__(self, model: AbstractModel) -> Array:
-        return at_asymptote(lambda now, x: now.measure(x)["error"], model, self.start)[0]
+        return at_asymptote(lambda now, x: measure(now, x)["error"], model, self.start)[0]
 
 
 @verb
@@ -92,12 +98,13 @@ def optimize(
     >>> round(float(best.params["eta"]), 3), round(float(best.value), 6)
     (1.589, 0.21154)
     """
+    check_size("optimize" if objective is None else None, model)
     over, scan = names(over), flag("scan", scan)
-    # A user's objective has the verbs that it calls check the averages.
+    # With a user's objective, the verbs that it calls check the averages.
     model = checked_for_theory(model, over) if objective is None else checked(model)
     require_float64("The theory")
     check_truth("throw", throw)
-    model = model.exposing(over)
+    model = exposing(model, over)
     check_truth("progress", progress)
     box = make_box(model, over, bounds, whole=True)
     count, is_many = len(box.low), _is_many(box)
@@ -109,34 +116,45 @@ def optimize(
         model.timeline.check_settles()
     elif start is not None:
         raise ValueError("start is for the default objective; pass it on within your own")
-    function = (
-        _AsymptoticError(single_start(model, start))
-        if objective is None
-        else as_objective(objective, model)
-    )
+    start = single_start(model, start) if objective is None else start
+
+    def function_of(model: AbstractModel) -> Objective:
+        return _AsymptoticError(start) if start else as_objective(objective, model)
+
+    # Fixing the quadrature's order spares the verbs in the objective from checking it.
+    first = with_fields(model, order=quadrature_order(model, start) or model.order)
+    first_function = function_of(first)
+
+    def solve(trial: AbstractModel) -> Optimum:
+        function = first_function if trial is model else function_of(trial)
+        trial = first if trial is model else trial
+        arrays, static = eqx.partition((function, trial, box), eqx.is_array)
+        function_now, now, within = eqx.combine(jax.lax.stop_gradient(arrays), static)
+        fixed = function_now, now, within
+        found = train(*fixed, steps, progress) if is_many else search(*fixed, scan, steps)
+        goal = "asymptote" if objective is None else name_of(objective)
+        return _describe(function, trial, box, found, start, goal, tuple(options.items())).trimmed()
+
+    def compare(best: Optimum, _: Any, finer: AbstractModel) -> tuple[Any, Any]:
+        at_best = with_fields(jax.lax.stop_gradient(best.model), order=finer.order)
+        return best.judged(), {"value": evaluated(function_of(at_best), at_best)}
 
     def run() -> Optimum:
-        arrays, static = eqx.partition((function, model, box), eqx.is_array)
-        own, now, within = eqx.combine(jax.lax.stop_gradient(arrays), static)
-        fixed = own, now, within
-        found = train(*fixed, steps, progress) if is_many else search(*fixed, scan, steps)
-        start = function.start if isinstance(function, _AsymptoticError) else None
-        goal = "asymptote" if objective is None else name_of(objective)
-        result = _describe(function, model, box, found, start, goal, tuple(options.items()))
-        result = result.trimmed()
-        state = model.start() if start is None else start
-        if model.quadrature_order(state) and not is_traced(result) and result.ok:
-            value = function if objective is None else objective
-            warn_if_coarse(
-                result.model, state, result.judged(), lambda finer: {"value": value(finer)}
-            )
+        result = resolved(solve, model, start, compare)
         return result.raise_if_failed(throw, _ADVICE_FOR_MANY if is_many else _ADVICE, model)
 
     return Prepared(run)
 
 
+@HostProgram
+def evaluated(objective: Any, *arguments: Any) -> Array:
+    return objective(*arguments)
+
+
 def _is_many(box: Box) -> bool:
-    """A matrix counts as many, since its entries may not be free to vary one by one."""
+    """Whether there are too many numbers for a Hessian. Any matrix counts as too many, since its
+    entries may not be free to vary one by one.
+    """
     are_single = [(path, ()) for path in box.over] == list(box.shapes)
     most = _MOST_SINGLE if are_single else _MOST_WHOLE
     return len(box.low) > most or any(len(shape) > 1 for _, shape in box.shapes)
@@ -147,8 +165,8 @@ def as_objective(objective: Any, *example: Any) -> Objective:
     if not callable(objective):
         raise TypeError(f"objective must be a function of the model, got {objective!r}")
 
-    def scalar(*args: Any) -> Array:
-        value = objective(*args)
+    def scalar(model: AbstractModel, *more: Any) -> Array:
+        value = objective(stamped(model, None), *more)
         if not isinstance(value, float | Array) or jnp.ndim(value):
             raise TypeError(
                 f"objective must return one real number, such as .error.mean(), got {value!r}"

@@ -1,5 +1,6 @@
 """The verb that finds the best schedules for some of a model's fields."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,30 +11,36 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks import POSITIVE, check_truth, choice, integer, is_traced
-from .._core.fields import scalar_paths, with_values
+from .._base.checks import POSITIVE, check_truth, choice, integer, is_traced
+from .._base.host import check_memory
+from .._core.configured import exposing, is_valid
+from .._core.fields import scalar_paths, stamped, with_fields, with_values
 from .._core.functions import name_of
-from .._core.model import AbstractModel, checked_for_theory
+from .._core.measure import measure
+from .._core.model import AbstractModel
+from .._core.orders import quadrature_order
 from .._core.state import StateAt
-from .._core.world import can_start
-from .._host import check_memory
-from .._programs.program import HostProgram
-from .._results.coarseness import warn_if_coarse
+from .._core.tracking import can_start
+from .._core.verbs import Prepared, verb
+from .._jax.program import HostProgram
+from .._jax.trees import select
 from .._results.curve import Curve
 from .._results.optimum import History, Search
+from .._results.resolution import resolved
 from .._results.schedule_optimum import ScheduleOptimum
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
 from .._theory.chart import Chart
 from .._theory.curves import curves
 from .._theory.path import follow
-from .._theory.stretch import Rider, Solver
-from .._trees import select
-from .._verbs import Prepared, verb
+from .._theory.size import check_size
+from .._theory.solvers import Solver, default_solver
+from .._theory.stretch import Rider
+from .._user_code.admission import checked_for_theory
 from ..schedules import Linear
 from .box import Box, make_box, names
 from .descent import Descent, Effort, descend, is_falling, nowhere
-from .optimize import as_objective
+from .optimize import as_objective, evaluated
 from .sensitivity import enveloped
 
 _RECORDS = 500  # intervals of the curve that a user's objective gets
@@ -71,8 +78,9 @@ def optimize_schedule(
     >>> bool(best.value < best.constant_value)
     True
     """
+    check_size("optimize_schedule", model, range(_RECORDS) if callable(objective) else None)
     over, horizon = names(over), jnp.asarray(POSITIVE.scalar("horizon", horizon))
-    model = checked_for_theory(model, over).exposing(over)
+    model = exposing(checked_for_theory(model, over), over)
     start = single_start(model, start)
     begin = start.alpha
     if not is_traced(horizon, begin) and horizon <= begin:
@@ -91,55 +99,66 @@ def optimize_schedule(
     times = jnp.linspace(start.alpha, horizon, knots)
     model = _scheduled(model, over, times, box.read(first)[:, None] * jnp.ones(knots))
     model.timeline.check(begin, horizon)
-    if callable(objective):
-        goal = as_objective(functools.partial(_of_curve, objective), model, start, horizon)
-    else:
-        goal = _Error(choice("objective", objective, ["mean", "final"]) == "mean")
+    if not callable(objective):
+        choice("objective", objective, ["mean", "final"])
 
-    def run() -> ScheduleOptimum:
-        task = _Task(goal, model, start, times, box)
+    def goal_of(model: AbstractModel) -> Any:
+        if not callable(objective):
+            return _Error(objective == "mean", solver)
+        of_curve = functools.partial(_of_curve, objective, solver, model._reading)
+        return as_objective(of_curve, model, start, horizon)
+
+    solver = default_solver(model, start, horizon)
+    # Fixing the quadrature's order spares the verbs in the objective from checking it.
+    named = with_fields(model, order=quadrature_order(model, start) or model.order)
+    first_goal = goal_of(named)
+
+    def solve(trial: AbstractModel) -> ScheduleOptimum:
+        task = _Task(
+            *((first_goal, named) if trial is model else (goal_of(trial), trial)), start, times, box
+        )
         numbers, rest = eqx.partition(task, eqx.is_inexact_array)
         found = _search(eqx.combine(jax.lax.stop_gradient(numbers), rest), max_steps)
         options = ("knots", knots), ("max_steps", max_steps)
         name = objective if isinstance(objective, str) else name_of(objective)
-        result = _describe(
-            task, found, Search(box.read(first), box.low, box.high, start, name, options)
-        )
-        if not is_traced(result) and result.ok:
-            value: Any = functools.partial(_of_curve, objective) if callable(objective) else goal
+        search = Search(box.read(first), box.low, box.high, start, name, options)
+        return _describe(task, found, search).trimmed()
 
-            def again(finer: AbstractModel) -> dict[str, Array]:
-                return {"value": value(finer, start, horizon)}
+    def compare(best: ScheduleOptimum, _: Any, finer: AbstractModel) -> tuple[Any, Any]:
+        at_best = with_fields(jax.lax.stop_gradient(best.model), order=finer.order)
+        return best.judged(), {"value": evaluated(goal_of(at_best), at_best, start, horizon)}
 
-            warn_if_coarse(result.model, start, result.judged(), again)
-        return result.trimmed().raise_if_failed(throw, _ADVICE, first)
-
-    return Prepared(run)
+    return Prepared(
+        lambda: resolved(solve, model, start, compare).raise_if_failed(throw, _ADVICE, first)
+    )
 
 
 def _scheduled(model: Any, over: tuple[str, ...], times: Array, values: Array) -> Any:
-    return with_values(model, {k: Linear(times, own) for k, own in zip(over, values, strict=True)})
+    return with_values(model, {k: Linear(times, row) for k, row in zip(over, values, strict=True)})
 
 
-def _of_curve(objective: Any, model: AbstractModel, start: StateAt, horizon: Array) -> Any:
+def _of_curve(
+    objective: Any, solver: Solver, reading: Any, model: Any, start: StateAt, horizon: Array
+) -> Any:
     alphas = jnp.linspace(start.alpha, horizon, _RECORDS + 1)
-    found = curves(model, start, alphas, Solver())
+    found = curves(stamped(model, reading), start, alphas, solver)
     return objective(Curve(model=model, alpha=alphas, start=start, options=(), **found))
 
 
 class _Error(eqx.Module):
     mean: bool = eqx.field(static=True)
+    solver: Solver
 
     def __call__(self, model: AbstractModel, start: StateAt, horizon: Array) -> Array:
         chart = Chart.of(model, start)
-        # The integral rides along, since no grid of times would resolve every transient.
-        rider = Rider(jnp.zeros(()), lambda now, x, _, t: now.measure(chart.state(x), t)["error"])
-        solver, rider = Solver(max_steps=100_000), rider if self.mean else Rider()
-        path = follow(model, start, horizon[None], solver, rider=rider)
+        # The solver integrates the error too, since no grid of times resolves every transient.
+        rider = Rider(jnp.zeros(()), lambda now, x, _, t: measure(now, chart.state(x), t)["error"])
+        solver = dataclasses.replace(self.solver, max_steps=100_000)
+        path = follow(model, start, horizon[None], solver, rider=rider if self.mean else Rider())
         if self.mean:
             value = path.riders[0] / (horizon - start.alpha)
         else:
-            value = model.measure(chart.state(path.points[0]), horizon)["error"]
+            value = measure(model, chart.state(path.points[0]), horizon)["error"]
         return nan_unless(path.code == Status.ok, value, model)
 
 
@@ -176,7 +195,7 @@ class _Found(NamedTuple):
 @HostProgram
 def _search(task: _Task, max_steps: int) -> _Found:
     model, start, times = task.model, task.start, task.times
-    valid = model.valid(start.alpha, times[-1]) & (times[-1] > start.alpha)
+    valid = is_valid(model, start.alpha, times[-1]) & (times[-1] > start.alpha)
     valid &= can_start(model, start.state, start.alpha)
     valid &= task.box.valid(model.at(start.alpha)) & jnp.isfinite(times[-1])
     task = task._replace(times=jnp.where(valid, times, start.alpha + np.arange(len(times))))

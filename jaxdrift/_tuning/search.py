@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .._core.configured import is_valid
 from .._core.model import AbstractModel
-from .._programs.program import HostProgram
+from .._jax.program import HostProgram
+from .._jax.trees import select
 from .._results.status import Status, first_of
-from .._trees import select
 from .box import LARGEST, Box, Vector
 from .curvature import Stencil, shape
 from .descent import Descent, Effort, descend, nowhere, rounding
@@ -20,7 +21,7 @@ Objective = Callable[[AbstractModel], Array]
 # The specialised and the unspecialised minimum can be too close for a coarse scan to tell apart,
 # so the search also starts this far to each side of the best point.
 _HOP = 0.9
-# A minimum below this share of the objective's unit is tiny, and one below the least is zero.
+# A minimum below `_TINY` times the objective's unit is searched again; below `_LEAST` it is 0.
 _TINY, _LEAST = 1e-7, 1e-200
 
 
@@ -37,9 +38,10 @@ class Found(NamedTuple):
 
 @HostProgram
 def search(objective: Objective, model: AbstractModel, box: Box, scan: bool, steps: int) -> Found:
-    """A search takes changes below 10⁻¹³ for rounding errors, which a tiny objective may not have.
+    """Finds the minimum, however small its value.
 
-    So a tiny minimum is searched for again in units of its own size, and the last true one counts.
+    One search takes changes below 10⁻¹³ for rounding errors. So a tiny minimum is searched for
+    again in units of its size, and the last search that converges counts.
     """
 
     @jax.jit  # so that it is traced once
@@ -99,7 +101,7 @@ def _search(objective: Objective, model: AbstractModel, box: Box, scan: bool, st
     level = best.value + 10 * rounding(best.value)
     falls_on = (at > guess) & (values[:n] <= level) & ~(values[n : 2 * n] <= level)
     code = first_of(
-        (~model.valid() | ~box.valid(model), Status.invalid_input),
+        (~is_valid(model) | ~box.valid(model), Status.invalid_input),
         (~jnp.isfinite(best.value), Status.diverged),
         (jnp.any(jnp.isinf(box.high) & (falls_on | (at >= LARGEST))), Status.diverged),
         (~form.minimum, Status.not_converged),

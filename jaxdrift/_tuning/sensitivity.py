@@ -1,7 +1,7 @@
-"""Derivatives of an optimum in the other fields, in the bounds and in the objective's own numbers.
+"""Derivatives of an optimum in the other fields, in the bounds and in the objective's numbers.
 
-The value's follow from the envelope theorem and the place's from the implicit function theorem.
-Only the numbers that vary are differentiated, since an objective may refuse others.
+The envelope theorem gives those of the value, and the implicit function theorem those of the
+location. Only the numbers that vary are differentiated, since an objective may refuse others.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from .._core.model import AbstractModel
+from .._jax.derivatives import batched_alike
 from .box import Box, Vector
 from .curvature import Stencil
 from .search import Found, Objective
@@ -25,7 +26,7 @@ Value = Callable[[Any, Vector], Array]
 def differentiable(
     objective: Objective, model: AbstractModel, box: Box, found: Found
 ) -> tuple[Vector, Array, Any]:
-    """The place, the value, and (hessian, path), whose derivatives are NaN."""
+    """The optimum's location and value with derivatives, and (hessian, path) with NaN ones."""
     task, rest = (objective, model, box), (found.hessian, found.path)
     if found.hessian is not None:
         return _optimum(task, box, found)
@@ -39,6 +40,7 @@ def _value(task: tuple[Objective, AbstractModel, Box], values: Vector) -> Array:
 
 
 @eqx.filter_custom_jvp
+@batched_alike
 def enveloped(
     function: Value, task: Any, box: Box, at: Vector, value: Array, rest: Any
 ) -> tuple[Array, Any]:
@@ -55,6 +57,7 @@ def _enveloped_jvp(primals: Any, tangents: Any) -> Any:
 
 
 @eqx.filter_custom_jvp
+@batched_alike
 def _optimum(task: Any, box: Box, found: Found) -> tuple[Vector, Array, Any]:
     return found.at, found.value, (found.hessian, found.path)
 
@@ -67,12 +70,12 @@ def _optimum_jvp(primals: Any, tangents: Any) -> Any:
     held = jnp.where(free, 0, _held(box, tangents[1], found.at))
     gradients, change = _varied(_value, task, tangents[0], held)
     stencil = Stencil.around(jax.lax.stop_gradient(box), found.at)._replace(centre=at)
-    own, every = jax.lax.map(gradients, stencil.points)
-    H = jnp.where(free[:, None] & free, stencil.slopes(own), jnp.eye(len(at)))
-    response = -jnp.linalg.solve(H, jnp.where(free[:, None], stencil.slopes(every), 0))
-    # Along a flat direction the place is arbitrary.
+    in_values, in_all = jax.lax.map(gradients, stencil.points)
+    H = jnp.where(free[:, None] & free, stencil.slopes(in_values), jnp.eye(len(at)))
+    response = -jnp.linalg.solve(H, jnp.where(free[:, None], stencil.slopes(in_all), 0))
+    # Along a flat direction the location is arbitrary.
     response = jnp.where(jnp.any(found.shape.flat != 0, axis=0)[:, None], jnp.nan, response)
-    return result, (held + response @ change, every[0] @ change, _undefined(rest, change))
+    return result, (held + response @ change, in_all[0] @ change, _undefined(rest, change))
 
 
 def _held(box: Box, changes: Box, at: Vector) -> Vector:
@@ -82,8 +85,8 @@ def _held(box: Box, changes: Box, at: Vector) -> Vector:
 
 
 def _varied(function: Value, task: Any, changes: Any, held: Vector) -> tuple[Any, Array]:
-    """A function for the gradients at a point, in its values and in all that varies; and the
-    change of all that.
+    """A function that gives the gradients at a point, in the box's values alone and in all numbers
+    that vary; and the tangent of those numbers.
     """
     varies = jax.tree.map(lambda _, change: eqx.is_inexact_array(change), task, changes)
     moving, fixed = eqx.partition(task, varies)

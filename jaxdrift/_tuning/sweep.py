@@ -11,33 +11,29 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._checkpoints.arguments import written
-from .._checkpoints.study import Study, check_checkpoint, opened
-from .._checks import (
-    check_truth,
-    choice,
-    is_list,
-    is_traced,
-    numbers,
-)
-from .._core.fields import declared, given, parts_of, scalar_paths
-from .._core.functions import describe, name_of
-from .._core.model import AbstractModel, checked
-from .._core.parts import AbstractSpectrum
-from .._fingerprint import fingerprint
-from .._host import check_memory, progress_bar
-from .._io.codec import encode
+from .._base.checks import check_truth, choice, is_list, is_traced, numbers
+from .._base.host import check_memory
+from .._base.input_table import note_of
+from .._core.configured import exposing
+from .._core.fields import PARTS, declared, scalar_paths, stamped
+from .._core.functions import name_of
+from .._core.model import AbstractModel
+from .._core.verbs import Prepared, verb
+from .._jax.fingerprint import fingerprint
+from .._jobs.arguments import written
+from .._jobs.cells import Cells, Untraceable
+from .._jobs.grid import Block, Grid, axis_labels
+from .._jobs.plain_cells import PlainCells
+from .._jobs.progress import progress_bar
+from .._jobs.resuming import Study, check_checkpoint, opened
+from .._jobs.sample import sample
+from .._jobs.saved_cells import outdated
+from .._jobs.simulate import simulate
 from .._results.base import dataset, model_attributes
+from .._results.codec import encode
 from .._results.number import with_status
-from .._simulation.sample import sample
-from .._simulation.simulate import simulate
-from .._tables import TableNote, note_of
-from .._user_code.reading import last_reading
-from .._verbs import Prepared, verb
-from .cells import Cells, Untraceable
-from .grid import Block, Grid
-from .plain_cells import PlainCells
-from .recognition import check_plain_cells, reproduces
+from .._theory.size import check_sizes
+from .._user_code.admission import checked
 
 if TYPE_CHECKING:
     import xarray
@@ -64,7 +60,7 @@ def sweep(
     >>> grid.error.dims
     ('delta', 'gamma')
     """
-    model = checked(model)
+    model = stamped(checked(model), None)
     if not callable(fn):
         raise TypeError(
             f"fn must be a function of the model, such as jaxdrift.asymptote, got {fn!r}"
@@ -79,36 +75,33 @@ def sweep(
     recorded = {name: _recorded(fn, name, x) for name, x in (partial | keywords).items()}
 
     def arguments() -> dict[str, str]:
-        own = {"verb": "sweep", "fn": name_of(fn), "model": model, "axes": list(axes)}
-        # The function's own keywords stand under their names, unless the sweep has the same.
-        others = {f"fn.{k}" if k in (*own, "over") else k: x for k, x in recorded.items()}
-        return written(**own, over=axes, **others)
+        common = {"verb": "sweep", "fn": name_of(fn), "model": model, "axes": list(axes)}
+        # The keywords of `fn` keep their names, or get the prefix "fn." if the sweep uses the same.
+        others = {f"fn.{k}" if k in (*common, "over") else k: x for k, x in recorded.items()}
+        return written(**common, over=axes, **others)
 
     check_checkpoint(checkpoint, arguments)
 
-    # Real-valued fields share one compiled program. Each value of another axis has its own.
+    # Real-valued fields share one compiled program. Any other axis needs one for each value.
     real = {name: values for name, values in axes.items() if isinstance(values, np.ndarray)}
     static = {name: values for name, values in axes.items() if name not in real}
     parts = list(_blocks(with_status(fn), model, keywords, static, real))
+    check_sizes(parts)
     call = {"fn": name_of(fn), "model": model, "keywords": recorded}
-    call["over"] = {name: [_recorded(fn, name, x) for x in own] for name, own in static.items()}
+    call["over"] = {name: [_recorded(fn, name, x) for x in axis] for name, axis in static.items()}
     call["axes"] = list(axes)
     attributes = model_attributes(model) | {"jaxdrift_sweep": json.dumps(encode(call))}
 
     def run() -> "xarray.Dataset":
         blocks = list(map(_evaluator, parts))
 
-        def code() -> str:
-            return fingerprint([(x.code(), last_reading(x.block.model).digest) for x in blocks])
+        def code() -> str | None:
+            each = [block.code() for block in blocks]
+            return None if None in each else fingerprint(each)
 
-        def released_digest() -> str:
-            texts = [block.code() for block in blocks]
-            return fingerprint(model, list(axes.items()), partial, keywords, texts)
-
-        study = Study(arguments, code, functools.partial(reproduces, blocks, released_digest))
+        study = Study(arguments, code, functools.partial(outdated, blocks))
         grid = Grid((*map(len, static.values()), *map(len, real.values())))
         with opened(checkpoint, study) as saved, progress_bar("sweeping", cells, progress) as tick:
-            check_plain_cells(blocks, saved)
             for block in blocks:
                 block.fill(grid, tick, saved)
 
@@ -117,14 +110,14 @@ def sweep(
             variables[f"{name}_value"] = variables.pop(name)
         result = dataset(variables, coordinates, (*static, *real), attributes)
         return result.assign_coords(
-            {name: _labels(call["over"].get(name, values)) for name, values in axes.items()}
+            {name: axis_labels(call["over"].get(name, values)) for name, values in axes.items()}
         ).transpose(*axes, ...)
 
     return Prepared(run, [functools.partial(x.fn, x.model, **x.arguments) for x in parts])
 
 
 def _recorded(fn: Any, name: str, value: Any) -> Any:
-    """A table of inputs stands as its shape and digest."""
+    """An argument as it is recorded: a table of inputs is replaced by its shape and digest."""
     takes_tables = getattr(fn, "func", fn) in (simulate, sample)
     return note_of(value) if takes_tables and name == "data" and value is not None else value
 
@@ -132,13 +125,13 @@ def _recorded(fn: Any, name: str, value: Any) -> Any:
 def _blocks(
     fn: Any, model: AbstractModel, keywords: Any, static: Any, real: dict[str, np.ndarray]
 ) -> Iterator[Block]:
-    """One for each combination of the values of the axes that are no real fields."""
+    """One block for each combination of values along the axes that are not real-valued fields."""
     shape, mesh = tuple(map(len, real.values())), np.meshgrid(*real.values(), indexing="ij")
     columns = {name: values.ravel() for name, values in zip(real, mesh, strict=True)}
     for index in np.ndindex(*map(len, static.values())):
         chosen = {name: static[name][i] for name, i in zip(static, index, strict=True)}
         fields = {k: v for k, v in chosen.items() if _is_field(model, k)}
-        variant = checked(model.replace(**fields)).exposing(real)
+        variant = exposing(stamped(checked(model.replace(**fields)), None), real)
         arguments = keywords | {k: v for k, v in chosen.items() if k not in fields}
         yield Block(fn, variant, arguments, index, shape, columns)
 
@@ -155,25 +148,14 @@ def _is_field(model: AbstractModel, path: str) -> bool:
     return path.partition(".")[0] in declared(type(model))
 
 
-def _labels(values: Any) -> np.ndarray:
-    """Functions, schedules and the like appear by name, and long spectra by their place."""
-    if all(isinstance(x, int | float) for x in values):
-        return np.asarray(values)
-    labels = [str(x) if isinstance(x, str | TableNote) else describe(x) for x in values]
-    for i, x in enumerate(values):
-        if isinstance(x, AbstractSpectrum) and "<array" in labels[i]:
-            labels[i] = f"spectrum {i + 1}, of {x.count} bands"
-    return np.array(labels)
-
-
 def _axes(fn: Any, model: AbstractModel, over: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(over, Mapping) or not over:
         raise TypeError(f"over must be like {{'delta': [0, 0.1]}}, got {over!r}")
     _, *parameters = list(inspect.signature(fn).parameters.values()) or [None]
     takes_any = any(p is not None and p.kind is p.VAR_KEYWORD for p in parameters)
-    paths = scalar_paths(model.exposing(over))
+    paths = scalar_paths(exposing(model, over))
     known = [*paths, *declared(type(model)), *(p.name for p in parameters if p)]
-    parts = {name: given(model, name) for name in parts_of(type(model))}
+    parts = {name: getattr(model, name) for name in PARTS}
     for name, part in parts.items():
         known += [f"{name}.{key}" for key in getattr(part, "__dataclass_fields__", ())]
     axes = {}

@@ -4,17 +4,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._checks import may_be_traced
+from .._base.checks import may_be_traced
+from .._core.configured import is_valid
 from .._core.model import AbstractModel
-from .._host import progress_bar
-from .._programs.program import HostProgram
+from .._jax.program import HostProgram
+from .._jobs.progress import progress_bar
 from .._results.status import Status, first_of
 from .box import LARGEST, Box
 from .descent import Effort, Progress, begun, continued, is_falling
 from .search import Found, Objective
 
-_STEEP = 0.03  # share of the objective, for each unit of a coordinate
-_TRIALS = 10  # between two looks at the progress bar and at Ctrl-C
+# A descent has not converged if it ends on a steeper slope, as a share of the objective per unit u.
+_STEEP = 0.03
+_TRIALS = 10  # trials between updates of the progress bar and checks for Ctrl-C
 _UNFINISHED = 1e-3  # share of the objective, by which it may fall in the last tenth of the steps
 
 
@@ -54,15 +56,15 @@ def _continued(
 @HostProgram
 def _found(model: AbstractModel, box: Box, progress: Progress) -> Found:
     best, at = progress.at, box.values(progress.at.u)
-    # It may also have spent its trials on steps that were too long.
+    # The descent may also have spent its trials on steps that were too long.
     is_spent = progress.trials >= 3 * len(best.path)
     unfinished = is_falling(best, _UNFINISHED) | progress.is_at_an_edge | is_spent
-    # A jump stops it on a slope. A start without any slope may as well be a maximum.
+    # A jump stops a descent on a slope. A start without any slope may as well be a maximum.
     size = jnp.maximum(abs(best.value), best.path[0, -1] - best.value)
     unfinished |= jnp.max(abs(progress.gradient * progress.free)) > _STEEP * size
     unfinished |= (progress.steps == 1) & jnp.all(progress.gradient == 0)
     code = first_of(
-        (~model.valid() | ~box.valid(model), Status.invalid_input),
+        (~is_valid(model) | ~box.valid(model), Status.invalid_input),
         (~jnp.isfinite(best.value) | jnp.any(abs(at) >= LARGEST), Status.diverged),
         (unfinished, Status.not_converged),
     )

@@ -1,0 +1,1 @@
+"""Checks of a user's functions, learners and parts. Begin at `admission.py`."""

@@ -13,16 +13,19 @@ import numpy as np
 from jaxtyping import Array
 
 from .._averages.quadrature import places
-from .._checks import is_traced
-from .._core.step import Example
+from .._base.checks import is_traced
+from .._core.orders import integrands, takes_points
+from .._core.step import Example, inputs_of, step_of
 from .kinks import jumps
 from .trials import Trial
 
-_LINES = 4  # along each field, through random examples
-_REACH = 8  # a jump further out has no weight
+_LINES = 4  # the number of random examples through which each field is scanned
+_REACH = 8  # a jump at a larger field has no weight in a Gaussian average
+_ON_BORDER = 1e-6  # a jump this close to a declared border is that border
 
 
 def check_borders(trial: Trial) -> None:
+    """Raises if the step or the loss jumps at a place that `borders` does not declare."""
     now, (K, M) = trial.now, trial.now.shape
     counts = {"h": K, "b": M, "noise": now.noises}
     name = type(now).__name__
@@ -31,21 +34,22 @@ def check_borders(trial: Trial) -> None:
     if not isinstance(borders, list | tuple) or len(borders) not in (K + M, len(entries)):
         raise ValueError(f"{name}.borders must return a list with an entry for each of {entries}")
 
-    is_quasi_random = now._takes_points(trial.state)
+    is_quasi_random = takes_points(now, trial.state)
 
     def declared(j: int, y: np.ndarray) -> bool:
         """Whether y lies on a border of entry j or a later one."""
-        own = (places(x, jnp.asarray(y[:i])) - y[i] for i, x in enumerate(borders) if i >= j)
-        return not is_quasi_random and any(np.any(abs(x) < 1e-6) for x in own)
+        gaps = (places(x, jnp.asarray(y[:i])) - y[i] for i, x in enumerate(borders) if i >= j)
+        return not is_quasi_random and any(np.any(abs(x) < _ON_BORDER) for x in gaps)
 
-    clusters = len(now.mixture(trial.alpha).priors)
+    clusters = len(inputs_of(now, trial.alpha).priors)
     points = np.random.default_rng(0).normal(size=(max(_LINES, clusters), len(entries)))
-    if is_traced(now.learn(_example(now, jnp.asarray(points[0]), 0), trial.state, trial.alpha)):
-        return  # it closes over a traced number
-    lines = itertools.product(now._integrands(), enumerate(points), enumerate(entries))
+    if is_traced(step_of(now, _example(now, jnp.asarray(points[0]), 0), trial.state, trial.alpha)):
+        return  # the step closes over a traced number, so its values are not known
+    lines = itertools.product(integrands(now), enumerate(points), enumerate(entries))
     for method, (number, y), (j, entry) in lines:
         along = functools.partial(_along, method)
-        for x in jumps((trial, y, j, np.int32(number % clusters)), along):
+        line = trial, *map(jnp.asarray, (y, np.int32(j), np.int32(number % clusters)))
+        for x in jumps(line, along):
             if abs(x) < _REACH and not declared(j, np.where(np.arange(len(y)) == j, x, y)):
                 why = (
                     "and quasi-random nodes, which six or more fields and noises take by default, "
@@ -54,9 +58,9 @@ def check_borders(trial: Trial) -> None:
                     else f"which {name}.borders does not declare; return such places from "
                     "borders(state)"
                 )
-                closed = ", or define closed-form averages" * (method == "learn")
+                closed = ", or define closed-form averages" * (method == "step")
                 raise ValueError(
-                    f"{name}.{'step' if method == 'learn' else method} jumps at {entry} = {x:.6g} "
+                    f"{name}.{method} jumps at {entry} = {x:.6g} "
                     f"in the example {entries} = {y.round(3).tolist()}, {why}{closed}. "
                     f"It was tried as {now} at {trial.state}"
                 )
@@ -69,11 +73,12 @@ def _example(now: Any, y: Array, label: Any) -> Example:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _along(method: str, line: tuple[Trial, Array, Array, Array], values: Array) -> Array:
-    """What that method gives for the example y, with entry j taking each of the values."""
+    """The results of the step or the loss for the example y, as entry j runs through `values`."""
     (now, state, alpha), y, j, label = line
 
     def one(value: Array) -> Array:
-        found = getattr(now, method)(_example(now, y.at[j].set(value), label), state, alpha)
+        function = functools.partial(step_of, now) if method == "step" else now.loss
+        found = function(_example(now, y.at[j].set(value), label), state, alpha)
         return jnp.concatenate([jnp.ravel(x).astype(float) for x in jax.tree.leaves(found)])
 
     return jax.vmap(one)(values)

@@ -8,26 +8,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import is_traced
-from .._core.fields import given
+from .._base.checks import is_traced
+from .._core.authorship import is_built_in, overrides
+from .._core.dry_runs import as_a_view, needs_loss, trial_example, trial_examples
 from .._core.functions import traced_shape
 from .._core.optimizer import optimizer_of
 from .._core.state import State, check_realisable, with_covariance, with_teachers
-from .._core.step import Inputs, Step
-from .dependence import reads
-from .reading import as_a_view, is_built_in, overrides, trial_example, trial_examples
+from .._core.step import Inputs, Step, inputs_of, step_of
+from .._jax.dataflow import reads
 
-_RESERVED = {"alpha", "error", "R", "Q", "specialization", "diverged", "status", "model", "final"}
+# Results have attributes of these names, which would hide an observable or an extra.
+RESERVED = {"alpha", "error", "R", "Q", "specialization", "diverged", "status", "model", "final"}
 
 
 def check(model: Any, varied: Collection[str] = ()) -> None:
     if is_built_in(model):
         return
-    if isinstance(getattr(type(model), "drift", None), property):
-        raise TypeError(f"{type(model).__name__} cannot define drift; pass drift= to choose one")
+    if overrides(model, "flow"):
+        raise TypeError(
+            f"{type(model).__name__} cannot define flow, which follows from step; state the change "
+            "in step, and any closed forms in averages"
+        )
     name, start, now = type(model).__name__, model.start(), model.at(0.0)
     if not isinstance(start, State) or start.R.ndim != 2:
         raise TypeError(f"{name}.start() must return one jaxdrift.State, got {start!r}")
+    for extra in start.extras.keys() & {"T", "covariance"}:
+        raise ValueError(f"{name} cannot call an extra {extra!r}, as every state has that already")
     check_realisable(f"{name}.start()", start.R, start.Q)
     start = as_a_view(now, start)
     (K, M), examples, example = model.shape, trial_examples(model), trial_example(model)
@@ -59,22 +65,22 @@ def check(model: Any, varied: Collection[str] = ()) -> None:
                 f"{name}.step must give {part} the shape {allowed[part][0]}{matrix}, "
                 f"got {value.shape}"
             )
-    if model._needs_loss():
-        check_loss(model, given(model, "optimizer"))
+    if needs_loss(model):
+        check_loss(model, model.optimizer)
     _check_is_number(f"{name}.error", shapes("error", start, 0.0))
-    if taken := {*_RESERVED, *optimizer_of(model).numbers} & {
+    if taken := {*RESERVED, *optimizer_of(model).numbers} & {
         *shapes("observables", start, 0.0),
         *start.extras,
     }:
         raise ValueError(f"{name} cannot call an observable or an extra {taken.pop()!r}")
 
-    if given(model, "tasks") is not None and "task_errors" in shapes("observables", start, 0.0):
+    if model.tasks is not None and "task_errors" in shapes("observables", start, 0.0):
         raise ValueError(f"{name} cannot call an observable 'task_errors' in a world of tasks")
     _check_reads_covariance(model, now)
     _check_reads_teachers(model, now, varied)
 
-    inputs, error = now.mixture(0.0), now.error(start, 0.0)
-    steps = jax.vmap(now.learn, (0, None, None))(examples, start, 0.0)
+    inputs, error = inputs_of(now, 0.0), now.error(start, 0.0)
+    steps = jax.vmap(functools.partial(step_of, now), (0, None, None))(examples, start, 0.0)
     if is_traced(inputs, error, steps):
         return
     for method, values in {"inputs": inputs, "error": error, "step": steps}.items():
@@ -110,8 +116,8 @@ def _check_is_number(method: str, found: Any) -> None:
 
 
 def _check_reads_covariance(model: Any, now: Any) -> None:
-    """Code that was written for white inputs would give a plausible wrong number."""
-    if given(model, "spectrum") is None:
+    """Refuses code written for white inputs, which would give a plausible wrong number."""
+    if model.spectrum is None:
         return
     start = as_a_view(now, now.start())
     if method := _ignoring(now, functools.partial(with_covariance, start), start.covariance):
@@ -122,10 +128,10 @@ def _check_reads_covariance(model: Any, now: Any) -> None:
 
 
 def _check_reads_teachers(model: Any, now: Any, varied: Collection[str]) -> None:
-    """Code that was written for orthonormal teachers would give a plausible wrong number."""
-    T, start = given(model, "teacher_overlaps"), now.start()
+    """Refuses code written for orthonormal teachers, which would give a plausible wrong number."""
+    T, start = model.teacher_overlaps, now.start()
     identity: Any = np.eye(model.shape[1])
-    if T is None or given(model, "spectrum") is not None:  # then it reads the covariance
+    if T is None or model.spectrum is not None:  # `_check_reads_covariance` covers a spectrum
         return
     known = hasattr(T, "ndim") and not is_traced(T) and "teacher_overlaps" not in varied
     if known and np.array_equal(T if T.ndim else np.where(identity, 1, T), identity):
@@ -149,14 +155,6 @@ def _ignoring(now: Any, state_with: Callable[[Any], State], matrix: Any) -> str 
     return None
 
 
-def require_method(model: Any, name: str) -> None:
-    if not callable(getattr(model, name)):
-        raise TypeError(
-            f"the field {name!r} of {type(model).__name__} hides the method of that name, which "
-            "jaxdrift needs here; give the field another name"
-        )
-
-
 def _as_arrays(method: Any, *args: Any) -> Any:
-    """Lists and numbers count as arrays."""
+    """Calls the method, and converts the lists and numbers in its result to arrays."""
     return jax.tree.map(jnp.asarray, method(*args), is_leaf=lambda x: type(x) in (list, tuple))

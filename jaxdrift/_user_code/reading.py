@@ -1,10 +1,13 @@
-"""What a user's code in a model computes now, read off one trace of it.
+"""Traces the user's code in a model, and records what it computes now as a `Reading`.
 
 JAX knows a compiled program by its functions, and not by the variables that those read. So every
-verb traces that code again, and drops what is known of it if it has changed.
+verb traces that code again, and stamps the model with the `Reading`. The stamp is a static field,
+and so part of the key of every program that takes the model.
 """
 
-from dataclasses import dataclass, field
+import functools
+import types
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,148 +15,164 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._averages.quadrature import places
-from .._checks import is_traced, under_transformation
-from .._core.fields import given, without_parts
-from .._core.functions import Function, Missing
-from .._core.state import State, gram_of, with_covariance, with_teachers
-from .._core.step import Example
-from .._core.world import World, has_spectrum
-from .._fingerprint import jaxpr_digest
-from .._jaxprs import within
+from .._base.checks import is_traced, under_transformation
+from .._core.authorship import has_user_code, is_built_in, overrides, users_parts
+from .._core.bands import Tracked
+from .._core.dry_runs import (
+    as_a_view,
+    observed,
+    trial_example,
+)
+from .._core.fields import stamped
+from .._core.learning import Learning
+from .._core.optimizer import optimizer_of
+from .._core.parts import Surroundings
+from .._core.settings import AbstractSettings
+from .._core.state import State
+from .._core.step import Example, inputs_of
+from .._core.world import World, drift_of
+from .._jax.fingerprint import Identity, fingerprint, jaxpr_digest
+from .._jax.jaxprs import CUSTOM_RULES, bind, callbacks, holds_data, operation
+from .._jax.operations import is_real, misleading
+
+# The attributes in which a function declares where it is not smooth.
+_PLACES = "kinks", "jumps"
 
 
 @dataclass(frozen=True)
 class Reading:
-    # Of the code's operations, with every number that it reads from outside the model.
+    # A hash of the code's operations, with every number that it reads from outside the model.
     digest: str = ""
+    # What a digest cannot tell apart: callbacks to Python, and numbers that JAX traces.
+    identities: tuple[Any, ...] = ()
     # Whether the model's methods depend on α other than through its schedules.
     reads_alpha: bool = False
-    # Whether it closes over a number that a JAX transformation traces.
+    # Whether the code closes over a number that a JAX transformation traces.
     reads_traced: bool = False
-    # The checks that this code has passed, each with the values that it was made at.
-    passed: set[Any] = field(default_factory=set)
+    # Whether the code closes over an array, so that its programs must not be stored.
+    holds_data: bool = False
+    # Whether the code has custom derivatives or stopped gradients, which may be false.
+    may_mislead: bool = False
+    # Set for the theory: the method whose derivative has proved false, if any.
+    false_derivative: str = ""
 
 
-# By the model's structure and shapes, which is how JAX tells compiled programs apart.
-_READINGS: dict[Any, Reading] = {}
-
-
-def is_built_in(part: Any) -> bool:
-    """Whether it is one of our models, rules or schedules."""
-    return type(part).__module__.startswith("jaxdrift.") and not isinstance(
-        part, Function | Missing
-    )
-
-
-def has_user_code(model: Any) -> bool:
-    parts = jax.tree.leaves(list(vars(model).values()), is_leaf=callable)
-    return not all(map(is_built_in, [model, *filter(callable, parts)]))
-
-
-def overrides(model: Any, name: str) -> bool:
-    """Whether that method or property is the user's."""
-    member = getattr(type(model), name, None)
-    module = getattr(getattr(member, "fget", member), "__module__", None)
-    return callable(getattr(member, "fget", member)) and not str(module).startswith("jaxdrift.")
-
-
-def read_anew(model: Any, with_loss: bool = False) -> Reading:
-    """Also drops JAX's compiled programs if the code now computes something else.
+def read_anew[Model](model: Model, with_loss: bool = False) -> Model:
+    """The model, stamped with what its code computes now.
 
     `with_loss` reads the learner's loss even if no part of the model needs it.
     """
     if not has_user_code(model):
-        return Reading()
-    # A new lambda, since JAX remembers a function's trace.
-    trace = jax.make_jaxpr(lambda *args: _trace_user_code(with_loss, *args))(model, 0.0, 0.0)
-    jaxpr, key = trace.jaxpr, (_kind(model), with_loss)
+        return model
+    model = stamped(model, None)
+    # New lambdas, since JAX remembers a function's trace.
+    trace = jax.make_jaxpr(lambda *args: _trace_user_code(with_loss, *args))(
+        model, trial_example(model), 0.0, 0.0
+    )
+    jaxpr, doubtful = trace.jaxpr, misleading(*trace.jaxpr.eqns)
     used = [*jaxpr.outvars, *(variable for equation in jaxpr.eqns for variable in equation.invars)]
-    reads_alpha = any(variable is jaxpr.invars[-1] for variable in used)
-    new = Reading(jaxpr_digest(trace), reads_alpha, is_traced(trace.consts))
-    if _READINGS.setdefault(key, new).digest != new.digest:
-        jax.clear_caches()
-        _READINGS.clear()
-    return _READINGS.setdefault(key, new)
+    rules = [_rule(x) for x in doubtful if operation(x) in CUSTOM_RULES]
+    start = jax.make_jaxpr(lambda model: model.start())(model)
+    reads_traced = is_traced(trace.consts, start.consts)
+    reading = Reading(
+        digest=fingerprint(list(map(jaxpr_digest, [trace, start, *rules]))),
+        identities=(*map(_behaviour, callbacks(jaxpr)), *[Identity(object())] * reads_traced),
+        reads_alpha=any(variable is jaxpr.invars[-1] for variable in used),
+        reads_traced=reads_traced,
+        holds_data=any(map(holds_data, [trace, *rules, *[start] * overrides(model, "start")])),
+        may_mislead=bool(doubtful),
+    )
+    return stamped(model, reading)
 
 
-def last_reading(model: Any, with_loss: bool = False) -> Reading:
-    return _READINGS.get((_kind(model), with_loss)) or read_anew(model, with_loss)
+def last_reading(model: Any) -> Reading:
+    return model._reading or read_anew(model)._reading or Reading()
 
 
-def is_traced_call(model: Any, *arguments: Any, with_loss: bool = False) -> bool:
+def findings(model: Any) -> dict[Any, Any]:
+    """A place for what checks have found out about this code, so that they need not run again."""
+    leaves, structure = jax.tree.flatten(stamped(model, last_reading(model)))
+    return _findings(structure, tuple(map(np.shape, leaves)))
+
+
+@functools.lru_cache(256)
+def _findings(*kind_of_model: Any) -> dict[Any, Any]:
+    return {}
+
+
+def is_traced_call(model: Any, *arguments: Any) -> bool:
     """Whether a verb's result will be traced. Inside `grad` or `vmap` it may be a constant."""
-    return under_transformation(model, arguments) or last_reading(model, with_loss).reads_traced
+    return under_transformation(model, arguments) or last_reading(model).reads_traced
 
 
-def trial_examples(model: Any) -> Example:
-    """Sixteen of them, on which to try a step."""
-    return Example(*map(jnp.asarray, _trial_examples(model)))
+def _rule(equation: Any) -> Any:
+    """The trace of a custom derivative, which may read variables that its function does not."""
+
+    def derivative(*inputs: Any) -> Any:
+        outputs, pullback = jax.vjp(lambda *x: real(bind(equation, *x)), *inputs)
+        return [x for x in pullback(outputs) if x.dtype != jax.dtypes.float0]
+
+    def real(outputs: list[Any]) -> list[Any]:
+        return [
+            x for x, variable in zip(outputs, equation.outvars, strict=True) if is_real(variable)
+        ]
+
+    try:
+        return jax.make_jaxpr(derivative)(*(x.aval for x in equation.invars))
+    except Exception:  # only a derivative needs the rule, and will raise this again
+        return jax.make_jaxpr(lambda: None)()
 
 
-def _trial_examples(model: Any) -> tuple[np.ndarray, ...]:
-    (K, M), rng = model.shape, np.random.default_rng(0)
-    h, b, noise = (2 * rng.normal(size=(16, n)) for n in (K, M, model.noises))
-    return h, b, np.zeros(16, np.int32), noise
-
-
-def trial_example(model: Any) -> Example:
-    return Example(*(jnp.asarray(x[0]) for x in _trial_examples(model)))
-
-
-def largest_array(model: Any) -> int:
-    """The size of the largest that a user's step works with, or 0 if the step is ours."""
-    if not has_user_code(model):
-        return 0
-
-    def step(now: Any) -> Any:
-        return now.learn(trial_example(now), as_a_view(now, now.start()), 0.0)
-
-    equations = within(*jax.make_jaxpr(lambda model: step(model.at(0.0)))(model).eqns)
-    arrays = (x.aval for equation in equations for x in (*equation.invars, *equation.outvars))
-    return max((getattr(x, "size", 0) for x in arrays), default=0)
-
-
-def as_a_view(now: Any, state: State) -> State:
-    """A state for orthonormal teachers, as one that vectors can have in the model's world."""
-    if given(now, "teacher_overlaps") is not None:
-        world = World.of(now)
-        R = state.R @ world.A[0, :, : world.layout.M].T
-        state = with_teachers(State(R, state.Q, **state.extras), world.T)
-    if not has_spectrum(now):
-        return state
-    # Any covariance will do that no code can mistake for the overlaps.
-    K, M = state.R.shape
-    deviations = np.repeat([0.9, 1.2], [K, M])
-    return with_covariance(state, deviations[:, None] * gram_of(state) * deviations)
-
-
-def observed(now: Any, example: Example, state: State, alpha: Any) -> dict[str, Any]:
-    """What the learner works out of an example: its step, and the loss if that is needed."""
-    names = ["learn", "loss"] if now._needs_loss() else ["learn"]
-    return {name: getattr(now, name)(example, state, alpha) for name in names}
+def _behaviour(callback: Any) -> Any:
+    """A key that is the same for two lambdas of one line of code with the same variables."""
+    if isinstance(callback, types.MethodType):
+        return _behaviour(callback.__func__), Identity(callback.__self__)
+    if isinstance(callback, functools.partial):
+        bound = *callback.args, *callback.keywords.values()
+        return _behaviour(callback.func), *callback.keywords, *map(Identity, bound)
+    if not isinstance(callback, types.FunctionType):
+        return Identity(callback)
+    cells = [cell.cell_contents for cell in callback.__closure__ or ()]
+    bound = *cells, *(callback.__defaults__ or ()), *(callback.__kwdefaults__ or {}).values()
+    # The function itself is kept by the program, and reads its globals when that runs.
+    return callback.__code__, *map(Identity, (callback.__globals__, *bound))
 
 
 def dynamics(now: Any, example: Example, state: State, alpha: Any) -> Any:
     """Calls all of a user's code that bears on the flow."""
-    own = [now.averages(state, alpha)] if overrides(now, "averages") else []
-    own += [without_parts(now).flow(state, alpha)] if overrides(now, "flow") else []
-    return now.parameters(), now.mixture(alpha), observed(now, example, state, alpha), own
+    averages = [now.averages(state, alpha)] if overrides(now, "averages") else []
+    return now.parameters(), inputs_of(now, alpha), observed(now, example, state, alpha), averages
 
 
-def _trace_user_code(with_loss: bool, model: Any, scheduled_at: Any, alpha: Any) -> Any:
-    now, example = model.at(scheduled_at), trial_example(model)
-    start = as_a_view(now, now.start())
-    loss = now.loss(example, start, alpha) if with_loss else None
-    values = dynamics(now, example, start, alpha), loss
+def _trace_user_code(
+    with_loss: bool, model: Any, example: Example, scheduled_at: Any, alpha: Any
+) -> Any:
+    """Calls all of a user's code that any verb may call."""
+    now, parts = model.at(scheduled_at), users_parts(model)
+    # Zeros stand for the start's numbers, which would otherwise pass for the user's data.
+    start = as_a_view(now, jax.tree.map(lambda x: jnp.zeros(x.shape), now.start()))
+    places_of = [getattr(getattr(x, "fn", x), name, None) for x in parts for name in _PLACES]
+    values = [dynamics(now, example, start, alpha), [x for x in places_of if not callable(x)]]
+    if with_loss:
+        values.append(now.loss(example, start, alpha))
+    if any(isinstance(part, AbstractSettings) for part in parts):
+        values.append(_moves(now, example.h))
     if is_built_in(model):
         return values
     fields = jnp.zeros(sum(model.shape) + model.noises)
-    borders = [places(border, fields[:j]) for j, border in enumerate(now.borders(start))]
-    # Only `sample` reads it, so its α must not make the model one that never settles.
-    target = now.target(example, scheduled_at) if overrides(now, "target") else None
-    return values, now.error(start, alpha), now.observables(start, alpha), start, borders, target
+    values += [places(border, fields[:j]) for j, border in enumerate(now.borders(start))]
+    for name in "error", "observables":
+        values += [getattr(now, name)(start, alpha)] if overrides(now, name) else []
+    # Only `sample` reads `target`, so its α must not make the model one that never settles.
+    values += [now.target(example, scheduled_at)] if overrides(now, "target") else []
+    return values
 
 
-def _kind(model: Any) -> Any:
-    leaves, structure = jax.tree.flatten(model)
-    return structure, tuple(map(np.shape, leaves))
+def _moves(now: Any, h: Any) -> Any:
+    """Calls every method of the model's optimiser and of its world."""
+    world, optimizer, x = World.of(now), optimizer_of(now), h[0]
+    rows, frame, numbers = world.layout.rows, world.layout.frame, optimizer.first_numbers(x)
+    learning, R = Learning.of(now, h, numbers, x), jnp.full((rows, frame), x)
+    around = Surroundings(frame, lambda: Tracked.of(R, R @ R.T, {}), jnp.sum)
+    of_optimizer = optimizer.gains(numbers, x)
+    return world, of_optimizer, learning.change(R, R[: len(h)]), drift_of(now).move(x, around)

@@ -1,5 +1,6 @@
-"""Which axes of a learner's extras go with its students."""
+"""Finds which axes of a learner's extras are indexed by its students."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -7,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import is_traced
+from .._base.checks import is_traced
+from .._core.authorship import is_built_in
+from .._core.dry_runs import trial_examples
 from .._core.fields import without_parts
 from .._core.functions import Missing
 from .._core.state import State
-from .._core.step import Example, Step
-from .reading import is_built_in, trial_examples
+from .._core.step import Example, Step, step_of
 from .trials import generic_model, generic_state
 
 Axes = set[tuple[str, int]]  # each is an extra's name and the number of its axis
@@ -41,7 +43,7 @@ def extra_dims(model: Any) -> dict[str, tuple[str, ...]]:
 def _moving_with_students(now: Any, shapes: dict[str, tuple[int, ...]], usual: Axes) -> Axes:
     """The fewest axes that must be renumbered with the students, for a step to stay the same.
 
-    An axis of length K need not be theirs: a second layer may have as many units as the first.
+    An axis of length K need not index students: a second layer may also have K units.
     """
     K, examples, state = now.shape[0], trial_examples(now), generic_state(now.start())
     order = np.roll(np.arange(K), 1)
@@ -76,4 +78,6 @@ def _moving_with_students(now: Any, shapes: dict[str, tuple[int, ...]], usual: A
 
 @jax.jit
 def _steps(now: Any, examples: Example, state: State) -> Step:
-    return jax.vmap(now.learn, (0, None, None))(examples, state, jnp.zeros(()))
+    return jax.vmap(functools.partial(step_of, now), (0, None, None))(
+        examples, state, jnp.zeros(())
+    )

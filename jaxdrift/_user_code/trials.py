@@ -1,5 +1,6 @@
 """Concrete models and states at which a user's learner is checked."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -8,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import is_traced
+from .._base.checks import is_traced
 from .._core import fields
+from .._core.dry_runs import as_a_view
 from .._core.state import State
-from .._fingerprint import fingerprint
-from .reading import as_a_view, last_reading
+from .._jax.fingerprint import fingerprint
+from .._jax.program_store import withheld_from_jax
+from .reading import findings, last_reading
 
-# Fields that every model has. What they do is ours, so a check need not be made for each value.
+# Built-in code applies these fields of every model, so a check need not be made for each value.
 _SHARED = "eta", "delta", "gamma"
 _LATER = 1.7  # a time other than 0
 
@@ -30,17 +33,21 @@ def try_once(check: Callable[[Trial], None], model: Any, varied: Collection[str]
 
     Fields that are traced or scheduled, and those that a verb will vary, have generic values.
     """
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), _privately(model):
         now = _with_generic_values(model, {*varied, *model.schedules()})
-        own = {path: x for path, x in now.parameters().items() if path not in _SHARED}
+        parameters = {path: x for path, x in now.parameters().items() if path not in _SHARED}
         # A rate that is off may hide a term.
         off = [bool(getattr(now, name) == 0) for name in _SHARED]
-        key, passed = (check, fingerprint(own, off)), last_reading(model).passed
+        key, passed = (check, fingerprint(parameters, off)), findings(model)
         if key not in passed:
             start = now.start()
             for state, alpha in (start, 0.0), (generic_state(start), _LATER):
                 check(Trial(now, as_a_view(now, state), alpha))
-            passed.add(key)
+            passed[key] = True
+
+
+def _privately(model: Any) -> contextlib.AbstractContextManager[None]:
+    return withheld_from_jax() if last_reading(model).holds_data else contextlib.nullcontext()
 
 
 def generic_model(model: Any) -> Any:
@@ -61,7 +68,7 @@ def _with_generic_values(model: Any, varied: set[str]) -> Any:
             usual = usual if isinstance(usual, int | float | jax.Array) else 0.4
             ramp = np.linspace(1, 1.5, leaf.size).reshape(leaf.shape)
             values[path] = jnp.asarray(0.9 * usual + 0.037 * ramp)
-            if leaf.ndim == 2 and path.partition(".")[0] in fields.parts_of(type(now)):
+            if leaf.ndim == 2 and path.partition(".")[0] in fields.PARTS:
                 values[path] = 0.3 + 0.7 * jnp.eye(len(leaf))  # overlaps that vectors can have
     return fields.write(now, values)
 

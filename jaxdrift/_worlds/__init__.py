@@ -1,3 +1,3 @@
-"""The parts of a world. Importing a drift's file makes its name known to every model."""
+"""Drifts, tasks and input spectra. Importing a drift's file registers its name for `drift=`."""
 
 from . import diffusion, rotation, adversary  # noqa: F401, I001

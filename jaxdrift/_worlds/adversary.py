@@ -9,15 +9,15 @@ from jaxtyping import Array, Bool
 from .._averages.guards import inverse_root
 from .._core.moves import Move
 from .._core.parts import AbstractDrift, Surroundings
-from .._products import gram, product
+from .._jax.products import gram, product
 
 _ROUNDING = 50  # machine epsilons, by which the overlaps may be off
 
 
 class Adversary(AbstractDrift):
-    """The frame climbs the error's gradient. That is greedy, and not the worst in the long run."""
+    """The teachers climb the error's gradient. This is greedy, not the worst in the long run."""
 
-    name: ClassVar = "adversarial"
+    _name: ClassVar = "adversarial"
     reacts: ClassVar = True
 
     def move(self, amount: Array, around: Surroundings) -> Move:
@@ -31,7 +31,7 @@ class Adversary(AbstractDrift):
 
 
 def _steepest(around: Surroundings) -> tuple[Move, Array, Bool[Array, ""]]:
-    """The gradient among orthonormal frames, its squared length, and whether that is as good as 0.
+    """The error's gradient among orthonormal frames E, its squared length, and if that vanishes.
 
     With G = ∂ε/∂R the plain gradient is X = Gᵀ W, from which sym(X Eᵀ) E is taken away.
     """

@@ -1,4 +1,4 @@
-"""Teachers that wander at random: for good, or around an anchor."""
+"""Teachers that wander at random: freely, or around an anchor."""
 
 from typing import Any, ClassVar
 
@@ -7,20 +7,20 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._averages.guards import root
-from .._checks import Range
+from .._base.checks import Range
 from .._core.fields import real
-from .._core.moves import Move, random_turn
+from .._core.moves import Move
 from .._core.parts import AbstractDrift, Surroundings, extremes
 
 
 class Diffusion(AbstractDrift):
     """The teachers' overlap with their past is e^(−δα)."""
 
-    name: ClassVar = "random"
+    _name: ClassVar = "random"
     diffusing: ClassVar = 1
 
     def move(self, amount: Array, around: Surroundings) -> Move:
-        return random_turn(amount)
+        return Move.random_turn(amount)
 
 
 class Anchored(AbstractDrift):
@@ -39,7 +39,7 @@ class Anchored(AbstractDrift):
     diffusing: ClassVar = 1
 
     def move(self, amount: Array, around: Surroundings) -> Move:
-        turn, wanders = random_turn(amount), np.arange(around.rows) < around.rows // 2
+        turn, wanders = Move.random_turn(amount), np.arange(around.rows) < around.rows // 2
         return turn._replace(own=turn.own * wanders.astype(amount.dtype))
 
     def mix(self) -> Float[Array, "2"]:

@@ -11,9 +11,9 @@ from .._core.parts import AbstractDrift, Surroundings
 
 
 class Rotation(AbstractDrift):
-    """The frame turns with the teachers, so that the flow can come to rest in it."""
+    """The overlaps are taken in a frame that turns with the teachers, where fixed points exist."""
 
-    name: ClassVar = "rotation"
+    _name: ClassVar = "rotation"
     blocks: ClassVar = ("teachers", "headings")
 
     def move(self, amount: Array, around: Surroundings) -> Move:

@@ -6,14 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import FINITE, NONNEGATIVE, POSITIVE, integer, is_list, is_traced, numbers
+from .._base.checks import FINITE, NONNEGATIVE, POSITIVE, integer, is_list, is_traced, numbers
+from .._base.host import check_memory
+from .._base.input_table import Table
 from .._core.bands import Shares
 from .._core.fields import row
 from .._core.parts import AbstractSpectrum, warn_if_narrow
 from .._core.timeline import Requirement, not_all_zero
-from .._host import check_memory
-from .._tables import Table
-from .._trees import on_device
+from .._jax.trees import on_device
 from .banding import in_bands
 
 
@@ -22,7 +22,7 @@ class Spectrum(AbstractSpectrum):
 
     Variances may be schedules, and are never rescaled. `teacher` is the share of the teachers'
     squared length in each band. Both kinds of shares are scaled to sum to 1. By default the
-    fractions are equal, and the teachers' shares are the fractions: they point anywhere.
+    fractions are equal, and the teachers' shares are the fractions, as for random directions.
 
     >>> model = jd.SCM(eta=0.6, delta=0.005, spectrum=Spectrum((3, 0.5), (0.2, 0.8), (0.6, 0.4)))
     >>> round(float(jd.asymptote(model).error), 8)
@@ -48,17 +48,21 @@ class Spectrum(AbstractSpectrum):
         self.teacher = teacher if teacher is None else _row("teacher", teacher, count)
 
     @classmethod
-    def power_law(cls, exponent: Any, N: int, source: Any = 0, bands: int = 32) -> "Spectrum":
-        """The eigenvalues j^(−exponent) for j = 1 … N, scaled to a mean of 1, in at most that
-        many `bands`. The teachers' share of each is proportional to j^(−source).
+    def power_law(
+        cls, exponent: Any, N: int, source: Any = 0, bands: int | None = None
+    ) -> "Spectrum":
+        """The eigenvalues j^(−exponent) for j = 1 … N, scaled to a mean of 1. The teachers'
+        share of each is proportional to j^(−source).
+
+        They are gathered in as many bands as give a curve's error to 1%, or in at most `bands`.
 
         >>> Spectrum.power_law(1, N=1000).count
-        32
+        36
         """
         if is_traced(exponent, source):
             raise TypeError("exponent and source must be static under jit, vmap and grad")
         powers = NONNEGATIVE.scalar("exponent", exponent), FINITE.scalar("source", source)
-        N, bands = integer("N", N, 1), integer("bands", bands, 1)
+        N, bands = integer("N", N, 1), _most(bands)
         check_memory(f"{N:,} eigenvalues", 80 * N, "lower N")
         logs = (-power * np.log(np.arange(1, N + 1)) for power in powers)
         eigenvalues, weights = (np.exp(x - x.max()) for x in logs)
@@ -68,17 +72,19 @@ class Spectrum(AbstractSpectrum):
         return cls(variances, fractions, teacher if powers[1] else None)
 
     @classmethod
-    def of(cls, data: Any, bands: int = 32) -> "Spectrum":
-        """That of a table with a row for each example, in at most that many `bands`.
+    def of(cls, data: Any, bands: int | None = None) -> "Spectrum":
+        """The spectrum of a table with a row for each example.
 
-        The columns are centred, and all scaled by one factor to a mean variance of 1.
+        The columns are centred, and all scaled by one factor to a mean variance of 1. The
+        eigenvalues are gathered in as many bands as give a curve's error to 1%, or in at most
+        `bands`.
 
         >>> Spectrum.of(np.random.default_rng(0).normal(size=(500, 100)), bands=8).count
         8
         """
         if is_traced(data):
             raise TypeError("Spectrum.of cannot run under jit, vmap or grad; call it before")
-        bands, eigenvalues = integer("bands", bands, 1), Table.of(data).eigenvalues()
+        bands, eigenvalues = _most(bands), Table.of(data).eigenvalues()
         warn_if_narrow("this table", eigenvalues)
         return cls(*in_bands(eigenvalues, np.ones_like(eigenvalues), bands)[:2])
 
@@ -95,6 +101,10 @@ class Spectrum(AbstractSpectrum):
         yield not_all_zero("the spectrum's variances", self.variances)
         if self.teacher is not None:
             yield not_all_zero("the teachers' shares", self.teacher)
+
+
+def _most(bands: Any) -> int | None:
+    return None if bands is None else integer("bands", bands, 1)
 
 
 def _row(name: str, values: Any, count: int) -> Any:

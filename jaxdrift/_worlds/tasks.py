@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._checks import NONNEGATIVE, flag, is_list
+from .._base.checks import NONNEGATIVE, flag, is_list
 from .._core import overlap_matrices
 from .._core.fields import real, static
 from .._core.parts import AbstractTasks, extremes

@@ -8,9 +8,9 @@ import itertools
 from pathlib import Path
 from unittest.mock import patch
 
+from jaxdrift._checkpoints.store import Checkpoint
 from released import STUDIES
 
-from jaxdrift._checkpoints.store import Checkpoint
 from jaxdrift._simulation import tile, tiles
 
 # The length of a segment, and after how many writes the study was stopped.

@@ -1,0 +1,1 @@
+"""Checks of arguments and tables, the host's cores and memory, and atomic files."""

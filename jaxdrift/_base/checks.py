@@ -1,0 +1,236 @@
+"""Checks of plain arguments. Concrete values raise here; traced ones become a status later."""
+
+import difflib
+import inspect
+import math
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import custom_vmap
+from jax.extend.core import get_opaque_trace_state
+from jaxtyping import Array, Bool, Float
+
+from .containers import without_gaps
+
+_LARGEST_INTEGER = 2**63 - 1  # loops count in 64 bits
+_TRACER = jax.core.Tracer  # pyright: ignore[reportAttributeAccessIssue]
+
+
+with jax.ensure_compile_time_eval():
+    _UNTRANSFORMED = get_opaque_trace_state()
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, _TRACER) for leaf in jax.tree.leaves(trees))
+
+
+def may_be_traced(*trees: Any) -> bool:
+    """True anywhere inside a transformation, since a user's function may read its numbers."""
+    return get_opaque_trace_state() != _UNTRANSFORMED or is_traced(trees)
+
+
+def under_transformation(*trees: Any) -> bool:
+    """Whether results will be traced, as under any `jit`, even one that traces no argument."""
+    return may_be_traced(trees) and (is_traced(trees) or _is_staging())
+
+
+def _is_staging() -> bool:
+    """Whether JAX records operations for later, as under `jit`, and so knows no values."""
+    return is_traced(jax.lax.iota(np.int32, 1))
+
+
+def known_any(flags: Any) -> bool | None:
+    """Whether any flag is true, in any member of a `vmap`. None inside a `jit` or a loop."""
+    if not is_traced(flags):
+        return bool(np.any(flags))
+    return None if _is_staging() else bool(_any_member(jnp.any(flags)))
+
+
+@custom_vmap
+def _any_member(flag: Array) -> Array:
+    return flag
+
+
+_any_member.def_vmap(lambda size, batched, flags: (_any_member(jnp.any(flags)), False))
+
+
+def numbers(name: str, value: Any) -> Any:
+    """`value` as floats: a NumPy array, or a JAX array if it is traced."""
+    if not is_traced(value):
+        return without_gaps(name, value)
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a rectangular array of numbers, got {value!r}") from None
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be real numbers, got {value!r}")
+    return array.astype(float)
+
+
+def is_list(value: Any) -> bool:
+    """Whether the value is a sequence or an array with one axis."""
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values that a real argument may take."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    open_low: bool = False
+    open_high: bool = False
+    # Whether results have no derivative at its ends, so that a search must stay inside.
+    singular_ends: bool = False
+
+    def holds(self, value: Any) -> Any:
+        above = value > self.low if self.open_low else value >= self.low
+        below = value < self.high if self.open_high else value <= self.high
+        return above & below & (abs(value) < math.inf)
+
+    def snapped(self, value: Array) -> Array:
+        """Moves a value that rounding has put out of range to the end, as for a rate of −10⁻¹⁷."""
+        inside = jnp.clip(value, self.low, self.high)
+        return jnp.where((inside != value) & (abs(inside - value) < 1e-14), inside, value)
+
+    def scalar(self, name: str, value: Any) -> Any:
+        return self.array(name, value, ())
+
+    def array(self, name: str, value: Any, shape: tuple[int, ...]) -> Any:
+        array = numbers(name, value)
+        if array.shape != shape:
+            raise ValueError(
+                f"{name} must have shape {shape}, got {array.shape}"
+                if shape
+                else f"{name} must be a single number, got shape {array.shape}; "
+                "use jaxdrift.sweep or jax.vmap for several values"
+            )
+        # Python compares a single number many times as fast as NumPy does.
+        if not is_traced(array) and not (
+            self.holds(array).all() if shape else self.holds(float(array))
+        ):
+            raise ValueError(f"{name} must be {self}, got {float(array[~self.holds(array)][0])!r}")
+        return array
+
+    def interval(self, name: str, pair: Any, low: Any, high: Any) -> tuple[Any, Any]:
+        """A checked pair (low, high). None, for the pair or for one end, means the default."""
+        if pair is None:
+            return low, high
+        if isinstance(pair, str) or not hasattr(pair, "__len__") or len(pair) != 2:
+            raise ValueError(f"{name} must be (low, high), with None for a default, got {pair!r}")
+        pair = list(pair)
+        if pair[0] is not None:
+            low = self.scalar(f"the low end of {name}", pair[0])
+        if pair[1] is not None:
+            top = numbers(name, pair[1])
+            if is_traced(top) or top.ndim or not top == self.high == math.inf:
+                high = self.scalar(f"the high end of {name}", top)
+        if not is_traced(low, high) and not low < high:
+            raise ValueError(f"{name} must have low < high, got ({float(low)}, {float(high)})")
+        return low, high
+
+    def __str__(self) -> str:
+        if self.high < math.inf:
+            left, right = "[("[self.open_low], "])"[self.open_high]
+            return f"in {left}{self.low:g}, {self.high:g}{right}"
+        if self.low > -math.inf:
+            return f"finite and {'>' if self.open_low else '>='} {self.low:g}"
+        return "finite"
+
+
+FINITE = Range()
+NONNEGATIVE = Range(0)
+POSITIVE = Range(0, open_low=True)
+PROBABILITY = Range(0, 1)
+
+
+def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    """A whole number known before compilation. 1e6 counts as one."""
+    if is_traced(value):
+        raise TypeError(f"{name} must be static under jit and vmap, got a traced value")
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    if isinstance(value, bool) or np.ndim(value) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    whole = int(value)
+    if not low <= whole <= high:
+        allowed = f">= {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be an integer {allowed}, got {whole}")
+    if high == math.inf and whole > _LARGEST_INTEGER:
+        raise ValueError(f"{name} must be at most {_LARGEST_INTEGER:.3g}, got {Decimal(whole):.3g}")
+    return whole
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def check_truth(name: str, value: Any) -> None:
+    """A lenient `flag` that also takes integers and None, for options that only an `if` reads."""
+    if value is not None and not isinstance(value, int | np.integer | np.bool_ | jax.Array):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    listed = ", ".join(map(repr, list(allowed)[:30])) + ", …" * (len(allowed) > 30)
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be one of {listed}, got {value!r}")
+    if value not in allowed:
+        lower = {str(word).lower(): word for word in allowed}
+        near = [lower[word] for word in difflib.get_close_matches(value.lower(), lower, n=1)]
+        hint = f"; did you mean {near[0]!r}?" if near else ""
+        raise ValueError(f"{name} must be one of {listed}, got {value!r}{hint}")
+    return value
+
+
+def times(alphas: Any, begin: Any) -> Any:
+    """Checks the times to record: not empty, sorted, and none before the start's α, `begin`."""
+    alphas = numbers("alphas", alphas)
+    if alphas.ndim != 1 or alphas.size == 0:
+        raise ValueError(
+            f"alphas must be a list of one or more times, like [0, 400], got shape {alphas.shape}"
+        )
+    if is_traced(alphas):
+        return alphas
+    for i in np.flatnonzero(~NONNEGATIVE.holds(alphas))[:1]:
+        raise ValueError(f"alphas must be finite and not negative, got alphas[{i}] = {alphas[i]}")
+    for i in np.flatnonzero(np.diff(alphas) < 0)[:1]:
+        raise ValueError(
+            f"alphas must be sorted in rising order, got alphas[{i}] = {alphas[i]} "
+            f"before {alphas[i + 1]}"
+        )
+    if not is_traced(begin) and alphas[0] < float(begin):
+        raise ValueError(
+            f"alphas must begin at or after {float(begin)}, where start ended (its clock goes on), "
+            f"got {alphas[0]}; pass start.final to begin again at 0"
+        )
+    return alphas
+
+
+def times_valid(alphas: Float[Array, " T"], begin: Any) -> Bool[Array, ""]:
+    """The conditions of `times` as a flag, for traced values."""
+    return jnp.all(jnp.diff(alphas, prepend=begin) >= 0) & jnp.isfinite(alphas[-1])
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the line of the user's own code."""
+    ours, level, frame = {"jaxdrift", "equinox", "jax"}, 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ours:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, level)
+
+
+def require_float64(what: str) -> None:
+    if not jax.config.read("jax_enable_x64"):
+        raise ValueError(
+            f"{what} needs float64, but jax_enable_x64 is off; "
+            "unset JAX_ENABLE_X64 or set it to 1 before importing jaxdrift"
+        )

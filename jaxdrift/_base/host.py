@@ -1,0 +1,101 @@
+"""The machine that a job runs on: its devices, cores and memory, and a notice on its terminal."""
+
+import contextlib
+import functools
+import math
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from . import cgroups
+
+
+def backend() -> str:
+    """The kind of device that programs go to here and now: "cpu", "gpu" or "tpu"."""
+    chosen = jax.config.values["jax_default_device"]
+    return getattr(chosen, "platform", chosen or jax.default_backend())
+
+
+def is_accelerated() -> bool:
+    return backend() != "cpu"
+
+
+def local_devices() -> list[Any]:
+    """This process's devices of the kind that `backend` names."""
+    return jax.local_devices(backend=backend())
+
+
+def on_cpu() -> contextlib.AbstractContextManager[Any]:
+    """Makes the CPU the default device, unless the user has chosen one or has shut the CPU out."""
+    if jax.default_backend() != "cpu" and jax.config.values["jax_default_device"] is None:
+        with contextlib.suppress(RuntimeError):
+            return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return contextlib.nullcontext()
+
+
+def cores() -> int:
+    """How many threads should feed the device."""
+    if is_accelerated():
+        return 1
+    process = psutil.Process()
+    count = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+    return math.ceil(min(count or 1, cgroups.core_limit()))
+
+
+def processor() -> str:
+    """A text that identifies the CPU's instruction set on Linux, and the host elsewhere."""
+    info = Path("/proc/cpuinfo")
+    first = info.read_text().partition("\n\n")[0] if info.exists() else ""
+    kind = [x for x in first.splitlines() if x.startswith(("model", "flags", "Features", "CPU p"))]
+    return "\n".join([platform.machine(), *(kind or [platform.node()])])
+
+
+def compiler_options() -> dict[str, Any]:
+    return {} if is_accelerated() else _cpu_options()
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any]:
+    """Options that make small loops faster, if this version of XLA still has them."""
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_multi_thread_eigen": False}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
+
+
+def memory_limit() -> float:
+    """The bytes that a job can have."""
+    limit = (local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    limit = min(limit, psutil.virtual_memory().total)
+    if cgroups.memory_limit() < limit:
+        # There is no swap to fall back on, so what the process holds already counts.
+        limit = max(0, cgroups.memory_limit() - psutil.Process().memory_info().rss)
+    return limit
+
+
+def check_memory(what: str, needed: float, advice: str) -> None:
+    if needed > (limit := memory_limit()):
+        raise ValueError(
+            f"{what} would need about {needed / 2**30:,.1f} GiB of memory, and this process can "
+            f"have {limit / 2**30:,.1f} GiB; {advice}"
+        )
+
+
+@contextlib.contextmanager
+def notice(text: str) -> Iterator[None]:
+    """Shows a line on a terminal for as long as the block takes."""
+    line, stream = f"jaxdrift: {text} ...", sys.stderr
+    if is_terminal := stream is not None and stream.isatty():
+        print(line, end="\r", file=stream, flush=True)
+    try:
+        yield
+    finally:
+        if is_terminal:
+            print(" " * len(line), end="\r", file=stream, flush=True)

@@ -1,0 +1,170 @@
+"""A user's table of inputs: checked, centred and scaled, in one copy."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from .checks import is_traced, warn
+from .host import check_memory
+
+_CHUNK = 2**18  # numbers that are worked on at once
+_MANY = 8  # from this many columns on, one with most of the variance draws a warning
+_ALIGNMENT = 64  # bytes, at which JAX takes a CPU's array without copying it
+
+
+class TableNote(NamedTuple):
+    """What a result records of a table: its shape, and the SHA-256 of its rows as float64."""
+
+    shape: tuple[int, int]
+    digest: str | None  # None for a traced table
+
+    def attributes(self) -> dict[str, Any]:
+        return {"data_shape": list(self.shape), "data_digest": str(self.digest)}
+
+    def __str__(self) -> str:
+        return "a table of {} × {}, digest {}".format(*self.shape, self.digest)
+
+
+class Table(NamedTuple):
+    """Inputs, scaled so that every column has the mean 0 and the columns' mean variance is 1."""
+
+    rows: Any
+    note: TableNote
+
+    @classmethod
+    def of(cls, data: Any, dtype: Any = float) -> "Table":
+        if is_traced(data):
+            rows = jnp.asarray(data, float)
+            note, rows = TableNote(_shape(rows), None), rows - rows.mean(axis=0)
+            return cls((rows / jnp.sqrt(jnp.mean(rows**2))).astype(dtype), note)
+        data = _as_grid(data)
+        count, N = shape = _shape(data)
+        check_size(shape, np.dtype(dtype).itemsize)
+        digest, mean, unit = hashlib.sha256(), np.zeros(N), 0.0
+        first = next(_chunks(data))[1][0]  # from which a constant column differs by exactly 0
+        for _, chunk in _chunks(data):
+            digest.update(chunk)
+            shifted = chunk - first
+            mean += np.full(len(chunk), 1 / count) @ shifted
+            unit = max(unit, shifted.max(), -shifted.min())
+        if not unit:
+            raise ValueError("data must vary, but all its rows are the same")
+        rows, squares = _aligned(shape, dtype), np.zeros(N)
+        for span, chunk in _chunks(data):
+            shifted = chunk - first
+            shifted -= mean
+            shifted /= unit
+            rows[span] = shifted
+            squares += np.einsum("ij,ij->j", shifted, shifted)
+        rows *= math.sqrt(rows.size / squares.sum())
+        _warn_of_mistakes(data, squares / squares.sum())
+        return cls(rows, TableNote(shape, digest.hexdigest()))
+
+    def eigenvalues(self) -> np.ndarray:
+        """The eigenvalues of the inputs' covariance, in falling order."""
+        (count, N), X = self.rows.shape, self.rows
+        values = np.linalg.eigvalsh(X.T @ X if count >= N else X @ X.T)[::-1] / count
+        values[values < N * np.finfo(float).eps * values[0]] = 0
+        return np.pad(values, (0, N - len(values)))
+
+
+def note_of(data: Any) -> TableNote:
+    data, digest = _as_grid(data), hashlib.sha256()
+    shape = _shape(data)
+    for _, chunk in _chunks(data):
+        digest.update(chunk)
+    return TableNote(shape, digest.hexdigest())
+
+
+def check_size(shape: tuple[int, ...], itemsize: int) -> None:
+    what = "a table of " + " × ".join(f"{size:,}" for size in shape)
+    check_memory(what, math.prod(shape) * itemsize, "use fewer rows or columns")
+
+
+def _warn_of_mistakes(data: Any, shares: np.ndarray) -> None:
+    """`shares` has each column's share of the total variance."""
+    count, N = data.shape
+    if N >= _MANY and shares[j := int(shares.argmax())] > 0.5:
+        column = repr(list(data)[j]) if hasattr(data, "iloc") else f"{j} (counted from 0)"
+        warn(
+            f"column {column} of data holds {shares[j]:.0%} of the variance. Drop it if it is an "
+            "index or a label, and standardise the columns if their units differ"
+        )
+    if count == N > 2 and np.allclose(square := np.asarray(data, float), square.T, atol=0):
+        warn(
+            "data is symmetric like a covariance matrix, but its rows are taken for examples; "
+            "a covariance C has Spectrum(numpy.linalg.eigvalsh(C))"
+        )
+
+
+def _as_grid(data: Any) -> Any:
+    """The data as a DataFrame or an array, without a copy if it is one already."""
+    if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
+        raise TypeError(
+            f"data must be an array or a DataFrame, got {data!r}; read the file with pandas or "
+            'NumPy, or in an experiment file write { file = "x.csv" }'
+        )
+    if hasattr(data, "iloc") or isinstance(data, np.ma.MaskedArray):
+        return data
+    if isinstance(data, list | tuple):  # NumPy would turn all its cells into text if one is
+        widths = [len(row) if hasattr(row, "__len__") else None for row in data]
+        for i in (i for i, width in enumerate(widths) if width != widths[0]):
+            raise ValueError(f"row {i} of data has {widths[i]} cells, and row 0 has {widths[0]}")
+        return array if (array := np.array(data)).dtype.kind in "biuf" else np.array(data, object)
+    if hasattr(data, "toarray"):
+        raise TypeError("data must be dense, got a sparse matrix; pass data.toarray()")
+    return np.asarray(data)
+
+
+def _shape(data: Any) -> tuple[int, int]:
+    if len(data.shape) != 2 or data.shape[0] < 2 or not data.shape[1]:
+        raise ValueError(
+            "data must be a table with a row for each of two or more examples and a column for "
+            f"each input, got shape {data.shape}"
+        )
+    return data.shape
+
+
+def _chunks(data: Any) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yields slices of a few rows, each with those rows as float64. Raises for a bad cell."""
+    step = max(1, _CHUNK // data.shape[1])
+    for span in (slice(first, first + step) for first in range(0, len(data), step)):
+        part: Any = data.iloc[span] if hasattr(data, "iloc") else data[span]
+        cells = np.asarray(part)
+        if cells.dtype.kind in "biuf":
+            numbers = np.ascontiguousarray(cells, float)
+        else:
+            numbers = np.array([[_number(x) for x in row] for row in cells])
+        good = np.isfinite(numbers) & ~(part.mask if np.ma.isMaskedArray(part) else np.False_)
+        if not good.all():
+            i, j = np.argwhere(~good)[0].tolist()
+            cause = "is empty" if np.isfinite(numbers[i, j]) else _fault(cells[i, j])
+            place = f"row {span.start + i}, column {j} (counted from 0)"
+            if hasattr(data, "iloc"):
+                place = f"row {data.index[span].tolist()[i]!r}, column {list(data)[j]!r}"
+            raise ValueError(f"data must have a finite number in every cell, but {place} {cause}")
+        yield span, numbers
+
+
+def _number(cell: Any) -> float:
+    return float(cell) if isinstance(cell, Real | np.bool_) else math.nan
+
+
+def _fault(cell: Any) -> str:
+    if isinstance(cell, str | bytes):
+        return f"holds the text {str(cell)!r:.40}"
+    if isinstance(cell, Real):
+        return "is infinite" if math.isinf(cell) else "is empty (NaN)"
+    return "is empty" if str(cell) in ("None", "<NA>", "NaT") else f"holds {cell!r:.40}"
+
+
+def _aligned(shape: tuple[int, int], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    first = -memory.ctypes.data % _ALIGNMENT
+    return memory[first : first + size].view(dtype).reshape(shape)

@@ -1,0 +1,85 @@
+"""Made-up examples and states on which a learner's step is traced, and what the trace shows."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax.dataflow import sources_of
+from .._jax.jaxprs import within
+from .._jax.operations import may_bend
+from .authorship import has_user_code, keeps_default
+from .optimizer import optimizer_of
+from .state import State, gram_of, with_covariance, with_teachers
+from .step import Example, step_of
+from .world import World, has_spectrum
+
+
+def trial_examples(model: Any) -> Example:
+    """Sixteen fixed random examples on which to try a step."""
+    return Example(*map(jnp.asarray, _trial_examples(model)))
+
+
+def _trial_examples(model: Any) -> tuple[np.ndarray, ...]:
+    (K, M), rng = model.shape, np.random.default_rng(0)
+    h, b, noise = (2 * rng.normal(size=(16, n)) for n in (K, M, model.noises))
+    return h, b, np.zeros(16, np.int32), noise
+
+
+def trial_example(model: Any) -> Example:
+    return Example(*(jnp.asarray(x[0]) for x in _trial_examples(model)))
+
+
+def largest_array(model: Any) -> int:
+    """The size of the largest array in a user's step, or 0 if the model has no user's code."""
+    if not has_user_code(model):
+        return 0
+
+    def step(now: Any) -> Any:
+        return step_of(now, trial_example(now), as_a_view(now, now.start()), 0.0)
+
+    equations = within(*jax.make_jaxpr(lambda model: step(model.at(0.0)))(model).eqns)
+    arrays = (x.aval for equation in equations for x in (*equation.invars, *equation.outvars))
+    return max((getattr(x, "size", 0) for x in arrays), default=0)
+
+
+def as_a_view(now: Any, state: State) -> State:
+    """Adapts a state for orthonormal teachers and white inputs to the model's T and spectrum."""
+    if now.teacher_overlaps is not None:
+        world = World.of(now)
+        R = state.R @ world.A[0, :, : world.layout.M].T
+        state = with_teachers(State(R, state.Q, **state.extras), world.T)
+    if not has_spectrum(now):
+        return state
+    # Any covariance will do, as long as it differs from the overlaps.
+    K, M = state.R.shape
+    deviations = np.repeat([0.9, 1.2], [K, M])
+    return with_covariance(state, deviations[:, None] * gram_of(state) * deviations)
+
+
+def needs_loss(model: Any) -> bool:
+    """Whether the optimiser reads the learner's `loss`, or the error is the mean of that loss."""
+    return bool(optimizer_of(model).numbers) or keeps_default(model, "error")
+
+
+def observed(now: Any, example: Example, state: State, alpha: Any) -> dict[str, Any]:
+    """The learner's step for an example, and its loss if that is needed."""
+    step = {"step": step_of(now, example, state, alpha)}
+    return step | {"loss": now.loss(example, state, alpha)} if needs_loss(now) else step
+
+
+class UseOfFields(NamedTuple):
+    reads_b: bool
+    is_smooth: bool  # whether no operation on the fields can make a jump or a kink
+
+
+def use_of_fields(model: Any) -> UseOfFields:
+    """How the learner's step, and its loss if that is needed, depend on an example's fields."""
+    now = model.at(0.0)
+    state, found = as_a_view(now, now.start()), []
+    trace = jax.make_jaxpr(lambda example: observed(now, example, state, jnp.zeros(())))
+    jaxpr = trace(trial_example(now)).jaxpr
+    names = [*[()] * len(jaxpr.constvars), ["h"], ["b"], (), ["noise"]]
+    outputs = sources_of(jaxpr, list(map(frozenset, names)), found, may_bend)
+    return UseOfFields(any("b" in x for x in outputs), not any(sources for _, sources in found))

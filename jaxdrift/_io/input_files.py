@@ -1,0 +1,100 @@
+"""A table of inputs out of a CSV or .npy file. docs/files.md shows the layouts."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._base.checks import choice, flag
+from .._base.input_table import check_size
+from .spreadsheet import Row, Sheet, is_number
+
+# What stands above a column of row names that pandas or R has saved.
+_INDEX = "", "Unnamed: 0"
+_MANY = 8  # numbers, which are in order by chance once in 20,160 rows
+
+
+def read_inputs(path: Path, header: Any = None, drop: Any = ()) -> np.ndarray:
+    """A row for each example. `drop` names the columns that are no inputs, such as labels."""
+    drop = [drop] if isinstance(drop, str) else drop
+    if not isinstance(drop, list | tuple) or not all(isinstance(name, str) for name in drop):
+        raise TypeError(f"drop must be a column's name or a list of names, got {drop!r}")
+    if path.suffix.lower() != ".npy":
+        return _from_sheet(Sheet(path), header, drop)
+    if header is not None or drop:
+        raise ValueError("header and drop are for a CSV file")
+    table = np.lib.format.open_memmap(path, mode="r")
+    check_size(table.shape, np.float64().itemsize)
+    return table
+
+
+def _from_sheet(sheet: Sheet, header: Any, drop: Any) -> np.ndarray:
+    sheet.begin_at(0 if header is False else _title_rows(sheet.top, drop))
+    if len(top := sheet.top) < 2:
+        raise ValueError("it must have a row of numbers for each of two or more examples")
+    has_header = _is_header(sheet, top) if header is None else flag("header", header)
+    if drop and not has_header:
+        raise ValueError("drop needs a header, and it has none (a line with # first is a comment)")
+    names = top[0].cells if has_header else [str(j + 1) for j in range(len(top[0].cells))]
+    dropped = [choice("each of drop", _as_spelled(name, names), names) for name in drop]
+    kept = {j: name or str(j + 1) for j, name in enumerate(names) if name not in dropped}
+    if names[0] in _INDEX:
+        kept.pop(0, None)
+    rows = sheet.rows(has_header)
+    sheet.check_widths(rows)
+    table = np.empty((len(rows), len(kept)))
+    for i, (j, name) in enumerate(kept.items()):
+        table[:, i] = sheet.numbers(rows[j], name)
+    return table
+
+
+def _title_rows(top: list[Row], drop: Any) -> int:
+    """Count the rows above the header. Without one, a title may be a faulty example, and stays."""
+    candidates = {}
+    for i, row in enumerate(top):
+        numbers = sum(map(is_number, row.cells))
+        names_drop = bool(drop) and all(_as_spelled(x, row.cells) in row.cells for x in drop)
+        if names_drop or _is_words(row.cells):
+            candidates[i] = names_drop, len(row.cells) == len(top[-1].cells)
+        if is_number(row.cells[0]) or 2 * numbers > len(row.cells):
+            break  # the examples have begun
+    # The header is the first row that names the dropped columns, or else is as wide as the table.
+    return max(candidates, key=candidates.__getitem__, default=0)
+
+
+def _as_spelled(name: str, names: list[str]) -> str:
+    """The header's spelling of a name, if just one differs from it by case alone."""
+    matches = {x for x in names if x.casefold() == name.casefold()}
+    return matches.pop() if len(matches) == 1 else name
+
+
+def _is_header(sheet: Sheet, top: list[Row]) -> bool:
+    """Whether the first row is a header: it has no numbers, or counts columns as pandas does."""
+    cells = top[0].cells[top[0].cells[0] in _INDEX :]
+    if _is_words(cells):
+        return True
+    counted = list(itertools.takewhile(str.isdecimal, cells))  # a label's name may follow
+    counts = any(counted == [str(j + first) for j in range(len(counted))] for first in (0, 1))
+    if counts and len(counted) > 2 and not any(map(is_number, cells[len(counted) :])):
+        return True
+    if _is_ordered(sheet, Row(top[0].line, cells)) and not _is_ordered(sheet, top[1]):
+        raise ValueError(
+            f"the ordered numbers of line {top[0].line} may name the columns; say "
+            '{ file = "…", header = true } or header = false'
+        )
+    return False
+
+
+def _is_words(cells: list[str]) -> bool:
+    """No cell is a number, and the row is not one word repeated, such as NA."""
+    return not any(map(is_number, cells)) and (len(set(cells)) != 1 or len(cells) == 1)
+
+
+def _is_ordered(sheet: Sheet, row: Row) -> bool:
+    """Like years or wavelengths: many numbers that only rise or fall, or a few in equal steps."""
+    if len(row.cells) < 3 or not all(map(is_number, row.cells)):
+        return False
+    steps = np.diff([sheet.number(x, row.line, str(j)) for j, x in enumerate(row.cells, 1)])
+    is_monotonic = abs(np.sign(steps).sum()) == len(steps)
+    return bool(is_monotonic and (len(row.cells) >= _MANY or np.allclose(steps, steps[0])))

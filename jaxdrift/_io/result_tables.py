@@ -1,0 +1,39 @@
+"""Results as tidy tables: a row for each point, and a column for each number of that point."""
+
+from typing import Any
+
+import numpy as np
+import pandas
+import xarray
+
+from .storable import split_complex, unused
+
+# Entries along these dimensions belong to one point, and become columns such as R_1_2.
+WITHIN = "task", "student", "other_student", "teacher", "label", "mode", "component"
+WITHIN += "field", "other_field"
+
+
+def tidy(result: Any) -> pandas.DataFrame:
+    data, _ = split_complex(result if isinstance(result, xarray.Dataset) else result.to_xarray())
+    # Whole vectors are no property of a point.
+    vectors = ["teachers"] if "inputs" in data and "targets" in data else []  # a stream's
+    data = data.drop_vars(["W", "B", *vectors], errors="ignore")
+    columns = {}
+    for name, values in data.data_vars.items():
+        inner = [dim for dim in values.dims if dim in WITHIN]
+        for index in np.ndindex(*(data.sizes[dim] for dim in inner)):
+            place = dict(zip(inner, index, strict=True))
+            # Students, teachers and tasks count from 1, as in the papers. The labels are 0 and 1.
+            words = [
+                data[d].values[i] if d in data.coords else i + (d != "label")
+                for d, i in place.items()
+            ]
+            column = "_".join(map(str, [name, *words]))
+            # A user's own variable may have the name of an entry, such as R_1_2.
+            column = unused(column, {*columns, *data.variables}) if inner else column
+            columns[column] = values.isel(place, drop=True)
+    table = xarray.Dataset(columns)
+    if not table.dims:
+        return pandas.DataFrame({name: [x.item()] for name, x in table.items()})
+    order = list(dict.fromkeys(dim for x in columns.values() for dim in x.dims))
+    return table.to_dataframe(order).reset_index()

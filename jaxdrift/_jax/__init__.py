@@ -1,0 +1,1 @@
+"""What JAX lacks: programs on disk, analysis of traces, derivatives of loops, tiny products."""

@@ -1,0 +1,142 @@
+"""Digests of values and of traces, by which programs and checkpoints are recognised.
+
+Checkpoints on users' disks hold these digests, so the bytes that enter them must not change.
+"""
+
+import functools
+import hashlib
+import itertools
+import re
+from collections.abc import MutableMapping
+from enum import Enum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._base.checks import is_traced
+from .jaxprs import CALLS, called, interpret, operation
+
+# With our own source, these decide what a function traces to.
+LIBRARIES = "jax", "numpy", "scipy", "equinox", "diffrax", "optax", "optimistix", "lineax"
+
+
+def source_files() -> list[Path]:
+    return sorted(Path(__file__).parents[1].rglob("*.py"))
+
+
+def fingerprint(*trees: Any) -> str:
+    """A digest of the leaves of pytrees and of their paths, the same in every process."""
+    digest = hashlib.sha256()
+    for path, leaf in jax.tree.leaves_with_path(trees):
+        digest.update(jax.tree_util.keystr(path).encode())
+        if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type):
+            digest.update(array_bytes(leaf))
+        else:
+            digest.update(re.sub(r" at 0x\w+", "", repr(leaf)).encode())
+    return digest.hexdigest()
+
+
+class Digest(NamedTuple):
+    """What a trace computes. Two traces with equal digests can share a compiled program."""
+
+    # A hash of the operations and of every number that they read, the same in every process.
+    text: str
+    # What the text leaves out: the inputs' types, and the objects among the operations' parameters,
+    # such as callbacks and rules for derivatives. These can be compared only within one process.
+    objects: Any
+
+
+# The digests of the functions that a trace calls, since it may call each of them many times.
+Cache = MutableMapping[Any, Digest]
+
+
+def jaxpr_digest(trace: Any) -> str:
+    """The text of a trace's `Digest`, with its constants. A callback's function is not in it."""
+    return _parameter_digest(trace, {}).text
+
+
+def operations_digest(jaxpr: Any, cache: Cache) -> Digest:
+    """The digest of a trace apart from the values of its own constants."""
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    text, objects = hashlib.sha256(), [variable.aval for variable in variables]
+    # A variable is known by its position in the trace, and a literal by its bytes.
+    names = (b"%d," % i for i in itertools.count())
+
+    def literal(value: Any, aval: Any) -> bytes:
+        objects.append(aval)
+        return array_bytes(value)
+
+    def rule(equation: Any, inputs: list[bytes]) -> list[bytes]:
+        params = [(key, _parameter_digest(x, cache)) for key, x in sorted(equation.params.items())]
+        objects.append((equation.primitive, *params))
+        if (name := operation(equation)) in CALLS:
+            description = _function_digest(*called(equation), cache).text
+        else:
+            description = [(key, digest.text) for key, digest in params]
+        text.update(f"{name}{description}".encode() + b"".join(inputs))
+        return [next(names) for _ in equation.outvars]
+
+    outputs = interpret(jaxpr, [next(names) for _ in variables], rule, literal)
+    text.update(b"".join(outputs))
+    # A set of one tuple, since a frozenset remembers its hash.
+    return Digest(text.hexdigest(), frozenset([tuple(objects)]))
+
+
+def _function_digest(jaxpr: Any, consts: Any, cache: Cache) -> Digest:
+    if (digest := cache.get(jaxpr)) is None:
+        digest = cache[jaxpr] = operations_digest(jaxpr, cache)
+    return Digest(fingerprint(list(consts)) + digest.text, digest.objects)
+
+
+def _parameter_digest(value: Any, cache: Cache) -> Digest:
+    if hasattr(value, "eqns"):
+        return _function_digest(getattr(value, "jaxpr", value), getattr(value, "consts", ()), cache)
+    if isinstance(value, tuple | list):
+        parts = [_parameter_digest(x, cache) for x in value]
+        return Digest(str([x.text for x in parts]), tuple(x.objects for x in parts))
+    if isinstance(value, int | str | Enum | np.dtype):
+        return _common_digest(value)
+    is_plain = isinstance(value, float | np.ndarray | np.generic)
+    return Digest(fingerprint(value) if is_plain else type(value).__name__, _hashable(value))
+
+
+@functools.lru_cache(1024, typed=True)
+def _common_digest(value: Any) -> Digest:
+    """Most parameters of a trace are the same few flags, axes and types."""
+    return Digest(fingerprint(value), value)
+
+
+def _hashable(value: Any) -> Any:
+    try:
+        hash(value)
+    except TypeError:
+        return Identity(value)
+    return value
+
+
+def array_bytes(array: Any) -> bytes:
+    if is_traced(array):
+        return b"traced"
+    if isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    array = np.asarray(array)
+    data = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+    return f"{array.dtype}{array.shape}".encode() + data
+
+
+class Identity:
+    """A key that compares an object by identity, and keeps it so that its address stays taken."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, Identity) and self._value is other._value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an object's identity means nothing to another process")

@@ -1,0 +1,149 @@
+"""Walks through JAX's traces (jaxprs), and interprets them.
+
+A trace is a list of equations, each of which applies one operation to earlier values. `interpret`
+runs through it with a rule in place of the operations. Every analysis or rewriting of a trace in
+this package is such a rule.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from .._base.checks import is_traced
+
+# What an interpretation makes of an equation: from a value for each of its inputs, a value for
+# each of its outputs.
+Rule = Callable[[Any, list[Any]], list[Any]]
+# What it makes of a constant in the trace, from the constant and its abstract value (aval).
+Constant = Callable[[Any, Any], Any]
+
+CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call"
+# Operations that only call a function.
+CALLS = "jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", *CUSTOM_RULES
+# Under `jax_custom_jvp3` and `jax_custom_vjp3`, one primitive holds an object of these classes.
+_NEW_STYLE = {"CustomJVPTraced": "custom_jvp_call", "CustomVJPTraced": "custom_vjp_call"}
+# An array of up to this many numbers counts as part of the code, and not as a user's data.
+_FEW = 8
+# So does a pattern of 0 and ±1, such as a mask or an identity matrix, up to this size.
+_PATTERN = 64
+
+
+def operation(equation: Any) -> str:
+    """The name of an equation's operation, which is the same under all of JAX's settings."""
+    if (name := equation.primitive.name) != "call_hi_primitive":
+        return name
+    return _NEW_STYLE.get(type(*equation.params.values()).__name__, name)
+
+
+def called(equation: Any) -> tuple[Any, list[Any]]:
+    """The trace of the function that an equation in `CALLS` calls, and its constants."""
+    if equation.primitive.name == "call_hi_primitive":
+        inner = _expanded(equation)
+    else:
+        inner = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
+    return getattr(inner, "jaxpr", inner), list(getattr(inner, "consts", ()))
+
+
+@functools.lru_cache(1024)
+def _expanded(equation: Any) -> Any:
+    (call,) = equation.params.values()
+    expand = jax.make_jaxpr(lambda *x: call.expand(*jax.tree.unflatten(call.in_tree, x)))
+    return expand(*(x.aval for x in equation.invars))
+
+
+def bodies(equation: Any) -> list[Any]:
+    """The traces of the functions, loops and branches that an equation calls."""
+    if operation(equation) in CALLS:
+        return [called(equation)[0]]
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def within(*equations: Any, skipped: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+    """The equations and, recursively, their `bodies`. A `skipped` one is left out with its body."""
+    for equation in equations:
+        if not skipped(equation):
+            yield equation
+            for inner in bodies(equation):
+                yield from within(*inner.eqns, skipped=skipped)
+
+
+def callee(equation: Any) -> tuple[str, str]:
+    """The package ("jax", "jaxdrift" or "") and the name of the function that an equation calls."""
+    if operation(equation) not in CALLS:
+        return "", ""
+    inner = called(equation)[0]
+    if equation.primitive.name == "call_hi_primitive" and len(inner.eqns) == 1:
+        return callee(inner.eqns[0])
+    name, _, file = inner.debug_info.func_src_info.partition(" at ")
+    folders = {"jax": Path(jax.__file__).parent, "jaxdrift": Path(__file__).parents[1]}
+    return next((k for k, x in folders.items() if Path(file).is_relative_to(x)), ""), name
+
+
+def bind(equation: Any, *inputs: Any) -> list[Any]:
+    """The equation's outputs for these inputs."""
+    primitive = equation.primitive
+    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return list(outputs) if primitive.multiple_results else [outputs]
+
+
+def _unchanged(value: Any, _: Any) -> Any:
+    return value
+
+
+def interpret(
+    jaxpr: Any, inputs: list[Any], rule: Rule, constant: Constant = _unchanged
+) -> list[Any]:
+    """The trace's outputs, if `rule` stands for each equation and `constant` for each literal.
+
+    `inputs` has a value for each of the trace's constants, and then for each of its arguments.
+    """
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(x: Any) -> Any:
+        return constant(x.val, x.aval) if isinstance(x, core.Literal) else values[x]
+
+    for equation in jaxpr.eqns:
+        outputs = rule(equation, list(map(read, equation.invars)))
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def interpret_call(
+    equation: Any, inputs: list[Any], rule: Rule, constant: Constant = _unchanged
+) -> list[Any]:
+    """The outputs of an equation in `CALLS`, from interpreting the function that it calls."""
+    inner, consts = called(equation)
+    constants = [constant(x, var.aval) for x, var in zip(consts, inner.constvars, strict=True)]
+    return interpret(inner, constants + inputs, rule, constant)
+
+
+def callbacks(jaxpr: Any) -> list[Any]:
+    """The Python functions whose results the trace uses. Their code is not in the trace."""
+    calls = (x for x in within(*jaxpr.eqns) if "callback" in x.params and x.outvars)
+    return [getattr(x.params["callback"], "callback_func", x.params["callback"]) for x in calls]
+
+
+def holds_data(trace: Any, own_constants: bool = True) -> bool:
+    """Whether a trace reads an array that may be a user's data, which must not be put on a disk.
+
+    Without `own_constants`, only the constants of the functions that it calls count.
+    """
+    needed, equations = {id(x) for x in trace.jaxpr.outvars}, []
+    for equation in reversed(trace.jaxpr.eqns):
+        if needed.intersection(map(id, equation.outvars)):
+            needed.update(map(id, equation.invars))
+            equations.append(equation)
+    constants = zip(trace.jaxpr.constvars, trace.consts, strict=True)
+    arrays = [x for variable, x in constants if own_constants and id(variable) in needed]
+    for equation in within(*equations, skipped=lambda x: callee(x)[0] == "jaxdrift"):
+        arrays += called(equation)[1] if operation(equation) in CALLS else []
+    return any(
+        x.size > _PATTERN or (x.size > _FEW and not np.isin(x, (-1, 0, 1)).all())
+        for x in arrays
+        if not is_traced(x)
+    )

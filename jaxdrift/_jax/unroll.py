@@ -1,0 +1,197 @@
+"""Rewrites a function of small arrays as scalar operations.
+
+Under `vmap` each scalar becomes a row of runs, and the whole function a chain of elementwise
+operations that XLA fuses and vectorises. Arrays with axes of length 2 run at less than half that
+speed. The rewriting lets a model, and the engine too, state a step with ordinary arrays.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .derivatives import batched_alike
+from .jaxprs import CALLS, bind, interpret, interpret_call, operation
+
+# An array of objects, each a NumPy scalar (known while tracing) or a traced scalar.
+Entries = np.ndarray
+# Takes a list of traced scalars, and returns them in a form that XLA computes only once.
+Store = Callable[[Any], Any]
+
+_ELEMENTWISE = frozenset(
+    """abs add add_any and bitcast_convert_type shift_left shift_right_arithmetic
+    shift_right_logical atan atan2 copy copy_p cosh exp2 floor
+    rem round sinh clamp convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow
+    is_finite le log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign sin sqrt
+    square stop_gradient sub tanh xor""".split()  # noqa: SIM905
+)
+
+
+def _broadcast(x: Entries, shape: tuple[int, ...], broadcast_dimensions: Any, **_: Any) -> Entries:
+    new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, tuple(new_axes)), shape)
+
+
+def _slice(x: Entries, start_indices: Any, limit_indices: Any, strides: Any) -> Entries:
+    return x[(*map(slice, start_indices, limit_indices, strides or (1,) * x.ndim), ...)]
+
+
+def _sum(x: Entries, axes: tuple[int, ...], **_: Any) -> Entries:
+    x = np.moveaxis(x, axes, range(len(axes)))
+    terms = [x[(*index, ...)] for index in np.ndindex(x.shape[: len(axes)])]
+    return functools.reduce(functools.partial(_each, jax.lax.add_p, {}), terms)
+
+
+# Operations that rearrange or add up entries, written for NumPy's arrays of objects.
+_RULES: dict[str, Callable[..., Entries]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "iota": lambda dtype, shape, dimension, **_: _split(np.indices(shape, dtype)[dimension]),
+    "reduce_sum": _sum,
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
+    "reshape": lambda x, new_sizes, dimensions, **_: (
+        x if dimensions is None else x.transpose(dimensions)
+    ).reshape(new_sizes),
+    "slice": _slice,
+    "squeeze": lambda x, dimensions: np.squeeze(x, dimensions),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+}
+
+
+def unrolled(function: Callable[..., Any], store: Store = lambda x: x) -> Callable[..., Any]:
+    """The same function, computed with scalars.
+
+    An operation without a rule here is left as it is, on whole arrays. At each
+    `optimization_barrier` the scalars pass through `store`.
+    """
+
+    def rewritten(*args: Any) -> Any:
+        trace, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        arguments = list(map(_split, jax.tree.leaves(args)))
+        inputs = [*map(_split, trace.consts), *arguments]
+        results = interpret(trace.jaxpr, inputs, functools.partial(_by_scalars, store), _constant)
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), map(_join, results, jax.tree.leaves(shapes))
+        )
+
+    return rewritten
+
+
+def _by_scalars(store: Store, equation: Any, inputs: list[Entries]) -> list[Entries]:
+    """The rule of the rewriting: an equation's outputs, entry by entry where that is possible."""
+    primitive, params = equation.primitive, equation.params
+    avals = [variable.aval for variable in equation.invars]
+    if operation(equation) == "custom_jvp_call":
+        return _with_its_rule(equation, inputs, store)
+    if operation(equation) in CALLS:
+        return _inlined(equation, inputs, store)
+    if primitive.name == "optimization_barrier":
+        return _stored(inputs, store)
+    if primitive.name in _ELEMENTWISE:
+        return [_each(primitive, params, *inputs)]
+    if primitive.name == "reduce_sum" and not avals[0].size:
+        return [_split(np.zeros(equation.outvars[0].aval.shape, avals[0].dtype))]
+    if primitive.name in _RULES:
+        return [_RULES[primitive.name](*inputs, **params)]
+    return list(map(_split, bind(equation, *map(_join, inputs, avals))))
+
+
+def _inlined(equation: Any, inputs: list[Entries], store: Store) -> list[Entries]:
+    return interpret_call(equation, inputs, functools.partial(_by_scalars, store), _constant)
+
+
+def _constant(value: Any, aval: Any) -> Entries:
+    return _split(value if isinstance(value, jax.Array) else np.asarray(value, aval.dtype))
+
+
+def _with_its_rule(equation: Any, inputs: list[Entries], store: Store) -> list[Entries]:
+    """A `custom_jvp` function as scalars, whose derivative still comes from its rule.
+
+    Differentiating its operations can give another derivative: for `softplus` at 0, they give the
+    slope 0 and not ½.
+    """
+    in_avals, out_avals = ([x.aval for x in side] for side in (equation.invars, equation.outvars))
+
+    def arrays(lists: list[list[Any]], avals: list[Any]) -> list[Entries]:
+        return [_entries(x, aval.shape) for x, aval in zip(lists, avals, strict=True)]
+
+    def scalars(arrays: Any) -> list[list[Any]]:
+        return [list(map(jnp.asarray, array.flat)) for array in arrays]
+
+    def whole(lists: list[list[Any]]) -> list[list[Any]]:
+        return scalars(map(_split, bind(equation, *map(_join, arrays(lists, in_avals), in_avals))))
+
+    @jax.custom_jvp
+    @batched_alike
+    def call(lists: list[list[Any]]) -> list[list[Any]]:
+        return scalars(_inlined(equation, arrays(lists, in_avals), store))
+
+    call.defjvp(lambda primals, tangents: (call(*primals), jax.jvp(whole, primals, tangents)[1]))
+    return arrays(call(scalars(inputs)), out_avals)
+
+
+def _entries(scalars: list[Any], shape: tuple[int, ...]) -> Entries:
+    entries = np.empty(len(scalars), object)
+    for index, scalar in enumerate(scalars):
+        entries[index] = scalar
+    return entries.reshape(shape)
+
+
+def _stored(arrays: list[Entries], store: Store) -> list[Entries]:
+    traced = {id(x): x for array in arrays for x in array.flat if not isinstance(x, np.generic)}
+    kept = dict(zip(traced, store(list(traced.values())), strict=True))
+    results = [np.empty(array.shape, object) for array in arrays]
+    for array, result in zip(arrays, results, strict=True):
+        for index in np.ndindex(array.shape):
+            result[index] = kept.get(id(array[index]), array[index])
+    return results
+
+
+def _each(primitive: Any, params: dict[str, Any], *inputs: Entries) -> Entries:
+    arrays = np.broadcast_arrays(*inputs)
+    result = np.empty(arrays[0].shape, object)
+    for index in np.ndindex(result.shape):
+        result[index] = _scalar(primitive, params, [array[index] for array in arrays])
+    return result
+
+
+def _scalar(primitive: Any, params: dict[str, Any], inputs: list[Any]) -> Any:
+    """One scalar operation, simplified where an input is known while tracing.
+
+    Known zeros, as of a triangular matrix, are carried through products, which XLA may not do.
+    """
+    known: list[Any] = [x for x in inputs if isinstance(x, np.generic)]
+    if primitive.name == "select_n" and isinstance(inputs[0], np.generic):
+        return inputs[1 + int(inputs[0])]
+    if primitive.name == "convert_element_type" and known:
+        return known[0].astype(params["new_dtype"])
+    if primitive.name == "mul" and 0 in known:
+        return known[known.index(0)]
+    # x + 0, 0 + x, x − 0, x · 1 and 1 · x
+    neutral = {"add": 0, "sub": 0, "mul": 1}.get(primitive.name)
+    for i in () if neutral is None else (1,) if primitive.name == "sub" else (0, 1):
+        if isinstance(inputs[i], np.generic) and inputs[i] == neutral:
+            return inputs[1 - i]
+    return primitive.bind(
+        *(np.asarray(x) if isinstance(x, np.generic) else x for x in inputs), **params
+    )
+
+
+def _split(array: Any) -> Entries:
+    array = array if isinstance(array, jax.Array) else np.asarray(array)
+    entries = np.empty(array.shape, object)
+    for index in np.ndindex(array.shape):
+        entries[index] = array[index]
+    return entries
+
+
+def _join(entries: Entries, like: Any) -> jax.Array:
+    if not entries.size:
+        return jnp.zeros(like.shape, like.dtype)
+    if not entries.ndim:
+        return jnp.asarray(entries[()])
+    return jnp.stack([jnp.asarray(x) for x in entries.flat]).reshape(entries.shape)

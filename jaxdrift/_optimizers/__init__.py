@@ -1,0 +1,1 @@
+"""The built-in optimisers, which change how a learner's step reaches the weights."""

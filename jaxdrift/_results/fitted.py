@@ -1,0 +1,69 @@
+"""The result of `fit`: the values of a model's fields that best explain observed errors."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import numpy as np
+import scipy.special
+from jaxtyping import Array, Float
+
+from .._base.checks import Range
+from .base import Variables, short
+from .optimum import AbstractSearchResult, Search
+
+
+class Fit(AbstractSearchResult):
+    """The best `model`, and its `params` with their `stderr` by field.
+
+    A field that the data cannot determine is in `undetermined`, and its `stderr` is infinite.
+    `error` (T) is the model's curve and `observed` (runs, T) the data, NaN where masked. `misfit`
+    is the largest distance between the two, in standard errors of the mean.
+    """
+
+    alpha: Float[Array, " T"]
+    error: Float[Array, " T"]
+    observed: Float[Array, "runs T"]
+    stderr: dict[str, Float[Array, ""]]
+    covariance: Float[Array, "n n"]
+    misfit: Float[Array, ""]
+    # The standard errors' degrees of freedom: the number of runs that they come from, less one.
+    freedom: Array
+    search: Search
+    over: tuple[str, ...] = eqx.field(static=True)
+
+    answers: ClassVar = "error", "stderr", "covariance", "misfit"
+
+    @property
+    def undetermined(self) -> tuple[str, ...]:
+        return tuple(path for path in self.over if np.isinf(np.asarray(self.stderr[path])))
+
+    def interval(self, level: float = 0.95) -> dict[str, tuple[float, float]]:
+        """Confidence intervals by field, from Student's t, which allows for few runs."""
+        level = Range(0, 1, open_low=True, open_high=True).scalar("level", level)
+        t = scipy.special.stdtrit(max(int(self.freedom), 1), (1 + level) / 2)
+        ends = {
+            k: float(x) + t * float(self.stderr[k]) * np.array([-1, 1])
+            for k, x in self.params.items()
+        }
+        return {path: (float(low), float(high)) for path, (low, high) in ends.items()}
+
+    def variables(self) -> Variables:
+        return {
+            **{f"best_{path}": ((), x) for path, x in self.params.items()},
+            **{f"stderr_{path}": ((), x) for path, x in self.stderr.items()},
+            "error": (("alpha",), self.error),
+            "observed_mean": (("alpha",), np.nanmean(self.observed, axis=-2)),
+            "misfit": ((), self.misfit),
+            "status": ((), self.code),
+        }
+
+    def coordinates(self) -> Variables:
+        return {"alpha": (("alpha",), self.alpha)}
+
+    def summary(self) -> str:
+        def text(path: str, value: Any) -> str:
+            if path in self.undetermined:
+                return f"{path} undetermined"
+            return f"{path} = {short(value)} ± {self.stderr[path]:.2g}"
+
+        return ", ".join(text(*item) for item in self.params.items())

@@ -1,0 +1,40 @@
+"""The predicted spread between runs."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+from jaxtyping import Array, Bool, Float
+
+from .._core.state import StateAt
+from .base import AbstractQuantities, Variables, short
+
+
+class Fluctuations(AbstractQuantities):
+    """The standard deviations of `error` (T), `R` (T, K, M) and `Q` between runs at that `N`.
+
+    `reliable` (T) is false from the time at which the approximation fails.
+    """
+
+    alpha: Float[Array, " T"]
+    reliable: Bool[Array, " T"]
+    start: StateAt
+    N: int = eqx.field(static=True)
+
+    answers: ClassVar = *AbstractQuantities.answers, "reliable"
+
+    def variables(self) -> Variables:
+        flags = {"reliable": (("alpha",), self.reliable), "status": ((), self.code)}
+        return self.quantity_variables("alpha") | flags
+
+    def coordinates(self) -> Variables:
+        return {"alpha": (("alpha",), self.alpha)}
+
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes() | {"N": self.N}
+
+    def summary(self) -> str:
+        doubt = "" if self.reliable.all() else " (not reliable)"
+        return (
+            f"N = {self.N}, up to α = {short(self.alpha[-1])}, last deviation of the error "
+            f"{short(self.error[-1])}{doubt}"
+        )

@@ -1,0 +1,128 @@
+"""Which solver integrates a curve, and with which settings."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import numpy as np
+import optimistix
+
+from .._base.checks import POSITIVE, integer, is_traced, known_any
+from .._core.model import AbstractModel
+from .._core.optimizer import optimizer_of
+from .._core.parts import extremes
+from .._core.state import StateAt
+from .._core.verbs import note_limited_means
+from .._core.world import drift_of
+from .._results.status import Status
+from .._user_code.reading import last_reading
+from .size import size_with_jacobian
+
+# Tsit5 is stable for steps of up to about this many times the flow's fastest time.
+_STABLE = 3.0
+# Up to this many steps of Tsit5 take less time than the stiff solver needs to compile.
+_FEW_STEPS = 1e5
+_SECOND_TRY = 20_000  # steps of the stiff solver, which takes some hundreds where it is of any use
+
+
+class Solver(eqx.Module):
+    """How a curve is integrated."""
+
+    rtol: float = 1e-10
+    atol: float = 1e-12
+    max_steps: int = 1_000_000
+    method: diffrax.AbstractSolver = diffrax.Tsit5()
+    adjoint: diffrax.AbstractAdjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints=256)
+    # Whether the curve gets the floor and the pushes of `asymmetry.py`, which cost time. Without
+    # them, a curve that comes to need either stops as if it had diverged.
+    has_floor: bool = True
+
+    @property
+    def is_stiff(self) -> bool:
+        return isinstance(self.method, diffrax.AbstractImplicitSolver)
+
+
+def make_solver(
+    rtol: Any, atol: Any, max_steps: Any, method: Any, adjoint: Any = Solver.adjoint
+) -> Solver:
+    rtol, atol = float(POSITIVE.scalar("rtol", rtol)), float(POSITIVE.scalar("atol", atol))
+    method = Solver.method if method is None else method
+    if method == "stiff":
+        # Diffrax's default root finder takes rounding errors for divergence once the flow rests.
+        method = diffrax.Kvaerno5(root_finder=optimistix.Chord(rtol / 10, atol / 10))
+    if not isinstance(method, diffrax.AbstractAdaptiveSolver):
+        raise TypeError(f"solver must be 'stiff' or an adaptive Diffrax solver, got {method!r}")
+    if not isinstance(adjoint, diffrax.AbstractAdjoint):
+        raise TypeError(f"adjoint must be one of Diffrax's, got {adjoint!r}")
+    if isinstance(adjoint, diffrax.BacksolveAdjoint | diffrax.ImplicitAdjoint):
+        raise ValueError(
+            f"adjoint cannot be a {type(adjoint).__name__}, which Diffrax does not allow for a "
+            "curve's records; leave it out, or use RecursiveCheckpointAdjoint, ForwardMode or "
+            "DirectAdjoint"
+        )
+    return Solver(rtol, atol, integer("max_steps", max_steps, 1), method, adjoint)
+
+
+def default_solver(
+    model: AbstractModel,
+    start: StateAt,
+    end: Any,
+    settings: Solver = Solver(),  # noqa: B008
+) -> Solver:
+    """`settings`, changed to the stiff solver if an explicit one would take far longer to `end`.
+
+    A traced number or a plain function of α cannot be read here, and is given a typical value.
+    """
+    spectrum, optimizer = model.spectrum, optimizer_of(model)
+    variance = 1 if spectrum is None else _largest(spectrum.variances, 1)
+    rate = _largest(model.eta, 1) * variance + _largest(model.delta, 0) + _largest(model.gamma, 0)
+    rate += sum(_largest(getattr(optimizer, name), 0) for name in optimizer.rates)
+    rate += sum(1 / _largest(getattr(optimizer, name), 1) for name in optimizer.spans)
+    steps = rate * (_largest(end, 100) - _largest(start.alpha, 0)) / _STABLE
+    if steps < _FEW_STEPS or not _suits_stiff_solver(model):
+        return settings
+    # A stiff curve costs about this many explicit steps, for its Jacobians and their factors. It
+    # begins anew at each knot.
+    n, fits = size_with_jacobian(model, [end], start)
+    knots = sum(np.size(getattr(s, "times", ())) for s, _ in model.schedules().values())
+    cost = (100 * n + n**2 / 3) * (1 + knots / 5)
+    return _as_stiff(settings, settings.max_steps) if fits and steps > cost else settings
+
+
+def with_second_try[Result](
+    solve: Callable[[Solver], Result], model: AbstractModel, start: StateAt, settings: Solver
+) -> Result:
+    """solve(settings), repeated with the stiff solver if the explicit one does not converge."""
+    result: Any = solve(settings)
+    code = result.code if is_traced(result.code) else np.asarray(result.code)
+    if (failed := known_any(code == Status.not_converged.value)) is None:
+        note_limited_means()
+    if not failed or settings.is_stiff or not _suits_stiff_solver(model):
+        return result
+    if not size_with_jacobian(model, [0], start).fits:
+        return result
+    second: Any = solve(_as_stiff(settings, min(settings.max_steps, _SECOND_TRY)))
+    return result if known_any(result.ok & ~second.ok) else second
+
+
+def _suits_stiff_solver(model: AbstractModel) -> bool:
+    """Long steps are of no use under a periodic schedule, or where an adversary may chatter."""
+    periodic = any(hasattr(s, "period") for s, _ in model.schedules().values())
+    return not (periodic or drift_of(model).reacts or last_reading(model).false_derivative)
+
+
+def _as_stiff(settings: Solver, max_steps: int) -> Solver:
+    stiff = make_solver(settings.rtol, settings.atol, max_steps, "stiff")
+    return dataclasses.replace(settings, method=stiff.method, max_steps=max_steps)
+
+
+def _largest(value: Any, otherwise: float) -> float:
+    """The largest value of a field, as far as that is known before the solve."""
+    if isinstance(value, tuple):
+        return max(_largest(x, otherwise) for x in value)
+    if is_traced(value) or (callable(value) and not hasattr(value, "extremes")):
+        return otherwise
+    values = extremes(value)
+    return otherwise if is_traced(values) else float(np.asarray(values).max())

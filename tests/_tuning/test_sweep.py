@@ -1,0 +1,126 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+from helpers import LVQ
+
+import jaxdrift as jd
+from jaxdrift._jobs import cells
+
+OVER = {"prior": [0.5, 0.85, 0.6], "delta": [0.1, 0.3]}
+
+
+def test_a_grid_equals_single_calls_and_a_failed_cell_spoils_no_other():
+    grid = jd.sweep(jd.asymptote, jd.LVQ(1), OVER)
+    assert grid.R.dims == ("prior", "delta", "student", "teacher")
+    assert set(grid.status.values.flat) == {jd.Status.ok, jd.Status.diverged}
+    for prior in OVER["prior"]:
+        for delta in OVER["delta"]:
+            single = jd.asymptote(jd.LVQ(1, prior=prior, delta=delta), throw=False)
+            cell = grid.sel(prior=prior, delta=delta)
+            assert cell.status == single.status
+            np.testing.assert_allclose(cell.error, single.error, rtol=1e-11)
+            np.testing.assert_allclose(cell.R, single.R, rtol=1e-10)
+
+
+@pytest.mark.slow
+def test_an_axis_that_is_no_field_goes_to_the_function():
+    simulate = functools.partial(jd.simulate, alphas=[0, 1], runs=4)
+    grid = jd.sweep(simulate, LVQ, {"variances.0": [0.5, 1], "N": [10, 20]}, seed=3)
+    assert grid.error.dims == ("variances.0", "N", "run", "alpha")
+    assert grid.alpha.values.tolist() == [0, 1]
+    single = simulate(LVQ.replace(**{"variances.0": 1}), N=20, seed=3)
+    np.testing.assert_allclose(grid.error[1, 1], single.error, rtol=1e-10)
+
+
+@pytest.mark.slow
+def test_verbs_that_return_a_number_or_an_optimum_keep_their_status():
+    times = jd.sweep(jd.escape_time, jd.LVQ(1, delta=0.1), {"prior": [0.5, 0.85]})
+    assert times.status.values.tolist() == [jd.Status.ok, jd.Status.diverged]
+    assert times.value[0] > 0
+
+    def best(model):
+        return jd.optimize(model, "eta", objective=lambda m: (m.eta - 2 * m.delta) ** 2)
+
+    np.testing.assert_allclose(jd.sweep(best, LVQ, {"delta": [1, 2]}).best_eta, [2, 4], rtol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_chunks_cover_the_grid_in_order(monkeypatch, backend):
+    monkeypatch.setattr(cells, "_CHUNK_BYTES", 7 * 24)
+    monkeypatch.setattr("jaxdrift._jobs.chunks.is_accelerated", lambda: backend == "gpu")
+    eta, delta = np.arange(23.0), np.arange(5.0)
+
+    def both(model):
+        return {
+            "sum": 100 * model.eta + model.delta,
+            "pair": jax.numpy.stack([model.eta, model.delta]),
+        }
+
+    grid = jd.sweep(both, LVQ, {"eta": eta, "delta": delta})
+    np.testing.assert_array_equal(grid["sum"], 100 * eta[:, None] + delta)
+    assert grid.pair.shape == (23, 5, 2)
+
+
+def test_a_function_that_jax_cannot_trace_is_called_cell_by_cell():
+    grid = jd.sweep(lambda model: float(jd.asymptote(model).error), jd.LVQ(1), OVER)
+    compiled = jd.sweep(jd.asymptote, jd.LVQ(1), OVER)
+    np.testing.assert_allclose(grid.value, compiled.error, rtol=1e-11)
+    np.testing.assert_array_equal(grid.status, compiled.status)
+    assert jd.sweep(lambda model: len(f"{model.eta:.1f}"), LVQ, {"eta": [10]}).value == 4
+
+
+@pytest.mark.slow
+def test_each_value_keeps_its_own_times():
+    def curves(model, factor):
+        alphas = np.array([1, 2]) / model.eta
+        return {"early": jd.integrate(model, alphas), "late": jd.integrate(model, 100 * alphas)}
+
+    cell = jd.sweep(curves, LVQ, {"factor": [1, 2], "eta": [0.5, 1]}).sel(factor=1, eta=1)
+    assert cell.early_error.alpha.values.tolist() == [1, 2]
+    assert cell.late_error.late_alpha.values.tolist() == [100, 200]
+
+
+def test_arrays_of_different_sizes_are_filled_up():
+    grid = jd.sweep(lambda model: model.start().Q[0], jd.SCM(1), {"K": [1, 2]})
+    np.testing.assert_array_equal(grid.value, [[0.5, np.nan], [0.5, 0.49]])
+
+
+def test_a_function_is_read_afresh_each_time():
+    factor = 1
+
+    def scaled(model):
+        return factor * model.eta
+
+    assert jd.sweep(scaled, LVQ, {"eta": [2]}).value == 2
+    factor = 3
+    assert jd.sweep(scaled, LVQ, {"eta": [2]}).value == 6
+
+
+def test_progress_goes_to_standard_error(capsys):
+    jd.sweep(lambda model: model.eta, LVQ, {"eta": [1, 2]}, progress=True)
+    captured = capsys.readouterr()
+    assert "100%" in captured.err
+    assert not captured.out
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda fn: fn,
+        pytest.param(jax.jit, marks=pytest.mark.slow),
+        pytest.param(
+            lambda fn: lambda m: jax.jvp(fn, (m,), (m,))[1],
+            marks=[pytest.mark.slow, pytest.mark.rare],
+        ),
+        lambda fn: lambda m: {"end": float(fn(m))},
+    ],
+    ids=["array", "jit", "jvp", "untraceable"],
+)
+def test_a_failed_cell_has_a_status_whatever_the_function_returns(wrapped):
+    fn = wrapped(lambda model: jd.asymptote(model, throw=False).error)
+    grid = jd.sweep(fn, jd.LVQ(1, delta=0.1), {"prior": [0.5, 0.85]})
+    failure = jd.Status.not_converged if wrapped is jax.jit else jd.Status.diverged
+    assert grid.status.values.tolist() == [jd.Status.ok, failure]
+    assert next(iter(grid.values())).isnull().values.tolist() == [False, True]
