@@ -173,10 +173,13 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def check_truth(name: str, value: Any) -> None:
-    """A lenient `flag` that also takes integers and None, for options that only an `if` reads."""
-    if value is not None and not isinstance(value, int | np.integer | np.bool_ | jax.Array):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
+def one_each(name: str, values: Any, count: int, things: str) -> tuple[Any, ...]:
+    """A list with a number, or a schedule, for each of `count` things."""
+    if not is_list(values) or len(values) != count:
+        raise ValueError(
+            f"{name} must have a number for each of the {count} {things}, got {values!r:.200}"
+        )
+    return tuple(values)
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> str:

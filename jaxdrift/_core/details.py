@@ -72,6 +72,10 @@ class Details:
         """Whether the default start has a symmetry that the theory must break. It may be traced."""
         return False
 
+    def _is_smooth(self) -> bool:
+        """Whether the built-in step and loss have true derivatives of every order."""
+        return False
+
     def _scanned_functions(self) -> dict[str, Any]:
         """The fields that hold a user's plain functions, each scanned again for its kinks."""
         return {}

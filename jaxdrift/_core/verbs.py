@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from .._base.checks import is_traced, known_any
@@ -78,13 +80,20 @@ def note_limited_means() -> None:
 
 
 _PREPARATIONS: dict[Any, Callable[..., Prepared[Any]]] = {}
+_TRUTH_VALUES = int | np.integer | np.bool_ | jax.Array | None
 
 
 def verb[**P, T](prepare: Callable[P, Prepared[T]]) -> Callable[P, T]:
+    def checked(*args: P.args, **kwargs: P.kwargs) -> Prepared[T]:
+        for name in "throw", "progress":
+            if not isinstance(value := kwargs.get(name), _TRUTH_VALUES):
+                raise TypeError(f"{name} must be True or False, got {value!r}")
+        return prepare(*args, **kwargs)
+
     @functools.wraps(prepare)
     def whole(*args: P.args, **kwargs: P.kwargs) -> T:
         with reporting(is_a_verb=True):
-            result: Any = prepare(*args, **kwargs).run()
+            result: Any = checked(*args, **kwargs).run()
         if not hasattr(result, "code"):  # a sweep's Dataset
             return result
         if report := _REPORT.get():
@@ -97,7 +106,7 @@ def verb[**P, T](prepare: Callable[P, Prepared[T]]) -> Callable[P, T]:
     (result,) = typing.get_args(signature.return_annotation)
     whole.__annotations__ = prepare.__annotations__ | {"return": result}
     vars(whole)["__signature__"] = signature.replace(return_annotation=result)
-    _PREPARATIONS[whole] = prepare
+    _PREPARATIONS[whole] = checked
     return whole
 
 

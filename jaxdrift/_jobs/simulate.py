@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.checks import check_truth, is_traced, warn
+from .._base.checks import is_traced, warn
 from .._core.model import AbstractModel
 from .._core.verbs import Prepared, verb
 from .._jax.trees import on_device
@@ -69,7 +69,6 @@ def simulate(
     job = make_job(
         model, alphas, N, runs, seed, engine, dtype, start, first_run, keep_weights, keep_runs, data
     )
-    check_truth("progress", progress)
     if checkpoint is not None and job.traced:
         raise TypeError("checkpoint cannot be used under jit or vmap, nor under grad")
     check_checkpoint(checkpoint, job.arguments)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from .._averages import orthants
 from .._averages.guards import ratio
-from .._base.checks import NONNEGATIVE, POSITIVE, choice, integer, is_list, warn
+from .._base.checks import NONNEGATIVE, POSITIVE, choice, integer, is_list, one_each, warn
 from .._core.authorship import overrides
 from .._core.bands import Tracked
 from .._core.details import Details, Quadrature
@@ -81,8 +81,10 @@ class Prototypes(Details, AbstractModel):
         self.eta, self.delta, self.gamma, self.switches = eta, delta, gamma, switches
         self.labels, self.clusters = _labels("labels", labels), _labels("clusters", clusters)
         M = len(self.clusters)
-        self.priors = priors if priors is None else _one_each("priors", priors, M)
-        self.variances = _one_each("variances", variances, M) if is_list(variances) else variances
+        self.priors = priors if priors is None else one_each("priors", priors, M, "clusters")
+        self.variances = (
+            one_each("variances", variances, M, "clusters") if is_list(variances) else variances
+        )
         self.offset, self.rule = offset, Name(choice("rule", rule, _RULES))
         if rule != "vq" and (strays := set(self.labels) - set(self.clusters)):
             warn(f"no cluster has the label {min(strays)}, as clusters = {self.clusters}")
@@ -246,9 +248,3 @@ def _labels(name: str, values: Any) -> tuple[int, ...]:
             f"{name} must be a list of one or more labels, like (0, 1), got {values!r}"
         )
     return tuple(integer(f"each of {name}", x, -(2**31), 2**31 - 1) for x in values)
-
-
-def _one_each(name: str, values: Any, M: int) -> tuple[Any, ...]:
-    if not is_list(values) or len(values) != M:
-        raise ValueError(f"{name} must have a number for each of the {M} clusters, got {values!r}")
-    return tuple(values)

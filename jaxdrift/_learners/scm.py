@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from .._averages.guards import at_least
 from .._averages.mehler import Network, Unit
 from .._averages.quadrature import LARGEST_ORDER
-from .._base.checks import FINITE, NONNEGATIVE, flag, integer, is_list, is_traced
+from .._base.checks import FINITE, NONNEGATIVE, flag, integer, is_traced, one_each
 from .._core.bands import Tracked
 from .._core.details import Details, Quadrature, order_or
 from .._core.fields import optional, part, real, static
@@ -106,8 +106,10 @@ class SCM(Details, AbstractModel):
         self.noise_std, self.small_eta = noise_std, flag("small_eta", small_eta)
         self.readout_eta = _rate("readout_eta", readout_eta)
         self.threshold_eta = _rate("threshold_eta", threshold_eta)
-        self.teacher_readout = _one_each("teacher_readout", teacher_readout, self.M)
-        self.teacher_thresholds = _one_each("teacher_thresholds", teacher_thresholds, self.M)
+        self.teacher_readout, self.teacher_thresholds = (
+            None if x is None else one_each(f"teacher_{name}", x, self.M, "teachers")
+            for name, x in (("readout", teacher_readout), ("thresholds", teacher_thresholds))
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -131,6 +133,9 @@ class SCM(Details, AbstractModel):
 
     def _activations(self) -> dict[str, Any]:
         return {"activation": self.activation, "teacher_activation": self.teacher_activation}
+
+    def _is_smooth(self) -> bool:
+        return "relu" not in self._activations().values()
 
     def _scanned_functions(self) -> dict[str, Any]:
         plain = {k: x.fn for k, x in self._activations().items() if isinstance(x, Function)}
@@ -283,13 +288,3 @@ class SCM(Details, AbstractModel):
 def _rate(name: str, value: Any) -> Any:
     off = not callable(value) and not is_traced(value) and NONNEGATIVE.scalar(name, value) == 0
     return Zero() if off else value
-
-
-def _one_each(name: str, values: Any, M: int) -> Any:
-    if values is not None and not is_list(values):
-        raise ValueError(f"{name} must be a list of M = {M} numbers, got {values!r}")
-    if values is not None and len(values) != M:
-        raise ValueError(
-            f"{name} must have one number for each of M = {M} teachers, got {len(values)}"
-        )
-    return values if values is None else tuple(values)

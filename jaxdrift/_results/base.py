@@ -41,6 +41,8 @@ class AbstractResult(eqx.Module):
 
     # The fields that hold the verb's findings, not its arguments. A failure makes them NaN.
     answers: ClassVar[tuple[str, ...]] = ()
+    # The verb's arguments that a Dataset shows as attributes.
+    noted: ClassVar[tuple[str, ...]] = ()
 
     __getattribute__ = object.__getattribute__  # as in `AbstractModel`
 
@@ -78,10 +80,13 @@ class AbstractResult(eqx.Module):
         return with_fields(self, code=jnp.where(where, status.value, self.code), **answers)
 
     def coordinates(self) -> Variables:
-        return {}
+        alpha = getattr(self, "alpha", None)
+        return {} if alpha is None else {"alpha": (("alpha",), alpha)}
 
     def attributes(self) -> dict[str, Any]:
-        return model_attributes(self.model)
+        table = getattr(self, "input_table", None)
+        found = {name: np.asarray(getattr(self, name)).tolist() for name in self.noted}
+        return model_attributes(self.model) | found | (table.attributes() if table else {})
 
     def to_xarray(self) -> "xarray.Dataset":
         """The result with named dimensions, and its model and the version as attributes."""

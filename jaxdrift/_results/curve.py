@@ -38,9 +38,6 @@ class Curve(AbstractOverlaps):
         runs = ("run",) * (self.code.ndim - len(self.batch))
         return self.overlap_variables(*runs, "alpha") | {"status": (runs, self.code)}
 
-    def coordinates(self) -> Variables:
-        return {"alpha": (("alpha",), self.alpha)}
-
     def summary(self) -> str:
         return (
             f"{len(self.alpha)} times up to α = {short(self.alpha[-1])}, "

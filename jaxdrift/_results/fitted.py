@@ -57,9 +57,6 @@ class Fit(AbstractSearchResult):
             "status": ((), self.code),
         }
 
-    def coordinates(self) -> Variables:
-        return {"alpha": (("alpha",), self.alpha)}
-
     def summary(self) -> str:
         def text(path: str, value: Any) -> str:
             if path in self.undetermined:

@@ -46,6 +46,7 @@ class Moments(AbstractResult):
     input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
 
     answers: ClassVar = "mean", "std"
+    noted: ClassVar = "N", "engine", "runs", "seed"
 
     @property
     def sem(self) -> Statistic:
@@ -60,22 +61,6 @@ class Moments(AbstractResult):
             for kind, statistic in (("mean", self.mean), ("std", self.std))
             for name, value in statistic.values.items()
         } | {"diverged": (("alpha",), self.diverged), "status": ((), self.code)}
-
-    def coordinates(self) -> Variables:
-        return {"alpha": (("alpha",), self.alpha)}
-
-    def attributes(self) -> dict[str, Any]:
-        settings = {
-            "N": self.N,
-            "engine": self.engine,
-            "runs": self.runs,
-            "seed": self.seed.tolist(),
-        }
-        return (
-            super().attributes()
-            | settings
-            | (self.input_table.attributes() if self.input_table else {})
-        )
 
     def summary(self) -> str:
         return (

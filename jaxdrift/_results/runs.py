@@ -1,7 +1,7 @@
 """Simulated runs at finite N, and the data that they learn from."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -64,6 +64,8 @@ class Runs(AbstractOverlaps):
     engine: str = eqx.field(static=True)
     # The shape and the digest of the table of inputs that the runs learnt from, if any.
     input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
+
+    noted: ClassVar = "N", "engine", "seed"
 
     @property
     def seed(self) -> Int[Array, ""]:
@@ -198,15 +200,6 @@ class Runs(AbstractOverlaps):
         run = self.resume.first_run[..., None] + jnp.arange(self.code.shape[-1])
         return {"alpha": (("alpha",), self.alpha), "run": (("run",), run)}
 
-    def attributes(self) -> dict[str, Any]:
-        seed = np.asarray(self.resume.seed).tolist()
-        settings = {"N": self.N, "engine": self.engine, "seed": seed}
-        return (
-            super().attributes()
-            | settings
-            | (self.input_table.attributes() if self.input_table else {})
-        )
-
     def summary(self) -> str:
         last = np.asarray(self.error[:, -1])[np.asarray(self.ok)]
         where = f"on {self.input_table.shape[0]} rows " if self.input_table else ""
@@ -255,12 +248,6 @@ class Stream(AbstractResult):
             "teachers": (("alpha", "teacher", "component"), self.teachers),
         }
         return {name: x for name, x in variables.items() if x[1] is not None}
-
-    def coordinates(self) -> Variables:
-        return {} if self.alpha is None else {"alpha": (("alpha",), self.alpha)}
-
-    def attributes(self) -> dict[str, Any]:
-        return super().attributes() | (self.input_table.attributes() if self.input_table else {})
 
     def summary(self) -> str:
         return "{} examples at N = {}".format(*self.inputs.shape)

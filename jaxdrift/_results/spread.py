@@ -1,6 +1,6 @@
 """The predicted spread between runs."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 from jaxtyping import Array, Bool, Float
@@ -21,16 +21,11 @@ class Fluctuations(AbstractQuantities):
     N: int = eqx.field(static=True)
 
     answers: ClassVar = *AbstractQuantities.answers, "reliable"
+    noted: ClassVar = ("N",)
 
     def variables(self) -> Variables:
         flags = {"reliable": (("alpha",), self.reliable), "status": ((), self.code)}
         return self.quantity_variables("alpha") | flags
-
-    def coordinates(self) -> Variables:
-        return {"alpha": (("alpha",), self.alpha)}
-
-    def attributes(self) -> dict[str, Any]:
-        return super().attributes() | {"N": self.N}
 
     def summary(self) -> str:
         doubt = "" if self.reliable.all() else " (not reliable)"

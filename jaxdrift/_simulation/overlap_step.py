@@ -72,6 +72,17 @@ class _Draw(NamedTuple):
     u: Array  # picks the label
 
 
+class _Response(NamedTuple):
+    """An input's fields, b on the teachers and p outside their span, and the learner's step."""
+
+    b: Array
+    p: Array
+    variance: Array
+    a: Array
+    c: Array
+    extras: dict[str, Array]  # after the step
+
+
 class PlainKernel(NamedTuple):
     """The tuned step, and its use of an example's random numbers. Any last axis is the runs.
 
@@ -115,7 +126,30 @@ class PlainKernel(NamedTuple):
         return _Draw(frame(z[:used], K, M, chi), z_b, z_e, outside, rest[1 : 1 + self.noises], u)
 
     def learnt(self, constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
-        return _learnt(constants, state, draw)
+        model, world, clusters, alpha, unit, amount, sine = constants
+        H, z_b, z_e, outside, noise, u = draw
+        R, S = turned(state.R, state.S, H, amount, sine)
+
+        def respond_to(
+            R: Array, Q: Array, extras: Any, z_b: Array, p: Array, noise: Array, u: Array
+        ) -> _Response:
+            (label, mean, deviation), rows = clusters.pick(u), world.layout.learning
+            b, p = mean + deviation * z_b, deviation * p
+            example = Example(times(R[rows], b) + p[rows], b, label, noise)
+            a, c, changes = respond(model, example, State(R[rows], Q[rows, rows], **extras), alpha)
+            return _Response(b, p, deviation**2, a, c, gained(extras, changes, unit))
+
+        def for_runs(function: Any) -> Any:
+            return function if u.ndim == 0 else jax.vmap(function, -1, -1)
+
+        field = times(cholesky(S), z_e)
+        found = for_runs(respond_to)(R, S + inner(R, R), state.extras, z_b, field, noise, u)
+        if model.optimizer is None and found.c.ndim == found.a.ndim:
+            return _shrunk_and_shifted(constants, R, S, found, outside)
+        found = jax.lax.optimization_barrier(found)
+        return for_runs(functools.partial(_moved, constants))(
+            Overlaps(R, S, state.extras), found, outside
+        )
 
 
 def turned(R: Matrix, S: Matrix, H: Matrix, amount: Array, s: Array) -> tuple[Matrix, Matrix]:
@@ -125,44 +159,6 @@ def turned(R: Matrix, S: Matrix, H: Matrix, amount: Array, s: Array) -> tuple[Ma
     cross = inner(P, R)
     S += s**2 * (inner(R, R) - inner(P, P)) - s * (1 - amount) * (cross + transposed(cross))
     return R + (s * P - amount * R), S
-
-
-class _Response(NamedTuple):
-    """An input's fields, b on the teachers and p outside their span, and the learner's step."""
-
-    b: Array
-    p: Array
-    variance: Array
-    a: Array
-    c: Array
-    extras: dict[str, Array]  # after the step
-
-
-def _learnt(constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
-    model, world, clusters, alpha, unit, amount, sine = constants
-    H, z_b, z_e, outside, noise, u = draw
-    R, S = turned(state.R, state.S, H, amount, sine)
-
-    def respond_to(
-        R: Array, Q: Array, extras: Any, z_b: Array, p: Array, noise: Array, u: Array
-    ) -> _Response:
-        (label, mean, deviation), rows = clusters.pick(u), world.layout.learning
-        b, p = mean + deviation * z_b, deviation * p
-        example = Example(times(R[rows], b) + p[rows], b, label, noise)
-        a, c, changes = respond(model, example, State(R[rows], Q[rows, rows], **extras), alpha)
-        return _Response(b, p, deviation**2, a, c, gained(extras, changes, unit))
-
-    def for_runs(function: Any) -> Any:
-        return function if u.ndim == 0 else jax.vmap(function, -1, -1)
-
-    field = times(cholesky(S), z_e)
-    found = for_runs(respond_to)(R, S + inner(R, R), state.extras, z_b, field, noise, u)
-    if model.optimizer is None and found.c.ndim == found.a.ndim:
-        return _shrunk_and_shifted(constants, R, S, found, outside)
-    found = jax.lax.optimization_barrier(found)
-    return for_runs(functools.partial(_moved, constants))(
-        Overlaps(R, S, state.extras), found, outside
-    )
 
 
 def _shrunk_and_shifted(

@@ -14,8 +14,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from .._base.checks import is_traced
-from .._core.authorship import overrides
+from .._core.authorship import has_user_code, overrides
 from .._core.bands import Tracked
+from .._core.details import details_of
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.state import RandomStart, State
@@ -96,6 +97,8 @@ def _check_step(model: AbstractModel, everything: Any, reads_loss: bool) -> Arra
 
     A flaw that needs a negative or zero number gives NaN instead, if the model has such a number.
     """
+    if not has_user_code(model) and details_of(model)._is_smooth():
+        return jnp.zeros(())
     now = model.at(0.0)
 
     def methods(example: Example, state: State, alpha: Array) -> dict[str, Any]:

@@ -80,8 +80,9 @@ def deviations(theory: jd.Curve, runs: jd.Runs) -> np.ndarray:
 
     The runs' times must be among the curve's.
     """
-    errors = np.asarray(runs.error)[:, 1:]
-    expected = np.interp(runs.alpha[1:], theory.alpha, theory.error)
+    later = np.asarray(runs.alpha) > 0
+    errors = np.asarray(runs.error)[:, later]
+    expected = np.interp(runs.alpha[later], theory.alpha, theory.error)
     return abs(errors.mean(axis=0) - expected) / (errors.std(axis=0, ddof=1) / len(errors) ** 0.5)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._base.checks import check_truth, choice
+from .._base.checks import choice
 from .._core import fields
 from .._core.configured import exposing, is_valid
 from .._core.fields import write
@@ -57,7 +57,6 @@ def critical(
     low = 1e-6 if field == "eta" or allowed.open_low else 0
     low, high = allowed.interval("between", between, low, min(allowed.high, 1e3))
     start = single_start(model, start)
-    check_truth("throw", throw)
 
     def run() -> Number:
         ends = jnp.float64(low), jnp.float64(high)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import check_truth, may_be_traced, times, times_valid
+from .._base.checks import may_be_traced, times, times_valid
 from .._core.configured import is_valid
 from .._core.details import details_of
 from .._core.measure import measure
@@ -78,7 +78,6 @@ def integrate(
         settings = make_solver(*_FOR_COSTLY_FLOWS, max_steps, solver, adjoint)
     if solver is None:
         settings = default_solver(model, start, alphas[-1], settings)
-    check_truth("throw", throw)
 
     def run() -> Curve:
         name = solver if isinstance(solver, str) else type(solver).__name__

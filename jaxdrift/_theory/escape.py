@@ -10,7 +10,7 @@ import optimistix
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .._base.checks import Range, check_truth
+from .._base.checks import Range
 from .._core.bands import Tracked
 from .._core.measure import measure
 from .._core.model import AbstractModel
@@ -65,7 +65,6 @@ def escape_time(
     model.timeline.check_settles()
     start = single_start(model, start)
     settings = make_solver(Solver.rtol, Solver.atol, max_steps, solver)
-    check_truth("throw", throw)
 
     def solve(model: AbstractModel) -> Number:
         by = functools.partial(_escape_time, model, start, fraction)

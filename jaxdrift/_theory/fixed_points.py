@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import check_truth, is_traced, known_any
+from .._base.checks import is_traced, known_any
 from .._core.bands import Tracked
 from .._core.configured import is_valid
 from .._core.fields import with_fields
@@ -150,7 +150,6 @@ def _prepared(
         start = start_of_flow(model.at(jnp.inf), start, "guess")
     else:
         start = start_of_flow(model, start)
-    check_truth("throw", throw)
 
     def resume(finer: AbstractModel, coarse: FixedPoint) -> FixedPoint:
         """A finer quadrature moves the point only a little, so the search begins from `coarse`."""

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._averages.guards import root
-from .._base.checks import check_truth, integer, is_traced, times, warn
+from .._base.checks import integer, is_traced, times, warn
 from .._core.details import details_of
 from .._core.fields import with_fields
 from .._core.measure import measure
@@ -66,7 +66,6 @@ def fluctuations(
     alphas, N = times(alphas, start.alpha), integer("N", N, 1)
     model.timeline.check(start.alpha, alphas[-1])
     check_spans(model, N, start.alpha, alphas[-1])
-    check_truth("throw", throw)
     if has_spectrum(model):
         _check_bands(model, start, N)
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import check_truth, flag, integer, times, warn
+from .._base.checks import flag, integer, times, warn
 from .._core.configured import exposing
 from .._core.details import details_of
 from .._core.fields import with_fields
@@ -80,7 +80,6 @@ def fit(
     model = exposing(model, over)
     box, start = make_box(model, over, bounds), single_start(model, start)
     scan, seed = flag("scan", scan), integer("seed", seed, 0)
-    check_truth("throw", throw)
     alphas, with_nan = observations(times(alphas, start.alpha), errors)
     model.timeline.check(start.alpha, alphas[-1])
     observed = with_gaps_filled(with_nan)

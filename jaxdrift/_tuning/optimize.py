@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._base.checks import check_truth, flag, integer, require_float64
+from .._base.checks import flag, integer, require_float64
 from .._base.host import check_memory
 from .._core.configured import exposing
 from .._core.fields import stamped, with_fields
@@ -103,9 +103,7 @@ def optimize(
     # With a user's objective, the verbs that it calls check the averages.
     model = checked_for_theory(model, over) if objective is None else checked(model)
     require_float64("The theory")
-    check_truth("throw", throw)
     model = exposing(model, over)
-    check_truth("progress", progress)
     box = make_box(model, over, bounds, whole=True)
     count, is_many = len(box.low), _is_many(box)
     scan = scan and not is_many and count <= _MOST_SCANNED
@@ -121,13 +119,7 @@ def optimize(
     def function_of(model: AbstractModel) -> Objective:
         return _AsymptoticError(start) if start else as_objective(objective, model)
 
-    # Fixing the quadrature's order spares the verbs in the objective from checking it.
-    first = with_fields(model, order=quadrature_order(model, start) or model.order)
-    first_function = function_of(first)
-
-    def solve(trial: AbstractModel) -> Optimum:
-        function = first_function if trial is model else function_of(trial)
-        trial = first if trial is model else trial
+    def solve(function: Objective, trial: AbstractModel) -> Optimum:
         arrays, static = eqx.partition((function, trial, box), eqx.is_array)
         function_now, now, within = eqx.combine(jax.lax.stop_gradient(arrays), static)
         fixed = function_now, now, within
@@ -135,19 +127,40 @@ def optimize(
         goal = "asymptote" if objective is None else name_of(objective)
         return _describe(function, trial, box, found, start, goal, tuple(options.items())).trimmed()
 
-    def compare(best: Optimum, _: Any, finer: AbstractModel) -> tuple[Any, Any]:
+    run = resolved_search(solve, function_of, model, start)
+    advice = _ADVICE_FOR_MANY if is_many else _ADVICE
+    return Prepared(lambda: run().raise_if_failed(throw, advice, model))
+
+
+def resolved_search[Best: Optimum](
+    solve: Callable[[Any, AbstractModel], Best],
+    objective_of: Callable[[AbstractModel], Any],
+    model: AbstractModel,
+    start: Any,
+    *arguments: Any,
+) -> Callable[[], Best]:
+    """Prepares solve(objective, model), at an order of quadrature that confirms the best value.
+
+    `arguments` are those of the objective after the model.
+    """
+    # Fixing the quadrature's order spares the verbs in the objective from checking it.
+    first = with_fields(model, order=quadrature_order(model, start) or model.order)
+    first_objective = objective_of(first)
+
+    def at_its_order(trial: AbstractModel) -> Best:
+        return solve(
+            *((first_objective, first) if trial is model else (objective_of(trial), trial))
+        )
+
+    def compare(best: Best, _: Any, finer: AbstractModel) -> tuple[Any, Any]:
         at_best = with_fields(jax.lax.stop_gradient(best.model), order=finer.order)
-        return best.judged(), {"value": evaluated(function_of(at_best), at_best)}
+        return best.judged(), {"value": _evaluated(objective_of(at_best), at_best, *arguments)}
 
-    def run() -> Optimum:
-        result = resolved(solve, model, start, compare)
-        return result.raise_if_failed(throw, _ADVICE_FOR_MANY if is_many else _ADVICE, model)
-
-    return Prepared(run)
+    return lambda: resolved(at_its_order, model, start, compare)
 
 
 @HostProgram
-def evaluated(objective: Any, *arguments: Any) -> Array:
+def _evaluated(objective: Any, *arguments: Any) -> Array:
     return objective(*arguments)
 
 

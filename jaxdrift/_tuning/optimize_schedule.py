@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._base.checks import POSITIVE, check_truth, choice, integer, is_traced
+from .._base.checks import POSITIVE, choice, integer, is_traced
 from .._base.host import check_memory
 from .._core.configured import exposing, is_valid
-from .._core.fields import scalar_paths, stamped, with_fields, with_values
+from .._core.fields import scalar_paths, stamped, with_values
 from .._core.functions import name_of
 from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.orders import quadrature_order
 from .._core.state import StateAt
 from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
@@ -26,7 +25,6 @@ from .._jax.program import HostProgram
 from .._jax.trees import select
 from .._results.curve import Curve
 from .._results.optimum import History, Search
-from .._results.resolution import resolved
 from .._results.schedule_optimum import ScheduleOptimum
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
@@ -40,7 +38,7 @@ from .._user_code.admission import checked_for_theory
 from ..schedules import Linear
 from .box import Box, make_box, names
 from .descent import Descent, Effort, descend, is_falling, nowhere
-from .optimize import as_objective, evaluated
+from .optimize import as_objective, resolved_search
 from .sensitivity import enveloped
 
 _RECORDS = 500  # intervals of the curve that a user's objective gets
@@ -91,7 +89,6 @@ def optimize_schedule(
         _HISTORIES * 8 * max_steps * knots * len(over),
         "lower max_steps",
     )
-    check_truth("throw", throw)
     first = model.at(begin)
     for path in over:
         choice("each of over", path, [p for p in scalar_paths(first) if first.is_schedulable(p)])
@@ -109,14 +106,9 @@ def optimize_schedule(
         return as_objective(of_curve, model, start, horizon)
 
     solver = default_solver(model, start, horizon)
-    # Fixing the quadrature's order spares the verbs in the objective from checking it.
-    named = with_fields(model, order=quadrature_order(model, start) or model.order)
-    first_goal = goal_of(named)
 
-    def solve(trial: AbstractModel) -> ScheduleOptimum:
-        task = _Task(
-            *((first_goal, named) if trial is model else (goal_of(trial), trial)), start, times, box
-        )
+    def solve(goal: Any, trial: AbstractModel) -> ScheduleOptimum:
+        task = _Task(goal, trial, start, times, box)
         numbers, rest = eqx.partition(task, eqx.is_inexact_array)
         found = _search(eqx.combine(jax.lax.stop_gradient(numbers), rest), max_steps)
         options = ("knots", knots), ("max_steps", max_steps)
@@ -124,13 +116,8 @@ def optimize_schedule(
         search = Search(box.read(first), box.low, box.high, start, name, options)
         return _describe(task, found, search).trimmed()
 
-    def compare(best: ScheduleOptimum, _: Any, finer: AbstractModel) -> tuple[Any, Any]:
-        at_best = with_fields(jax.lax.stop_gradient(best.model), order=finer.order)
-        return best.judged(), {"value": evaluated(goal_of(at_best), at_best, start, horizon)}
-
-    return Prepared(
-        lambda: resolved(solve, model, start, compare).raise_if_failed(throw, _ADVICE, first)
-    )
+    run = resolved_search(solve, goal_of, model, start, start, horizon)
+    return Prepared(lambda: run().raise_if_failed(throw, _ADVICE, first))
 
 
 def _scheduled(model: Any, over: tuple[str, ...], times: Array, values: Array) -> Any:

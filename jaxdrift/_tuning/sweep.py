@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._base.checks import check_truth, choice, is_list, is_traced, numbers
+from .._base.checks import choice, is_list, is_traced, numbers
 from .._base.host import check_memory
 from .._base.input_table import note_of
 from .._core.configured import exposing
@@ -67,7 +67,6 @@ def sweep(
         )
     if is_traced(model, over):
         raise TypeError("sweep cannot run under jit, vmap or grad; use jax.vmap there")
-    check_truth("progress", progress)
     axes = _axes(fn, model, over, keywords)
     cells = math.prod(map(len, axes.values()))
     check_memory(f"a grid of {cells:,} cells", cells * 8 * (len(axes) + 32), "use fewer values")

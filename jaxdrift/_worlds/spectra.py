@@ -6,7 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.checks import FINITE, NONNEGATIVE, POSITIVE, integer, is_list, is_traced, numbers
+from .._base.checks import (
+    FINITE,
+    NONNEGATIVE,
+    POSITIVE,
+    integer,
+    is_list,
+    is_traced,
+    numbers,
+    one_each,
+)
 from .._base.host import check_memory
 from .._base.input_table import Table
 from .._core.bands import Shares
@@ -108,10 +117,7 @@ def _most(bands: Any) -> int | None:
 
 
 def _row(name: str, values: Any, count: int) -> Any:
-    if not is_list(values) or len(values) != count:
-        raise ValueError(
-            f"{name} must have a number for each of the {count} bands, got {values!r:.200}"
-        )
+    one_each(name, values, count, "bands")
     if isinstance(values, list | tuple) and any(map(callable, values)):
         raise TypeError(
             f"{name} must be numbers: of a spectrum only the variances may be schedules"
