@@ -116,6 +116,34 @@ def standard_errors_apart(first, second):
     return abs(first.mean(axis=0) - second.mean(axis=0)) / np.sqrt(variance)
 
 
+def assert_follow_the_theory(model, other, start=None, N=3000, spread=True):
+    """Runs have the mean and the spread of the model's theory, and not the mean of the other's."""
+    alphas, count = [0.5, 2], 1024
+    runs = all_numbers(jd.simulate(model, alphas, N=N, runs=count, start=start), 2)
+    flow, wrong = (all_numbers(jd.integrate(x, alphas, start=start), 1) for x in (model, other))
+    bound = 4.5 * runs.std(axis=0) / count**0.5 + 2 / N  # the mean of runs is off by O(1/N)
+    assert np.all(abs(runs.mean(axis=0) - flow) < bound)
+    assert np.any(abs(wrong - flow) > 4 * bound), "the test must tell the other model"
+    if spread:
+        expected = all_numbers(jd.fluctuations(model, alphas, N=N, start=start), 1)
+        tolerance = 4.5 / (2 * count) ** 0.5 + 0.01
+        np.testing.assert_allclose(runs.std(axis=0), expected, rtol=tolerance, atol=1e-9)
+
+
+def assert_one_law(model, start, N):
+    """Both engines sample one law at this N, which the test tells from that at 2N."""
+
+    def features(engine, N):
+        runs = jd.simulate(model, [2], N=N, runs=30_000, start=start, engine=engine)
+        x = np.tanh(all_numbers(runs, 1))
+        x = x[:, x.std(axis=0) > 1e-9]
+        return np.hstack([x, x**2, x[:, 1:] * x[:, :-1]])
+
+    short = features("overlaps", N)
+    assert standard_errors_apart(short, features("weights", N)).max() < 4.5
+    assert standard_errors_apart(short, features("overlaps", 2 * N)).max() > 10
+
+
 def python(code, *arguments, **environment):
     """A process that runs the code."""
     head = "import sys, jax, numpy as np, jaxdrift as jd\n"

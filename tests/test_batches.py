@@ -26,7 +26,7 @@ def best_schedule(eta):
 # Each is a function of a rate, which fails where that is negative.
 VERBS = [
     pytest.param(lambda eta: jd.asymptote(lvq(eta)).error, id="asymptote"),
-    slow(lambda eta: jd.integrate(lvq(eta), [2]).error[0], id="integrate"),
+    rare(lambda eta: jd.integrate(lvq(eta), [2]).error[0], id="integrate"),
     rare(lambda eta: jd.escape_time(machine(eta)), id="escape_time"),
     slow(lambda eta: jd.simulate(Linear(eta), [2], N=20, runs=2).error.sum(), id="simulate"),
     rare(lambda eta: jd.optimize(jd.LVQ(1, delta=eta), "eta", scan=False).value, id="optimize"),
@@ -38,6 +38,7 @@ VERBS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", VERBS)
 def test_the_gradient_of_a_batch(verb):
     etas = jnp.array([0.5, -1, 0.5001, 0.4999])

@@ -214,6 +214,7 @@ def test_help_loads_no_numerical_library():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_second_process_compiles_nothing_and_needs_no_unicode(tmp_path):
     options = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),

@@ -126,12 +126,14 @@ def test_a_model_that_settles_has_the_asymptote_of_its_last_values():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_pause_delays_the_escape_by_its_length():
     model = jd.SCM(steps([50, 80], [0.5, 0, 0.5]), delta=steps([50, 80], [0.005, 0, 0.005]))
     assert jd.escape_time(model) == approx(343.9440 + 30, abs=1e-3)
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_bad_schedule_under_a_transformation_has_a_status():
     def status(values):
         return jd.integrate(CHANGING.replace(**{"eta.values": values}), TIMES).status
@@ -141,6 +143,7 @@ def test_a_bad_schedule_under_a_transformation_has_a_status():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_an_end_that_depends_on_the_way_has_no_plausible_derivative():
     def error(first, last):
         return jd.asymptote(

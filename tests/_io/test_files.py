@@ -66,6 +66,7 @@ def test_axes_that_xarray_has_reordered_keep_their_meaning(name, tmp_path):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
+@pytest.mark.slow
 def test_declared_axes_keep_their_order_in_moments(tmp_path):
     class Confused(jd.LVQ):
         observable_dims: ClassVar = {"table": ("true", "predicted")}

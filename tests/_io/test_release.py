@@ -35,6 +35,7 @@ def test_a_released_program_gives_the_same_numbers(name):
     assert_same(RESULTS[name](), jd.load(DATA / f"{name}.nc"), tolerance)
 
 
+@pytest.mark.slow
 def test_a_call_that_is_constant_inside_grad_is_a_plain_one(tmp_path):
     def scaled(x):
         return x * STUDIES["runs"](checkpoint=tmp_path / "runs").error.mean()

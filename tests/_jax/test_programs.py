@@ -256,6 +256,7 @@ def test_traces_through_a_curve_can_be_compared():
     assert not eqx.tree_equal(first, other)
 
 
+@pytest.mark.slow
 def test_the_same_objective_or_swept_function_compiles_once_and_keeps_no_memory():
     def objective(model):
         return (model.eta - place) ** 2 + jd.LVQ.error(model, model.start())

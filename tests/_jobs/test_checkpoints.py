@@ -97,6 +97,7 @@ def test_other_files_are_refused_and_left_alone(tmp_path):
         assert file.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_killed_simulation_resumes(tmp_path):
     path = tmp_path / "file"
     code = f"""

@@ -7,7 +7,7 @@ import socket
 import jax
 import numpy as np
 import pytest
-from helpers import ERF, LVQ, RELU, python, slow
+from helpers import ERF, LVQ, RELU, python, rare
 
 import jaxdrift as jd
 from jaxdrift._base import cgroups, host
@@ -80,7 +80,7 @@ def test_what_a_control_group_would_kill_is_refused(monkeypatch):
 
 
 # An exchange between processes gives up after 30 s.
-@pytest.mark.parametrize("delay", [0, slow(38)])
+@pytest.mark.parametrize("delay", [0, rare(38)])
 @pytest.mark.slow
 def test_two_processes_with_three_devices_each_give_the_same_numbers(delay, tmp_path):
     code = f"""
@@ -160,7 +160,7 @@ def test_engines_lower_for_cuda_without_callbacks_or_library_calls_in_a_step(eng
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("K", [2, 5])
+@pytest.mark.parametrize("K", [2, rare(5)])
 def test_an_accelerators_step_follows_schedules_and_noise_at_any_width(K):
     model = ERF.replace(K=K, eta=jd.schedules.steps([2], [1, 0.5]), noise_std=0.3, readout_eta=0.2)
     runs = jd.simulate(model, [0, 1, 3], N=20, runs=8)
@@ -201,6 +201,7 @@ def test_long_vectors_drift_as_an_orthonormal_frame_by_the_exact_angle():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_an_accelerators_step_in_another_world_gives_the_same_runs():
     model = LVQ.replace(drift="adversarial")
     runs = jd.simulate(model, [0, 1, 3], N=20, runs=8)

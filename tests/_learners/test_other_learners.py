@@ -75,6 +75,7 @@ def test_rslvq_is_its_definition():
     np.testing.assert_allclose(jd.RSLVQ(s)(jnp.array(d[0] - d[1]), 1), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule",
     [
@@ -117,6 +118,7 @@ def test_a_rules_own_numbers_have_derivatives_and_can_be_swept_and_optimised():
     assert abs(left - right) < 0.05 * (left - middle)
 
 
+@pytest.mark.slow
 def test_prototypes_that_run_away_diverge():
     for prior in 0.5, 0.6:
         with pytest.raises(jd.SolveError, match="diverged"):
@@ -213,7 +215,7 @@ def test_readout_and_thresholds_agree_with_their_simulation(engine, N, runs):
 @pytest.mark.parametrize(
     "model",
     [
-        jd.SCM(0.5, delta=0.05, K=3, activation=jax.nn.gelu),
+        rare(jd.SCM(0.5, delta=0.05, K=3, activation=jax.nn.gelu)),
         rare(jd.SCM(0.5, delta=0.05, activation=lambda x: jnp.clip(x, -1, 0.5), threshold_eta=1)),
         jd.SCM(0.5, delta=0.05, activation="relu", readout_eta=0.5, teacher_readout=(2, 0.5)),
     ],
@@ -247,6 +249,7 @@ def test_a_coarse_quadrature_is_told():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_sweep_tells_of_a_coarse_quadrature_in_any_model_that_it_solves():
     model = jd.SCM(0.5, K=1, M=1, activation=jnp.tanh, small_eta=True, order=3)
     for swept, fn in (
@@ -288,7 +291,7 @@ def test_the_perceptron_rule_agrees_with_its_simulation(engine, N):
         (lambda: jd.SCM(1, activation=jnp.sqrt), ValueError, "NaN"),
         (lambda: jd.SCM(1, activation=lambda x: [x, x]), ValueError, "one real number"),
         (lambda: jd.SCM(1, teacher_activation=jnp.sign), ValueError, "continuous.*at 0"),
-        (lambda: jd.SCM(1, teacher_readout=[1]), ValueError, "each of M = 2"),
+        (lambda: jd.SCM(1, teacher_readout=[1]), ValueError, "each of the 2 teachers"),
         (lambda: jd.SCM(1, order=0), ValueError, "order must be"),
         (lambda: jd.State(START.R, START.Q, readout=[1]), ValueError, "each student"),
         (lambda: jd.integrate(LVQ, [1], start=FULL.start()), ValueError, "does not know"),

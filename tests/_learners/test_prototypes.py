@@ -31,16 +31,22 @@ def test_the_reference_curve():
 
 
 @pytest.mark.slow
-def test_the_reference_asymptote_and_its_derivatives():
+@pytest.mark.parametrize("start", [THREE_START, None])
+def test_the_reference_asymptote(start):
+    assert jd.asymptote(THREE, start=start).error == approx(0.16458230278, rel=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.rare
+def test_the_asymptote_has_its_derivatives():
     def error(model):
         return jd.asymptote(model, start=THREE_START).error
 
-    assert error(THREE) == approx(0.16458230278, rel=1e-9)
-    assert jd.asymptote(THREE).error == approx(0.16458230278, rel=1e-9)
     model = THREE.replace(gamma=0.01)
     assert_gradient(jax.grad(error)(model), error, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["lvq1", slow("lvq+"), slow("vq")])
 def test_two_prototypes_are_lvq(rule):
     shared = {"delta": 0.2, "gamma": 0.05, "offset": 1.5, "variances": (0.64, 1.44), "rule": rule}
@@ -96,6 +102,7 @@ def test_runs_follow_the_theory(model):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_four_prototypes_learn_xor_nearly_as_well_as_can_be():
     # The best rule asks which of |b_1| and |b_2| is larger.
     wrong = special.ndtr(-1.5)

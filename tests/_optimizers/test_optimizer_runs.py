@@ -1,14 +1,16 @@
-"""Runs with an optimiser: against plain NumPy on the same data, each other, and the theory."""
+"""Runs with an optimiser: against plain NumPy on the same data, and each other.
+
+`_worlds/test_world_runs.py` holds them against the theory.
+"""
 
 import numpy as np
 import pytest
-from helpers import START, TWO_TASKS, all_numbers, slow, standard_errors_apart
+from helpers import START, assert_one_law, slow
 from scipy import special
 
 import jaxdrift as jd
 
 ERF = jd.SCM(0.9, delta=0.3, gamma=0.1, noise_std=0.3)
-HEADS = ERF.replace(readout_eta=0.5, tasks=jd.Tasks([2, 1], 0.5, heads=True))
 
 
 def by_hand(optimizer, W, stream, expected_loss):
@@ -40,7 +42,7 @@ def by_hand(optimizer, W, stream, expected_loss):
     "optimizer",
     [
         slow(jd.Momentum(0.4)),
-        jd.Averaging(0.5, 2),
+        slow(jd.Averaging(0.5, 2)),
         slow(jd.Feedback(0.3, 0.7)),
         slow(jd.Spherical()),
     ],
@@ -65,41 +67,10 @@ def test_a_run_is_that_of_plain_numpy_on_its_sample(optimizer):
     [
         (jd.LVQ(1, delta=0.5, optimizer=jd.Momentum(0.25), switches=[jd.Switch(1, 0.5)]), START, 8),
         (ERF.replace(optimizer=jd.Spherical()), START, 6),
-        (ERF.replace(optimizer=jd.Averaging(0.3, 1), drift="adversarial"), START, 6),
     ],
 )
 def test_the_engines_sample_one_law_at_the_least_n(model, start, N):
-    def features(engine, N):
-        runs = jd.simulate(model, [2], N=N, runs=30_000, start=start, engine=engine)
-        x = np.tanh(all_numbers(runs, 1))
-        x = x[:, x.std(axis=0) > 1e-9]
-        return np.hstack([x, x**2, x[:, 1:] * x[:, :-1]])
-
-    short = features("overlaps", N)
-    assert standard_errors_apart(short, features("weights", N)).max() < 4.5
-    assert standard_errors_apart(short, features("overlaps", 2 * N)).max() > 10
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "start"),
-    [
-        (ERF.replace(eta=2, readout_eta=1, optimizer=jd.Averaging(0.5, 0.5)), START),
-        (HEADS.replace(eta=2, optimizer=jd.Feedback(0.5, 0.5)), TWO_TASKS),
-        (jd.LVQ(1, delta=0.5, optimizer=jd.Spherical(), drift="rotation"), START),
-    ],
-)
-def test_runs_have_the_mean_and_the_spread_of_the_theory(model, start):
-    alphas, N, count = [0.5, 2], 3000, 1024
-    runs = all_numbers(jd.simulate(model, alphas, N=N, runs=count, start=start), 2)
-    flow = all_numbers(jd.integrate(model, alphas, start=start), 1)
-    bound = 4.5 * runs.std(axis=0) / count**0.5 + 2 / N  # the mean of runs is off by O(1/N)
-    assert np.all(abs(runs.mean(axis=0) - flow) < bound)
-    slower = all_numbers(jd.integrate(model.replace(eta=0.9 * model.eta), alphas, start=start), 1)
-    assert np.any(abs(slower - flow) > 4 * bound), "the test must tell another rate"
-    spread = all_numbers(jd.fluctuations(model, alphas, N=N, start=start), 1)
-    tolerance = 4.5 / (2 * count) ** 0.5 + 0.01
-    np.testing.assert_allclose(runs.std(axis=0), spread, rtol=tolerance, atol=1e-9)
+    assert_one_law(model, start, N)
 
 
 @pytest.mark.slow

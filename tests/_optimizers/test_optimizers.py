@@ -126,6 +126,7 @@ def test_a_curve_goes_on_with_its_memory_also_from_a_file(model, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_short_memory_leaves_the_plateau_of_plain_descent():
     plateau = jd.plateau(jd.SCM(0.5, delta=0.005, optimizer=jd.Averaging(1e-3)))
     assert plateau.error == approx(0.01930854, rel=1e-3)

@@ -71,6 +71,7 @@ def test_the_error_that_runs_record_is_resolved_too(keep_runs, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_run_whose_error_cannot_be_resolved_spoils_no_other():
     start = jd.State(np.array([[[1.0]], [[0.0]]]), np.ones((2, 1, 1)))
 

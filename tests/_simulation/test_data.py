@@ -77,6 +77,7 @@ def test_a_checkpoint_belongs_to_its_table(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_gaussian_rows_give_the_theorys_curve_with_tasks_and_an_optimiser():
     X = np.random.default_rng(0).normal(size=(8000, 400)) * np.repeat([2, 0.5], [100, 300])
     parts = {"tasks": jd.Tasks([2, 1], 0.5), "optimizer": jd.Averaging(0.5), "drift": "rotation"}

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from helpers import ERF, LVQ, RELU, random_state, slow, standard_errors_apart
+from helpers import ERF, LVQ, RELU, random_state, rare, slow, standard_errors_apart
 from scipy import special
 
 import jaxdrift as jd
@@ -66,7 +66,7 @@ def features(runs):
             "float64",
             jd.RandomStart([[1, 0.6], [0.6, 0.5]]),
         ),
-        slow(RELU.replace(delta=0.5, gamma=0.1, noise_std=0.5, K=1, M=3), 8, "float64", None),
+        rare(RELU.replace(delta=0.5, gamma=0.1, noise_std=0.5, K=1, M=3), 8, "float64", None),
         # Too wide to be unrolled.
         slow(ERF.replace(eta=1, delta=0.5, K=4, M=2), 8, "float64", random_state(1, 4, 2)),
     ],

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ERF, IDENTICAL, START, Linear, slow
+from helpers import ERF, IDENTICAL, START, Linear, rare, slow
 
 import jaxdrift as jd
 from jaxdrift._core.fields import write
@@ -86,13 +86,13 @@ TABLE = np.random.default_rng(0).normal(size=(50, 30))
     [
         (CHANGING, ["eta.times", "eta.values", "gamma.values", "switches.0.overlap"], {}),
         (TASKS, ["tasks.similarity", "optimizer.memory", "readout_eta", "delta"], {"runs": 1}),
-        (
+        rare(
             SOFT.replace(drift="adversarial", teacher_overlaps=0.3, optimizer=jd.Averaging(1, 0.1)),
             ["rule.softness", "offset", "variances.0", "teacher_overlaps", "delta"],
             {"engine": "weights", "start": jd.RandomStart(START.Q)},
         ),
-        (BANDED, ["eta", "delta", "spectrum.variances", "spectrum.teacher"], {}),
-        (Linear(0.3, delta=0.1, optimizer=jd.Feedback(1, 0.5)), ["eta"], {"data": TABLE}),
+        rare(BANDED, ["eta", "delta", "spectrum.variances", "spectrum.teacher"], {}),
+        rare(Linear(0.3, delta=0.1, optimizer=jd.Feedback(1, 0.5)), ["eta"], {"data": TABLE}),
     ],
     ids=["schedules", "tasks", "adversary", "spectrum", "table"],
 )
@@ -105,6 +105,7 @@ def test_derivatives_with_every_part(model, paths, options):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_the_mean_derivative_of_continued_runs_is_the_theorys():
     """The schedule closes over the number, and the second stretch needs the first one's change."""
     model = Linear(0.5, delta=0.05)
@@ -178,23 +179,25 @@ def derivative(model, path):
     ("model", "path", "cause"),
     [
         (jd.LVQ(1), "eta", "step jumps in h, b or the state"),
-        (ERF.replace(activation="relu"), "eta", "step jumps"),
-        (own(lambda size, r, Q, alpha: r + 1e-3 * (r > 2)), "eta", "step jumps"),
-        (own(lambda size, r, Q, alpha: jnp.where(Q > 30, 0, r)), "gamma", "step jumps"),
-        (own(lambda size, r, Q, alpha: jnp.where(abs(Q - 1) < 1e-4, 0, r)), "eta", "step jumps"),
+        slow(ERF.replace(activation="relu"), "eta", "step jumps"),
+        slow(own(lambda size, r, Q, alpha: r + 1e-3 * (r > 2)), "eta", "step jumps"),
+        slow(own(lambda size, r, Q, alpha: jnp.where(Q > 30, 0, r)), "gamma", "step jumps"),
+        slow(
+            own(lambda size, r, Q, alpha: jnp.where(abs(Q - 1) < 1e-4, 0, r)), "eta", "step jumps"
+        ),
         (own(halved_later), "size", "jumps in a field that is differentiated"),
-        (own(lambda size, r, Q, alpha: jax.lax.stop_gradient(r)), "eta", "stop_gradient"),
+        slow(own(lambda size, r, Q, alpha: jax.lax.stop_gradient(r)), "eta", "stop_gradient"),
         (own(lambda size, r, Q, alpha: jnp.copysign(1, r)), "eta", "step jumps"),
         (own(lambda size, r, Q, alpha: flatter(r)), "eta", "not its true one"),
-        (own(lambda size, r, Q, alpha: clipped(r)), "eta", "not its true one"),
-        (own(lambda size, r, Q, alpha: surrogate(r)), "eta", "step jumps"),
+        slow(own(lambda size, r, Q, alpha: clipped(r)), "eta", "not its true one"),
+        slow(own(lambda size, r, Q, alpha: surrogate(r)), "eta", "step jumps"),
         slow(own(lambda size, r, Q, alpha: r / abs(r)), "eta", "step jumps"),
         slow(own(lambda size, r, Q, alpha: jnp.arctan(1 / r)), "eta", "step jumps"),
         slow(
             own(lambda size, r, Q, alpha: 1.0 * jnp.argsort(jnp.append(r, 0))[:1]), "eta", "jumps"
         ),
         slow(own(lambda size, r, Q, alpha: r + (abs(r - 1) < 1e-6)), "eta", "step jumps"),
-        (SOFT.replace(optimizer=jd.Feedback(2, 1)), "eta", "loss jumps"),
+        slow(SOFT.replace(optimizer=jd.Feedback(2, 1)), "eta", "loss jumps"),
         (SOFT, "prior", "a prior"),
         (TASKS, "tasks.weights.0", "a task's weight"),
         (CHANGING, "switches.0.alpha", "time of a switch"),
@@ -218,6 +221,7 @@ def slope_in_time(shape):
     return jax.grad(error)(1.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "cause"),
     [
@@ -232,6 +236,7 @@ def test_a_time_that_a_function_closes_over_is_refused(shape, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_quotient_in_a_schedule_has_a_derivative_unless_it_jumps():
     assert np.isnan(slope_in_time(lambda x: x / abs(x)))
     assert abs(slope_in_time(lambda x: x / (1 + abs(x)))) > 1e-3
@@ -269,6 +274,7 @@ def test_the_theory_refuses_a_false_derivative_only_where_it_needs_one():
         jd.integrate(jd.SCM(0.5, activation=flatter), [1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -282,6 +288,7 @@ def test_a_comparison_that_makes_no_jump_is_allowed(model):
     assert jax.eval_shape(*derivative(model, "eta")).shape == ()
 
 
+@pytest.mark.slow
 def test_a_step_that_jumps_only_for_some_numbers_is_nan_there():
     def rule(size, *rest):
         return huber(size, *rest) + (size == 0) * jnp.sign(rest[0])
@@ -316,6 +323,7 @@ def test_the_root_of_a_start_has_a_derivative_where_eigenvalues_coincide(values)
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_the_best_schedule_for_runs_beats_the_best_constant_on_other_seeds():
     def errors(model, seed):
         return jd.simulate(model, [10], N=10, runs=256, seed=seed).error[:, 0]

@@ -108,6 +108,7 @@ def test_gradient_in_every_field(model):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_forward_mode_of_a_schedule_that_reads_the_number():
     def errors(eta):
         return integrate(jd.LVQ(lambda alpha: eta / (1 + alpha), delta=0.1), [1, 5]).error
@@ -133,6 +134,7 @@ def test_an_adjoint_that_diffrax_rejects_is_refused(adjoint):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_forward_derivative_from_a_start_at_rest():
     """The state does not move there, so nothing but the derivative asks for small steps."""
     perfect = jd.State(np.eye(2), np.eye(2))
@@ -178,6 +180,7 @@ def test_failures_raise_or_are_nan_with_a_status():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_bad_members_of_a_batch_have_nan_gradients_and_spoil_no_other():
     def last(eta, end):
         curve = jd.integrate(LVQ.replace(eta=eta), end[None])
@@ -192,7 +195,7 @@ def test_bad_members_of_a_batch_have_nan_gradients_and_spoil_no_other():
     assert np.isnan(slope[1:]).all()
 
 
-@pytest.mark.parametrize("switches", [(), slow([jd.Switch(3, 0)])])
+@pytest.mark.parametrize("switches", [(), rare([jd.Switch(3, 0)])])
 @pytest.mark.slow
 def test_derivatives_in_the_times_are_the_flow_even_where_no_time_passes(switches):
     model = jd.LVQ(1, delta=0.1, switches=switches)

@@ -56,6 +56,7 @@ def test_one_sided_derivative_without_drift(activation, rtol):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_forward_and_second_derivatives_of_every_field_of_a_plateau():
     def numbers(delta):
         found = jd.plateau(ERF.replace(delta=delta))
@@ -79,6 +80,7 @@ def test_hessian_of_an_asymptote():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_gradient_of_fixed_point():
     guess = jd.State([[1.5, -0.5], [-0.5, 1.5]], [[3, -1], [-1, 3]])
     value, slope = jax.jit(jax.value_and_grad(lambda model: jd.fixed_point(model, guess).error))(
@@ -102,6 +104,7 @@ def test_on_a_continuum_a_derivative_is_right_or_nan():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_spare_relu_students_give_no_plausible_derivative():
     """They share a teacher in any proportion at δ = 0, and the cost of drift depends on it."""
     slope = gradient(jd.SCM(0.5, K=3, activation="relu"))
@@ -110,6 +113,7 @@ def test_spare_relu_students_give_no_plausible_derivative():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_bad_members_of_a_batch_have_nan_derivatives_and_spoil_no_other():
     def solve(prior):
         found = jd.asymptote(jd.LVQ(1, delta=0.1, prior=prior))

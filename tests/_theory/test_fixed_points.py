@@ -2,7 +2,7 @@ import diffrax
 import jax
 import numpy as np
 import pytest
-from helpers import IDENTICAL, SYMMETRIC, ZERO, approx, random_state, slow
+from helpers import IDENTICAL, SYMMETRIC, ZERO, approx, random_state, rare, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -25,11 +25,11 @@ SMALL_RELU = SMALL_ERF.replace(activation="relu")
         (jd.SCM(0.5, delta=0.005), 0.011044235028, 1e-11),
         (jd.SCM(0.5, delta=0.015), 0.027054878521, 1e-11),
         (jd.SCM(0.5, delta=0.03), 0.041969758659, 1e-11),
-        (jd.SCM(0.5, delta=0.02, activation="relu"), 0.059825387304, 1e-11),
-        (jd.SCM(0.5, activation="relu"), 0, 1e-12),
-        (jd.SCM(0.5, delta=0.005, K=3), 0.0132203841, 1e-10),
-        (jd.SCM(0.5, K=3), 0, 1e-12),
-        slow(jd.SCM(0.5, K=3, activation="relu"), 0, 1e-12),
+        slow(jd.SCM(0.5, delta=0.02, activation="relu"), 0.059825387304, 1e-11),
+        slow(jd.SCM(0.5, activation="relu"), 0, 1e-12),
+        slow(jd.SCM(0.5, delta=0.005, K=3), 0.0132203841, 1e-10),
+        slow(jd.SCM(0.5, K=3), 0, 1e-12),
+        rare(jd.SCM(0.5, K=3, activation="relu"), 0, 1e-12),
         (SMALL_ERF, 0, 1e-12),
         (SMALL_ERF.replace(delta=0.03), 0.020543007, 1e-9),
         slow(SMALL_RELU, 0, 1e-12),
@@ -39,7 +39,7 @@ SMALL_RELU = SMALL_ERF.replace(activation="relu")
         # At η = 10⁻⁶ the η² term is a millionth of the flow.
         (jd.LVQ(1e-6), stats.norm.cdf(-1), 1e-7),
         (jd.SCM(1e-6, delta=3e-8), 0.020543007, 2e-8),
-        (jd.SCM(1e-6, delta=1e-7, activation="relu"), 0.09028717, 2e-7),
+        slow(jd.SCM(1e-6, delta=1e-7, activation="relu"), 0.09028717, 2e-7),
     ],
 )
 def test_reference_asymptotes(model, error, within):

@@ -8,12 +8,13 @@ import jaxdrift as jd
 SPECIALISED = jd.State([[0.7, 0.1], [0.05, 0.6]], [[0.7, 0.1], [0.1, 0.6]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
         slow(LVQ.replace(eta=jd.schedules.steps([1], [2, 1]), switches=[jd.Switch(2, 0.7)])),
         ERF.replace(eta=1, delta=0.03),
-        slow(RELU.replace(delta=0.03)),
+        rare(RELU.replace(delta=0.03)),
     ],
     ids=["lvq", "erf", "relu"],
 )
@@ -50,6 +51,7 @@ def test_pure_drift_has_the_exact_variance():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 @pytest.mark.parametrize(("model", "within"), [(LVQ, 1e-4), rare(RELU, 0.02)], ids=["lvq", "relu"])
 def test_derivatives_allow_for_the_jumps_of_a_step(model, within):
     def spread(eta):

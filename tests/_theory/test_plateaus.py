@@ -44,6 +44,7 @@ def test_escape_time_gradient():
     assert np.isnan(gradient(ERF.replace(eta=6, gamma=0)).eta)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "delta", "within"),
     [
@@ -72,6 +73,7 @@ def test_critical_finds_a_crossing_just_before_the_plateau_diverges():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_critical_for_more_students_than_teachers_separates_the_curves():
     model = jd.SCM(0.5, K=3, M=2, gamma=0.02)
     delta = jd.critical(model, "delta")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Linear, slow
+from helpers import Linear, rare
 
 import jaxdrift as jd
 from jaxdrift._base import host
@@ -121,13 +121,14 @@ def test_the_coordinates_are_those_of_the_chart(model):
     assert size.size_with_jacobian(model).coordinates == len(chart.is_R)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("verb", "model", "arguments"),
     [
         ("integrate", scm(32), {"alphas": np.arange(32.0)}),
-        slow("integrate", scm(12, activation="relu"), {"alphas": np.arange(32.0)}),
-        slow("integrate", banded(200), {"alphas": np.arange(32.0), "solver": "stiff"}),
-        slow("asymptote", banded(200), {}),
+        rare("integrate", scm(12, activation="relu"), {"alphas": np.arange(32.0)}),
+        rare("integrate", banded(200), {"alphas": np.arange(32.0), "solver": "stiff"}),
+        rare("asymptote", banded(200), {}),
     ],
 )
 def test_the_estimate_is_near_the_compilers_own(verb, model, arguments):

@@ -121,6 +121,7 @@ def test_a_data_array_needs_neither_coordinates_nor_our_names(errors, dims, coor
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_fit_may_be_a_constant_inside_grad(errors):
     def delta(model=GUESS):
         return jd.fit(model, ALPHAS, errors[:16], scan=False).params["delta"]

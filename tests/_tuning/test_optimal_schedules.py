@@ -61,6 +61,7 @@ def test_it_rediscovers_annealing_as_one_over_alpha():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_annealing_of_two_students():
     assert_reaches(annealed(2, 1000), 0.00249576, 0.000462638)
 

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx, difference, slow
+from helpers import approx, difference, rare, slow
 
 import jaxdrift as jd
 
@@ -25,7 +25,7 @@ BOTH = "eta", "gamma"
             0.0368868446,
         ),
         slow(jd.SCM(20, delta=0.005), {"eta": 1.1584, "gamma": 0.002874}, 0.0076354616),
-        slow(jd.SCM(1, delta=0.2, activation="relu", small_eta=True), {"gamma": 0.0871}, 0.151264),
+        rare(jd.SCM(1, delta=0.2, activation="relu", small_eta=True), {"gamma": 0.0871}, 0.151264),
     ],
 )
 def test_reference_optima(model, best, error):
@@ -73,6 +73,7 @@ def test_a_guess_in_a_diverging_region_is_left():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_vmap_gives_the_line_of_optima_and_a_status_for_each():
     deltas = jnp.array([1e-4, 0.01, 0.1, -1])
     line = jax.vmap(lambda delta: jd.optimize(jd.LVQ(1, delta=delta), over="eta"))(deltas)
@@ -128,6 +129,7 @@ def test_own_objective_with_a_closure_a_dotted_field_and_a_moving_bound():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_an_objective_through_integrate():
     def mean_error(model):
         errors = jd.integrate(model, np.linspace(0, 50, 2001)).error

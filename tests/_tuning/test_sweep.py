@@ -35,6 +35,7 @@ def test_an_axis_that_is_no_field_goes_to_the_function():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_verbs_that_return_a_number_or_an_optimum_keep_their_status():
     times = jd.sweep(jd.escape_time, jd.LVQ(1, delta=0.1), {"prior": [0.5, 0.85]})
     assert times.status.values.tolist() == [jd.Status.ok, jd.Status.diverged]
@@ -72,6 +73,7 @@ def test_a_function_that_jax_cannot_trace_is_called_cell_by_cell():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_each_value_keeps_its_own_times():
     def curves(model, factor):
         alphas = np.array([1, 2]) / model.eta

@@ -37,6 +37,7 @@ def test_only_what_moves_an_undeclared_jump_has_no_derivative():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_record_may_move_with_a_jump():
     def error(T):
         return jd.integrate(jd.LVQ(steps(T[None], [2, 0.5]), delta=0.1), T[None]).error[0]
@@ -46,6 +47,7 @@ def test_a_record_may_move_with_a_jump():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_small_jump_does_not_hide_in_a_curved_schedule():
     def error(T, height):
         def eta(alpha):
@@ -59,6 +61,7 @@ def test_a_small_jump_does_not_hide_in_a_curved_schedule():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_jump_for_one_label_is_a_jump():
     class Late(jd.LVQ):
         T: float = 2.0
@@ -118,6 +121,7 @@ def test_a_new_switch_at_the_joint_is_made_once():
     np.testing.assert_allclose(again.R, 0.5 * jd.integrate(MODEL, [3]).R, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["overlaps", slow("weights")])
 def test_runs_make_a_new_switch_at_the_joint(engine):
     new = MODEL.replace(switches=[jd.Switch(3, 0)])
@@ -137,6 +141,7 @@ def test_the_stiff_solver_goes_on_after_a_jump():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_schedule_may_end_on_the_root_of_zero():
     def formula(alpha):
         return 0.1 + 0.9 * jnp.sqrt(jnp.maximum(1 - alpha / 100, 0))
@@ -180,9 +185,8 @@ PULSES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["comparisons", *map(slow, list(PULSES)[1:3]), *map(rare, list(PULSES)[3:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["comparisons", *map(rare, list(PULSES)[1:])])
 def test_the_solver_lands_on_a_pulse_of_a_plain_function(name):
     alphas = [500, 501, 502, 80000]
     found = jd.integrate(jd.LVQ(0.1, delta=PULSES[name]), alphas).error
@@ -207,7 +211,12 @@ def test_a_smooth_pulse_and_a_pulse_in_a_step_are_met():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "shape", [lambda x: 1.0 * (abs(x) < 1e-4), lambda x: jnp.copysign(1, x), lambda x: x / abs(x)]
+    "shape",
+    [
+        rare(lambda x: 1.0 * (abs(x) < 1e-4)),
+        lambda x: jnp.copysign(1, x),
+        rare(lambda x: x / abs(x)),
+    ],
 )
 def test_no_kind_of_jump_has_a_silent_derivative_in_its_time(shape):
     assert np.isnan(jax.grad(lambda T: last_error(lambda alpha: 2 + shape(alpha - T)))(3.0))

@@ -60,6 +60,7 @@ def exact_deviations(alpha):
     return np.sqrt(1 - decays - 2 * RATES * (integrals @ FIRST**2))
 
 
+@pytest.mark.slow
 def test_a_drift_that_differs_from_row_to_row_has_its_exact_curve_and_fluctuations():
     np.testing.assert_allclose(jd.integrate(AT_REST, [2]).R[0, 0], FIRST * np.exp(-2 * RATES), 1e-7)
     found = jd.fluctuations(AT_REST, [2], N=10_000).R[0, 0]
@@ -86,6 +87,7 @@ def test_its_runs_have_that_mean_and_deviation(engine, options):
     )
 
 
+@pytest.mark.slow
 def test_an_optimizer_gives_the_curve_of_its_built_in_twin():
     own, twin = (LVQ.replace(optimizer=kind(2, 0.3)) for kind in (Lookahead, jd.Averaging))
     np.testing.assert_allclose(jd.integrate(own, [5]).Q, jd.integrate(twin, [5]).Q, rtol=1e-9)

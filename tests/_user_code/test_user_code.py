@@ -28,6 +28,7 @@ class Soft(Perceptron):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_quadrature_is_judged_by_the_result():
     model = Soft(0.81839, delta=1e-6)
     assert jd.asymptote(model).error == approx(0.00447374, rel=1e-4)
@@ -65,6 +66,7 @@ def test_a_flow_of_ones_own_is_refused_and_not_ignored():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_results_follow_a_changed_global():
     class Global(Perceptron):
         def step(self, example, state, alpha=0):
@@ -208,6 +210,7 @@ class Winner(jd.AbstractModel):
         return {"cover": state.R.sum(axis=0), "length": jnp.diag(state.Q), "first": state.R[0, 0]}
 
 
+@pytest.mark.slow
 def test_only_the_theory_needs_borders():
     assert jd.simulate(Winner(1), [0, 1], N=20, runs=8).ok.all()
     with pytest.raises(ValueError, match="borders does not declare"):

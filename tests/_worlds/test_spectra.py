@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
-from helpers import START, Linear, Perceptron, all_numbers, slow
+from helpers import START, Linear, Perceptron, all_numbers, rare, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
@@ -66,8 +66,8 @@ def test_a_linear_unit_follows_its_exact_solution_through_a_covariate_shift():
     "model",
     [
         jd.LVQ(1, delta=0.3, prior=0.4, drift="rotation", optimizer=jd.Momentum(0.5)),
-        slow(jd.SCM(0.5, delta=0.1, activation="relu", tasks=jd.Tasks([2, 1], 0.5))),
-        slow(jd.Prototypes(1, labels=(0, 0, 1), optimizer=jd.Spherical(), teacher_overlaps=0.3)),
+        rare(jd.SCM(0.5, delta=0.1, activation="relu", tasks=jd.Tasks([2, 1], 0.5))),
+        rare(jd.Prototypes(1, labels=(0, 0, 1), optimizer=jd.Spherical(), teacher_overlaps=0.3)),
     ],
 )
 def test_bands_of_variance_one_are_white_inputs(model):
@@ -89,6 +89,7 @@ def test_the_asymptote_has_derivatives_in_every_number_of_the_spectrum():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_steep_spectrums_asymptote_has_its_derivative():
     with pytest.warns(UserWarning, match="narrow"):
         spectrum = jd.Spectrum.power_law(3, 10**6)
@@ -101,6 +102,7 @@ def test_a_steep_spectrums_asymptote_has_its_derivative():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_one_variance_rescales_time_on_the_plateau():
     """Inputs of variance v are white inputs to teachers of the squared length v, at the rate ηv."""
     banded = jd.SCM(0.3, delta=0.005, spectrum=jd.Spectrum([2, 2], [0.3, 0.7]))
@@ -197,6 +199,7 @@ def test_extreme_power_laws_keep_their_variance(exponent, source):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_default_bands_give_an_erf_units_exponential_tail():
     values, alphas = 1 / np.arange(1.0, 201), np.geomspace(1, 240, 20)
     full, banded = (
@@ -208,6 +211,7 @@ def test_default_bands_give_an_erf_units_exponential_tail():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_default_bands_give_the_digits_curve_within_one_percent():
     X, alphas = load_digits().data, np.geomspace(0.1, 1000, 9)
     values = np.linalg.eigvalsh(np.cov(X.T)).clip(0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import START, Linear, all_numbers, rare, standard_errors_apart
+from helpers import START, Linear, all_numbers, assert_one_law, rare
 
 import jaxdrift as jd
 from jaxdrift.schedules import linear
@@ -53,7 +53,7 @@ def test_runs_have_the_mean_and_the_spread_of_the_theory(model):
 @pytest.mark.parametrize(
     "model",
     [
-        jd.SCM(0.8, activation="relu", optimizer=jd.Spherical(), spectrum=SHIFTING),
+        rare(jd.SCM(0.8, activation="relu", optimizer=jd.Spherical(), spectrum=SHIFTING)),
         jd.SCM(0.8, optimizer=jd.Feedback(0.5, 1), spectrum=SHIFTING),
     ],
 )
@@ -65,14 +65,7 @@ def test_optimisers_tell_the_fields_covariance_from_the_overlaps(model):
 
 @pytest.mark.slow
 def test_the_engines_sample_one_law_in_bands_smaller_than_the_vectors_are_many():
-    def features(engine, N=10):
-        runs = jd.simulate(MODELS[0], [2], N=N, runs=30_000, start=START, engine=engine)
-        x = np.tanh(all_numbers(runs, 1))
-        return np.hstack([x, x**2, x[:, 1:] * x[:, :-1]])
-
-    short = features("overlaps")
-    assert standard_errors_apart(short, features("weights")).max() < 4.5
-    assert standard_errors_apart(short, features("overlaps", 20)).max() > 10
+    assert_one_law(MODELS[0], START, 10)
 
 
 @pytest.mark.slow
@@ -97,6 +90,7 @@ def test_a_band_needs_a_coordinate():
             verb(model, [1], N=50)
 
 
+@pytest.mark.slow
 def test_a_stream_has_the_spectrums_variances_and_the_teachers_their_shares():
     model = jd.SCM(1, delta=1, spectrum=jd.Spectrum([3, 0.5], [0.25, 0.75], [0.6, 0.4]))
     stream = jd.sample(model, N=2000, examples=500, alphas=[0, 0.25])

@@ -3,7 +3,14 @@
 import jax
 import numpy as np
 import pytest
-from helpers import START, TWO_TASKS, Perceptron, all_numbers, slow, standard_errors_apart
+from helpers import (
+    START,
+    TWO_TASKS,
+    Perceptron,
+    assert_follow_the_theory,
+    assert_one_law,
+    slow,
+)
 from scipy import special
 
 import jaxdrift as jd
@@ -21,59 +28,30 @@ HEADS = jd.SCM(
     tasks=jd.Tasks([linear([0, 2], [3, 1]), 1], 0.5, heads=True),
     switches=[jd.Switch(1, 0.6)],
 )
+ROTATING = jd.LVQ(1, delta=0.8, prior=0.4, drift="rotation", tasks=jd.Tasks([2, 1], -0.3))
+FLEEING = jd.SCM(1, delta=0.3, drift="adversarial", teacher_overlaps=linear([0, 2], [0.6, 0]))
+ANCHORED = jd.SCM(0.4, delta=0.8, activation="relu", drift=jd.Anchored(0.3), teacher_overlaps=0.7)
+# Each world comes with another optimiser, so that one compilation tests both.
 WORLDS = [
-    (jd.LVQ(1, delta=0.8, prior=0.4, drift="rotation", tasks=jd.Tasks([2, 1], -0.3)), TWO_TASKS),
-    slow(HEADS, TWO_TASKS),
-    slow(
-        jd.SCM(1, delta=0.3, drift="adversarial", teacher_overlaps=linear([0, 2], [0.6, 0])), START
-    ),
-    slow(
-        jd.SCM(0.4, delta=0.8, activation="relu", drift=jd.Anchored(0.3), teacher_overlaps=0.7),
-        START,
-    ),
+    (ROTATING.replace(optimizer=jd.Spherical()), TWO_TASKS),
+    (HEADS.replace(eta=2, optimizer=jd.Feedback(0.5, 0.5)), TWO_TASKS),
+    (FLEEING.replace(readout_eta=1, optimizer=jd.Averaging(0.5, 0.5)), START),
+    (ANCHORED, START),
 ]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "start"), WORLDS)
 def test_runs_have_the_mean_and_the_spread_of_the_theory(model, start):
-    alphas, N, count = [0.5, 2], 3000, 1024
-    runs = all_numbers(jd.simulate(model, alphas, N=N, runs=count, start=start), 2)
-    flow = all_numbers(jd.integrate(model, alphas, start=start), 1)
-    # The mean of runs is off by O(1/N).
-    bound = 4.5 * runs.std(axis=0) / count**0.5 + 2 / N
-    assert np.all(abs(runs.mean(axis=0) - flow) < bound)
-    slower = all_numbers(
-        jd.integrate(model.replace(delta=0.8 * model.delta), alphas, start=start), 1
-    )
-    assert np.any(abs(slower - flow) > 4 * bound), "the test must tell another drift"
-    spread = all_numbers(jd.fluctuations(model, alphas, N=N, start=start), 1)
-    np.testing.assert_allclose(runs.std(axis=0), spread, rtol=4.5 / (2 * count) ** 0.5 + 0.01)
+    assert_follow_the_theory(model, model.replace(delta=0.8 * model.delta), start)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "start"), WORLDS)
 def test_the_engines_sample_one_law_at_the_least_n(model, start):
-    layout = layout_of(model)
-    fresh = (
-        layout.frame
-        if model.switches
-        else layout.teachers * (model.drift not in ("rotation", "adversarial"))
-    )
-
-    def features(engine, N=layout.K + layout.frame + fresh):
-        runs = jd.simulate(model, [2], N=N, runs=30_000, start=start, engine=engine)
-        x = np.tanh(all_numbers(runs, 1))
-        return np.hstack([x, x**2, x[:, 1:] * x[:, :-1]])
-
-    short = features("overlaps")
-    assert standard_errors_apart(short, features("weights")).max() < 4.5
-    assert (
-        standard_errors_apart(
-            short, features("overlaps", 2 * (layout.K + layout.frame + fresh))
-        ).max()
-        > 10
-    )
+    layout, diffuses = layout_of(model), model.drift not in ("rotation", "adversarial")
+    fresh = layout.frame if model.switches else layout.teachers * diffuses
+    assert_one_law(model, start, layout.tracked + fresh)
 
 
 def orthonormal(E):
@@ -121,6 +99,7 @@ def test_a_samples_target_sees_the_time():
     np.testing.assert_allclose(jd.sample(Clock(1), N=4, examples=3).targets, [0, 0.25, 0.5])
 
 
+@pytest.mark.slow
 def test_a_sample_tells_each_examples_task():
     tasks = jd.Tasks([steps([40], [1, 3]), steps([40], [0, 1])], similarity=0.5)
     stream = jd.sample(jd.SCM(1, activation="relu", tasks=tasks), N=25, examples=3000)

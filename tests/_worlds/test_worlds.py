@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import START, TWO_TASKS, approx, assert_gradient, slow
+from helpers import START, TWO_TASKS, approx, assert_gradient, rare, slow
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -140,7 +140,7 @@ def test_the_root_has_two_derivatives_at_the_identity():
             ),
             jd.asymptote,
         ),
-        (
+        rare(
             jd.LVQ(1, delta=0.1, gamma=0.1, drift="adversarial", teacher_overlaps=0.2),
             lambda model: jd.integrate(model, [3], start=START),
         ),
@@ -175,6 +175,7 @@ def test_forgetting_ends_at_the_distance_between_the_tasks():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_plateau_among_correlated_teachers_ends_at_its_escape_rate():
     model = erf(0.002, teacher_overlaps=0.3)
     plateau = jd.plateau(model)
@@ -212,6 +213,7 @@ def test_the_best_replay_beats_every_constant_share():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_sweep_and_fit_reach_a_worlds_numbers():
     model, alphas = jd.LVQ(1, delta=0.5, drift=jd.Anchored(0.3)), np.linspace(0, 10, 11)
     grid = jd.sweep(jd.asymptote, model, {"drift.share": [0, 0.5]})
@@ -224,6 +226,7 @@ def test_sweep_and_fit_reach_a_worlds_numbers():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_an_optimum_at_a_singular_end_is_just_inside_it():
     best = jd.optimize(jd.LVQ(1, delta=0.1), "teacher_overlaps", scan=False)
     assert best.at_bound["teacher_overlaps"]
@@ -231,6 +234,7 @@ def test_an_optimum_at_a_singular_end_is_just_inside_it():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_graded_teachers_have_no_plateau_whose_crossing_could_be_missed():
     with pytest.raises(jd.SolveError, match="has no plateau"):
         jd.critical(erf(0.005, teacher_overlaps=GRADED), "delta", (0.001, 0.2))
