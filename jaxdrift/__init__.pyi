@@ -14,6 +14,7 @@ from ._core.timeline import Switch as Switch
 from ._io.netcdf import load as load
 from ._io.netcdf import load_model as load_model
 from ._io.netcdf import save as save
+from ._jobs.replay import replay as replay
 from ._jobs.sample import sample as sample
 from ._jobs.simulate import simulate as simulate
 from ._learners import AbstractModel as AbstractModel
@@ -21,6 +22,7 @@ from ._learners.lvq import LVQ as LVQ
 from ._learners.prototypes import Prototypes as Prototypes
 from ._learners.rules import RSLVQ as RSLVQ
 from ._learners.scm import SCM as SCM
+from ._learners.softmax import Softmax as Softmax
 from ._optimizers.averaging import Averaging as Averaging
 from ._optimizers.feedback import Feedback as Feedback
 from ._optimizers.momentum import Momentum as Momentum
@@ -30,6 +32,7 @@ from ._results.fitted import Fit as Fit
 from ._results.fixed_point import FixedPoint as FixedPoint
 from ._results.moments import Moments as Moments
 from ._results.optimum import Optimum as Optimum
+from ._results.replayed import Replay as Replay
 from ._results.resolution import QuadratureWarning as QuadratureWarning
 from ._results.runs import Runs as Runs
 from ._results.runs import Stream as Stream

@@ -1,8 +1,8 @@
 """Gaussian averages in closed form, for the `averages` and `error` of your own learners.
 
 The fields x have the mean zero and the covariance C, which may be singular, so a field may stand
-twice. `activation` is "erf", for g(x) = erf(x/√2), or "relu". Leading axes make a batch. All work
-under `jit`, `vmap` and `grad`.
+twice. `activation` is "erf", for g(x) = erf(x/√2), "relu" or "linear". Leading axes make a batch.
+All work under `jit`, `vmap` and `grad`.
 """
 
 import functools

@@ -52,6 +52,19 @@ def known_any(flags: Any) -> bool | None:
     return None if _is_staging() else bool(_any_member(jnp.any(flags)))
 
 
+def is_eagerly_batched(x: Array) -> bool:
+    """Whether x differs among the members of a `vmap` that no `jit` or loop encloses."""
+    return is_traced(x) and not _is_staging() and bool(_is_batched(x > 0))
+
+
+@custom_vmap
+def _is_batched(flag: Array) -> Array:
+    return jnp.array(False)
+
+
+_is_batched.def_vmap(lambda size, batched, flags: (jnp.array(True), False))
+
+
 @custom_vmap
 def _any_member(flag: Array) -> Array:
     return flag

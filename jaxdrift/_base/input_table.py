@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -35,13 +35,16 @@ class Table(NamedTuple):
 
     rows: Any
     note: TableNote
+    # Gives other rows the shift and the factor that these have had.
+    scaled_alike: Callable[[Any], Any]
 
     @classmethod
     def of(cls, data: Any, dtype: Any = float) -> "Table":
         if is_traced(data):
             rows = jnp.asarray(data, float)
-            note, rows = TableNote(_shape(rows), None), rows - rows.mean(axis=0)
-            return cls((rows / jnp.sqrt(jnp.mean(rows**2))).astype(dtype), note)
+            note, centre = TableNote(_shape(rows), None), rows.mean(axis=0)
+            size = jnp.sqrt(jnp.mean((rows - centre) ** 2))
+            return cls(((rows - centre) / size).astype(dtype), note, lambda x: (x - centre) / size)
         data = _as_grid(data)
         count, N = shape = _shape(data)
         check_size(shape, np.dtype(dtype).itemsize)
@@ -61,9 +64,10 @@ class Table(NamedTuple):
             shifted /= unit
             rows[span] = shifted
             squares += np.einsum("ij,ij->j", shifted, shifted)
-        rows *= math.sqrt(rows.size / squares.sum())
+        rows *= (factor := math.sqrt(rows.size / squares.sum()))
         _warn_of_mistakes(data, squares / squares.sum())
-        return cls(rows, TableNote(shape, digest.hexdigest()))
+        note = TableNote(shape, digest.hexdigest())
+        return cls(rows, note, lambda x: (x - first - mean) / unit * factor)
 
     def eigenvalues(self) -> np.ndarray:
         """The eigenvalues of the inputs' covariance, in falling order."""
@@ -73,12 +77,49 @@ class Table(NamedTuple):
         return np.pad(values, (0, N - len(values)))
 
 
-def note_of(data: Any) -> TableNote:
-    data, digest = _as_grid(data), hashlib.sha256()
-    shape = _shape(data)
-    for _, chunk in _chunks(data):
+def note_of(data: Any, name: str = "data") -> TableNote:
+    data, digest = _as_grid(data, name), hashlib.sha256()
+    shape = _shape(data, name, least=1)
+    for _, chunk in _chunks(data, name):
         digest.update(chunk)
     return TableNote(shape, digest.hexdigest())
+
+
+def finite_rows(name: str, data: Any) -> Any:
+    """A table of one or more rows as float64, unscaled. Raises for a bad cell."""
+    if is_traced(data):
+        _shape(rows := jnp.asarray(data, float), name, least=1)
+        return rows
+    data = _as_grid(data, name)
+    check_size(shape := _shape(data, name, least=1), np.float64().itemsize)
+    rows = _aligned(shape, float)
+    for span, chunk in _chunks(data, name):
+        rows[span] = chunk
+    return rows
+
+
+def columns_of(data: Any) -> tuple[str, ...] | None:
+    """The names of a DataFrame's columns."""
+    return tuple(map(str, data.columns)) if hasattr(data, "columns") else None
+
+
+def check_same_columns(name: str, rows: Any, names: Any, other: str, N: int, others: Any) -> None:
+    """Raises unless these rows have N columns, with the same names as the other table's, if any."""
+    if rows.shape[1] != N:
+        raise ValueError(f"{name} must have the {N} columns of {other}, got {rows.shape[1]}")
+    for j, (ours, theirs) in enumerate(zip(names or (), others or (), strict=False)):
+        if ours != theirs:
+            raise ValueError(
+                f"{name} must have the columns of {other} in their order, but column {j} (counted "
+                f"from 0) is {ours!r} here and {theirs!r} there"
+            )
+
+
+def row_name(data: Any, i: int) -> str:
+    """A row as a message names it: by a pandas object's index, or else by its position."""
+    if hasattr(data, "iloc"):
+        return f"{'line' if data.index.name == 'line' else 'row'} {data.index[i : i + 1].tolist()[0]!r}"
+    return f"row {i}"
 
 
 def check_size(shape: tuple[int, ...], itemsize: int) -> None:
@@ -102,60 +143,66 @@ def _warn_of_mistakes(data: Any, shares: np.ndarray) -> None:
         )
 
 
-def _as_grid(data: Any) -> Any:
+def _as_grid(data: Any, name: str = "data") -> Any:
     """The data as a DataFrame or an array, without a copy if it is one already."""
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
         raise TypeError(
-            f"data must be an array or a DataFrame, got {data!r}; read the file with pandas or "
+            f"{name} must be an array or a DataFrame, got {data!r}; read the file with pandas or "
             'NumPy, or in an experiment file write { file = "x.csv" }'
+        )
+    if isinstance(data, tuple) and list(map(np.ndim, data[:3])) == [2, 1]:
+        raise TypeError(
+            f"{name} must be a table of inputs alone, whose targets come from random teachers, got "
+            "a table and its targets. To learn from those, use replay(model, X, y)"
         )
     if hasattr(data, "iloc") or isinstance(data, np.ma.MaskedArray):
         return data
     if isinstance(data, list | tuple):  # NumPy would turn all its cells into text if one is
         widths = [len(row) if hasattr(row, "__len__") else None for row in data]
         for i in (i for i, width in enumerate(widths) if width != widths[0]):
-            raise ValueError(f"row {i} of data has {widths[i]} cells, and row 0 has {widths[0]}")
+            raise ValueError(f"row {i} of {name} has {widths[i]} cells, and row 0 has {widths[0]}")
         return array if (array := np.array(data)).dtype.kind in "biuf" else np.array(data, object)
     if hasattr(data, "toarray"):
-        raise TypeError("data must be dense, got a sparse matrix; pass data.toarray()")
+        raise TypeError(f"{name} must be dense, got a sparse matrix; pass {name}.toarray()")
     return np.asarray(data)
 
 
-def _shape(data: Any) -> tuple[int, int]:
-    if len(data.shape) != 2 or data.shape[0] < 2 or not data.shape[1]:
+def _shape(data: Any, name: str = "data", least: int = 2) -> tuple[int, int]:
+    if len(data.shape) != 2 or data.shape[0] < least or not data.shape[1]:
         raise ValueError(
-            "data must be a table with a row for each of two or more examples and a column for "
-            f"each input, got shape {data.shape}"
+            f"{name} must be a table with a row for each of {'two' if least > 1 else 'one'} or more "
+            f"examples and a column for each input, got shape {data.shape}"
         )
     return data.shape
 
 
-def _chunks(data: Any) -> Iterator[tuple[slice, np.ndarray]]:
+def _chunks(data: Any, name: str = "data") -> Iterator[tuple[slice, np.ndarray]]:
     """Yields slices of a few rows, each with those rows as float64. Raises for a bad cell."""
     step = max(1, _CHUNK // data.shape[1])
     for span in (slice(first, first + step) for first in range(0, len(data), step)):
         part: Any = data.iloc[span] if hasattr(data, "iloc") else data[span]
-        cells = np.asarray(part)
+        is_numeric = hasattr(part, "iloc") and all(x.kind in "biuf" for x in part.dtypes)
+        cells = part.to_numpy(float, na_value=np.nan) if is_numeric else np.asarray(part)
         if cells.dtype.kind in "biuf":
             numbers = np.ascontiguousarray(cells, float)
         else:
-            numbers = np.array([[_number(x) for x in row] for row in cells])
+            numbers = np.array([[number_in(x) for x in row] for row in cells])
         good = np.isfinite(numbers) & ~(part.mask if np.ma.isMaskedArray(part) else np.False_)
         if not good.all():
             i, j = np.argwhere(~good)[0].tolist()
-            cause = "is empty" if np.isfinite(numbers[i, j]) else _fault(cells[i, j])
+            cause = "is empty" if np.isfinite(numbers[i, j]) else fault_of(cells[i, j])
             place = f"row {span.start + i}, column {j} (counted from 0)"
             if hasattr(data, "iloc"):
-                place = f"row {data.index[span].tolist()[i]!r}, column {list(data)[j]!r}"
-            raise ValueError(f"data must have a finite number in every cell, but {place} {cause}")
+                place = f"{row_name(data, span.start + i)}, column {list(data)[j]!r}"
+            raise ValueError(f"{name} must have a finite number in every cell, but {place} {cause}")
         yield span, numbers
 
 
-def _number(cell: Any) -> float:
+def number_in(cell: Any) -> float:
     return float(cell) if isinstance(cell, Real | np.bool_) else math.nan
 
 
-def _fault(cell: Any) -> str:
+def fault_of(cell: Any) -> str:
     if isinstance(cell, str | bytes):
         return f"holds the text {str(cell)!r:.40}"
     if isinstance(cell, Real):

@@ -45,3 +45,8 @@ def keeps_default(model: Any, name: str) -> bool:
     """Whether the learner leaves that optional method as `AbstractModel` defines it."""
     method = getattr(type(model), name)
     return getattr(method, "default", None) is method
+
+
+def has_other_loss(model: Any) -> bool:
+    """Whether a user's subclass has changed what the mean of a built-in learner's `loss` is."""
+    return any(overrides(model, name) for name in ("loss", "target", "inputs", "predict"))

@@ -38,6 +38,8 @@ class AbstractConfigured(AbstractSettings):
     spectrum: Any = part_of_a_model(None)
     # Set within a verb: a digest of the user's code in the model. See `_user_code/reading.py`.
     _reading: Any = fields.derived(static=True)
+    # Set where only a part of the learner is used, and so checked: "replay", or its mean "loss".
+    _purpose: str | None = fields.derived(static=True)
 
     @property
     @abc.abstractmethod
@@ -49,7 +51,8 @@ class AbstractConfigured(AbstractSettings):
         ):
             raise TypeError(f"switches must be a list of jaxdrift.Switch, got {self.switches!r}")
         object.__setattr__(self, "switches", tuple(self.switches))
-        object.__setattr__(self, "_reading", None)
+        for name in "_reading", "_purpose":
+            object.__setattr__(self, name, None)
         if self.order is not None:
             largest = details_of(self)._largest_order()
             object.__setattr__(self, "order", integer("order", self.order, 2, largest))

@@ -72,6 +72,26 @@ class Details:
         """Whether the default start has a symmetry that the theory must break. It may be traced."""
         return False
 
+    def _has_idle_directions(self) -> bool:
+        """Whether some combinations of the students neither act on the step nor get any of it.
+
+        Those make a continuum of fixed points, whose collapse under γ or δ changes nothing else.
+        """
+        return False
+
+    def _label_noise(self) -> Any:
+        """σ or its schedule, if the mean of `loss` is the error plus σ²/2, and else None."""
+        return None
+
+    def _labels(self) -> tuple[int, ...] | None:
+        """A classifier's labels in rising order."""
+        return None
+
+    def _call_for_labels(self, count: int) -> str:
+        """How to make a classifier of this kind for that many labels."""
+        labels = tuple(range(count))
+        return f"Prototypes(eta, labels={labels}, clusters={labels})"
+
     def _is_smooth(self) -> bool:
         """Whether the built-in step and loss have true derivatives of every order."""
         return False

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.dataflow import sources_of
-from .._jax.jaxprs import within
+from .._jax.jaxprs import needed, within
 from .._jax.operations import may_bend
 from .authorship import has_user_code, keeps_default
 from .optimizer import optimizer_of
 from .state import State, gram_of, with_covariance, with_teachers
-from .step import Example, step_of
+from .step import Example, loss_of, step_of
 from .world import World, has_spectrum
 
 
@@ -39,7 +39,7 @@ def largest_array(model: Any) -> int:
     def step(now: Any) -> Any:
         return step_of(now, trial_example(now), as_a_view(now, now.start()), 0.0)
 
-    equations = within(*jax.make_jaxpr(lambda model: step(model.at(0.0)))(model).eqns)
+    equations = within(*needed(jax.make_jaxpr(lambda model: step(model.at(0.0)))(model).jaxpr).eqns)
     arrays = (x.aval for equation in equations for x in (*equation.invars, *equation.outvars))
     return max((getattr(x, "size", 0) for x in arrays), default=0)
 
@@ -59,14 +59,15 @@ def as_a_view(now: Any, state: State) -> State:
 
 
 def needs_loss(model: Any) -> bool:
-    """Whether the optimiser reads the learner's `loss`, or the error is the mean of that loss."""
-    return bool(optimizer_of(model).numbers) or keeps_default(model, "error")
+    """Whether the optimiser reads the learner's `loss`, or its mean is the error or is wanted."""
+    is_averaged = keeps_default(model, "error") or model._purpose == "loss"
+    return bool(optimizer_of(model).numbers) or is_averaged
 
 
 def observed(now: Any, example: Example, state: State, alpha: Any) -> dict[str, Any]:
     """The learner's step for an example, and its loss if that is needed."""
     step = {"step": step_of(now, example, state, alpha)}
-    return step | {"loss": now.loss(example, state, alpha)} if needs_loss(now) else step
+    return step | {"loss": loss_of(now, example, state, alpha)} if needs_loss(now) else step
 
 
 class UseOfFields(NamedTuple):
@@ -79,7 +80,7 @@ def use_of_fields(model: Any) -> UseOfFields:
     now = model.at(0.0)
     state, found = as_a_view(now, now.start()), []
     trace = jax.make_jaxpr(lambda example: observed(now, example, state, jnp.zeros(())))
-    jaxpr = trace(trial_example(now)).jaxpr
+    jaxpr = needed(trace(trial_example(now)).jaxpr)
     names = [*[()] * len(jaxpr.constvars), ["h"], ["b"], (), ["noise"]]
     outputs = sources_of(jaxpr, list(map(frozenset, names)), found, may_bend)
     return UseOfFields(any("b" in x for x in outputs), not any(sources for _, sources in found))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.checks import is_traced, numbers
+from .._base.checks import Range, is_traced, numbers
 
 
 @jax.tree_util.register_static
@@ -19,6 +19,12 @@ class Name(str):
 @jax.tree_util.register_static
 class Zero(float):
     """A rate that is known to be off when the model is compiled, and so costs nothing."""
+
+
+def or_zero(name: str, value: Any, allowed: Range) -> Any:
+    """`Zero` for a plain 0, and else the value."""
+    is_off = not callable(value) and not is_traced(value) and allowed.scalar(name, value) == 0
+    return Zero() if is_off else value
 
 
 @jax.tree_util.register_static

@@ -15,7 +15,7 @@ from .fields import with_fields
 from .moves import Move, applied
 from .optimizer import optimizer_of
 from .state import State
-from .step import Example, Step, step_of
+from .step import Example, Step, loss_of, step_of
 
 
 class Learning(NamedTuple):
@@ -90,5 +90,5 @@ def respond(now: Any, example: Example, view: State, alpha: Any) -> Step:
     step, optimizer = step_of(now, example, view, alpha), optimizer_of(now)
     if not optimizer.numbers:
         return step
-    loss = jnp.asarray(now.loss(example, view, alpha)).astype(example.h.dtype)
+    loss = jnp.asarray(loss_of(now, example, view, alpha)).astype(example.h.dtype)
     return step._replace(extras=step.extras | optimizer.gains(view.extras, loss))

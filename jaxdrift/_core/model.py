@@ -14,7 +14,7 @@ from .dry_runs import needs_loss
 from .fields import PARTS
 from .flow import public_flow
 from .state import State
-from .step import Averages, Example, Inputs, Step
+from .step import Averages, Example, Inputs, Step, has_target
 from .tracking import check_fits
 from .world import layout_of
 
@@ -34,6 +34,9 @@ class AbstractModel(AbstractConfigured):
 
     For `Feedback` and `data=` a learner needs a method `loss(example, state, alpha)`: the one
     number that it observes of an example before its step. With that, `error` is optional.
+
+    For `replay` it may have a method `predict(example, state, alpha)`, its answer to an input.
+    There its methods may read only `example.h`, `example.target`, `state.Q` and the extras.
     """
 
     # How many standard normal numbers an `Example` carries.
@@ -82,9 +85,15 @@ class AbstractModel(AbstractConfigured):
         """The distribution of the inputs; by default standard normal."""
         return Inputs(jnp.ones(1), jnp.zeros((1, self.shape[1])), jnp.ones(1))
 
+    @default
     def target(self, example: Example, alpha: Any = 0) -> Array:
-        """What the learner is told about an example, for `sample`. It must not read `example.h`."""
-        raise TypeError(f"sample needs {type(self).__name__} to define target(example, alpha)")
+        """What the learner is told, as `example.target`. It must not read `example.h`.
+
+        If the inputs have several clusters, the default is the cluster's label.
+        """
+        if not has_target(self):
+            raise TypeError(f"sample needs {type(self).__name__} to define target(example, alpha)")
+        return example.label
 
     def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
         """Further quantities, which results offer as attributes."""

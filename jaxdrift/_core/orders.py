@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._averages.node_sets import MANY
-from .authorship import keeps_default, overrides
+from .authorship import has_other_loss, keeps_default, overrides
 from .bands import Tracked
 from .details import LEAST_POINTS, Quadrature, details_of
 from .dry_runs import needs_loss
@@ -23,8 +23,8 @@ def integrands(model: Any) -> list[str]:
     """
     has_formulas, by_user = not keeps_default(model, "averages"), overrides(model, "averages")
     step = not has_formulas or (by_user and has_hidden_overlaps(model) and _can_be_averaged(model))
-    loss = needs_loss(model) and (not has_formulas or by_user or overrides(model, "loss"))
-    return ["step"] * bool(step) + ["loss"] * bool(loss)
+    loss = needs_loss(model) and (not has_formulas or by_user or has_other_loss(model))
+    return ["step"] * bool(step and model._purpose != "loss") + ["loss"] * bool(loss)
 
 
 def _can_be_averaged(model: Any) -> bool:

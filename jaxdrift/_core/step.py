@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._jax.products import product
+from .authorship import keeps_default
 from .state import State, gram_of
 
 
@@ -19,12 +20,16 @@ class Inputs(NamedTuple):
 
 
 class Example(NamedTuple):
-    """One input as the learner sees it: h = Wξ, b = Bξ, its label, and standard normal noise."""
+    """One input as the learner sees it: h = Wξ, b = Bξ, its cluster's label, standard normal
+    noise, and the `target` that the learner is told.
+    """
 
     h: Float[Array, " K"]
     b: Float[Array, " M"]
     label: Int[Array, ""]
     noise: Float[Array, " noises"]
+    # In `replay` it is the entry of y. Elsewhere `told` fills it in, from the learner's `target`.
+    target: Any = None
 
 
 class Step(NamedTuple):
@@ -95,9 +100,28 @@ class Nodes(NamedTuple):
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[axes:]), self)
 
 
+def has_target(model: Any) -> bool:
+    """Whether the learner has a `target` of its own, or clusters whose labels are the default."""
+    return not keeps_default(model, "target") or len(inputs_of(model).priors) > 1
+
+
+def told(model: Any, example: Example, alpha: Any = 0) -> Example:
+    """The example with its `target`."""
+    if example.target is not None:
+        return example
+    if has_target(model):
+        return example._replace(target=model.target(example, alpha))
+    # A learner for `replay` alone needs no teachers, and its checks get a target of zero.
+    return example._replace(target=jnp.int32(0) if model._purpose == "replay" else jnp.nan)
+
+
+def loss_of(model: Any, example: Example, state: State, alpha: Any = 0) -> Any:
+    return model.loss(told(model, example, alpha), state, alpha)
+
+
 def step_of(model: Any, example: Example, state: State, alpha: Any = 0) -> Step:
     """The learner's `step`, with every part an array of the example's shape and dtype."""
-    a, c, extras = Step(*model.step(example, state, alpha))
+    a, c, extras = Step(*model.step(told(model, example, alpha), state, alpha))
     h = example.h
     a, c = (jnp.asarray(x).astype(h.dtype) for x in (a, c))
     a, c = jnp.broadcast_to(a, h.shape), jnp.broadcast_to(c, h.shape * max(c.ndim, 1))

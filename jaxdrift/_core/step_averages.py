@@ -15,7 +15,7 @@ from .authorship import overrides
 from .details import LEAST_POINTS
 from .dry_runs import use_of_fields
 from .state import State, gram_of, has_white_teachers
-from .step import Averages, Example, Nodes, inputs_of, step_of
+from .step import Averages, Example, Nodes, inputs_of, loss_of, step_of
 
 Rule = Split | Scattered | Fixed
 
@@ -111,7 +111,7 @@ def averages(model: Any, state: State, alpha: Any, rule: Rule, piece: Any = None
 
 def mean_loss(model: Any, state: State, alpha: Any) -> Float[Array, ""]:
     def sums(weights: Array, examples: Example, _: Array) -> Array:
-        return _along_nodes(model.loss, examples, state, alpha) @ weights
+        return _along_nodes(functools.partial(loss_of, model), examples, state, alpha) @ weights
 
     return _by_its_rule(functools.partial(_summed, sums, model, state, alpha), model, state, abs)
 

@@ -44,8 +44,11 @@ class Report:
     names_order: bool = False
     # Whether their models close over arrays.
     holds_data: bool = False
+    # For each verb, how many of its calls a core had best make side by side.
+    lanes: list[int] = field(default_factory=list)
 
     def add(self, result: Any) -> None:
+        self.lanes.append(result.lanes)
         if not is_traced(result.code) or get_opaque_trace_state() == self.trace:
             self.codes.append(result.code)
         elif (failed := known_any(result.code > 0)) is None:

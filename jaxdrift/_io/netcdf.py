@@ -48,7 +48,7 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     elif is_traced(result):
         raise TypeError("save cannot run under jit, vmap or grad; save the result afterwards")
     else:
-        data = _with_description(result)
+        data = _with_description(result.storable())
     versions = {name: version(name) for name in ("jax", "jaxlib", "numpy", "diffrax")}
     versions |= {"jaxdrift": __version__, "python": platform.python_version()}
     data.attrs = {"jaxdrift_versions": json.dumps(versions)} | data.attrs

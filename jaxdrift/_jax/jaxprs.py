@@ -72,6 +72,16 @@ def within(*equations: Any, skipped: Callable[[Any], bool] = lambda _: False) ->
                 yield from within(*inner.eqns, skipped=skipped)
 
 
+def needed(jaxpr: Any) -> Any:
+    """The trace without the equations whose results none of its outputs depends on."""
+    used, equations = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if used.intersection(map(id, equation.outvars)):
+            used.update(map(id, equation.invars))
+            equations.append(equation)
+    return jaxpr.replace(eqns=equations[::-1])
+
+
 def callee(equation: Any) -> tuple[str, str]:
     """The package ("jax", "jaxdrift" or "") and the name of the function that an equation calls."""
     if operation(equation) not in CALLS:
@@ -133,13 +143,10 @@ def holds_data(trace: Any, own_constants: bool = True) -> bool:
 
     Without `own_constants`, only the constants of the functions that it calls count.
     """
-    needed, equations = {id(x) for x in trace.jaxpr.outvars}, []
-    for equation in reversed(trace.jaxpr.eqns):
-        if needed.intersection(map(id, equation.outvars)):
-            needed.update(map(id, equation.invars))
-            equations.append(equation)
+    equations = needed(trace.jaxpr).eqns
+    used = {*map(id, trace.jaxpr.outvars), *(id(x) for each in equations for x in each.invars)}
     constants = zip(trace.jaxpr.constvars, trace.consts, strict=True)
-    arrays = [x for variable, x in constants if own_constants and id(variable) in needed]
+    arrays = [x for variable, x in constants if own_constants and id(variable) in used]
     for equation in within(*equations, skipped=lambda x: callee(x)[0] == "jaxdrift"):
         arrays += called(equation)[1] if operation(equation) in CALLS else []
     return any(

@@ -59,8 +59,8 @@ class Cells:
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in self._shapes)
         what = f"the results of {block.cells:,} cells"
         check_memory(what, 3 * block.cells * size, "return less, or use fewer values")
-        each = -(-block.cells // devices.count())
-        widest = min(each, 2**14) if self._programs.lockstep else 256
+        each = -(-block.cells // (devices.count() * devices.threads()))
+        widest = min(each, self._programs.lanes) if self._programs.lockstep else 256
         self._width = int(np.clip(_CHUNK_BYTES // max(size, 1), 1, widest))
 
     def code(self) -> str | None:

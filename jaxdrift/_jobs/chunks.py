@@ -1,7 +1,7 @@
 """The compiled programs of a sweep: one for a single cell, and one for a chunk of cells.
 
 On a CPU the cells of a chunk follow one another, so a slow one holds up no other. An accelerator
-does a chunk in lockstep.
+does a chunk in lockstep, and so does a CPU for replays, which all take the same steps.
 """
 
 import functools
@@ -24,8 +24,11 @@ from .grid import Block
 
 class Programs:
     def __init__(self, block: Block) -> None:
-        self._block, self.lockstep = block, is_accelerated()
+        self._block = block
         self.traced = Traced(self._function, block.model)
+        # The most cells in a chunk that is done in lockstep.
+        self.lanes = 2**14 if is_accelerated() else min(self.report.lanes, default=1)
+        self.lockstep = self.lanes > 1
         self.shapes = self.traced.operations.shapes
 
     def _function(self, model: AbstractModel) -> Any:

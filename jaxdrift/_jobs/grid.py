@@ -65,7 +65,9 @@ class Block(NamedTuple):
     def code(self) -> str | None:
         """A digest of what a cell computes, or None unless `fn` is a `verb` with known code."""
         keywords = getattr(self.fn, "keywords", {}) | self.arguments
-        with_loss = keywords.get("data") is not None and hasattr(self.model, "loss")
+        with_loss = any(keywords.get(x) is not None for x in ("data", "X")) and hasattr(
+            self.model, "loss"
+        )
         reading = last_reading(read_anew(self.model, with_loss))
         return our_code() + reading.digest if self.verb and not reading.identities else None
 

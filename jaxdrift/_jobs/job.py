@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base.checks import choice, flag, integer, is_traced, times
 from .._base.host import check_memory
-from .._base.input_table import TableNote
+from .._base.input_table import TableNote, note_of
 from .._core.bands import Tracked
 from .._core.details import details_of
 from .._core.extras import completed
@@ -48,6 +48,7 @@ class Job(NamedTuple):
     keep_runs: bool
     keep_carry: bool
     data: TableNote | None = None
+    test: TableNote | None = None
 
     @property
     def traced(self) -> bool:
@@ -61,6 +62,7 @@ class Job(NamedTuple):
             **{name: getattr(self, name) for name in names},
             N=engine.N,
             data=self.data and str(self.data),
+            test=self.test and str(self.test),
             engine=engine.name,
             dtype=engine.dtype.name,
             keep_runs=self.keep_runs,
@@ -80,7 +82,8 @@ def make_job(
     first_run: Any,
     keep_weights: Any,
     keep_runs: Any,
-    data: Any = None,
+    data: Any,
+    test: Any,
 ) -> Job:
     if isinstance(start, Runs) and start.input_table and data is None:
         raise ValueError(f"start has learnt from {start.input_table}; pass data= to go on")
@@ -94,8 +97,10 @@ def make_job(
         check_loss(model, "data=")
         model = read_anew(model, with_loss=True)
         earlier = start.error.dtype if isinstance(start, Runs) else getattr(start, "dtype", float)
-        on_table, note = engine_for(data, N, float_type(earlier if dtype is None else dtype))
+        on_table, note = engine_for(data, N, float_type(earlier if dtype is None else dtype), test)
         N, engine = on_table.N, "weights"
+    elif test is not None:
+        raise ValueError("test= needs data=: without a table, .error is that on new inputs already")
     elif N is None:
         raise TypeError("simulate needs N, the number of inputs, or else data")
     keep_runs = flag("keep_runs", keep_runs)
@@ -145,7 +150,8 @@ def make_job(
     job = Job(
         stepper, model, seed, first_run, runs, start, origin, clock, alphas, ranks, keep_runs, keep
     )
-    _check_size(job := job._replace(data=note))
+    test = None if test is None or is_traced(test) else note_of(test, "test")
+    _check_size(job := job._replace(data=note, test=test))
     return job
 
 

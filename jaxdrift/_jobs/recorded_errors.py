@@ -55,8 +55,14 @@ def _errors_at_both_orders(result: Runs | Moments, *models: AbstractModel) -> tu
 
 @HostProgram
 def _errors(model: AbstractModel, states: State, alphas: Any) -> Any:
+    """For each state a row with the error, and the loss if that is recorded."""
     model, states, alphas = jax.lax.stop_gradient((model, states, alphas))
-    return jax.lax.map(lambda each: measure(model, *each)["error"], (states, alphas))
+
+    def one(each: tuple[State, Any]) -> Any:
+        found = measure(model, *each)
+        return jnp.append(found["error"], found["observables"].get("loss", jnp.zeros(0)))
+
+    return jax.lax.map(one, (states, alphas))
 
 
 def _without_coarse_errors(
@@ -69,20 +75,19 @@ def _without_coarse_errors(
         alphas = jnp.broadcast_to(result.alpha, shape).ravel()
 
         def judged() -> Any:
-            old, new = (_errors(x, flat, alphas).reshape(shape) for x in models)
-            return excess_of("error", old, new, tolerance) > 1
+            old, new = (_errors(x, flat, alphas).reshape(*shape, -1) for x in models)
+            return (excess_of("error", old, new, tolerance) > 1).any(axis=-1)
 
         coarse = jax.lax.cond(is_coarse, judged, lambda: jnp.zeros(shape, bool))
-        failed, changes = (
-            coarse.any(axis=-1),
-            {"error": nan_unless(~coarse, result.error, models[0])},
-        )
+        failed = coarse.any(axis=-1)
+        values = _marked(coarse, result.observables | {"error": result.error}, models[0])
+        changes = {"error": values.pop("error"), "observables": values}
     else:
-        failed, changes = is_coarse, {}
-        for name in "mean", "std":
-            values = getattr(result, name).values
-            error = nan_unless(~jnp.asarray(failed), values["error"], models[0])
-            changes[name] = Statistic(values | {"error": error})
+        failed = jnp.asarray(is_coarse)
+        changes = {
+            name: Statistic(_marked(failed, getattr(result, name).values, models[0]))
+            for name in ("_mean", "_std")
+        }
     if not is_traced(failed) and np.any(failed) and not ENCLOSURE.get():
         warn(
             "the error of some runs is NaN (see .ok), as no affordable quadrature gives it "
@@ -91,3 +96,8 @@ def _without_coarse_errors(
         )
     code = jnp.where(failed & result.ok, Status.inaccurate.value, result.code)
     return with_fields(result, code=code, **changes)
+
+
+def _marked(coarse: Any, values: dict[str, Any], model: AbstractModel) -> dict[str, Any]:
+    averaged = {name: x for name, x in values.items() if name in ("error", "loss")}
+    return values | nan_unless(~coarse, averaged, model)

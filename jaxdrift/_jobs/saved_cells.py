@@ -16,7 +16,7 @@ _TOLERANCE = 1e-7
 # These variables may differ within one study. The order and the last digits of eigenvalues
 # depend on rounding, as does an optimum's place in a flat valley; and earlier releases gave most
 # sweeps no status.
-_UNSTEADY = "eigenvalues", "hessian", "best_", "status"
+_UNSTEADY = "eigenvalues", "hessian", "best_", "status", "a new loss"
 
 
 class _Piece(NamedTuple):
@@ -63,4 +63,6 @@ def _differing(saved: Arrays | Status, again: Arrays | Status) -> list[str]:
 
     old, new = ({"status": ((), Status.ok)} | x[0] | x[1] for x in (saved, again))
     both = old.keys() & new.keys()
-    return [name for name in old | new if name not in both or not alike(old[name][1], new[name][1])]
+    names = [x for x in old | new if x not in both or not alike(old[x][1], new[x][1])]
+    # Earlier releases gave results no loss.
+    return ["a new loss" if x not in old and "loss" in x else x for x in names]

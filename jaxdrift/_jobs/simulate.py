@@ -41,6 +41,7 @@ def simulate(
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     data: Any = None,
+    test: Any = None,
 ) -> Prepared[Any]:
     """Independent runs in N dimensions, recorded after round(αN) examples.
 
@@ -56,6 +57,7 @@ def simulate(
     With `data`, a table with a row for each example, the inputs are its rows, drawn at random.
     Its columns are centred, and all scaled by one factor to a mean variance of 1. N is their
     number, the model's spectrum is ignored, and the error is the rows' mean `loss` without noise.
+    `.test_error` is the same on the held-out rows of the table `test`.
 
     The result is `Runs`, or with `keep_runs=False` just their `Moments`, in bounded memory. With
     `checkpoint=path` the same call resumes after Ctrl-C or a kill.
@@ -67,7 +69,19 @@ def simulate(
     (64, 2)
     """
     job = make_job(
-        model, alphas, N, runs, seed, engine, dtype, start, first_run, keep_weights, keep_runs, data
+        model,
+        alphas,
+        N,
+        runs,
+        seed,
+        engine,
+        dtype,
+        start,
+        first_run,
+        keep_weights,
+        keep_runs,
+        data,
+        test,
     )
     if checkpoint is not None and job.traced:
         raise TypeError("checkpoint cannot be used under jit or vmap, nor under grad")
@@ -118,7 +132,7 @@ def _moments(
     dead, _ = xp.round(job.runs * mean.pop("diverged")).astype(int), std.pop("diverged")
     code = first_of((~valid.all(), Status.invalid_input), (dead[-1] > 0, Status.diverged), xp=xp)
     _warn_of(dead[-1], job.runs, "make the moments NaN from there on (see .diverged)")
-    fields = {"mean": Statistic(mean), "std": Statistic(std), "diverged": dead, "code": code}
+    fields = {"_mean": Statistic(mean), "_std": Statistic(std), "diverged": dead, "code": code}
     fields |= {"seed": job.seed, "first_run": job.first_run}
     return Moments(runs=job.runs, dtype=job.engine.dtype.name, **on_device(fields), **shared)
 

@@ -12,13 +12,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from .._averages.closed_form import AbstractClosedForm
 from .._averages.erf import Erf
+from .._averages.identity import Identity
 from .._averages.mehler import Unit
 from .._averages.relu import ReLU
 from .._base.checks import choice, is_traced
 from .._core.functions import Function, Name, check_finite, user_function
 from .._user_code.kinks import SAMPLES, adopted, declared_kinks, jumps, undeclared
 
-CLOSED_FORMS: dict[str, AbstractClosedForm] = {"erf": Erf(), "relu": ReLU()}
+CLOSED_FORMS: dict[str, AbstractClosedForm] = {"erf": Erf(), "relu": ReLU(), "linear": Identity()}
 
 
 def check_activation(name: str, value: Any, kinks: Any) -> Any:

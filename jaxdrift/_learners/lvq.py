@@ -141,6 +141,15 @@ class LVQ(Details, AbstractModel):
         """1 for a wrong label, and else 0."""
         return ((_gap(example, state) > 0) != (example.label == 1)).astype(example.h.dtype)
 
+    def predict(self, example: Example, state: State, alpha: Any = 0) -> Array:
+        return (_gap(example, state) > 0).astype(np.int32)
+
+    def _labels(self) -> tuple[int, ...]:
+        return 0, 1
+
+    def _label_noise(self) -> float:
+        return 0.0
+
     def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
         return jnp.sum(self.inputs(alpha).priors * self._class_errors(state, alpha))
 

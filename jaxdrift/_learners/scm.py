@@ -11,16 +11,16 @@ from jaxtyping import Array, Float
 from .._averages.guards import at_least
 from .._averages.mehler import Network, Unit
 from .._averages.quadrature import LARGEST_ORDER
-from .._base.checks import FINITE, NONNEGATIVE, flag, integer, is_traced, one_each
+from .._base.checks import FINITE, NONNEGATIVE, flag, integer, one_each
 from .._core.bands import Tracked
 from .._core.details import Details, Quadrature, order_or
 from .._core.fields import optional, part, real, static
-from .._core.functions import Function, Zero
+from .._core.functions import Function, Zero, or_zero
 from .._core.measure import for_any_state
 from .._core.model import AbstractModel
 from .._core.orders import integrands
 from .._core.state import State, check_state, has_white_teachers
-from .._core.step import Averages, Example, MeanStep, Step
+from .._core.step import Averages, Example, MeanStep, Step, told
 from .._user_code.kinks import check_kinks
 from .._user_code.trials import generic_model
 from .activations import CLOSED_FORMS, check_activation, check_true_slope, unit
@@ -35,11 +35,11 @@ _MOST_FOR_PAIRS = 80  # highest order with pairs of students, whose η² term ta
 class SCM(Details, AbstractModel):
     """K students y = Σ g(w_k·ξ) learn from M drifting teachers τ = Σ g(B_m·ξ) + noise.
 
-    `activation` is "erf", for erf(x/√2), "relu", or any elementwise JAX function, and the teachers
-    share it unless `teacher_activation` is given. `eta` is the learning rate, `delta` the drift
-    and `gamma` the weight decay. `small_eta=True` drops the η² term from the flow. The error is
-    ½⟨(y − τ)²⟩ without the noise. The default start has Q_ii = 0.5, Q_ik = 0.49 and
-    R = 0.01 + 10⁻⁵ eye(K, M).
+    `activation` is "erf", for erf(x/√2), "relu", "linear", or any elementwise JAX function, and the
+    teachers share it unless `teacher_activation` is given. `eta` is the learning rate, `delta` the
+    drift and `gamma` the weight decay. `small_eta=True` drops the η² term from the flow. The error
+    is ½⟨(y − τ)²⟩ without the noise. The default start has Q_ii = 0.5, Q_ik = 0.49 and
+    R = 0.01 + 10⁻⁵ eye(K, M). A linear unit with K = M = 1 is least mean squares.
 
     In full, y = Σ u_k g(h_k − θ_k). The rates `readout_eta` and `threshold_eta` train u from 1 and
     θ from 0, and the teachers have `teacher_readout` and `teacher_thresholds`. Without a closed
@@ -104,8 +104,8 @@ class SCM(Details, AbstractModel):
             )
         self.teacher_activation = teacher_activation
         self.noise_std, self.small_eta = noise_std, flag("small_eta", small_eta)
-        self.readout_eta = _rate("readout_eta", readout_eta)
-        self.threshold_eta = _rate("threshold_eta", threshold_eta)
+        self.readout_eta = or_zero("readout_eta", readout_eta, NONNEGATIVE)
+        self.threshold_eta = or_zero("threshold_eta", threshold_eta, NONNEGATIVE)
         self.teacher_readout, self.teacher_thresholds = (
             None if x is None else one_each(f"teacher_{name}", x, self.M, "teachers")
             for name, x in (("readout", teacher_readout), ("thresholds", teacher_thresholds))
@@ -152,7 +152,21 @@ class SCM(Details, AbstractModel):
         shared = self.teacher_activation is None or self.teacher_activation == self.activation
         extras = self._trained() if state is None else state.extras
         centred = "thresholds" not in extras and self.teacher_thresholds is None
-        return isinstance(self.activation, str) and bool(shared) and centred
+        return isinstance(self.activation, str) and bool(shared) and (centred or self._is_linear)
+
+    @property
+    def _is_linear(self) -> bool:
+        return self.activation == "linear"
+
+    def _may_meet_saddles(self) -> bool:
+        return not self._has_idle_directions()
+
+    def _has_idle_directions(self) -> bool:
+        """Linear students count only by their sum."""
+        return self._is_linear and isinstance(self.readout_eta, Zero)
+
+    def _label_noise(self) -> Any:
+        return self.noise_std
 
     def _kind_of_averages(self) -> tuple[str, int]:
         order = order_or(self, self._first_order())
@@ -164,7 +178,7 @@ class SCM(Details, AbstractModel):
 
     def _starts_too_symmetric(self) -> bool:
         # For K = M the start has only the symmetry of the specialised state that it leads to.
-        return self.K != self.M and max(self.K, self.M) > 2
+        return self.K != self.M and max(self.K, self.M) > 2 and self._may_meet_saddles()
 
     def _extras(self) -> tuple[dict[str, Any], Collection[str]]:
         return self._trained(), ("readout", "thresholds")
@@ -185,7 +199,8 @@ class SCM(Details, AbstractModel):
 
     def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
         now, student = self.at(alpha), self._units()[0]
-        h, u, residual = now._forward(example, state, alpha)
+        h, u, output = self._forward(example, state)
+        residual = told(now, example, alpha).target - output
         a = residual * u * student.slope(h)
         extras = {
             "readout": now.readout_eta * residual * student.g(h),
@@ -195,13 +210,16 @@ class SCM(Details, AbstractModel):
 
     def loss(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
         """½ (τ − y)², with the noise."""
-        return self._forward(example, state, alpha)[2] ** 2 / 2
+        return (told(self, example, alpha).target - self._forward(example, state)[2]) ** 2 / 2
 
-    def _forward(self, example: Example, state: State, alpha: Any) -> tuple[Array, Any, Array]:
-        """The students' fields less their thresholds, their readout, and the residual τ − y."""
+    def predict(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
+        return self._forward(example, state)[2]
+
+    def _forward(self, example: Example, state: State) -> tuple[Array, Any, Array]:
+        """The students' fields less their thresholds, their readout, and the output y."""
         h = example.h if state.thresholds is None else example.h - state.thresholds
         u = 1 if state.readout is None else state.readout
-        return h, u, self.target(example, alpha) - jnp.sum(u * self._units()[0].g(h))
+        return h, u, jnp.sum(u * self._units()[0].g(h))
 
     @for_any_state
     def averages(self, state: State, alpha: Any = 0) -> Averages:
@@ -212,11 +230,13 @@ class SCM(Details, AbstractModel):
         C, (s, thresholds), noise = state.covariance, now._layer(state), now.noise_std**2
         u, extras = -s[:K], {}
         if self._is_exact(state):
-            form = CLOSED_FORMS[self.activation]
+            form, C = CLOSED_FORMS[self.activation], self._products(C, thresholds)
             G, orthogonal = form.response(C, s, K), has_white_teachers(state)
             aa = None if self.small_eta else form.second_moment(C, s, K, noise, orthogonal)
+            if state.thresholds is not None:  # a linear unit's residual has the mean −s·θ
+                extras["thresholds"] = now.threshold_eta * u * jnp.sum(s * thresholds)
             if state.readout is None:
-                return MeanStep(G, jnp.zeros(K), aa)
+                return MeanStep(G, jnp.zeros(K), aa, extras or None)
             G, extras["readout"] = u[:, None] * G, now.readout_eta * form.I2(C)[:K] @ s
         else:
             # The mean step descends the error.
@@ -239,8 +259,13 @@ class SCM(Details, AbstractModel):
     def _half_squared_difference(self, state: State, alpha: Any) -> Float[Array, ""]:
         C, (s, thresholds) = state.covariance, self.at(alpha)._layer(state)
         if self._is_exact(state):
-            return at_least(jnp.sum(s[:, None] * s * CLOSED_FORMS[self.activation].I2(C)) / 2, 0)
+            I2 = CLOSED_FORMS[self.activation].I2(self._products(C, thresholds))
+            return at_least(jnp.sum(s[:, None] * s * I2) / 2, 0)
         return at_least(self._network().error(C, s, thresholds), 0)
+
+    def _products(self, C: Array, thresholds: Array) -> Array:
+        """⟨(x − θ)(x − θ)ᵀ⟩. Of the closed forms, only the linear one allows thresholds."""
+        return C + thresholds[:, None] * thresholds if self._is_linear else C
 
     def borders(self, state: State) -> list[Array]:
         # Only the students' slopes make the step jump.
@@ -283,8 +308,3 @@ class SCM(Details, AbstractModel):
             or_default(self.teacher_thresholds, self.M, 0.0),
         )
         return jnp.concatenate(s), jnp.concatenate(shifts)
-
-
-def _rate(name: str, value: Any) -> Any:
-    off = not callable(value) and not is_traced(value) and NONNEGATIVE.scalar(name, value) == 0
-    return Zero() if off else value

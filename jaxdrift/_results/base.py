@@ -14,8 +14,7 @@ from .._base.checks import is_traced
 from .._base.version import __version__
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
-from .._core.state import Hidden, State, heaviest, show, specialization, with_hidden
-from .axes import quantity_dims
+from .._core.state import show
 from .status import SolveError, Status, nan_unless
 
 if TYPE_CHECKING:
@@ -69,6 +68,11 @@ class AbstractResult(eqx.Module):
         alpha = getattr(self, "alpha", None)
         return self.code.shape if alpha is None else alpha.shape[:-1]
 
+    @property
+    def lanes(self) -> int:
+        """How many such results a core had best work out side by side, in a sweep."""
+        return 1
+
     def judged(self) -> Judged:
         """The numbers that a finer quadrature must leave as they are."""
         return {name: x for name, (_, x) in self.variables().items() if name in ("error", "value")}
@@ -78,6 +82,10 @@ class AbstractResult(eqx.Module):
         answers = {name: getattr(self, name) for name in self.answers}
         answers = nan_unless(~jnp.asarray(where), answers, self.model)
         return with_fields(self, code=jnp.where(where, status.value, self.code), **answers)
+
+    def storable(self) -> Self:
+        """The result as a file holds it, which is without a user's code and objects."""
+        return self
 
     def coordinates(self) -> Variables:
         alpha = getattr(self, "alpha", None)
@@ -120,71 +128,6 @@ class AbstractResult(eqx.Module):
         return f"{name}: {self.status if failed else self.summary()}\n  {self.model}"
 
 
-class AbstractQuantities(AbstractResult):
-    """A result with numbers for the error and the state. Extras and observables are attributes."""
-
-    error: Array
-    R: Array
-    Q: Array
-    observables: dict[str, Array]
-    extras: dict[str, Array]
-
-    answers: ClassVar = "error", "R", "Q", "observables", "extras"
-
-    def quantity_variables(self, *dims: str, **more: Array) -> Variables:
-        values = {"error": self.error, "R": self.R, "Q": self.Q, **more}
-        values |= self.observables | self.extras
-        lead = self.error.ndim
-        return {
-            name: ((*dims, *quantity_dims(self.model, name, x.shape[lead:])), x)
-            for name, x in values.items()
-        }
-
-    def __getattr__(self, name: str) -> Any:
-        for field in "observables", "extras":
-            if name in (values := object.__getattribute__(self, field)):
-                return values[name]
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
-
-
-class AbstractOverlaps(AbstractQuantities):
-    """A result that holds states."""
-
-    hidden_overlaps: Hidden | None = eqx.field(default=None, kw_only=True, metadata={"format": 2})
-    # The estimated uncertainty of `error`, if the theory averaged over quasi-random points.
-    quadrature_error: Array | None = eqx.field(default=None, kw_only=True, metadata={"format": 2})
-
-    @property
-    def specialization(self) -> Array:
-        """The mean over students of the largest R_im less the second largest.
-
-        With several tasks it is measured on the task with the largest weight.
-        """
-        return specialization(self._heaviest())
-
-    def _heaviest(self) -> Array:
-        return heaviest(self.R, self.hidden_overlaps)
-
-    def overlap_variables(self, *dims: str) -> Variables:
-        variables = self.quantity_variables(*dims, specialization=self.specialization)
-        doubt = self.quadrature_error
-        return variables if doubt is None else variables | {"quadrature_error": (dims, doubt)}
-
-    def _error_text(self, index: Any) -> str:
-        doubt = self.quadrature_error
-        return short(self.error[index]) + ("" if doubt is None else f" ± {doubt[index].max():.1g}")
-
-    def _states(self) -> State:
-        return with_hidden(State(self.R, self.Q, **self.extras), self.hidden_overlaps)
-
-    def _last(self) -> State:
-        """The state at the last time."""
-        before = (slice(None),) * (self.error.ndim - 1)
-        parts = self.R, self.Q, self.extras, self.hidden_overlaps
-        R, Q, extras, hidden = jax.tree.map(lambda x: x[*before, -1], parts)
-        return with_hidden(State(R, Q, **extras), hidden)
-
-
 def index_dims(path: str, count: int) -> tuple[str, ...]:
     """Names for the axes of an array among a model's fields."""
     return tuple(f"{path}_index" + f"_{axis}" * bool(axis) for axis in range(count))
@@ -216,6 +159,11 @@ def dataset(
             "flag_meanings": " ".join(status.name for status in Status),
         }
     return result
+
+
+def error_name(table: Any) -> str:
+    """What a result's `error` is. On the rows that were learnt from, it may be far too hopeful."""
+    return "error on the table's rows" if table else "error"
 
 
 def short(value: Any) -> str:

@@ -35,13 +35,16 @@ from .moments import Moments, Statistic
 from .number import Number
 from .optimum import History, Optimum, Search
 from .placeholders import MissingFunction, MissingModel
+from .replayed import Bookmark, EachRow, Learner, Replay, Scaling
 from .runs import Paused, Resume, Runs, Stream
 from .schedule_optimum import ScheduleOptimum
 from .spread import Fluctuations
 
-FORMAT = 2
+FORMAT = 3
 # The models of format 1. Other models, and all their parts, came with format 2.
 _FIRST_KINDS = "LVQ", "SCM", "MissingModel"
+# The types, and the one name of an activation, that came with format 3.
+_THIRD = "Softmax", "Replay", "linear"
 _NUMERIC = "bool", "int", "uint", "float", "complex"
 
 
@@ -56,6 +59,7 @@ def _types() -> dict[str, Any]:
             *(Layout, Hidden, State, StateAt, RandomStart, Paused, Resume, Overlaps, Weights),
             *(Bands, Shares, BandFactors, TableNote),
             *(Curve, FixedPoint, Fluctuations, Runs, Moments, Statistic, Stream, Number),
+            *(Replay, Bookmark, EachRow, Learner, Scaling),
             *(Optimum, ScheduleOptimum, Fit, History, Search, MissingFunction, MissingModel),
         )
     }
@@ -104,6 +108,7 @@ def least_format(data: Any) -> int:
     formats.append(
         1 if kind.__name__ in _FIRST_KINDS or not issubclass(kind, AbstractSettings) else 2
     )
+    formats.append(3 if data.get("type", data.get("name")) in _THIRD else 1)
     return max([*formats, *map(least_format, data.values())])
 
 
@@ -130,6 +135,8 @@ def decode(data: Any, fetch: Callable[[str], Any]) -> Any:
 
 def _key(kind: Any, name: str) -> str:
     """The name under which files hold that field."""
+    if kind is Moments:
+        return name.removeprefix("_")
     return f"_given_{name}" if issubclass(kind, AbstractModel) and name in PARTS else name
 
 

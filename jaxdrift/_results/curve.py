@@ -7,7 +7,8 @@ from jaxtyping import Array, Float
 
 from .._core.state import State, StateAt
 from .._core.timeline import made_among
-from .base import AbstractOverlaps, Judged, Variables, short
+from .base import Judged, Variables, short
+from .quantities import AbstractOverlaps
 
 
 class Curve(AbstractOverlaps):
@@ -32,7 +33,7 @@ class Curve(AbstractOverlaps):
         return made_among(self.model.switches, lambda alpha: alpha <= self.alpha[..., -1:])
 
     def judged(self) -> Judged:
-        return {"error": self.error, "R": self.R, "Q": self.Q}
+        return super().judged() | {"R": self.R, "Q": self.Q}
 
     def variables(self) -> Variables:
         runs = ("run",) * (self.code.ndim - len(self.batch))

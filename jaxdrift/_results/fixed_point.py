@@ -6,7 +6,8 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Complex, Float
 
 from .._core.state import State, StateAt
-from .base import AbstractOverlaps, Judged, Variables, short
+from .base import Judged, Variables, short
+from .quantities import AbstractOverlaps
 
 
 class FixedPoint(AbstractOverlaps):
@@ -36,7 +37,7 @@ class FixedPoint(AbstractOverlaps):
 
     def judged(self) -> Judged:
         # R and Q may be any point of a continuum, where the escape rate is a rounding error.
-        return {"error": self.error} | (
+        return super().judged() | (
             {"escape_rate": self.escape_rate} if self.verb == "plateau" else {}
         )
 

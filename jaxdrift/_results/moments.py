@@ -1,14 +1,17 @@
 """Statistics over runs that were not kept."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int
 
 from .._base.input_table import TableNote
+from .._core.authorship import has_user_code
+from .._core.fields import with_fields
 from .axes import quantity_dims
-from .base import AbstractResult, Variables, short
+from .base import AbstractResult, Variables, error_name, short
+from .losses import loss_from_error
 
 
 class Statistic(eqx.Module):
@@ -32,8 +35,8 @@ class Moments(AbstractResult):
 
     alpha: Float[Array, " T"]
     examples: Int[Array, " T"]
-    mean: Statistic
-    std: Statistic
+    _mean: Statistic
+    _std: Statistic
     diverged: Int[Array, " T"]
     seed: Int[Array, ""]
     first_run: Int[Array, ""]
@@ -45,8 +48,26 @@ class Moments(AbstractResult):
     # The shape and the digest of the table of inputs that the runs learnt from, if any.
     input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
 
-    answers: ClassVar = "mean", "std"
+    answers: ClassVar = "_mean", "_std"
     noted: ClassVar = "N", "engine", "runs", "seed"
+
+    @property
+    def mean(self) -> Statistic:
+        loss = loss_from_error(self, self._mean.error)
+        return Statistic(
+            self._mean.values
+            | ({} if loss is None or "loss" in self._mean.values else {"loss": loss})
+        )
+
+    @property
+    def std(self) -> Statistic:
+        """A loss that is the error plus a constant has the error's deviation."""
+        return Statistic({k: self._std.values.get(k, self._std.error) for k in self.mean.values})
+
+    def storable(self) -> Self:
+        return (
+            with_fields(self, _mean=self.mean, _std=self.std) if has_user_code(self.model) else self
+        )
 
     @property
     def sem(self) -> Statistic:
@@ -64,7 +85,8 @@ class Moments(AbstractResult):
 
     def summary(self) -> str:
         return (
-            f"{self.runs} runs {'on data ' * bool(self.input_table)}at N = {self.N}, "
+            f"{self.runs} runs at N = {self.N}, "
             f"up to α = {short(self.alpha[-1])}, "
-            f"last error {short(self.mean.error[-1])} ± {self.sem.error[-1]:.2g}"
+            f"last {error_name(self.input_table)} {short(self.mean.error[-1])} "
+            f"± {self.sem.error[-1]:.2g}"
         )

@@ -19,8 +19,9 @@ from .._core.state import EndOfRuns, State
 from .._core.timeline import made_among
 from .._jax.derivatives import without_derivative
 from .axes import dims_of_extras, in_order, renumbered
-from .base import AbstractOverlaps, AbstractResult, Variables, short
+from .base import AbstractResult, Variables, error_name, short
 from .curve import Curve
+from .quantities import AbstractOverlaps
 
 
 class Resume(NamedTuple):
@@ -202,12 +203,13 @@ class Runs(AbstractOverlaps):
 
     def summary(self) -> str:
         last = np.asarray(self.error[:, -1])[np.asarray(self.ok)]
-        where = f"on {self.input_table.shape[0]} rows " if self.input_table else ""
-        text = f"{len(self.code)} {where}at N = {self.N}, up to α = {short(self.alpha[-1])}"
+        text = f"{len(self.code)} at N = {self.N}, up to α = {short(self.alpha[-1])}"
         if len(last):
-            text += f", last error {short(last.mean())}"
+            text += f", last {error_name(self.input_table)} {short(last.mean())}"
         if len(last) > 1:
             text += f" ± {last.std(ddof=1) / len(last) ** 0.5:.2g}"
+        if len(last) and "test_error" in self.observables:
+            text += f", test error {short(np.nanmean(self.test_error[:, -1]))}"
         return text + (f", {len(self.code) - len(last)} failed" if not self.ok.all() else "")
 
 

@@ -6,7 +6,8 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float
 
 from .._core.state import StateAt
-from .base import AbstractQuantities, Variables, short
+from .base import Variables, short
+from .quantities import AbstractQuantities
 
 
 class Fluctuations(AbstractQuantities):

@@ -9,15 +9,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._base.checks import integer, is_traced, under_transformation
-from .._base.input_table import Table, TableNote
+from .._base.input_table import Table, TableNote, check_same_columns, columns_of, finite_rows
 from .._core.bands import Tracked
 from .._core.fields import with_fields
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.moves import applied
 from .._core.state import State, with_covariance
-from .._core.step import Example, inputs_of
+from .._core.step import Example, inputs_of, loss_of
 from .._core.world import Task, World, drift_of, has_spectrum
+from .._jax.trees import on_device
 from .._results.carries import Weights
 from .._user_code.trials import generic_model
 from . import random
@@ -29,6 +30,8 @@ _CHUNK = 1024  # rows whose fields are held at once
 
 class TableEngine(WeightsEngine):
     rows: Float[Array, "rows N"] = eqx.field(kw_only=True)
+    # Held-out rows, which are scaled as the others were.
+    test: Float[Array, "tests N"] | None = eqx.field(default=None, kw_only=True)
 
     def input(self, constants: Constants, key: random.Words, store: Any) -> Array:
         index = jax.lax.rem(key[1], np.uint32(len(self.rows)))  # the example's key is a hash
@@ -53,32 +56,39 @@ class TableEngine(WeightsEngine):
                     [weights.W[world.layout.predicting], applied(task.A, weights.B)]
                 )
                 view = with_covariance(view, self._covariance(V := self.rounded(V)).astype(float))
-                error = self._mean_loss(now, self.rounded(deviation * V), view, alpha, is_kept)
-                return {"error": error, "observables": now.observables(view, alpha)}
+                learner = now, self.rounded(deviation * V), view, alpha
+                observables = dict(now.observables(view, alpha))
+                if self.test is not None:
+                    observables["test_error"] = _mean_loss(*learner, self.test, is_kept)
+                return {
+                    "error": _mean_loss(*learner, self.rows, is_kept),
+                    "observables": observables,
+                }
 
             return measure(model, state, alpha, measure_task)
 
         return jax.vmap(one)(carry, state)
 
-    def _mean_loss(self, now: Any, V: Rows, view: State, alpha: Array, is_kept: Any) -> Array:
-        K, count, size = len(view.Q), len(self.rows), min(len(self.rows), _CHUNK)
-
-        def loss(x: Array) -> Array:
-            example = Example(x[:K], x[K:], jnp.zeros((), np.int32), jnp.zeros(now.noises))
-            return jnp.asarray(now.loss(example, view, alpha), float)
-
-        def add(chunk: Array, total: Array) -> Array:
-            first = jnp.minimum(chunk * size, count - size)  # the last chunk may overlap another
-            rows = jax.lax.dynamic_slice_in_dim(self.rows, first, size)
-            losses = jax.vmap(loss, 1)(jnp.inner(V, rows, precision="highest").astype(float))
-            return total + jnp.sum(jnp.where(first + np.arange(size) >= chunk * size, losses, 0))
-
-        return jax.lax.fori_loop(0, is_kept * -(-count // size), add, jnp.zeros(())) / count
-
     def _covariance(self, V: Rows) -> Array:
         """The covariance of V's fields over all rows. XLA drops it unless the learner reads it."""
         fields = jnp.inner(V, self.rows, precision="highest")
         return jnp.inner(fields, fields, precision="highest") / len(self.rows)
+
+
+def _mean_loss(now: Any, V: Rows, view: State, alpha: Array, table: Rows, is_kept: Any) -> Array:
+    K, count, size = len(view.Q), len(table), min(len(table), _CHUNK)
+
+    def loss(x: Array) -> Array:
+        example = Example(x[:K], x[K:], jnp.zeros((), np.int32), jnp.zeros(now.noises))
+        return jnp.asarray(loss_of(now, example, view, alpha), float)
+
+    def add(chunk: Array, total: Array) -> Array:
+        first = jnp.minimum(chunk * size, count - size)  # the last chunk may overlap another
+        rows = jax.lax.dynamic_slice_in_dim(table, first, size)
+        losses = jax.vmap(loss, 1)(jnp.inner(V, rows, precision="highest").astype(float))
+        return total + jnp.sum(jnp.where(first + np.arange(size) >= chunk * size, losses, 0))
+
+    return jax.lax.fori_loop(0, is_kept * -(-count // size), add, jnp.zeros(())) / count
 
 
 def without_spectrum(model: Any) -> Any:
@@ -107,10 +117,18 @@ def check_for_a_table(model: AbstractModel) -> None:
         )
 
 
-def engine_for(data: Any, N: Any, dtype: np.dtype) -> tuple[TableEngine, TableNote]:
-    rows, note = Table.of(data, dtype)
+def engine_for(
+    data: Any, N: Any, dtype: np.dtype, test: Any = None
+) -> tuple[TableEngine, TableNote]:
+    rows, note, scaled_alike = Table.of(data, dtype)
     if N is not None and integer("N", N, 1) != rows.shape[1]:
         raise ValueError(f"N must be left out, or be the {rows.shape[1]} columns of data, got {N}")
     if not under_transformation(rows):
         rows = jax.device_put(rows, may_alias=True)
-    return TableEngine(rows.shape[1], dtype, rows=rows), note
+    if test is not None:
+        held_out = finite_rows("test", test)
+        check_same_columns(
+            "test", held_out, columns_of(test), "data", rows.shape[1], columns_of(data)
+        )
+        test = on_device(scaled_alike(held_out).astype(dtype))
+    return TableEngine(rows.shape[1], dtype, rows=rows, test=test), note

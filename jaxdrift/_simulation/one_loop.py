@@ -43,7 +43,9 @@ def _in_one_loop(
     engine = eqx.combine(settings, arrays)
     # Numbers that a schedule or the step closes over are found only in the values they give.
     everything = arrays, model, model.at(0.0), origin
-    zero = refusals(model, (clock, alphas), everything, isinstance(engine, TableEngine))
+    zero = refusals(
+        model, (clock, alphas), everything, "table" if isinstance(engine, TableEngine) else "runs"
+    )
     marks, valid = _marks(engine, *jax.lax.stop_gradient((model, origin, clock, alphas)))
     valid = jnp.broadcast_to(valid, keys[0].shape)
     chi, engine = start_lengths(model, engine.N), engine.for_any_N(model)

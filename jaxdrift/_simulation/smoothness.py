@@ -20,7 +20,7 @@ from .._core.details import details_of
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.state import RandomStart, State
-from .._core.step import Example, inputs_of, step_of
+from .._core.step import Example, inputs_of, loss_of, step_of, told
 from .._core.timeline import value_at
 from .._core.world import drift_of, has_spectrum
 from .._jax.derivatives import checked_derivative, without_derivative
@@ -31,10 +31,15 @@ from .._user_code.continuity import Flaw, flaws, schedule_values, traced_code
 from .._user_code.dependence import numbers_feeding
 from .._user_code.scanner import find_jumps
 
-_INSTEAD = (
-    "You can also differentiate integrate or asymptote, or take finite differences of simulate "
-    "with one seed"
-)
+_VERBS = {"runs": "simulate", "table": "simulate", "replay": "replay"}
+_SMOOTH = {"simulate": "RSLVQ or erf", "replay": "Softmax or erf"}
+_INSTEAD = {
+    "simulate": (
+        "You can also differentiate integrate or asymptote, or take finite differences of simulate "
+        "with one seed"
+    ),
+    "replay": "You can also compare settings with sweep",
+}
 # An eigenvalue below this share of the largest overlap cannot be told from 0 after rounding.
 _SINGULAR = 1e-12
 _MOST_CHANGES = 64  # of a schedule's branch that are examined, which limits the work
@@ -43,10 +48,10 @@ _MARGIN = 1e-13
 _MIN_HEIGHT = 1e-7  # share of a schedule's value, far above what a slope adds across the margin
 
 
-def refusals(model: AbstractModel, times: Any, everything: Any, reads_loss: bool) -> Array:
+def refusals(model: AbstractModel, times: Any, everything: Any, use: str) -> Array:
     """Zero, whose derivative raises wherever the derivative of the runs would be biased.
 
-    `everything` has all the numbers that a run depends on.
+    `everything` has all the numbers that a run depends on. `use` is "runs", "table" or "replay".
     """
     timeline, now = model.timeline, model.at(0.0)
     functions = [s for s, _ in timeline.schedules.values() if not hasattr(s, "jumps")]
@@ -57,7 +62,7 @@ def refusals(model: AbstractModel, times: Any, everything: Any, reads_loss: bool
             numbers_feeding(s, may_step) for s in functions
         ],
     }
-    if len(priors := inputs_of(now).priors) > 1:
+    if use != "replay" and len(priors := inputs_of(now).priors) > 1:
         causes["a prior, which decides each example's label"] = priors
     if (tasks := now.tasks) is not None and tasks.count > 1:
         causes["a task's weight, which decides each example's task"] = tasks.weights
@@ -66,13 +71,14 @@ def refusals(model: AbstractModel, times: Any, everything: Any, reads_loss: bool
 
     def refuse(cause: str, *_: Any) -> NoReturn:
         raise TypeError(
-            f"simulate has no derivatives in {cause}: that can act on a run through jumps, which "
-            f"a derivative does not see. Name the fields to vary, not a whole model. {_INSTEAD}"
+            f"{_VERBS[use]} has no derivatives in {cause}: that can act on a run through jumps, "
+            "which a derivative does not see. Name the fields to vary, not a whole model. "
+            + _INSTEAD[_VERBS[use]]
         )
 
     each = (checked_derivative(functools.partial(refuse, cause), x) for cause, x in causes.items())
     at_poles = (_check_poles(s, times[0], times[1][-1]) for s in functions)
-    return sum([*each, *at_poles], _check_step(model, everything, reads_loss))
+    return sum([*each, *at_poles], _check_step(model, everything, use))
 
 
 def _check_poles(schedule: Any, first: Any, last: Any) -> Any:
@@ -92,7 +98,7 @@ def _check_poles(schedule: Any, first: Any, last: Any) -> Any:
     return without_derivative(jnp.any(found.heights), sum(jnp.sum(x).astype(float) for x in causes))
 
 
-def _check_step(model: AbstractModel, everything: Any, reads_loss: bool) -> Array:
+def _check_step(model: AbstractModel, everything: Any, use: str) -> Array:
     """Zero, whose derivative raises if the learner's code jumps or has a false derivative.
 
     A flaw that needs a negative or zero number gives NaN instead, if the model has such a number.
@@ -102,10 +108,15 @@ def _check_step(model: AbstractModel, everything: Any, reads_loss: bool) -> Arra
     now = model.at(0.0)
 
     def methods(example: Example, state: State, alpha: Array) -> dict[str, Any]:
-        found = {"step": step_of(now, example, state, alpha), "inputs": inputs_of(now, alpha)[1:]}
-        found["schedule"] = schedule_values(model, alpha)
-        if reads_loss or optimizer_of(now).numbers:
-            found["loss"] = now.loss(example, state, alpha)  # pyright: ignore[reportAttributeAccessIssue]
+        found = {
+            "step": step_of(now, example, state, alpha),
+            "schedule": schedule_values(model, alpha),
+        }
+        if (use != "runs" or optimizer_of(now).numbers) and hasattr(now, "loss"):
+            found["loss"] = loss_of(now, example, state, alpha)
+        if use == "replay":
+            return found | _numeric_answer(now, example, state, alpha)
+        found["inputs"] = inputs_of(now, alpha)[1:]
         for name in "error", "observables":
             if overrides(now, name):
                 found[name] = getattr(now, name)(state, alpha)
@@ -121,7 +132,7 @@ def _check_step(model: AbstractModel, everything: Any, reads_loss: bool) -> Arra
         # `refusals` deals with the numbers that move a schedule's jump.
         found = [flaw for flaw in found if not (flaw.jumps and flaw.method == "schedule")]
         for flaw in (flaw for flaw in found if flaw.signs == "positive"):
-            raise TypeError(_explanation(learner, flaw, order))
+            raise TypeError(_explanation(_VERBS[use], learner, flaw, order))
         traced = [x for x, value in zip(numbers, known, strict=False) if value is None]
         entries = ravel_pytree(traced)[0]
         occurs = {"signed": jnp.any(entries < 0), "some zero": jnp.any(entries == 0)}
@@ -130,17 +141,25 @@ def _check_step(model: AbstractModel, everything: Any, reads_loss: bool) -> Arra
     return checked_derivative(is_biased, (numbers, everything))
 
 
-def _explanation(learner: str, flaw: Flaw, order: int) -> str:
+def _numeric_answer(now: Any, example: Example, state: State, alpha: Array) -> dict[str, Any]:
+    """The learner's prediction, unless it is a label, whose derivative `replay` makes NaN."""
+    if not hasattr(now, "predict"):
+        return {}
+    answer = jnp.asarray(now.predict(told(now, example, alpha), state, alpha))
+    return {"predict": answer} if answer.dtype.kind == "f" else {}
+
+
+def _explanation(verb: str, learner: str, flaw: Flaw, order: int) -> str:
     where = "in a field that is differentiated" if flaw.in_numbers else "in h, b or the state"
     why = (
         f"{'jumps' if order == 1 else 'has a kink'} {where}, so the derivative along a run would "
-        "be biased. Use a smooth rule or activation, such as RSLVQ or erf"
+        f"be biased. Use a smooth rule or activation, such as {_SMOOTH[verb]}"
         if flaw.jumps
         else f"has a derivative {where} that is not its true one. Remove any stop_gradient or "
         "custom derivative from it"
     )
     kind = "derivatives" if order == 1 else f"derivatives of order {order}"
-    return f"simulate has no {kind} for this {learner}: its {flaw.method} {why}. {_INSTEAD}"
+    return f"{verb} has no {kind} for this {learner}: its {flaw.method} {why}. {_INSTEAD[verb]}"
 
 
 def marked(model: AbstractModel, start: Tracked | RandomStart) -> Tracked | RandomStart:

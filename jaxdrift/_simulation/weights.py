@@ -133,15 +133,21 @@ class WeightsEngine(AbstractEngine):
     ) -> tuple[Weights, Stimulus]:
         """Moves the frame and draws an input."""
         model, space = constants.model, self.space(constants)
-        key = space.store(random.threefry(key, random.counter(example, np.uint32(0))))
+        key = space.store(self.example_key(key, example))
         if drifts:
             U = self._fresh(key, diffusing_rows(model), weights.B, space.store)
             change = vectors.drift(space, constants, Vectors(*weights), U)
             weights = weights._replace(B=space.store(weights.B + change))
         u = random.uniform(random.subkey(key, random.LABEL)[0], self.dtype)
         z = self.input(constants, key, space.store)
-        noise = random.table(key, _EXTRAS, 1, model.noises, self.dtype)[0]
-        return weights, vectors.present(space, constants, weights.B, z, u, noise)
+        return weights, vectors.present(space, constants, weights.B, z, u, self.noise(model, key))
+
+    def example_key(self, key: random.Words, example: Array) -> random.Words:
+        return random.threefry(key, random.counter(example, np.uint32(0)))
+
+    def noise(self, model: AbstractModel, key: random.Words) -> Float[Array, " noises"]:
+        """The standard normals that the example with this key carries."""
+        return random.table(key, _EXTRAS, 1, model.noises, self.dtype)[0]
 
     def input(self, constants: Constants, key: random.Words, store: Any) -> Float[Array, " N"]:
         """One example's input, before its cluster scales and shifts it."""

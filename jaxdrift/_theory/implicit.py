@@ -16,6 +16,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
+from .._core.authorship import has_user_code
+from .._core.details import details_of
+from .._core.fields import leaves_by_path
 from .._core.model import AbstractModel
 from .._jax.derivatives import batched_alike
 from .chart import Chart, Point
@@ -176,7 +179,12 @@ def _destroys_continuum(
             any_force_counts, whole > _REAL_FORCE, along > _NOTICEABLE * whole + SINGULAR
         )
 
-    return list(map(destroys, jax.tree.leaves(forces)))
+    # Decay and drift shrink idle directions of the students, on which nothing else depends.
+    is_idle = not has_user_code(model) and details_of(model)._has_idle_directions()
+    return [
+        destroys(force) & (any_force_counts | (not is_idle or path not in ("gamma", "delta")))
+        for path, force in leaves_by_path(forces).items()
+    ]
 
 
 _undefined.defjvp(_undefined_jvp, symbolic_zeros=True)

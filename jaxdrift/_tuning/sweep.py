@@ -25,10 +25,12 @@ from .._jobs.cells import Cells, Untraceable
 from .._jobs.grid import Block, Grid, axis_labels
 from .._jobs.plain_cells import PlainCells
 from .._jobs.progress import progress_bar
+from .._jobs.replay import replay
 from .._jobs.resuming import Study, check_checkpoint, opened
 from .._jobs.sample import sample
 from .._jobs.saved_cells import outdated
 from .._jobs.simulate import simulate
+from .._jobs.stream_data import recorded_argument
 from .._results.base import dataset, model_attributes
 from .._results.codec import encode
 from .._results.number import with_status
@@ -117,8 +119,10 @@ def sweep(
 
 def _recorded(fn: Any, name: str, value: Any) -> Any:
     """An argument as it is recorded: a table of inputs is replaced by its shape and digest."""
-    takes_tables = getattr(fn, "func", fn) in (simulate, sample)
-    return note_of(value) if takes_tables and name == "data" and value is not None else value
+    if (verb := getattr(fn, "func", fn)) is replay:
+        return recorded_argument(name, value)
+    is_table = verb in (simulate, sample) and name in ("data", "test") and value is not None
+    return note_of(value, name) if is_table else value
 
 
 def _blocks(

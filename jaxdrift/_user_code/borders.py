@@ -15,7 +15,7 @@ from jaxtyping import Array
 from .._averages.quadrature import places
 from .._base.checks import is_traced
 from .._core.orders import integrands, takes_points
-from .._core.step import Example, inputs_of, step_of
+from .._core.step import Example, inputs_of, loss_of, step_of
 from .kinks import jumps
 from .trials import Trial
 
@@ -77,7 +77,7 @@ def _along(method: str, line: tuple[Trial, Array, Array, Array], values: Array) 
     (now, state, alpha), y, j, label = line
 
     def one(value: Array) -> Array:
-        function = functools.partial(step_of, now) if method == "step" else now.loss
+        function = functools.partial(step_of if method == "step" else loss_of, now)
         found = function(_example(now, y.at[j].set(value), label), state, alpha)
         return jnp.concatenate([jnp.ravel(x).astype(float) for x in jax.tree.leaves(found)])
 

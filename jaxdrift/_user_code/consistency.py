@@ -30,7 +30,7 @@ def check_theory(model: Any, varied: Collection[str]) -> None:
     classes = type(model).__mro__
     below_averages = classes[: next(i for i, x in enumerate(classes) if "averages" in vars(x))]
     for method in () if keeps_default(model, "averages") else ("step", "target", "inputs"):
-        if any(method in vars(kind) for kind in below_averages):
+        if overrides(model, method) and any(method in vars(kind) for kind in below_averages):
             raise TypeError(
                 f"{type(model).__name__} changes {method} but inherits closed-form averages for "
                 "another; define averages too, or write "

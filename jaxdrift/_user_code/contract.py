@@ -10,11 +10,11 @@ import numpy as np
 
 from .._base.checks import is_traced
 from .._core.authorship import is_built_in, overrides
-from .._core.dry_runs import as_a_view, needs_loss, trial_example, trial_examples
+from .._core.dry_runs import as_a_view, needs_loss, observed, trial_example, trial_examples
 from .._core.functions import traced_shape
 from .._core.optimizer import optimizer_of
 from .._core.state import State, check_realisable, with_covariance, with_teachers
-from .._core.step import Inputs, Step, inputs_of, step_of
+from .._core.step import Inputs, Step, has_target, inputs_of, loss_of, step_of, told
 from .._jax.dataflow import reads
 
 # Results have attributes of these names, which would hide an observable or an extra.
@@ -51,7 +51,11 @@ def check(model: Any, varied: Collection[str] = ()) -> None:
             f"{name}.inputs must return jaxdrift.Inputs of shapes (S,), (S, {M}) and (S,) for S "
             f"clusters, got {found or inputs}"
         )
-    step = shapes("step", example, start, 0.0, when=f", given noises = {model.noises},")
+    given = f", given noises = {model.noises},"
+    if overrides(now, "target"):
+        shapes("target", example, 0.0, when=given)
+    example = told(now, example, 0.0)
+    step = shapes("step", example, start, 0.0, when=given)
     if not isinstance(step, Step):
         raise TypeError(f"{name}.step must return a jaxdrift.Step, got {step!r}")
     allowed = {extra: [x.shape, ()] for extra, x in start.extras.items()}
@@ -67,6 +71,7 @@ def check(model: Any, varied: Collection[str] = ()) -> None:
             )
     if needs_loss(model):
         check_loss(model, model.optimizer)
+    _check_has_target(now, example, start)
     _check_is_number(f"{name}.error", shapes("error", start, 0.0))
     if taken := {*RESERVED, *optimizer_of(model).numbers} & {
         *shapes("observables", start, 0.0),
@@ -87,7 +92,9 @@ def check(model: Any, varied: Collection[str] = ()) -> None:
         if not all(np.isfinite(x).all() for x in jax.tree.leaves(values)):
             raise ValueError(f"{name}.{method} returned NaN or infinity at the default start")
     if (optimizer := optimizer_of(now)).numbers:
-        least = jnp.min(jax.vmap(now.loss, (0, None, None))(examples, start, 0.0)).astype(float)
+        least = jnp.min(
+            jax.vmap(functools.partial(loss_of, now), (0, None, None))(examples, start, 0.0)
+        ).astype(float)
         if not is_traced(pace := optimizer.pace(optimizer.first_numbers(least))) and np.isnan(pace):
             raise ValueError(
                 f"{optimizer} needs a loss of at least 0, but {name}.loss gave {least:g}"
@@ -105,8 +112,19 @@ def check_loss(model: Any, user: Any) -> None:
     if not callable(getattr(now, "loss", None)):
         raise TypeError(f"{user} needs {name} to define loss(example, state, alpha)")
     arguments = trial_example(model), as_a_view(now, now.start()), 0.0
-    loss, must = functools.partial(_as_arrays, now.loss), f"{name}.loss must be a method that"
+    loss, must = functools.partial(_as_arrays, loss_of, now), f"{name}.loss must be a method that"
     _check_is_number(f"{name}.loss", traced_shape(must, loss, *arguments, array=False))
+
+
+def _check_has_target(now: Any, example: Any, state: State) -> None:
+    def learning(target: Any) -> Any:
+        return observed(now, example._replace(target=target), state, 0.0)
+
+    if not has_target(now) and now._purpose != "replay" and reads(learning, jnp.zeros(())):
+        raise TypeError(
+            f"{type(now).__name__} reads example.target, so outside replay it must define "
+            "target(example, alpha), which says what the teachers tell it"
+        )
 
 
 def _check_is_number(method: str, found: Any) -> None:

@@ -29,10 +29,10 @@ from .._core.optimizer import optimizer_of
 from .._core.parts import Surroundings
 from .._core.settings import AbstractSettings
 from .._core.state import State
-from .._core.step import Example, inputs_of
+from .._core.step import Example, inputs_of, loss_of, told
 from .._core.world import World, drift_of
 from .._jax.fingerprint import Identity, fingerprint, jaxpr_digest
-from .._jax.jaxprs import CUSTOM_RULES, bind, callbacks, holds_data, operation
+from .._jax.jaxprs import CUSTOM_RULES, bind, callbacks, holds_data, needed, operation
 from .._jax.operations import is_real, misleading
 
 # The attributes in which a function declares where it is not smooth.
@@ -70,7 +70,7 @@ def read_anew[Model](model: Model, with_loss: bool = False) -> Model:
         model, trial_example(model), 0.0, 0.0
     )
     jaxpr, doubtful = trace.jaxpr, misleading(*trace.jaxpr.eqns)
-    used = [*jaxpr.outvars, *(variable for equation in jaxpr.eqns for variable in equation.invars)]
+    used = [*jaxpr.outvars, *(x for equation in needed(jaxpr).eqns for x in equation.invars)]
     rules = [_rule(x) for x in doubtful if operation(x) in CUSTOM_RULES]
     start = jax.make_jaxpr(lambda model: model.start())(model)
     reads_traced = is_traced(trace.consts, start.consts)
@@ -154,7 +154,9 @@ def _trace_user_code(
     places_of = [getattr(getattr(x, "fn", x), name, None) for x in parts for name in _PLACES]
     values = [dynamics(now, example, start, alpha), [x for x in places_of if not callable(x)]]
     if with_loss:
-        values.append(now.loss(example, start, alpha))
+        values.append(loss_of(now, example, start, alpha))
+    if (with_loss or model._purpose == "replay") and overrides(now, "predict"):
+        values.append(now.predict(told(now, example, alpha), start, alpha))
     if any(isinstance(part, AbstractSettings) for part in parts):
         values.append(_moves(now, example.h))
     if is_built_in(model):
@@ -163,7 +165,7 @@ def _trace_user_code(
     values += [places(border, fields[:j]) for j, border in enumerate(now.borders(start))]
     for name in "error", "observables":
         values += [getattr(now, name)(start, alpha)] if overrides(now, name) else []
-    # Only `sample` reads `target`, so its α must not make the model one that never settles.
+    # A `target` that only `sample` reads must not make the model one that never settles.
     values += [now.target(example, scheduled_at)] if overrides(now, "target") else []
     return values
 

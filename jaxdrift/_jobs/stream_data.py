@@ -1,0 +1,129 @@
+"""The data of `replay`, checked and turned into numbers."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._base.checks import is_traced, numbers
+from .._base.input_table import check_same_columns, check_size, columns_of, finite_rows, note_of
+from .._base.targets import (
+    as_column,
+    as_labels,
+    as_numbers,
+    check_not_an_input,
+    checked_label_list,
+    listed,
+    note_of_column,
+)
+from .._core.details import Details, details_of
+from .._core.fields import with_fields
+from .._core.model import AbstractModel
+from .._results.replayed import Replay
+from .._simulation.prequential import Rows
+from .._user_code.streams import Targets, targets_of
+
+_MANY_LABELS = 100  # more distinct targets are hardly meant as labels
+
+
+class Data(NamedTuple):
+    rows: Rows
+    test: Rows | None
+    targets: Targets
+    labels: tuple[Any, ...] | None  # the user's own
+    columns: tuple[str, ...] | None
+
+
+def checked_data(
+    model: AbstractModel, X: Any, y: Any, order: Any, test: Any, labels: Any, start: Any
+) -> Data:
+    targets, columns = targets_of(model), columns_of(X)
+    labels = labels if labels is None else checked_label_list(labels)
+    if isinstance(start, Replay):
+        if labels not in (None, start.labels) or (start.labels is None) != (targets.labels is None):
+            raise ValueError(
+                f"start has the labels {start.labels}, and cannot go on with a model or with "
+                "labels= for others; pass start.W to begin anew from its students"
+            )
+        labels = start.labels
+    if targets.labels is None and labels is not None:
+        raise ValueError(f"labels is for a classifier, and {type(model).__name__} predicts numbers")
+    rows, labels = _rows("X", X, "y", y, targets, labels)
+    if labels is not None:
+        targets = targets if targets.labels else Targets(tuple(range(len(labels))))
+        _check_labels(model, labels, len(targets.labels or ()))
+    N = rows.inputs.shape[1]
+    if isinstance(start, Replay):
+        check_same_columns("X", rows.inputs, columns, "start", start.W.shape[-1], start.columns)
+        columns = columns or start.columns
+    if test is not None:
+        if not isinstance(test, tuple | list) or len(test) != 2:
+            raise TypeError(f"test must be a pair (X, y), got a {type(test).__name__}")
+        names, test = (
+            columns_of(test[0]),
+            _rows("test[0]", test[0], "test[1]", test[1], targets, labels)[0],
+        )
+        check_same_columns("test[0]", test.inputs, names, "X", N, columns)
+    return Data(rows if order is None else _visited(rows, order), test, targets, labels, columns)
+
+
+def _rows(
+    inputs: str, X: Any, name: str, y: Any, targets: Targets, labels: Any
+) -> tuple[Rows, Any]:
+    table = finite_rows(inputs, X)
+    y = as_column(name, y, inputs, X, len(table))
+    if targets.labels is None:
+        values = as_numbers(name, y)
+    elif is_traced(y):  # its values are not known, so they must be the labels themselves
+        if not (labels := labels or targets.labels) or np.array(labels).dtype.kind not in "biuf":
+            raise TypeError(f"a traced {name} needs labels=, a list of the numbers that it takes")
+        matches = y[:, None] == np.array(labels)
+        values = jnp.where(matches.any(axis=1), matches.argmax(axis=1), jnp.nan)
+    else:
+        values, labels = as_labels(name, y, labels)
+    check_not_an_input(name, y, values, inputs, X, table)
+    return Rows(table, values.astype(float)), labels
+
+
+def _check_labels(model: AbstractModel, labels: tuple[Any, ...], wanted: int) -> None:
+    if (count := len(labels)) == wanted and count > 1:
+        return
+    call = details_of(model)._call_for_labels(count) if isinstance(model, Details) else None
+    ways = [f"use {call or 'a model for that many'}"] * (1 < count <= _MANY_LABELS)
+    ways += ["name all of them with labels="] * (count < max(wanted, 2))
+    ways += ['for numbers use SCM(eta, K=1, M=1, activation="linear")'] * (count > _MANY_LABELS)
+    raise ValueError(
+        f"this {type(model).__name__} has {wanted} labels, and y has {count:,}: {listed(labels)}; "
+        + ", or ".join(ways)
+    )
+
+
+def _visited(rows: Rows, order: Any) -> Rows:
+    """The rows in the order of their visits. A traced index that is out of range gives NaN."""
+    count, N = rows.inputs.shape
+    if getattr(order, "dtype", None) == np.dtype(bool):
+        raise TypeError("rows must be indices, got a mask; pass numpy.flatnonzero(mask)")
+    order = numbers("rows", order)
+    if order.ndim != 1 or not order.size:
+        raise ValueError(f"rows must be a list of one or more indices, got shape {order.shape}")
+    check_size((len(order), N), np.float64().itemsize)
+    holds = (order >= 0) & (order < count) & (order % 1 == 0)
+    if is_traced(order):
+        index = jnp.where(holds, order, count).astype(int)
+        return Rows(*(jnp.take(x, index, axis=0, fill_value=np.nan) for x in rows))
+    for i in np.flatnonzero(~holds)[:1]:
+        raise ValueError(
+            f"rows must be positions from 0 to {count - 1}, got rows[{i}] = {order[i]:g}"
+        )
+    return Rows(*(x[order.astype(int)] for x in rows))
+
+
+def recorded_argument(name: str, value: Any) -> Any:
+    """An argument of `replay` as a sweep records it, with shapes and digests in place of data."""
+    if name == "test" and isinstance(value, tuple | list):
+        return [recorded_argument(*each) for each in zip("Xy", value, strict=False)]
+    if isinstance(value, Replay):
+        return with_fields(value.storable(), each_row=None)
+    if value is None or name not in ("X", "y", "rows"):
+        return value
+    return note_of(value, "X") if name == "X" else note_of_column(value)

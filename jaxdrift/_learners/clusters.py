@@ -1,0 +1,165 @@
+"""What `Prototypes` and `Softmax` share: labelled clusters, and students of which the best wins."""
+
+import abc
+import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._averages import orthants
+from .._averages.guards import ratio
+from .._base.checks import NONNEGATIVE, POSITIVE, integer, is_list, one_each
+from .._core.details import Details
+from .._core.fields import optional, real, static
+from .._core.measure import for_any_state
+from .._core.model import AbstractModel
+from .._core.state import State, check_state
+from .._core.step import Averages, Example, Inputs
+from .._core.timeline import Requirement, not_all_zero
+
+# Two students have merged if their squared distance is below this share of their squared lengths.
+_MERGED = 1e-15
+_CERTAIN = 1e6  # a margin that no input overcomes
+
+
+class AbstractClassifier(Details, AbstractModel):
+    """Students with `labels`, on clusters N(offset · B_σ, variances[σ]) with the labels `clusters`.
+
+    The student with the least d_k = bias_k − 2 h_k gives the answer.
+    """
+
+    labels: eqx.AbstractVar[tuple[int, ...]]
+    clusters: tuple[int, ...] = static()
+    priors: tuple[Any, ...] | None = optional(None, NONNEGATIVE, several=True)
+    variances: Any = real(POSITIVE, several=True)
+    offset: Any = real(NONNEGATIVE)
+
+    observable_dims: ClassVar[dict[str, tuple[str, ...]]] = {"class_errors": ("label",)}
+
+    @abc.abstractmethod
+    def _biases(self, state: State) -> Float[Array, " K"]: ...
+
+    @property
+    @abc.abstractmethod
+    def _points(self) -> int:
+        """The number of quasi-random points for the chance of winning among many students."""
+
+    def _store_clusters(self, clusters: Any, priors: Any, variances: Any, offset: Any) -> None:
+        self.clusters, self.offset = checked_labels("clusters", clusters), offset
+        for_each = functools.partial(one_each, count=len(self.clusters), things="clusters")
+        self.priors = priors if priors is None else for_each("priors", priors)
+        self.variances = for_each("variances", variances) if is_list(variances) else variances
+
+    def _requirements(self) -> Iterator[Requirement]:
+        yield from super()._requirements()
+        if self.priors is not None:
+            yield not_all_zero("priors", self.priors)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.labels), len(self.clusters)
+
+    def _labels(self) -> tuple[int, ...]:
+        return tuple(sorted({*self.labels, *self.clusters}))
+
+    def _kind_of_averages(self) -> tuple[str, int]:
+        return "orthants", self._points if self._has_many_students else orthants.NODES
+
+    @property
+    def _has_many_students(self) -> bool:
+        return len(self.labels) - 1 > orthants.EXACT
+
+    def inputs(self, alpha: Any = 0) -> Inputs:
+        return self._clusters(alpha)
+
+    def _clusters(self, alpha: Any) -> Inputs:
+        now, M = self.at(alpha), len(self.clusters)
+        means = now.offset * jnp.eye(M, dtype=now.offset.dtype)
+        priors = jnp.ones(M, means.dtype) if now.priors is None else jnp.stack(now.priors)
+        variances = jnp.broadcast_to(jnp.asarray(now.variances), M)
+        return Inputs(priors / jnp.sum(priors), means, variances)
+
+    def target(self, example: Example, alpha: Any = 0) -> Array:
+        return entry(self.clusters, example.label == np.arange(len(self.clusters)))
+
+    def predict(self, example: Example, state: State, alpha: Any = 0) -> Array:
+        return entry(self.labels, self._wins(example, state))
+
+    def _wins(self, example: Example, state: State) -> Array:
+        """Whether each student wins. A tie goes to the first, so that identical prototypes part,
+        as they do in the flow.
+        """
+        d = self._biases(state) - 2 * example.h
+        beaten = jnp.where(np.tri(len(d), k=-1, dtype=bool), d <= d[:, None], d < d[:, None])
+        return jnp.sum(beaten.astype(d.dtype), axis=1) == 0
+
+    @for_any_state
+    def averages(self, state: State, alpha: Any = 0) -> Averages:
+        return self._exact_step(state, alpha).averages(state)
+
+    @for_any_state
+    def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+        return jnp.sum(self._clusters(alpha).priors * self._cluster_errors(state, alpha))
+
+    @for_any_state
+    def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
+        """`class_errors` has an entry for each of the clusters' labels, in rising order."""
+        members = np.unique(self.clusters)[:, None] == self.clusters
+        weights = jnp.where(members, self._clusters(alpha).priors, 0)
+        totals = jnp.sum(weights, axis=1, keepdims=True)
+        # The clusters of a label that never occurs count alike.
+        shares = jnp.where(totals > 0, ratio(weights, totals), members / members.sum(1)[:, None])
+        return {"class_errors": jnp.sum(shares * self._cluster_errors(state, alpha), axis=1)}
+
+    def _cluster_errors(self, state: State, alpha: Any) -> Float[Array, " M"]:
+        wins = self._for_each(orthants.probability, *self._margins(state, alpha)[:2])
+        return jnp.sum(~self._is_right * wins, axis=1)
+
+    def _margins(self, state: State, alpha: Any) -> tuple[Array, Array, Array]:
+        """The standardised means, correlations and reciprocal deviations of the margins d_j − d_k.
+
+        The axes are (cluster, k, j). Student k wins where all its margins are positive. Merged
+        students tie, and win equally often, unless their thresholds differ.
+        """
+        check_state(self, state)
+        (_, means, v), C, K = self._clusters(alpha), state.covariance, len(self.labels)
+        k, j = np.arange(K)[:, None], orthants.others(K)
+        distances = self._biases(state) - 2 * jnp.sum(means[:, None] * state.R, axis=2)
+        rows = C[j, :K] - C[k, :K]
+        with_others, with_k = (jnp.take_along_axis(rows, i[:, None], 2) for i in (j, k))
+        between = with_others - with_k
+        merged = jnp.diagonal(between, 0, 1, 2) <= _MERGED * (C[j, j] + C[k, k])
+        ties = (merged[:, :, None] & merged[:, None]) * (1 + np.eye(K - 1))
+        between = jnp.where(merged[:, :, None] | merged[:, None], ties, between)
+        thresholds = state.thresholds
+        lead = 0 if thresholds is None else _CERTAIN * jnp.sign(thresholds[j] - thresholds[k])
+        mean = jnp.where(merged, lead, distances[:, j] - distances[:, k])
+        covariance = 4 * v[:, None, None, None] * between
+        z, r, scale = jax.vmap(jax.vmap(orthants.standardised))(mean, covariance)
+        return z, r, jnp.where(merged, 0, scale)
+
+    def _for_each(self, function: Any, z: Array, r: Array) -> Array:
+        return jax.vmap(jax.vmap(functools.partial(function, points=self._points)))(z, r)
+
+    @property
+    def _is_right(self) -> np.ndarray:
+        """Whether each student has each cluster's label, on the axes (cluster, student)."""
+        return np.array(self.clusters)[:, None] == self.labels
+
+
+def entry(labels: Any, is_chosen: Array) -> Array:
+    """The one label that is chosen. Unlike indexing, a sum vectorises over the runs."""
+    return jnp.sum(jnp.where(is_chosen, np.array(labels, np.int32), 0), dtype=np.int32)
+
+
+def checked_labels(name: str, values: Any) -> tuple[int, ...]:
+    if not is_list(values) or not len(values):
+        raise ValueError(
+            f"{name} must be a list of one or more labels, like (0, 1), got {values!r}"
+        )
+    return tuple(integer(f"each of {name}", x, -(2**31), 2**31 - 1) for x in values)

@@ -1,0 +1,211 @@
+"""A linear classifier that descends the cross-entropy: logistic regression with any labels."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._averages import logistic
+from .._averages.quadrature import LARGEST_ORDER
+from .._base.checks import NONNEGATIVE, PROBABILITY, integer
+from .._core.authorship import has_other_loss
+from .._core.bands import Tracked
+from .._core.details import Quadrature, order_or
+from .._core.fields import optional
+from .._core.functions import Zero, or_zero
+from .._core.measure import for_any_state
+from .._core.state import State, check_state
+from .._core.step import Example, Inputs, MeanStep, Step, told
+from .clusters import AbstractClassifier, entry
+
+# The default order by the number of labels. That of two is exact to rounding.
+_ORDERS, _POINTS = {2: 108, 3: 48, 4: 24}, 2**12
+_MOST_AFFORDABLE = {3: LARGEST_ORDER, 4: 160}
+
+
+class Softmax(AbstractClassifier):
+    """One student for each label, with the probabilities softmax(h − θ), on clusters
+    N(offset · B_σ, variances[σ]) whose labels are listed in `clusters`.
+
+    Each step has a_k = [k = label] − softmax(h − θ)_k, and `threshold_eta` trains θ from 0. The
+    `loss` is the cross-entropy, and the error the chance that the likeliest label is not the
+    cluster's. With the chance `label_noise` the learner is told one of the other labels.
+
+    The default start is R = 0, Q = I. The other arguments are those of `Prototypes`.
+
+    >>> end = jd.asymptote(Softmax(eta=0.5, delta=0.05))
+    >>> round(float(end.error), 4), round(float(end.loss), 4)
+    (0.0, 0.0)
+    """
+
+    label_noise: Any = optional(0, PROBABILITY)
+    threshold_eta: Any = optional(0, NONNEGATIVE)
+
+    def __init__(
+        self,
+        eta: Any,
+        *,
+        clusters: Any = (0, 1),
+        priors: Any = None,
+        variances: Any = 0.5,
+        offset: Any = 1,
+        label_noise: Any = 0,
+        threshold_eta: Any = 0,
+        delta: Any = 0,
+        gamma: Any = 0,
+        switches: Any = (),
+        order: int | None = None,
+        drift: Any = "random",
+        teacher_overlaps: Any = None,
+        tasks: Any = None,
+        optimizer: Any = None,
+        spectrum: Any = None,
+    ) -> None:
+        self.drift, self.teacher_overlaps, self.tasks = drift, teacher_overlaps, tasks
+        self.optimizer, self.spectrum = optimizer, spectrum
+        self.eta, self.delta, self.gamma, self.switches = eta, delta, gamma, switches
+        self._store_clusters(clusters, priors, variances, offset)
+        if len(self.labels) < 2:
+            raise ValueError(f"clusters must have two or more labels, got {self.clusters}")
+        self.label_noise = or_zero("label_noise", label_noise, PROBABILITY)
+        self.threshold_eta = or_zero("threshold_eta", threshold_eta, NONNEGATIVE)
+        self.order = order if order is None else integer("order", order, 8)
+
+    @property
+    def labels(self) -> tuple[int, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return tuple(sorted(set(self.clusters)))
+
+    def start(self) -> State:
+        return State(np.zeros(self.shape), np.eye(len(self.labels)), **self._extras()[0])
+
+    def inputs(self, alpha: Any = 0) -> Inputs:
+        """With label noise, each cluster stands once for every label that it may be given."""
+        clusters, K = self._clusters(alpha), len(self.labels)
+        if isinstance(noise := self.at(alpha).label_noise, Zero):
+            return clusters
+        priors = [(1 - noise) * clusters.priors, *[noise / (K - 1) * clusters.priors] * (K - 1)]
+        return Inputs(jnp.concatenate(priors), *(jnp.concatenate([x] * K) for x in clusters[1:]))
+
+    def target(self, example: Example, alpha: Any = 0) -> Array:
+        K, ranks = len(self.labels), np.searchsorted(self.labels, self.clusters)
+        shifts = np.arange(1 if isinstance(self.label_noise, Zero) else K)
+        labels = np.take(self.labels, (shifts[:, None] + ranks).ravel() % K)
+        return entry(labels, example.label == np.arange(len(labels)))
+
+    def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
+        is_told, x = self._logits(example, state, alpha)
+        if len(x) == 2:  # one exponential, and half the work
+            second = is_told[1] - jax.nn.sigmoid(x[1])
+            a = jnp.stack([-second, second])
+        else:
+            odds = jnp.exp(x - _largest(x))
+            a = is_told - odds / jnp.sum(odds)
+        gains = {
+            name: -self.at(alpha).threshold_eta * a for name in state.extras.keys() & {"thresholds"}
+        }
+        return Step(a, jnp.zeros_like(a), gains)
+
+    def loss(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
+        """The cross-entropy: −log of the probability of the label that the learner is told."""
+        is_told, x = self._logits(example, state, alpha)
+        x -= _largest(x)
+        return jnp.log(jnp.sum(jnp.exp(x))) - jnp.sum(is_told * x)
+
+    def _logits(self, example: Example, state: State, alpha: Any) -> tuple[Array, Array]:
+        """The label that the learner is told, as a one-hot vector, and h − θ less its first."""
+        is_told = told(self, example, alpha).target == np.array(self.labels, np.int32)
+        x = example.h if state.thresholds is None else example.h - state.thresholds
+        return is_told.astype(x.dtype), x - x[0]
+
+    def _biases(self, state: State) -> Float[Array, " K"]:
+        none = jnp.zeros(len(self.labels), state.Q.dtype)
+        return none if state.thresholds is None else 2 * state.thresholds
+
+    def borders(self, state: State) -> list[Any]:
+        return [()] * sum(self.shape)
+
+    def _exact_step(self, state: State, alpha: Any) -> MeanStep:
+        (priors, means, v), K = self._clusters(alpha), len(self.labels)
+        y, (p, pp, _) = self._told_chances(alpha), self._moments(state, alpha)
+
+        def mixed(weights: Array, each: Array) -> Array:
+            return jnp.sum(weights[:, None, None] * each, axis=0)
+
+        on_students = mixed(priors * v, pp - p[..., None] * np.eye(K))
+        on_teachers = mixed(priors, (y - p)[..., None] * means[:, None])
+        yp = y[..., None] * p[:, None]
+        aa = mixed(priors * v, y[..., None] * np.eye(K) - (yp + yp.mT) + pp)
+        gains = {"thresholds": -self.at(alpha).threshold_eta * (priors @ (y - p))}
+        G = jnp.hstack([on_students, on_teachers])
+        return MeanStep(G, jnp.zeros(K), aa, gains, on_means=on_teachers)
+
+    def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
+        surprise = self._told_chances(alpha) * self._moments(state, alpha).surprise
+        return jnp.sum(self._clusters(alpha).priors[:, None] * surprise)
+
+    @for_any_state
+    def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
+        """`class_errors` for each label, and the mean `loss` unless a subclass has another."""
+        found = super().observables(state, alpha)
+        return found | ({} if has_other_loss(self) else {"loss": self._exact_loss(state, alpha)})
+
+    def _told_chances(self, alpha: Any) -> Float[Array, "M K"]:
+        noise = self.at(alpha).label_noise
+        return jnp.where(self._is_right, 1 - noise, noise / (len(self.labels) - 1))
+
+    def _moments(self, state: State, alpha: Any) -> logistic.Logistic:
+        """The averages within each cluster."""
+        check_state(self, state)
+        (_, means, v), K = self._clusters(alpha), len(self.labels)
+        centres = jnp.sum(means[:, None] * state.R, axis=2) - self._biases(state) / 2
+        C = v[:, None, None] * state.covariance[:K, :K]
+        return jax.vmap(functools.partial(logistic.moments, order=self._order))(centres, C)
+
+    @property
+    def _order(self) -> int:
+        if self._has_many_students:
+            return self.order or _POINTS
+        return order_or(self, _ORDERS[K]) if (K := len(self.labels)) > 2 else _ORDERS[2]
+
+    @property
+    def _points(self) -> int:
+        return max(self._order // 4, 16)
+
+    def _quadrature(self, state: State | Tracked) -> Quadrature | None:
+        return Quadrature(self._order, self._has_many_students) if len(self.labels) > 2 else None
+
+    def _most_affordable_order(self) -> int:
+        return _MOST_AFFORDABLE.get(len(self.labels), 32 * _POINTS)
+
+    def _largest_order(self) -> int:
+        on_a_grid = type(self) is Softmax and not self._has_many_students
+        return LARGEST_ORDER if on_a_grid else super()._largest_order()
+
+    def _extras(self) -> tuple[dict[str, Any], Collection[str]]:
+        is_off = isinstance(self.threshold_eta, Zero)
+        return {} if is_off else {"thresholds": np.zeros(len(self.labels))}, ("thresholds",)
+
+    def _rate_of_extras(self) -> Any:
+        return self.threshold_eta
+
+    def _may_meet_saddles(self) -> bool:
+        return False
+
+    def _has_idle_directions(self) -> bool:
+        """The sum of the students gets no step."""
+        return True
+
+    def _is_smooth(self) -> bool:
+        return True
+
+    def _call_for_labels(self, count: int) -> str:
+        return f"Softmax(eta, clusters={tuple(range(count))})"
+
+
+def _largest(x: Array) -> Array:
+    """The largest entry, which cancels in a softmax. `jnp.max` would not unroll into scalars."""
+    return functools.reduce(jnp.maximum, x)

@@ -1,0 +1,105 @@
+"""The mean of the loss that a learner observes, noise included, at a result's records.
+
+For most learners it is the error plus a constant. `Softmax` records it beside the error. For any
+other it is a quadrature, which is taken only when it is asked for.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._base.checks import is_traced
+from .._core.authorship import has_other_loss, keeps_default, overrides
+from .._core.details import details_of
+from .._core.fields import with_fields
+from .._core.functions import Missing
+from .._core.means import mean_loss_of
+from .._core.measure import measure
+from .._core.model import AbstractModel
+from .._core.state import State
+from .._core.timeline import value_at
+from .._jax.program import HostProgram
+from .._jax.trees import on_device
+from .._user_code.admission import checked_for_theory
+from .number import Number
+from .resolution import resolved
+
+
+def loss_from_error(result: Any, error: Any) -> Array | None:
+    """The loss that goes with these errors of the result's, or None if they do not determine it."""
+    noise = _label_noise(result.model, bool(getattr(result, "input_table", None)))
+    if noise is None or isinstance(noise, Missing):
+        return None
+    if callable(noise):
+
+        def at_its_times(noise: Any, alphas: Array) -> Array:
+            return jax.vmap(lambda alpha: value_at(noise, alpha))(alphas.ravel()).reshape(
+                alphas.shape
+            )
+
+        for _ in result.batch:
+            at_its_times = jax.vmap(at_its_times)
+        noise = at_its_times(noise, _times(result))
+    xp: Any = jnp if is_traced(noise, error) else np
+    # The axes of a batch come first and that of the times last, with any runs between them.
+    shape, lead = np.shape(noise), min(len(result.batch), np.ndim(noise))
+    noise = xp.asarray(noise).reshape(
+        shape[:lead] + (1,) * (error.ndim - len(shape)) + shape[lead:]
+    )
+    return on_device(xp.asarray(xp.asarray(error) + noise**2 / 2, error.dtype))
+
+
+def _label_noise(model: AbstractModel, on_table: bool) -> Any:
+    """σ, if the loss is the error plus σ²/2. On a table the error is the loss without noise."""
+    if isinstance(model, Missing):
+        return None
+    if (on_table and not model.noises) or (keeps_default(model, "error") and not on_table):
+        return 0.0
+    is_changed = has_other_loss(model) or (overrides(model, "error") and not on_table)
+    return None if is_changed else details_of(model)._label_noise()
+
+
+def _times(result: Any) -> Array:
+    if hasattr(result, "examples"):
+        return jnp.asarray(result.examples / result.N)
+    return jnp.asarray(getattr(result, "alpha", np.full(result.batch, np.inf)))
+
+
+def loss_from_states(result: Any, states: State) -> Array:
+    """The loss by a quadrature at each state. It is NaN where no affordable one is accurate."""
+    model = result.model
+    if not callable(getattr(model, "loss", None)) or getattr(result, "input_table", None):
+        raise AttributeError(
+            "this result has no loss: that needs a learner with a method loss(example, state, "
+            "alpha), which a saved result does not hold, and on a table one without noises"
+        )
+    if result.batch:
+        return jax.vmap(loss_from_states)(result, states)
+    alphas, shape = _times(result), result.error.shape
+    if not alphas.ndim:  # a fixed point is one of the model after all its changes
+        model, alphas = model.at(alphas), jnp.zeros(())
+    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(shape) :]).astype(float), states)
+
+    def solve(model: AbstractModel) -> Number:
+        value = _mean_losses(model, flat, jnp.broadcast_to(alphas, shape).ravel())
+        return Number(model, jnp.zeros(value.shape, np.int32), value, "loss", {})
+
+    model = checked_for_theory(with_fields(model, _purpose="loss"))
+    found = resolved(solve, model, jax.tree.map(lambda x: x[0], flat))
+    return found.value.reshape(shape).astype(result.error.dtype)
+
+
+@HostProgram
+def _mean_losses(model: AbstractModel, states: State, alphas: Array) -> Array:
+    def one(both: tuple[State, Array]) -> Array:
+        state, alpha = both
+
+        def of_task(view: State, _: Any) -> dict[str, Any]:
+            return {"error": mean_loss_of(model.at(alpha), view, alpha), "observables": {}}
+
+        return measure(model, state, alpha, of_task)["error"]
+
+    return jax.lax.map(one, (states, alphas))

@@ -1,0 +1,101 @@
+"""Results that have numbers for the error and the overlaps."""
+
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+from jaxtyping import Array
+
+from .._core.authorship import has_user_code
+from .._core.fields import with_fields
+from .._core.state import Hidden, State, heaviest, specialization, with_hidden
+from .axes import quantity_dims
+from .base import AbstractResult, Judged, Variables, short
+from .losses import loss_from_error, loss_from_states
+
+
+class AbstractQuantities(AbstractResult):
+    """A result with numbers for the error and the state. Extras and observables are attributes."""
+
+    error: Array
+    R: Array
+    Q: Array
+    observables: dict[str, Array]
+    extras: dict[str, Array]
+
+    answers: ClassVar = "error", "R", "Q", "observables", "extras"
+
+    def quantity_variables(self, *dims: str, **more: Array) -> Variables:
+        values = {"error": self.error, "R": self.R, "Q": self.Q, **more}
+        values |= self.observables | self.extras
+        lead = self.error.ndim
+        return {
+            name: ((*dims, *quantity_dims(self.model, name, x.shape[lead:])), x)
+            for name, x in values.items()
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        for field in "observables", "extras":
+            if name in (values := object.__getattribute__(self, field)):
+                return values[name]
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+
+class AbstractOverlaps(AbstractQuantities):
+    """A result that holds states. Its `loss` is the mean of what the learner observes."""
+
+    hidden_overlaps: Hidden | None = eqx.field(default=None, kw_only=True, metadata={"format": 2})
+    # The estimated uncertainty of `error`, if the theory averaged over quasi-random points.
+    quadrature_error: Array | None = eqx.field(default=None, kw_only=True, metadata={"format": 2})
+
+    @property
+    def specialization(self) -> Array:
+        """The mean over students of the largest R_im less the second largest.
+
+        With several tasks it is measured on the task with the largest weight.
+        """
+        return specialization(self._heaviest())
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "loss" or name in self.observables | self.extras:
+            return super().__getattr__(name)
+        found = loss_from_error(self, self.error)
+        return loss_from_states(self, self._states()) if found is None else found
+
+    def _free_loss(self) -> dict[str, Array]:
+        """The loss by name, if it is not held already and costs no more than an addition."""
+        found = (
+            None if "loss" in self.observables | self.extras else loss_from_error(self, self.error)
+        )
+        return {} if found is None else {"loss": found}
+
+    def storable(self) -> Self:
+        loss = self._free_loss() if has_user_code(self.model) else {}
+        return with_fields(self, observables=self.observables | loss)
+
+    def judged(self) -> Judged:
+        return {"error": self.error} | {k: x for k, x in self.observables.items() if k == "loss"}
+
+    def _heaviest(self) -> Array:
+        return heaviest(self.R, self.hidden_overlaps)
+
+    def overlap_variables(self, *dims: str) -> Variables:
+        variables = self.quantity_variables(
+            *dims, specialization=self.specialization, **self._free_loss()
+        )
+        doubt = self.quadrature_error
+        return variables if doubt is None else variables | {"quadrature_error": (dims, doubt)}
+
+    def _error_text(self, index: Any) -> str:
+        doubt = self.quadrature_error
+        return short(self.error[index]) + ("" if doubt is None else f" ± {doubt[index].max():.1g}")
+
+    def _states(self) -> State:
+        return with_hidden(State(self.R, self.Q, **self.extras), self.hidden_overlaps)
+
+    def _last(self) -> State:
+        """The state at the last time."""
+        before = (slice(None),) * (self.error.ndim - 1)
+        parts = self.R, self.Q, self.extras, self.hidden_overlaps
+        R, Q, extras, hidden = jax.tree.map(lambda x: x[*before, -1], parts)
+        return with_hidden(State(R, Q, **extras), hidden)

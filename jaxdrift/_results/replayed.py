@@ -1,0 +1,203 @@
+"""What a learner has made of a user's own stream."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._base.checks import is_traced
+from .._base.targets import storable_label
+from .._core.fields import with_fields
+from .axes import quantity_dims
+from .base import AbstractResult, Variables, short
+
+_MOST_LANES = 128  # settings that a sweep replays side by side on one core
+_CACHED = 2**15  # weights of all those settings, which a core's cache holds
+
+
+class Scaling(NamedTuple):
+    """The running statistics of the columns. Counting from the first row keeps an offset's digits."""
+
+    count: Float[Array, ""]
+    first: Float[Array, " N"]
+    mean: Float[Array, " N"]  # less the first row
+    squares: Float[Array, " N"]  # the sum of the squared deviations
+
+
+class Learner(NamedTuple):
+    vectors: Float[Array, "rows N"]  # the students and an optimiser's vectors; the first K predict
+    extras: dict[str, Array]
+    # The largest squared length of a row, a target or a first student, which judges divergence.
+    size: Float[Array, ""]
+
+
+class Bookmark(NamedTuple):
+    """What a later `replay` needs to go on exactly."""
+
+    learner: Learner
+    scaling: Scaling | None
+    visited: Int[Array, ""]
+    seed: Int[Array, ""]
+    # The scaled rows that were predicted and are not yet learnt, and their targets.
+    waiting_inputs: Float[Array, "waiting N"]
+    waiting_targets: Float[Array, " waiting"]
+
+
+class EachRow(NamedTuple):
+    """A label stands as its index among the sorted labels. What a learner lacks is None."""
+
+    targets: Float[Array, " rows"]
+    predictions: Float[Array, " rows"] | None
+    losses: Float[Array, " rows"] | None
+
+
+@jax.tree_util.register_pytree_node_class
+class Deferred:
+    """An `EachRow` that is worked out when it is used. `jit` drops what a caller leaves unused, but
+    `vmap` alone would keep a number for each row and setting.
+    """
+
+    def __init__(self, compute: Callable[[], EachRow]) -> None:
+        self.compute = compute
+
+    def tree_flatten(self) -> tuple[EachRow, None]:
+        return self.compute(), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, parts: Any) -> EachRow:
+        return EachRow(*parts)
+
+
+class Replay(AbstractResult):
+    """The `predictions` and `losses` for each visited row, before it was learnt, and their means.
+
+    `error` is the mean of ½(y − ŷ)² or the share of wrong labels, and `loss` the mean of `losses`.
+    `baseline` is the error of repeating the latest target that was known, and `test_error` that of
+    the last students `W` on held-out rows. Extras, such as `thresholds`, are attributes.
+    """
+
+    error: Float[Array, ""]
+    loss: Float[Array, ""] | None
+    baseline: Float[Array, ""]
+    test_error: Float[Array, ""] | None
+    each_row: Any  # an `EachRow`, a `Deferred` one, or None
+    bookmark: Bookmark
+    delay: int = eqx.field(static=True)
+    labels: tuple[Any, ...] | None = eqx.field(static=True)  # None for targets that are numbers
+    columns: tuple[str, ...] | None = eqx.field(static=True)
+    # The number of rows that this call has visited.
+    count: int = eqx.field(static=True)
+
+    noted: ClassVar = ("delay",)
+
+    @property
+    def W(self) -> Float[Array, "K N"]:
+        return self.bookmark.learner.vectors[..., : self.model.shape[0], :]
+
+    @property
+    def extras(self) -> dict[str, Array]:
+        return self.bookmark.learner.extras
+
+    @property
+    def predictions(self) -> Any:
+        """Numbers, or the user's own labels. From a divergence on they are NaN."""
+        return self._in_users_terms(self._of_each_row("predictions"))
+
+    @property
+    def targets(self) -> Any:
+        return self._in_users_terms(self._of_each_row("targets"))
+
+    @property
+    def losses(self) -> Float[Array, " rows"]:
+        return self._of_each_row("losses")
+
+    @property
+    def errors(self) -> Float[Array, " rows"]:
+        """Each row's share of `error`: ½(y − ŷ)², or 1 for a wrong label."""
+        targets, predictions, losses = self._rows()
+        return losses if predictions is None else errors_of(predictions, targets, self.labels)
+
+    @property
+    def baselines(self) -> Float[Array, " rows"]:
+        """The same for the baseline. It is NaN until the first target is known."""
+        targets = np.asarray(self._rows().targets)
+        lag = min(self.delay + 1, self.count)
+        latest = np.concatenate([np.nan * targets[..., :lag], targets[..., :-lag]], axis=-1)
+        return errors_of(latest, targets, self.labels)
+
+    @property
+    def lanes(self) -> int:
+        rows, N = self.bookmark.learner.vectors.shape[-2:]
+        return int(np.clip(_CACHED // (rows * N), 1, _MOST_LANES))
+
+    def _rows(self) -> EachRow:
+        if self.each_row is None:
+            raise ValueError("this replay has kept nothing for each row; leave out keep_rows=False")
+        return self.each_row.compute() if isinstance(self.each_row, Deferred) else self.each_row
+
+    def _of_each_row(self, name: str) -> Array:
+        if (values := getattr(self._rows(), name)) is None:
+            method = "loss" if name == "losses" else "predict"
+            raise TypeError(f"{name} need a learner with a method {method}(example, state, alpha)")
+        return values
+
+    def _in_users_terms(self, indices: Array) -> Any:
+        if self.labels is None:
+            return indices
+        is_plain = len(set(map(type, self.labels))) == 1 and np.isscalar(self.labels[0])
+        labels = np.array(self.labels) if is_plain else np.fromiter(self.labels, object)
+        if is_traced(indices):
+            if labels.dtype.kind not in "biuf":
+                raise TypeError(
+                    "under jit, vmap or grad the labels must be numbers; return the whole result, "
+                    "and read them from that"
+                )
+            return jax.numpy.asarray(labels, float)[indices.astype(int)] + 0 * indices
+        if not (is_known := np.asarray(indices) >= 0).all():
+            labels = np.append(
+                labels.astype(float if labels.dtype.kind in "iuf" else object), np.nan
+            )
+        return labels[np.where(is_known, indices, -1).astype(int)]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in (extras := object.__getattribute__(self, "bookmark").learner.extras):
+            return extras[name]
+        raise AttributeError(f"Replay has no attribute {name!r}")
+
+    def storable(self) -> Self:
+        return with_fields(self, labels=self.labels and tuple(map(storable_label, self.labels)))
+
+    def variables(self) -> Variables:
+        means = {k: getattr(self, k) for k in ("error", "loss", "baseline", "test_error")}
+        variables: Variables = {name: ((), x) for name, x in means.items() if x is not None}
+        variables["W"] = ("student", "component"), self.W
+        for name, x in self.extras.items():
+            variables[name] = quantity_dims(self.model, name, x.shape[len(self.batch) :]), x
+        for name, x in self.each_row._asdict().items() if self.each_row else ():
+            variables |= {} if x is None else {name: (("row",), getattr(self, name))}
+        return variables | {"status": ((), self.code)}
+
+    def coordinates(self) -> Variables:
+        rows = np.asarray(self.bookmark.visited)[..., None] + np.arange(-self.count, 0)
+        return {"row": (("row",), rows)} if self.each_row else {}
+
+    def summary(self) -> str:
+        test = "" if self.test_error is None else f", test error {short(self.test_error)}"
+        return (
+            f"{self.count:,} rows, error {short(self.error)}{test}; {self.baseline_name} gives "
+            f"{short(self.baseline)}"
+        )
+
+    @property
+    def baseline_name(self) -> str:
+        which = "latest known" if self.delay else "previous"
+        return f"the {which} {'value' if self.labels is None else 'label'}"
+
+
+def errors_of(predictions: Any, targets: Any, labels: Any) -> Any:
+    """½(y − ŷ)², or with `labels` 1 for a wrong one. NaN stays NaN."""
+    miss = predictions - targets
+    return miss**2 / 2 if labels is None else (miss != 0) + 0 * miss
