@@ -118,7 +118,8 @@ def check_same_columns(name: str, rows: Any, names: Any, other: str, N: int, oth
 def row_name(data: Any, i: int) -> str:
     """A row as a message names it: by a pandas object's index, or else by its position."""
     if hasattr(data, "iloc"):
-        return f"{'line' if data.index.name == 'line' else 'row'} {data.index[i : i + 1].tolist()[0]!r}"
+        word = "line" if data.index.name == "line" else "row"
+        return f"{word} {data.index[i : i + 1].tolist()[0]!r}"
     return f"row {i}"
 
 
@@ -170,8 +171,8 @@ def _as_grid(data: Any, name: str = "data") -> Any:
 def _shape(data: Any, name: str = "data", least: int = 2) -> tuple[int, int]:
     if len(data.shape) != 2 or data.shape[0] < least or not data.shape[1]:
         raise ValueError(
-            f"{name} must be a table with a row for each of {'two' if least > 1 else 'one'} or more "
-            f"examples and a column for each input, got shape {data.shape}"
+            f"{name} must be a table with a row for each of {'two' if least > 1 else 'one'} or "
+            f"more examples and a column for each input, got shape {data.shape}"
         )
     return data.shape
 
@@ -187,7 +188,9 @@ def _chunks(data: Any, name: str = "data") -> Iterator[tuple[slice, np.ndarray]]
             numbers = np.ascontiguousarray(cells, float)
         else:
             numbers = np.array([[number_in(x) for x in row] for row in cells])
-        good = np.isfinite(numbers) & ~(part.mask if np.ma.isMaskedArray(part) else np.False_)
+        good = np.isfinite(numbers)
+        if np.ma.isMaskedArray(part):
+            good &= ~part.mask
         if not good.all():
             i, j = np.argwhere(~good)[0].tolist()
             cause = "is empty" if np.isfinite(numbers[i, j]) else fault_of(cells[i, j])

@@ -115,7 +115,7 @@ def listed(labels: Any) -> str:
 
 
 def check_not_an_input(name: str, y: Any, values: Any, inputs: str, X: Any, rows: Any) -> None:
-    """Raises if X has the targets as a column. `values` are their numbers, or their labels' indices."""
+    """Raises if X has the targets as a column. `values` are their numbers or indices."""
     names = list(getattr(X, "columns", range(rows.shape[1])))
     columns = [j for j, x in enumerate(names) if isinstance(x, str) and x == getattr(y, "name", 0)]
     for target in () if is_traced(y, rows) else (values, np.asarray(y)):

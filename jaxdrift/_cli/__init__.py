@@ -64,10 +64,18 @@ class Kind(enum.StrEnum):
     lvq = "lvq"
     prototypes = "prototypes"
     scm = "scm"
+    stream = "stream"
 
 
 @app.command()
-def init(kind: Annotated[Kind, typer.Argument(help="The model.", case_sensitive=False)]) -> None:
+def init(
+    kind: Annotated[
+        Kind,
+        typer.Argument(
+            help="The model, or stream for your own labelled table.", case_sensitive=False
+        ),
+    ],
+) -> None:
     """Print a commented experiment file, as in: jaxdrift init scm > experiment.toml"""
     typer.echo((resources.files(__name__) / f"{kind}.toml").read_text("ascii"), nl=False)
 

@@ -40,7 +40,9 @@ def _panels(results: list[Any]) -> Iterator[Panel]:
     curves, ends = all_of(jd.Curve, jd.Runs, jd.Moments), all_of(jd.FixedPoint)
     if curves:
         yield functools.partial(jd.plot.curves, *curves, *(x for x in ends if x.error.ndim == 0))
-    for quantity in "task_errors", "running_loss":
+    if replays := [x for x in all_of(jd.Replay) if x.each_row]:
+        yield functools.partial(jd.plot.curves, *replays)
+    for quantity in "test_error", "task_errors", "running_loss":
         if having := [x for x in curves if hasattr(getattr(x, "mean", x), quantity)]:
             yield functools.partial(jd.plot.curves, *having, quantity=quantity)
     if states := all_of(jd.Curve, jd.Runs):
@@ -51,7 +53,7 @@ def _panels(results: list[Any]) -> Iterator[Panel]:
     if schedules and not any(isinstance(schedule, Missing) for schedule in schedules):
         alphas = np.linspace(0, float(curves[0].alpha[-1]), 501)
         yield functools.partial(jd.plot.schedules, curves[0].model, alphas)
-    drawn = {id(x) for x in curves + (ends if curves else [])}
+    drawn = {id(x) for x in curves + replays + (ends if curves else [])}
     for result in results:
         if isinstance(result, xarray.Dataset):
             yield functools.partial(_sweep, result)

@@ -15,6 +15,7 @@ import typer
 import xarray
 
 from .._base.atomic import replacing
+from .._base.targets import note_of_column
 from .._base.version import __version__
 from .._io.experiment import Experiment
 from .._io.netcdf import save
@@ -102,6 +103,8 @@ def _identity(experiment: Experiment) -> str:
     def arrays_in(value: Any) -> list[Any]:
         if isinstance(value, functools.partial):
             return [x for leaf in jax.tree.leaves(value.keywords) for x in arrays_in(leaf)]
+        if isinstance(value, pandas.Series):
+            return [note_of_column(value).digest]
         if isinstance(value, pandas.DataFrame):
             return [value.to_numpy(float, na_value=np.nan)]
         return [value] if isinstance(value, np.ndarray | jax.Array) else []

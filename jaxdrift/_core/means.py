@@ -19,7 +19,8 @@ from .state import State
 from .step import Averages, MeanStep, Nodes, inputs_of, unweighted
 from .world import World
 
-_SOBOL_POINTS = 2**15  # for the covariance of a step
+# Points in each cluster for the covariance of a step. A smooth step on many clusters needs fewer.
+_SOBOL_POINTS, _FEWER_POINTS, _MANY_CLUSTERS = 2**15, 2**12, 2
 # C⁻¹ loses too many digits if the other fields explain all but this share of a field's variance.
 _INDEPENDENT = 1e-6
 
@@ -62,7 +63,9 @@ def nodes_of(model: Any, view: State, alpha: Any) -> Nodes:
     if sum(model.shape) + model.noises <= 2 and not takes_points(model, view):
         rule = step_averages.rule_of(model, view)
     else:
-        rule = Scattered(_SOBOL_POINTS, is_smooth=step_averages.is_smooth(model, view))
+        is_smooth, clusters = step_averages.is_smooth(model, view), len(inputs_of(model).priors)
+        points = _FEWER_POINTS if is_smooth and clusters > _MANY_CLUSTERS else _SOBOL_POINTS
+        rule = Scattered(points, is_smooth=is_smooth)
     return step_averages.all_nodes(model, view, alpha, rule)
 
 

@@ -73,6 +73,7 @@ def reporting(is_a_verb: bool = False) -> Iterator[Report]:
         if outer:
             outer.was_limited |= report.was_limited
             outer.holds_data |= report.holds_data
+            outer.lanes += report.lanes
             outer.names_order |= report.names_order and not is_a_verb
 
 

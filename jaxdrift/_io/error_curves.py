@@ -10,9 +10,9 @@ import pandas
 from .._base.checks import choice
 from .spreadsheet import Sheet, is_number
 
-# The columns in which our own files have the errors, in order of preference.
-_ERRORS = "observed_mean", "error", "error_mean"
-_SYNONYMS = {"α": "alpha", "alphas": "alpha", "errors": "error", "runs": "run"}
+# The columns in which our own files have each quantity, in order of preference.
+_COLUMNS = {name: ("observed_mean", name, f"{name}_mean") for name in ("error", "loss")}
+_SYNONYMS = {"α": "alpha", "alphas": "alpha", "errors": "error", "losses": "loss", "runs": "run"}
 
 
 def read_times(path: Path, column: Any = None) -> np.ndarray:
@@ -28,15 +28,15 @@ def read_times(path: Path, column: Any = None) -> np.ndarray:
     return np.unique(times) if "alpha" in rows else times
 
 
-def read_errors(path: Path, column: Any = None) -> Any:
+def read_errors(path: Path, column: Any = None, quantity: str = "error") -> Any:
     """A table with a row for each run and a column for each time, masked where a cell is empty."""
     sheet, wanted = Sheet(path), _wanted(column)
     if not _find_header(sheet, wanted):
         return _bare_numbers(sheet)
-    rows = _named_rows(sheet)
+    rows = _named_rows(sheet, quantity)
     if "status" in rows:
         _check_status(sheet, _column(rows, "status"))
-    names = wanted or _error_columns(list(rows))
+    names = wanted or _error_columns(list(rows), quantity)
     errors = np.stack([sheet.numbers(_column(rows, name), name, gaps=True) for name in names])
     runs = _column(rows, "run") if "run" in rows else pandas.Series("", rows.index)
     for line in rows.index[runs.isna()][:1]:
@@ -50,7 +50,7 @@ def read_errors(path: Path, column: Any = None) -> Any:
 
 def _find_header(sheet: Sheet, wanted: list[str]) -> bool:
     """Begin the sheet at the first row that names a column that we know, if there is one."""
-    known = {"alpha", "run", *_ERRORS, *wanted}
+    known = {"alpha", "run", *_COLUMNS["error"], *_COLUMNS["loss"], *wanted}
     headers = (i for i, row in enumerate(sheet.top) if known & set(map(_name, row.cells)))
     has_header = (index := next(headers, None)) is not None
     sheet.begin_at(index or 0)
@@ -71,7 +71,7 @@ def _bare_numbers(sheet: Sheet) -> Any:
     return np.ma.masked_invalid(np.column_stack(columns).squeeze())
 
 
-def _named_rows(sheet: Sheet) -> pandas.DataFrame:
+def _named_rows(sheet: Sheet, quantity: str = "error") -> pandas.DataFrame:
     """The rows below the header. A row for each run becomes a row for each run and time."""
     line, cells = sheet.top[0]
     names = list(map(_name, cells))
@@ -83,7 +83,9 @@ def _named_rows(sheet: Sheet) -> pandas.DataFrame:
     times = [sheet.number(time, line, "alpha") for time in cells[1:]]
     errors = [sheet.numbers(rows[j], cells[j], gaps=True) for j in range(1, len(cells))]
     runs = rows[0].repeat(len(times)).to_frame("run")
-    return runs.assign(alpha=np.tile(times, len(rows)), error=np.column_stack(errors).ravel())
+    return runs.assign(
+        alpha=np.tile(times, len(rows)), **{quantity: np.column_stack(errors).ravel()}
+    )
 
 
 def _column(rows: pandas.DataFrame, name: str) -> Any:
@@ -93,19 +95,19 @@ def _column(rows: pandas.DataFrame, name: str) -> Any:
     return rows[name]
 
 
-def _error_columns(names: list[Any]) -> list[str]:
+def _error_columns(names: list[Any], quantity: str) -> list[str]:
     """The column of errors, or else one for each run, which are named alike but for a number."""
-    for name in _ERRORS:
+    for name in _COLUMNS[quantity]:
         if name in names:
             return [name]
     others = [name for name in names if name not in ("", "alpha", "run")]
     stems = {re.sub(r"[\s_.#-]*\d+$", "", name) for name in others}
     if not others:
-        raise ValueError("it has no column named error")
-    if len(stems) != 1 or stems - {"", "run", "seed", "error"}:
+        raise ValueError(f"it has no column named {quantity}")
+    if len(stems) != 1 or stems - {"", "run", "seed", quantity}:
         raise ValueError(
-            f"it has no column named error; say which of {', '.join(others):.200} holds the "
-            'errors, as in { file = "…", column = "…" }'
+            f"it has no column named {quantity}; say which of {', '.join(others):.200} holds the "
+            'values, as in { file = "…", column = "…" }'
         )
     return others
 

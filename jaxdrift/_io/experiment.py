@@ -12,6 +12,7 @@ from .._core.model import AbstractModel
 from .._core.verbs import check
 from .._results import vocabulary
 from .._results.number import with_status
+from .streams import as_objective, with_stream
 from .text import read_text
 from .values import Mistake, Reader, at
 
@@ -85,13 +86,17 @@ def _experiment(tables: dict[str, Any], reader: Reader) -> Experiment:
             choice("each table", name, ["model", *verbs])
     kind, fields = reader.chosen("model", tables.get("model"), "kind", vocabulary.models())
     model = reader.build("model", fields, kind)
-    calls = {}
-    for name, table in tables.items():
+    calls, stream = {}, None
+    # [replay] comes first, since [sweep] and [optimize] tune on its stream.
+    for name in sorted(tables, key=lambda name: name != "replay"):
         if name == "sweep":
-            calls[name] = _sweep(table, model, reader)
+            calls[name] = _sweep(tables[name], model, reader, stream)
         elif name != "model":
-            arguments = reader.arguments(name, table, vocabulary.keys(verbs[name]))
+            arguments = reader.arguments(name, tables[name], vocabulary.keys(verbs[name]))
+            with at(name):
+                arguments = _completed(name, arguments, model, stream)
             calls[name] = functools.partial(with_status(verbs[name]), model, **arguments)
+            stream = arguments if name == "replay" else stream
     if not calls:
         raise Mistake(f"asks for nothing; add one of the tables {', '.join(verbs)}")
     for name, call in calls.items():
@@ -99,6 +104,16 @@ def _experiment(tables: dict[str, Any], reader: Reader) -> Experiment:
             check(call)
     _check_checkpoints_differ(calls)
     return Experiment(tables, model, calls, reader.inputs, reader.spectra)
+
+
+def _completed(verb: str, arguments: dict[str, Any], model: AbstractModel, stream: Any) -> Any:
+    """A verb's arguments as Python takes them. `stream` has those of [replay], if there is one."""
+    arguments = with_stream(verb, arguments)
+    if verb == "optimize":
+        objective = arguments.get("objective", "replay" if stream else "asymptote")
+        on_stream = choice("objective", objective, ["asymptote", "replay"]) == "replay"
+        arguments["objective"] = as_objective(model, stream) if on_stream else None
+    return arguments
 
 
 def _check_checkpoints_differ(calls: dict[str, Any]) -> None:
@@ -109,7 +124,7 @@ def _check_checkpoints_differ(calls: dict[str, Any]) -> None:
             raise Mistake(f"{name}.checkpoint: is that of {owner} too; each needs its own")
 
 
-def _sweep(table: Any, model: AbstractModel, reader: Reader) -> Callable[[], Any]:
+def _sweep(table: Any, model: AbstractModel, reader: Reader, stream: Any) -> Callable[[], Any]:
     """The call for a [sweep] table, which may also have the keys of the verb that it sweeps."""
     sweep = vocabulary.verbs()["sweep"]
     with at("sweep"):
@@ -121,10 +136,24 @@ def _sweep(table: Any, model: AbstractModel, reader: Reader) -> Callable[[], Any
         choice("fn", fn.func.__name__, [name for name in vocabulary.verbs() if name != "sweep"])
     inner, outer = vocabulary.keys(fn.func), vocabulary.keys(sweep)
     arguments = reader.arguments("sweep", table | {"fn": 0}, dict.fromkeys(inner, False) | outer)
-    cells = 1
-    for values in arguments["over"].values() if isinstance(arguments["over"], dict) else ():
+    cells, axes = 1, arguments["over"] if isinstance(arguments["over"], dict) else {}
+    for values in axes.values():
         cells *= len(values) if hasattr(values, "__len__") else 1
     if cells > _MOST_CELLS:
         raise Mistake(f"sweep.over: may have at most {_MOST_CELLS:,} cells, got {cells:,}")
-    arguments["fn"] = fn if fn.keywords else fn.func
+    verb, inside = fn.func.__name__, fn.keywords
+    with at("sweep"):
+        if verb == "replay":
+            inherited = (stream or {}) | {"keep_rows": False} | with_stream(verb, inside)
+            inherited = {k: x for k, x in inherited.items() if k not in axes}
+            arguments, inside = inherited | with_stream(verb, arguments), {}
+            if "X" not in arguments:
+                raise ValueError("needs the key 'data', or a table [replay] that has it")
+        elif verb == "optimize":
+            objective = {k: arguments.pop(k) for k in arguments.keys() & {"objective"}}
+            inside = _completed(verb, inside | objective, model, stream)
+            inside = {k: x for k, x in inside.items() if x is not None}
+        else:
+            with_stream(verb, inside | arguments)
+    arguments["fn"] = functools.partial(fn.func, **inside) if inside else fn.func
     return functools.partial(sweep, model=model, **arguments)

@@ -1,52 +1,100 @@
-"""A table of inputs out of a CSV or .npy file. docs/files.md shows the layouts."""
+"""A table of inputs, and any targets, out of a CSV or .npy file. docs/files.md has the layouts."""
 
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas
 
-from .._base.checks import choice, flag
+from .._base.checks import choice, flag, integer
 from .._base.input_table import check_size
 from .spreadsheet import Row, Sheet, is_number
 
 # What stands above a column of row names that pandas or R has saved.
 _INDEX = "", "Unnamed: 0"
+# How R, spreadsheets and the UCI repository write a missing value.
+_GAPS = "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "?"
 _MANY = 8  # numbers, which are in order by chance once in 20,160 rows
 
 
-def read_inputs(path: Path, header: Any = None, drop: Any = ()) -> np.ndarray:
-    """A row for each example. `drop` names the columns that are no inputs, such as labels."""
+class Labelled(NamedTuple):
+    """Inputs and their targets, indexed by the lines of their file."""
+
+    X: pandas.DataFrame
+    y: pandas.Series
+
+
+def read_inputs(path: Path, header: Any = None, drop: Any = (), target: Any = None) -> Any:
+    """A row for each example, or with the name of a `target` column a `Labelled` pair.
+
+    `drop` names the other columns that are no inputs.
+    """
     drop = [drop] if isinstance(drop, str) else drop
     if not isinstance(drop, list | tuple) or not all(isinstance(name, str) for name in drop):
         raise TypeError(f"drop must be a column's name or a list of names, got {drop!r}")
+    if type(target) not in (str, int, type(None)):
+        raise TypeError(f"target must be a column's name, or its number from 1, got {target!r}")
     if path.suffix.lower() != ".npy":
-        return _from_sheet(Sheet(path), header, drop)
-    if header is not None or drop:
-        raise ValueError("header and drop are for a CSV file")
+        return _from_sheet(Sheet(path), header, list(drop), target)
+    if header is not None or drop or target is not None:
+        raise ValueError("header, drop and target are for a CSV file")
     table = np.lib.format.open_memmap(path, mode="r")
     check_size(table.shape, np.float64().itemsize)
     return table
 
 
-def _from_sheet(sheet: Sheet, header: Any, drop: Any) -> np.ndarray:
-    sheet.begin_at(0 if header is False else _title_rows(sheet.top, drop))
+def _from_sheet(sheet: Sheet, header: Any, drop: list[str], target: str | int | None) -> Any:
+    named = drop + [target] * isinstance(target, str)
+    sheet.begin_at(0 if header is False else _title_rows(sheet.top, named))
     if len(top := sheet.top) < 2:
         raise ValueError("it must have a row of numbers for each of two or more examples")
-    has_header = _is_header(sheet, top) if header is None else flag("header", header)
-    if drop and not has_header:
-        raise ValueError("drop needs a header, and it has none (a line with # first is a comment)")
-    names = top[0].cells if has_header else [str(j + 1) for j in range(len(top[0].cells))]
+    if header is None:
+        spelled = [_as_spelled(name, top[0].cells) for name in named if not is_number(name)]
+        header = (bool(spelled) and set(spelled) <= set(top[0].cells)) or _is_header(sheet, top)
+    if not flag("header", header) and named:
+        raise ValueError(
+            f"{'drop' if drop else 'a target by name'} needs a header, and it has none (a line "
+            "with # first is a comment)"
+        )
+    names = top[0].cells if header else [str(j + 1) for j in range(len(top[0].cells))]
     dropped = [choice("each of drop", _as_spelled(name, names), names) for name in drop]
-    kept = {j: name or str(j + 1) for j, name in enumerate(names) if name not in dropped}
+    column = None if target is None else _target_column(target, names)
+    kept = {j: x or str(j + 1) for j, x in enumerate(names) if x not in dropped and j != column}
     if names[0] in _INDEX:
         kept.pop(0, None)
-    rows = sheet.rows(has_header)
+    rows = sheet.rows(header, as_text=[] if column is None else [column])
     sheet.check_widths(rows)
     table = np.empty((len(rows), len(kept)))
     for i, (j, name) in enumerate(kept.items()):
         table[:, i] = sheet.numbers(rows[j], name)
-    return table
+    if column is None:
+        return table
+    if column == 0:
+        sheet.check_no_row_is_a_comment()
+    y = _targets(sheet, rows[column], names[column]).rename(names[column]).rename_axis("line")
+    return Labelled(pandas.DataFrame(table, y.index, list(kept.values()), copy=False), y)
+
+
+def _target_column(target: str | int, names: list[str]) -> int:
+    if isinstance(target, int):
+        return integer("target, if it is a number,", target, 1, len(names)) - 1
+    if names.count(name := choice("target", _as_spelled(target, names), names)) > 1:
+        raise ValueError(f"it has two columns named {name}")
+    return names.index(name)
+
+
+def _targets(sheet: Sheet, cells: Any, name: str) -> pandas.Series:
+    """Numbers if most cells are numbers, and else words. Whole numbers stay whole, as labels."""
+    texts = cells.drop_duplicates()
+    for line in texts.index[texts.isin(_GAPS) | texts.isna()][:1]:
+        cause = "the cell is empty" if pandas.isna(texts[line]) else f"{texts[line]!r} marks a gap"
+        raise ValueError(f"line {line}, column {name}: {cause}")
+    if 2 * cells.isin([text for text in texts if is_number(text)]).sum() <= len(cells):
+        return cells
+    numbers = cells.map(dict(zip(texts, sheet.numbers(texts, name), strict=True)))
+    is_whole = (numbers % 1 == 0).all() and abs(numbers).max() < 2**53
+    return numbers.astype(int if is_whole else float)
 
 
 def _title_rows(top: list[Row], drop: Any) -> int:

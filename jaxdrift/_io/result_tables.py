@@ -18,6 +18,8 @@ def tidy(result: Any) -> pandas.DataFrame:
     # Whole vectors are no property of a point.
     vectors = ["teachers"] if "inputs" in data and "targets" in data else []  # a stream's
     data = data.drop_vars(["W", "B", *vectors], errors="ignore")
+    if "row" in data.dims and "baseline" in data:  # nor are a replay's means and last extras
+        data = data[[name for name in data if "row" in data[name].dims]]
     columns = {}
     for name, values in data.data_vars.items():
         inner = [dim for dim in values.dims if dim in WITHIN]

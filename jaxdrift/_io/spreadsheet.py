@@ -46,7 +46,9 @@ class Sheet:
         text = unicodedata.normalize("NFKC", read_text(path, _MOST_BYTES)).replace("−", "-")
         if "\0" in text:
             raise ValueError("it is no text file; save the table as CSV")
-        self._lines = ["" if _COMMENT.match(line) else line for line in text.split("\n")]
+        lines = text.split("\n")
+        self._comments = {i: line for i, line in enumerate(lines, 1) if _COMMENT.match(line)}
+        self._lines = ["" if i in self._comments else line for i, line in enumerate(lines, 1)]
         if declared := _SEP_LINE.match(text):
             self._lines[0] = ""
         self.separator = declared[1] if declared else _separator(self._lines[:_SAMPLE])
@@ -125,6 +127,17 @@ class Sheet:
         if values:
             cause = f"{text} may be {min(values):g} or {max(values):g}; write it without thousands"
         raise ValueError(f"line {line}, column {name}: {cause}")
+
+    def check_no_row_is_a_comment(self) -> None:
+        """Refuse a comment that looks like a row. A label in the first column may begin with #."""
+        first = self.top[0]
+        for line, text in self._comments.items():
+            cells = _trimmed(text.split(self.separator))
+            if line > first.line and len(cells) == len(first.cells) and is_number(cells[-1]):
+                raise ValueError(
+                    f"line {line} may be a comment, or a row with the label {cells[0]!r:.40}; "
+                    "delete it, or put the label in quotes"
+                )
 
     def check_widths(self, rows: pandas.DataFrame, gaps: bool = False) -> None:
         """Refuse a row whose cells would not lie in the columns of the first row."""

@@ -16,11 +16,10 @@ from .._core.timeline import Switch
 from .._results import vocabulary
 from .._worlds.spectra import Spectrum
 from .error_curves import read_errors, read_times
-from .input_files import read_inputs
+from .input_files import Labelled, read_inputs
 from .netcdf import load
 
-# For these keys, the field of a saved result and the reader of a table.
-_FROM_FILES = {"alphas": ("alpha", read_times), "errors": ("error", read_errors)}
+_QUANTITIES = "error", "loss"
 _SHEETS = ".csv", ".tsv", ".txt", ".dat"
 _SPECTRA = {"spectrum": Spectrum, "power_law": Spectrum.power_law, "of": Spectrum.of}
 
@@ -46,6 +45,7 @@ class Reader:
         self._folder = folder
         self.inputs: set[Path] = set()  # the files that it has read
         self.spectra: list[TableNote] = []  # the tables whose spectra it has taken
+        self._quantity = "error"  # what a fit takes from a file as its `errors`
 
     def arguments(self, place: str, table: Any, keys: Mapping[str, bool]) -> dict[str, Any]:
         with at(place):
@@ -58,6 +58,8 @@ class Reader:
                     choice("the key", key, keys)
             if missing := [key for key, required in keys.items() if required and key not in table]:
                 raise ValueError(f"needs the key {missing[0]!r}")
+            if "errors" in table:
+                self._quantity = choice("quantity", table.get("quantity", "error"), _QUANTITIES)
         return {key: self.value(f"{place}.{key}", key, x) for key, x in table.items()}
 
     def build(self, place: str, table: Any, function: Callable[..., Any]) -> Any:
@@ -92,7 +94,7 @@ class Reader:
             return self.build(place, table, Switch)
         if key == "spectrum":
             return self._spectrum(place, table)
-        if key == "data":
+        if key in ("data", "test"):
             return self.build(place, table, self._data)
         if key in vocabulary.modules() and "kind" not in table:
             return self.build(place, table, vocabulary.modules()[key])
@@ -131,16 +133,18 @@ class Reader:
             source = {key: x for key, x in table.items() if key in vocabulary.keys(self._data)}
             table = {"data": source} | {key: x for key, x in table.items() if key not in source}
         arguments = self.arguments(place, table, vocabulary.keys(make))
+        if isinstance(arguments.get("data"), Labelled):
+            arguments["data"] = arguments["data"].X
         spectrum = make(**arguments)
         self.spectra += [note_of(arguments["data"])] if "data" in arguments else []
         return spectrum
 
-    def _data(self, file: Any, header: Any = None, drop: Any = ()) -> np.ndarray:
+    def _data(self, file: Any, header: Any = None, drop: Any = (), target: Any = None) -> Any:
         path = self._path(file)
         if path.suffix.lower() not in (*_SHEETS, ".npy"):
             raise ValueError(f"{file} must be a .npy file or a table of text: {', '.join(_SHEETS)}")
         try:
-            return read_inputs(path, header, drop)
+            return read_inputs(path, header, drop, target)
         except ValueError as error:
             raise ValueError(f"{file}: {error}") from None
 
@@ -155,7 +159,9 @@ class Reader:
 
     def _file(self, key: str, file: Any, column: Any = None) -> Any:
         """Times and errors are taken from a table or a result; a start is the result itself."""
-        path, (field, read) = self._path(file), _FROM_FILES.get(key, (None, None))
+        path, errors = self._path(file), functools.partial(read_errors, quantity=self._quantity)
+        sources = {"alphas": ("alpha", read_times), "errors": (self._quantity, errors)}
+        field, read = sources.get(key, (None, None))
         if path.suffix.lower() not in _SHEETS or h5py.is_hdf5(path):
             if column is not None:
                 raise ValueError(f"column is for a CSV file, got {file}")

@@ -67,8 +67,8 @@ def replay(
     """Predicts each row of X, and then learns from it and its entry of y.
 
     Unless given, scale = True, delay = 0 and seed = 0. The model's world is not used. Its schedules
-    are, with α = examples learnt / columns. `y` is numbers for an SCM. For a classifier it is labels
-    of any type, whose sorted values, or else the `labels` in their order, are the model's.
+    are, with α = examples learnt / columns. `y` is numbers for an SCM. For a classifier it is
+    labels of any type, whose sorted values, or else the `labels` in their order, are the model's.
 
     `scale` standardises each column by the rows seen so far. With a `delay`, a row is learnt once
     that many further rows have been predicted. `rows` are the positions to visit, in order, and
@@ -247,7 +247,7 @@ def _replayed(
 
     zero = refusals(model, (span[0], jnp.stack(span)), everything, "replay")
     means, last = jax.tree.map(lambda x: x + zero, nan_unless(ok, (means, last), everything))
-    each = jax.tree.map(lambda x: jnp.where(valid, x + zero, jnp.nan * x), each)
+    each = jax.tree.map(lambda x: x + zero, nan_unless(valid, each, everything))
     lag = min(delay + 1, count)
     return means | {
         "code": first_of((~valid, Status.invalid_input), (~ok, Status.diverged)),

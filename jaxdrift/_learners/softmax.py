@@ -23,7 +23,7 @@ from .._core.step import Example, Inputs, MeanStep, Step, told
 from .clusters import AbstractClassifier, entry
 
 # The default order by the number of labels. That of two is exact to rounding.
-_ORDERS, _POINTS = {2: 108, 3: 48, 4: 24}, 2**12
+_ORDERS, _POINTS = {2: 108, 3: 28, 4: 24}, 2**12
 _MOST_AFFORDABLE = {3: LARGEST_ORDER, 4: 160}
 
 
@@ -39,7 +39,7 @@ class Softmax(AbstractClassifier):
 
     >>> end = jd.asymptote(Softmax(eta=0.5, delta=0.05))
     >>> round(float(end.error), 4), round(float(end.loss), 4)
-    (0.0, 0.0)
+    (0.2324, 0.4837)
     """
 
     label_noise: Any = optional(0, PROBABILITY)

@@ -1,5 +1,7 @@
 """Figures over a model's fields: sweeps, and an optimiser's path."""
 
+import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,16 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import NullFormatter
 
 from .._base.checks import choice
+from .._results.base import error_name
 from .._results.optimum import Optimum
 from .failures import causes, hatch_cells, mark_points
-from .style import COLOURS, axes_or_new, finish, line, symbol, text
+from .quantities import name_of_function
+from .style import BASELINE, COLOURS, axes_or_new, finish, line, spans_decades, symbol, text
 
 
 def sweep(
     grid: xarray.Dataset,
-    quantity: str | None = None,
+    quantity: str | Callable[[xarray.Dataset], Any] | None = None,
     *,
     ax: Axes | None = None,
     lines: bool = False,
@@ -24,15 +28,21 @@ def sweep(
 ) -> Axes:
     """A sweep's `quantity`, by default its error or value: a line for one axis, a map for two.
 
-    The last axis runs to the right. With `lines=True` there is a line for each value of the first
-    of two axes. Cells that have failed, or are infinite or NaN, are hatched on a map and marked
-    above a line, and the legend names their `status`. `style` goes to Matplotlib.
+    `quantity` may be a function of the grid. The last axis runs to the right. With `lines=True`
+    there is a line for each value of the first of two axes. Cells that have failed, or are infinite
+    or NaN, are hatched on a map and marked above a line, and the legend names their `status`.
+    `style` goes to Matplotlib.
     """
     if not isinstance(grid, xarray.Dataset):
         raise TypeError(
             f"grid must be the Dataset that jaxdrift.sweep returns, got a {type(grid).__name__}; "
             "name its quantity as the second argument"
         )
+    if callable(quantity):
+        function, quantity = quantity, name_of_function(quantity)
+        if not isinstance(found := function(grid), xarray.DataArray):
+            raise TypeError(f"quantity must return a DataArray, got a {type(found).__name__}")
+        grid = grid.assign({quantity: found})
     names = sorted(map(str, grid.data_vars), key=lambda name: name.endswith("status"))
     quantity = choice("quantity", quantity or ("error" if "error" in names else names[0]), names)
     values = grid[quantity].where(np.isfinite(grid[quantity]))
@@ -50,15 +60,19 @@ def sweep(
     x = np.array(list(map(text, x))) if x.dtype == object else x  # as on a stacked axis
     # Only `fluctuations` has the variable "reliable", and its quantities are deviations.
     is_deviation = "reliable" in names and quantity not in ("reliable", "status")
-    name = "deviation of " * is_deviation + symbol(quantity)
+    name = "deviation of " * is_deviation + _name(grid, quantity)
+    baseline = _baseline(grid) if quantity == "error" else None
+    # Near divergence a replay's error is huge, and would hide all other cells.
+    scale = "log" if "baseline" in grid and spans_decades(values.values) else "linear"
     # Beside the marks, the legend says what the rest of the figure shows.
     data_label = name if cause.any() else None
     if outer and not lines:
         y = values[outer[0]].values
         # Cells are drawn halfway to their neighbours in the scale that the axis has.
-        mesh = ax.pcolormesh(_edges(x), _edges(y), values.values, cmap="cividis")
+        mesh = ax.pcolormesh(_edges(x), _edges(y), values.values, cmap="cividis", norm=scale)
         mesh.set(rasterized=True, **style)
-        ax.figure.colorbar(mesh, ax=ax, label=name)
+        remark = "" if baseline is None else f" (baseline: {baseline:.3g})"
+        ax.figure.colorbar(mesh, ax=ax, label=name + remark)
         ax.set_yscale("log" if _geometric(y) else "linear")
         if data_label:
             ax.add_artist(Rectangle((x[0], y[0]), 0, 0, facecolor=mesh.cmap(0.2), label=data_label))
@@ -70,13 +84,32 @@ def sweep(
             if outer and row.isnull().all():
                 label = f"{label} (no finite value)"
             ax.plot(x, row.values, label=label, **line(len(ax.lines)))[0].set(**marked | style)
+        if scale == "log":
+            ax.set_yscale(scale)
         # The marks come after all lines, in the legend too.
         for drawn, why in zip(ax.lines[-len(rows) :], np.atleast_2d(cause), strict=True):
             mark_points(ax, drawn, why)
+        if baseline is not None:
+            ax.axhline(baseline, label="baseline", **BASELINE)
     if _geometric(x):
         ax.set_xscale("log")
         ax.xaxis.set_minor_formatter(NullFormatter())
     return finish(ax, across, outer[0] if outer and not lines else name)
+
+
+def _name(grid: xarray.Dataset, quantity: str) -> str:
+    """The quantity's symbol. An error on a user's own rows is no generalisation error."""
+    call = json.loads(grid.attrs.get("jaxdrift_sweep", "{}")).get("dict", {})
+    table = call.get("keywords", {}).get("dict", {}).get("data")
+    if quantity in ("error", "error_mean") and table:
+        return error_name(table)
+    return symbol("stream_error" if quantity == "error" and "baseline" in grid else quantity)
+
+
+def _baseline(grid: xarray.Dataset) -> float | None:
+    """The error of repeating the latest target, if the cells are replays that share it."""
+    values = np.unique(grid["baseline"]) if "baseline" in grid else ()
+    return float(values[0]) if len(values) == 1 else None
 
 
 def path(optimum: Optimum, *, ax: Axes | None = None) -> Axes:

@@ -1,7 +1,7 @@
 """Figures of results over α: learning curves and overlaps."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,10 +13,12 @@ from .._results.curve import Curve
 from .._results.fitted import Fit
 from .._results.fixed_point import FixedPoint
 from .._results.moments import Moments
+from .._results.replayed import Replay
 from .._results.runs import Runs
 from .._results.spread import Fluctuations
-from .series import Series, choose_styles, drawn_on, series_of, write_labels
-from .style import MARKERS, axes_or_new, finish, line, symbol
+from .quantities import Data, data_of, moving_means, quantity_of
+from .series import choose_styles, drawn_on, write_labels
+from .style import BASELINE, MARKERS, axes_or_new, finish, line, spans_decades
 
 _MOST_DOTS = 40
 # Matplotlib's keywords that only error bars take, and those that a band takes too.
@@ -24,44 +26,55 @@ _FOR_BARS = "capsize", "capthick", "ecolor", "elinewidth", "errorevery", "barsab
 _FOR_BANDS = "color", "zorder", "rasterized"
 
 
-class _Data(NamedTuple):
-    series: Series
-    alpha: Any
-    values: Any
-    # The length of the bars to each side.
-    spread: Any = None
-
-
 def curves(
-    *results: Curve | Runs | Moments | FixedPoint | Fluctuations | Fit,
+    *results: Curve | Runs | Moments | FixedPoint | Fluctuations | Fit | Replay,
     ax: Axes | None = None,
-    quantity: str | Sequence[str] = "error",
+    quantity: str | Callable[[Any], Any] | Sequence[Any] | None = None,
     labels: Sequence[str] | None = None,
     errorbars: str = "std",
+    window: int | None = None,
     **style: Any,
 ) -> Axes:
     """Learning curves: theory as lines, and runs as their mean with error bars.
 
-    `quantity` is "error", "specialization", another with one or more numbers at each time, such as
-    "class_errors" or "task_errors", or a list of those. The bars show the deviation between runs
-    ("std") or the mean's standard error ("sem"). Theory and runs of one model share a colour, also
-    over several calls on one `ax`. A fixed point is a level, a `Fit` its curve with its data, and
-    `Fluctuations` a band around their model's curve if that is drawn. `style` goes to Matplotlib.
+    `quantity` is by default the error. It may be "loss", "specialization", another with one or more
+    numbers at each time, such as "class_errors", a function that takes such numbers from a result,
+    or a list of those. The bars show the deviation between runs ("std") or the mean's standard
+    error ("sem"). Theory and runs of one model share a colour, also over several calls on one `ax`.
+
+    A fixed point is a level, a `Fit` its curve with its data, and `Fluctuations` a band around
+    their model's curve if that is drawn. A `Replay` is a moving mean over `window` rows, by default
+    a tenth of them, beside its baseline. `style` goes to Matplotlib.
     """
     choice("errorbars", errorbars, ["std", "sem"])
-    _check(results, (Curve, Runs, Moments, FixedPoint, Fluctuations, Fit))
+    _check(results, (Curve, Runs, Moments, FixedPoint, Fluctuations, Fit, Replay))
     quantities = list(quantity) if isinstance(quantity, list | tuple) and quantity else [quantity]
-    data = [
-        one
-        for result, label in zip(results, _labels(labels, style, len(results)), strict=True)
-        for name in quantities
-        for one in _data(result, choice("quantity", name, _quantities(result)), label, errorbars)
-    ]
+    data: list[Data] = []
+    for result, label in zip(results, _labels(labels, style, len(results)), strict=True):
+        for wanted in quantities:
+            name, values = quantity_of(result, wanted)
+            if isinstance(result, Replay):
+                data += moving_means(result, name, values, label, window)
+            else:
+                data += data_of(result, name, values, label, errorbars)
     ax = _draw(ax, data, style)
     every = [series for _, series in drawn_on(ax)]
-    ylabel = ", ".join(dict.fromkeys(symbol(series.quantity) for series in every))
+    ylabel = ", ".join(dict.fromkeys(series.symbol for series in every))
     alone = all(series.kind == "band" for series in every)
+    if len(widths := {x.W.shape[-1] for x in results if isinstance(x, Replay)}) == 1:
+        _count_rows_above(ax, *widths)
+    if widths and spans_decades(np.concatenate([np.ravel(one.values) for one in data])):
+        ax.set_yscale("log")  # a regression's first rows would hide all the others
     return finish(ax, "alpha", f"deviation of {ylabel}" if alone else ylabel)
+
+
+def _count_rows_above(ax: Axes, N: int) -> None:
+    """Adds a second scale of time. Streams of different widths have no common one."""
+    if earlier := [x for x in ax.child_axes if x.get_xlabel() == "row"]:
+        earlier[0].set_visible(earlier[0].get_visible() and earlier[0].get_gid() == str(N))
+        return
+    scales: Any = (lambda alpha: alpha * N, lambda row: row / N)
+    ax.secondary_xaxis("top", functions=scales).set(xlabel="row", gid=str(N))
 
 
 def overlaps(
@@ -77,10 +90,11 @@ def overlaps(
         alike = (x for x in curves if x.R.shape[1:] == runs.R.shape[2:])
         return runs.aligned(next(alike, None) if "task_errors" in runs.observables else None)
 
+    results = tuple(aligned(x) if isinstance(x, Runs) else x for x in results)
     data = [
         one
         for result, label in zip(results, _labels(None, style, len(results)), strict=True)
-        for one in _data(aligned(result) if isinstance(result, Runs) else result, which, label)
+        for one in data_of(result, which, getattr(result, which), label)
         if which == "R" or one.series.entry[0] <= one.series.entry[1]
     ]
     return finish(_draw(ax, data, style), "alpha", "$R_{im}$" if which == "R" else "$Q_{ik}$")
@@ -104,52 +118,7 @@ def _labels(labels: Sequence[Any] | None, style: dict[str, Any], count: int) -> 
     return ["" if label is None else str(label) for label in labels]
 
 
-def _quantities(result: Any) -> list[str]:
-    if isinstance(result, Fit):
-        return ["error"]
-    if isinstance(result, Fluctuations):
-        return ["error", *result.observables, *result.extras]
-    if isinstance(result, Moments):
-        return [name for name in result.mean.values if name not in ("R", "Q")]
-    return ["error", "specialization", *result.observables, *result.extras]
-
-
-def _data(result: Any, quantity: str, label: str | None, bars: str = "std") -> Iterator[_Data]:
-    def series(kind: str, entry: tuple[int, ...] = ()) -> Series:
-        return series_of(result, kind, quantity, entry, label)
-
-    def dots(mean: Any, std: Any, runs: Any) -> Iterator[_Data]:
-        mean, spread = np.asarray(mean), np.asarray(std / np.sqrt(runs if bars == "sem" else 1))
-        for entry in np.ndindex(mean.shape[1:]):
-            bar = spread[:, *entry] if np.max(runs) > 1 else None
-            yield _Data(series("dots", entry), result.alpha, mean[:, *entry], bar)
-
-    if isinstance(result, Moments):
-        yield from dots(getattr(result.mean, quantity), getattr(result.std, quantity), result.runs)
-        return
-    values = np.asarray(getattr(result, quantity))
-    if isinstance(result, FixedPoint):
-        for entry in np.ndindex(values.shape[result.error.ndim :]):
-            yield _Data(series("level", entry), None, float(values[..., *entry]))
-    elif isinstance(result, Fluctuations):  # it ends where the prediction fails
-        for entry in np.ndindex(values.shape[1:]):
-            band = np.where(result.reliable, values[:, *entry], np.nan)
-            yield _Data(series("band", entry), result.alpha, band)
-    elif isinstance(result, Runs):
-        # A mean over the survivors alone would mislead, so it ends where the first run diverges.
-        deviation = values.std(axis=0, ddof=min(1, len(values) - 1))
-        yield from dots(values.mean(axis=0), deviation, len(values))
-    else:
-        for entry in np.ndindex(values.shape[result.error.ndim :]):
-            yield _Data(series("line", entry), result.alpha, values[..., *entry].T)
-    if isinstance(result, Fit):
-        observed, label = np.ma.masked_invalid(np.asarray(result.observed)), None
-        yield from dots(
-            observed.mean(axis=0), observed.std(axis=0, ddof=1).filled(0), observed.count(axis=0)
-        )
-
-
-def _draw(ax: Axes | None, data: list[_Data], style: dict[str, Any]) -> Axes:
+def _draw(ax: Axes | None, data: list[Data], style: dict[str, Any]) -> Axes:
     style = normalize_kwargs(style, Line2D)
     for_bars = {name: style.pop(name) for name in _FOR_BARS if name in style}
     Line2D([], [], **style)  # an unknown keyword fails before anything is drawn
@@ -164,6 +133,11 @@ def _draw(ax: Axes | None, data: list[_Data], style: dict[str, Any]) -> Axes:
         look = line(series.style)
         if series.kind == "dots":
             artist = _dots(ax, alpha, values, spread, series.style, for_dots)
+        elif series.kind == "baseline":
+            drawn = (x.get_ydata() for x, other in drawn_on(ax) if other.kind == "baseline")
+            if any(np.array_equal(x, values, equal_nan=True) for x in drawn):
+                continue  # several learners on one stream share it
+            artist = ax.plot(alpha, values, **BASELINE)[0]
         elif series.kind == "level":
             artist = ax.axhline(values, **look | {"linestyle": (0, (1, 3)), "linewidth": 1} | style)
         elif series.kind == "band" and series.style in lines:

@@ -10,9 +10,11 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from .._results.base import error_name
 from .._results.fitted import Fit
 from .._results.fixed_point import FixedPoint
 from .._results.moments import Moments
+from .._results.replayed import Replay
 from .._results.runs import Runs
 from .._results.spread import Fluctuations
 from .labels import described
@@ -27,9 +29,10 @@ _LETTERS = {"class_errors": r"\epsilon", "readout": "u", "thresholds": r"\theta"
 
 @dataclass
 class Series:
-    kind: str  # "line", "dots", "level" or "band"
+    kind: str  # "line", "dots", "level", "band", or a replay's "mean" or "baseline"
     fields: dict[str, str]  # the model's
     quantity: str
+    symbol: str  # the quantity's, as an axis or a legend shows it
     entry: tuple[int, ...]
     # What the label says beside the model's fields, and the user's label, which replaces both.
     remark: str
@@ -49,7 +52,12 @@ def series_of(result: Any, kind: str, quantity: str, entry: Any, user_label: str
     fields = {name: x for name, x in fields.items() if not name.startswith("spectrum")}
     fields |= _inputs(result)
     fields[""] = repr(result.model).lstrip("<").partition("(")[0]
-    return Series(kind, fields, quantity, entry, _remark(result, kind), user_label)
+    name = symbol(quantity)
+    if quantity == "error" and (table := getattr(result, "input_table", None)):
+        name = error_name(table)
+    elif quantity == "error" and isinstance(result, Replay):
+        name = symbol("stream_error")
+    return Series(kind, fields, quantity, name, entry, _remark(result, kind), user_label)
 
 
 def drawn_on(ax: Axes) -> list[tuple[Any, Series]]:
@@ -60,8 +68,8 @@ def drawn_on(ax: Axes) -> list[tuple[Any, Series]]:
 
 def choose_styles(ax: Axes, new: list[Series]) -> None:
     """A second series of the same kind and subject, as from another N, gets a style of its own."""
-    earlier = [series for _, series in drawn_on(ax)]
-    for series in new:
+    earlier = [series for _, series in drawn_on(ax) if series.kind != "baseline"]
+    for series in (x for x in new if x.kind != "baseline"):
         taken = {(x.style, x.kind) for x in earlier}
         shared = (x.style for x in earlier if x.shows_the_same(series))
         unused = (i for i in itertools.count() if all(x.style != i for x in earlier))
@@ -159,7 +167,7 @@ def _setting(name: str, value: str) -> str:
 def _entry(series: Series) -> str:
     name, index = series.quantity, "".join(str(i + 1) for i in series.entry)
     if not index:
-        return symbol(name)
+        return series.symbol
     if name == "task_errors":
         return f"task {index}"
     letter = _LETTERS.get(name, name)

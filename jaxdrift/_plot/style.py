@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 
 from .legend import add_legend
@@ -9,7 +10,14 @@ from .legend import add_legend
 # Okabe and Ito's palette for the colour-blind, less its yellow.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9"
 _DASHES = "-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2))
+_WIDE = 100  # a ratio of values that calls for a logarithmic scale
 MARKERS = "osD^v"
+BASELINE: dict[str, Any] = {
+    "color": "0.55",
+    "linestyle": (0, (4, 2)),
+    "linewidth": 1.2,
+    "zorder": 1.9,
+}
 _SYMBOLS = {
     "alpha": r"$\alpha$",
     "eta": r"$\eta$",
@@ -20,6 +28,8 @@ _SYMBOLS = {
     "variances.0": "$v_1$",
     "variances.1": "$v_2$",
     "error": r"$\epsilon_g$",
+    "stream_error": "error on the stream",
+    "test_error": "error on held-out rows",
     "specialization": "specialisation $S$",
     "escape_rate": "escape rate",
     "best_eta": r"best $\eta$",
@@ -58,6 +68,12 @@ def finish(ax: Axes, x: str, y: str) -> Axes:
     ax.set(xlabel=symbol(x), ylabel=symbol(y))
     add_legend(ax)
     return ax
+
+
+def spans_decades(values: Any) -> bool:
+    """Whether the finite values are positive, and too far apart for a linear scale."""
+    values = np.asarray(values)[np.isfinite(values)]
+    return bool(values.size and 0 < _WIDE * values.min() < values.max())
 
 
 def symbol(name: str) -> str:

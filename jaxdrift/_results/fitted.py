@@ -8,7 +8,7 @@ import scipy.special
 from jaxtyping import Array, Float
 
 from .._base.checks import Range
-from .base import Variables, short
+from .base import Judged, Variables, short
 from .optimum import AbstractSearchResult, Search
 
 
@@ -17,7 +17,8 @@ class Fit(AbstractSearchResult):
 
     A field that the data cannot determine is in `undetermined`, and its `stderr` is infinite.
     `error` (T) is the model's curve and `observed` (runs, T) the data, NaN where masked. `misfit`
-    is the largest distance between the two, in standard errors of the mean.
+    is the largest distance between the two, in standard errors of the mean. In a fit of losses,
+    `loss` (T) is the curve that was fitted.
     """
 
     alpha: Float[Array, " T"]
@@ -30,8 +31,17 @@ class Fit(AbstractSearchResult):
     freedom: Array
     search: Search
     over: tuple[str, ...] = eqx.field(static=True)
+    loss: Float[Array, " T"] | None = eqx.field(default=None, metadata={"format": 3})
 
-    answers: ClassVar = "error", "stderr", "covariance", "misfit"
+    answers: ClassVar = "error", "loss", "stderr", "covariance", "misfit"
+
+    @property
+    def quantity(self) -> str:
+        """What was fitted: "error" or "loss"."""
+        return "error" if self.loss is None else "loss"
+
+    def judged(self) -> Judged:
+        return {"error": self.error, self.quantity: getattr(self, self.quantity)}
 
     @property
     def undetermined(self) -> tuple[str, ...]:
@@ -51,7 +61,7 @@ class Fit(AbstractSearchResult):
         return {
             **{f"best_{path}": ((), x) for path, x in self.params.items()},
             **{f"stderr_{path}": ((), x) for path, x in self.stderr.items()},
-            "error": (("alpha",), self.error),
+            **{name: (("alpha",), x) for name, x in self.judged().items()},
             "observed_mean": (("alpha",), np.nanmean(self.observed, axis=-2)),
             "misfit": ((), self.misfit),
             "status": ((), self.code),

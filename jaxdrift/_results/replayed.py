@@ -19,11 +19,11 @@ _CACHED = 2**15  # weights of all those settings, which a core's cache holds
 
 
 class Scaling(NamedTuple):
-    """The running statistics of the columns. Counting from the first row keeps an offset's digits."""
+    """The columns' running statistics. Counting from the first row keeps an offset's digits."""
 
     count: Float[Array, ""]
     first: Float[Array, " N"]
-    mean: Float[Array, " N"]  # less the first row
+    total: Float[Array, " N"]  # the sum of the differences from the first row
     squares: Float[Array, " N"]  # the sum of the squared deviations
 
 

@@ -74,9 +74,11 @@ def schedules() -> dict[str, Any]:
 
 
 def keys(function: Any) -> dict[str, bool]:
-    """The arguments that a file can give, each with whether it is required."""
+    """The arguments that a file can give, each with whether it is required. A file gives the X
+    and y of `replay` together, as `data`.
+    """
     return {
-        name: parameter.default is parameter.empty
+        "data" if name in ("X", "y") else name: parameter.default is parameter.empty
         for name, parameter in inspect.signature(function).parameters.items()
         if name not in ("model", "adjoint") and parameter.kind is not parameter.VAR_KEYWORD
     }

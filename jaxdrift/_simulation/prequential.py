@@ -59,7 +59,9 @@ def prequential(
     count, lag = total - waiting, total if delay is None else min(delay, total)
     block = min(_BLOCK, count)
     constants_at = engine.constants_from(model, learnt)
-    turn = functools.partial(_turn, Space(engine.overlaps, engine.store), targets)
+    # With the fields stored, nothing reads the old students later, and they change in place.
+    space = Space(lambda X, Y: engine.store(engine.overlaps(X, Y)), engine.store)
+    turn = functools.partial(_turn, space, targets)
     unrolls = learner.vectors.size <= _UNROLL and largest_array(model) <= _LONG
     form = ScalarForm() if unrolls else MatrixForm()
 

@@ -1,11 +1,15 @@
 """Standardises each column of a stream by the rows up to the current one (Welford, 1962)."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._jax.program import HostProgram
 from .._results.replayed import Scaling
+
+_CACHED = 2**12  # numbers in a block of rows, whose sums stay in a core's cache
 
 
 @HostProgram
@@ -14,19 +18,35 @@ def standardised(
 ) -> tuple[Scaling, Float[Array, "rows N"]]:
     """The statistics after these rows, and each row as scaled when it came. None begins anew."""
 
-    def update(old: Scaling, x: Array) -> tuple[Scaling, Array]:
-        deviation = x - old.first - old.mean
-        mean = old.mean + deviation / (old.count + 1)
-        squares = old.squares + deviation * (x - old.first - mean)
-        new = Scaling(old.count + 1, old.first, mean, squares)
-        return new, scaled(new, x)
+    def block(size: int, index: Array, carry: tuple[Scaling, Array]) -> tuple[Scaling, Array]:
+        new, rows = _block(carry[0], jax.lax.dynamic_slice_in_dim(X, index * most, size))
+        return new, jax.lax.dynamic_update_slice_in_dim(carry[1], rows, index * most, 0)
 
-    none = jnp.zeros(X.shape[1])
-    return jax.lax.scan(update, scaling or Scaling(jnp.zeros(()), X[0], none, none), X)
+    none, most = jnp.zeros(X.shape[1]), min(-(-_CACHED // X.shape[1]), len(X))
+    whole, rest = divmod(len(X), most)
+    carry = scaling or Scaling(jnp.zeros(()), X[0], none, none), jnp.zeros_like(X)
+    carry = jax.lax.fori_loop(0, whole, functools.partial(block, most), carry)
+    return block(rest, jnp.asarray(whole), carry) if rest else carry
+
+
+def _block(old: Scaling, X: Float[Array, "rows N"]) -> tuple[Scaling, Float[Array, "rows N"]]:
+    count, first, total, squares = old
+    counts, shifted = count + jnp.arange(1, len(X) + 1)[:, None], X - first
+    totals = _running_sums(total, shifted)
+    # Welford's term (x − old mean)(x − new mean), written with the new mean alone.
+    gains = (shifted - totals / counts) ** 2 * (counts / jnp.maximum(counts - 1, 1))
+    squares = _running_sums(squares, gains)
+    last = old._replace(count=count + len(X), total=totals[-1], squares=squares[-1])
+    return last, scaled(Scaling(counts, first, totals, squares), X)
+
+
+def _running_sums(start: Float[Array, " N"], terms: Float[Array, "rows N"]) -> Array:
+    """Adds in order, unlike `cumsum`, so that a stream in pieces gets the very same digits."""
+    return jax.lax.scan(lambda total, term: (total + term,) * 2, start, terms)[1]
 
 
 def scaled(scaling: Scaling, X: Float[Array, "*rows N"]) -> Float[Array, "*rows N"]:
     """A column that has not yet varied is 0, and one whose squares overflow is NaN."""
-    count, first, mean, squares = scaling
+    count, first, total, squares = scaling
     deviation = jnp.sqrt(jnp.where(squares > 0, squares / count, 1))
-    return jnp.where(squares > 0, (X - first - mean) / deviation, 0) + 0 * squares
+    return jnp.where(squares > 0, (X - first - total / count) / deviation, 0) + 0 * squares

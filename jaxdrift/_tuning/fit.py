@@ -1,4 +1,4 @@
-"""The verb that estimates a model's fields from observed error curves.
+"""The verb that estimates a model's fields from observed curves of the error or the loss.
 
 The estimate is that of least squares on the mean curve. Each run moves it by a linear function of
 the run's whole curve, and the spread of those moves gives the standard errors, whatever the
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import flag, integer, times, warn
+from .._base.checks import choice, flag, integer, times, warn
 from .._core.configured import exposing
 from .._core.details import details_of
 from .._core.fields import with_fields
@@ -24,6 +24,7 @@ from .._core.state import StateAt
 from .._core.verbs import Prepared, verb
 from .._jax.program import HostProgram
 from .._jobs.simulate import simulate
+from .._results.curve import Curve
 from .._results.fitted import Fit
 from .._results.optimum import Search
 from .._results.resolution import resolved
@@ -34,11 +35,15 @@ from .._theory.curves import curves
 from .._theory.size import check_size
 from .._theory.solvers import Solver, default_solver
 from .._user_code.admission import checked_for_theory
+from .._user_code.contract import check_loss
 from .._user_code.reading import is_traced_call
 from .box import Box, make_box, names
-from .observations import observations, with_gaps_filled
+from .observations import observations, with_gaps_filled, with_sampling_noise
 
 _MISFIT = 6.0  # standard errors between the curve and the data, above which a fit warns
+
+_QUANTITIES = "error", "loss"
+_FEWEST_LOSSES = 8  # of a single curve, whose scatter must show its own sampling noise
 
 _ADVICE = {
     Status.diverged: "the curve, or a run simulated for the standard errors, diverges; set bounds",
@@ -53,6 +58,7 @@ def fit(
     errors: Any,
     over: str | Sequence[str] = ("delta",),
     *,
+    quantity: str = "error",
     N: int | None = None,
     bounds: Mapping[str, Any] | None = None,
     start: Any = None,
@@ -63,6 +69,7 @@ def fit(
 ) -> Prepared[Fit]:
     """The values of the fields `over` that best explain `errors`, of shape (T) or (runs, T).
 
+    With `quantity="loss"` they are the losses that the learner has observed, noise included.
     The masked cells of a masked array, and the empty ones of a nullable table, are left out.
     Standard errors come from the spread between the runs given. For a single one they come from
     `runs` that are simulated at its `N`, with that `seed`. Given `N`, the estimate is also
@@ -77,13 +84,21 @@ def fit(
     model = checked_for_theory(model, over := names(over))
     if is_traced_call(model, alphas, errors):
         raise TypeError("fit cannot run under jit, vmap or grad")
-    model = exposing(model, over)
+    model, is_loss = exposing(model, over), choice("quantity", quantity, _QUANTITIES) == "loss"
+    if is_loss:
+        check_loss(model.at(0.0), 'fit(quantity="loss")')
     box, start = make_box(model, over, bounds), single_start(model, start)
     scan, seed = flag("scan", scan), integer("seed", seed, 0)
     alphas, with_nan = observations(times(alphas, start.alpha), errors)
     model.timeline.check(start.alpha, alphas[-1])
     observed = with_gaps_filled(with_nan)
     runs = integer("runs", max(256, 4 * len(observed)) if runs is None else runs, 2)
+    is_noisy = is_loss and len(observed) == 1 and N is not None
+    if is_noisy and len(alphas) < _FEWEST_LOSSES:
+        raise ValueError(
+            f"a single curve of losses must have {_FEWEST_LOSSES} or more times, so that its noise "
+            f"can be measured, got {len(alphas)}; average over fewer examples for each"
+        )
     if N is not None:
         details_of(model)._check_simulable()
         N = choose_engine(model, "auto", N, float).N
@@ -92,10 +107,8 @@ def fit(
     solver = dataclasses.replace(solver, max_steps=100_000, adjoint=diffrax.ForwardMode())
 
     def solve(model: AbstractModel) -> Fit:
-        mean, theory = (
-            observed.mean(axis=0),
-            _Theory(model, box, start, jnp.asarray(alphas), solver),
-        )
+        mean = observed.mean(axis=0)
+        theory = _Theory(model, box, start, jnp.asarray(alphas), solver, quantity)
         guess = jnp.clip(box.read(model), box.low, box.high)
         best = theory.closest(mean, [box.coordinates(guess), *(box.grid() if scan else [])])
         spread, extra, bias = observed if len(observed) > 1 else None, None, np.zeros(len(alphas))
@@ -104,10 +117,17 @@ def fit(
 
             def simulated(u: np.ndarray) -> np.ndarray:
                 found = simulate(theory.at(u), alphas, N=size, runs=runs, seed=seed, start=start)
-                return np.asarray(found.error)
+                return np.asarray(getattr(found, quantity))
 
-            best, spread, extra, bias = _at_finite_N(theory, best, mean, spread, simulated)
+            def noisy(runs: np.ndarray, curve: np.ndarray) -> np.ndarray:
+                return with_sampling_noise(runs, mean - curve, seed) if is_noisy else runs
 
+            best, spread, extra, bias = _at_finite_N(theory, best, mean, spread, simulated, noisy)
+
+        freedom = 0 if spread is None else len(spread) - 1
+        # Neighbouring second differences overlap, so they count about half.
+        freedom = min(freedom, len(alphas) // 2 - 1) if is_noisy else freedom
+        error = _curve_and_slopes(theory, best.u)[2]
         covariance = _mean_covariance(best, spread, len(observed))
         covariance += 0 if extra is None else _mean_covariance(best, extra, len(extra))
         stderr = np.where(best.undetermined, np.inf, np.sqrt(np.diag(covariance)))
@@ -116,12 +136,13 @@ def fit(
             model=box.write(model, box.values(best.u) * failed),
             code=first_of(otherwise=best.status),
             alpha=theory.alphas,
-            error=jnp.asarray(best.curve * failed),
+            error=jnp.asarray(np.asarray(error) * failed),
+            loss=jnp.asarray(best.curve * failed) if is_loss else None,
             observed=jnp.asarray(with_nan),
             stderr=dict(zip(over, jnp.asarray(stderr * failed), strict=True)),
             covariance=jnp.asarray(covariance * failed),
             misfit=jnp.asarray(_misfit(best.curve + bias - mean, spread, len(observed)) * failed),
-            freedom=jnp.asarray(0 if spread is None else len(spread) - 1),
+            freedom=jnp.asarray(freedom),
             search=Search(
                 guess,
                 box.low,
@@ -135,7 +156,8 @@ def fit(
 
     def compare(best: Fit, _: Any, finer: AbstractModel) -> tuple[Any, Any]:
         at_best = with_fields(best.model, order=finer.order)
-        return best.judged(), curves(at_best, start, best.alpha, solver)
+        found = _curve(at_best, start, best.alpha, solver)
+        return best.judged(), {name: getattr(found, name) for name in best.judged()}
 
     def run() -> Fit:
         if (result := resolved(solve, model, start, compare)).ok:
@@ -160,6 +182,7 @@ class _Theory(NamedTuple):
     start: StateAt
     alphas: Array
     solver: Solver
+    quantity: str
 
     def at(self, u: Any) -> AbstractModel:
         return self.box.write(self.model, self.box.values(u))
@@ -172,7 +195,7 @@ class _Theory(NamedTuple):
 
         def evaluate(u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             if u.tobytes() not in cache:
-                cache[u.tobytes()] = tuple(map(np.asarray, _curve_and_slopes(self, u)))
+                cache[u.tobytes()] = tuple(map(np.asarray, _curve_and_slopes(self, u)[:2]))
             return cache[u.tobytes()]
 
         def residual(u: np.ndarray) -> np.ndarray:
@@ -211,30 +234,45 @@ class _Theory(NamedTuple):
         return _Best(best.x, curve, (stretch * units)[:, None] * inverse, undetermined, status)
 
 
+def _curve(model: AbstractModel, start: StateAt, alphas: Array, solver: Solver) -> Curve:
+    found = curves(model, start, alphas, solver)
+    return Curve(model=model, alpha=alphas, start=start, options=(), **found)
+
+
 @HostProgram
-def _curve_and_slopes(theory: _Theory, u: Any) -> tuple[Array, Array]:
-    def curve(values: Array) -> tuple[Array, Array]:
+def _curve_and_slopes(theory: _Theory, u: Any) -> tuple[Array, Array, Array]:
+    """The fitted quantity, its derivatives in u, and the error."""
+
+    def curve(values: Array) -> tuple[Array, tuple[Array, Array]]:
         model = theory.box.write(theory.model, values)
-        error = curves(model, theory.start, theory.alphas, theory.solver)["error"]
-        return error, error
+        found = _curve(model, theory.start, theory.alphas, theory.solver)
+        fitted = getattr(found, theory.quantity)
+        return fitted, (fitted, found.error)
 
     values = theory.box.values(u)
-    slopes, error = jax.jacfwd(curve, has_aux=True)(values)
-    return error, slopes * theory.box.stretch(values)
+    slopes, (fitted, error) = jax.jacfwd(curve, has_aux=True)(values)
+    return fitted, slopes * theory.box.stretch(values), error
 
 
 def _at_finite_N(
-    theory: _Theory, best: _Best, mean: np.ndarray, spread: np.ndarray | None, simulated: Any
+    theory: _Theory,
+    best: _Best,
+    mean: np.ndarray,
+    spread: np.ndarray | None,
+    simulated: Any,
+    noisy: Any,
 ) -> tuple[_Best, np.ndarray, np.ndarray | None, np.ndarray]:
     """Moves the estimate until simulated runs, and not the flow, explain the data.
 
     Also returns the runs for the standard errors, the simulated runs if they moved the estimate,
-    and the simulated mean's distance from the flow.
+    and the simulated mean's distance from the flow. noisy(runs, their mean) makes simulated runs
+    stand for a single observed one.
     """
     count, used = 1 if spread is None else len(spread), None
     for _ in range(6):
         runs = simulated(best.u)
-        spread_runs, bias = runs if spread is None else spread, runs.mean(axis=0) - best.curve
+        bias = runs.mean(axis=0) - best.curve
+        spread_runs = noisy(runs, best.curve + bias) if spread is None else spread
         if np.isnan(runs).any():
             return best._replace(status=Status.diverged), spread_runs, used, bias
         stderr, noise = (

@@ -3,10 +3,13 @@
 from typing import Any
 
 import numpy as np
+import scipy.ndimage
 
 from .._base.checks import warn
 from .._base.containers import with_gaps
 from .._core.state import show
+
+_NEIGHBOURS = 15  # times over which the sampling noise of observed losses is averaged
 
 
 def observations(alphas: np.ndarray, errors: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -47,6 +50,21 @@ def with_gaps_filled(errors: np.ndarray) -> np.ndarray:
     n, counts = len(errors), present.sum(axis=0)
     stretch = np.sqrt(n * (n - 1) / (counts * (counts - 1)))
     return mean + np.where(present, errors - mean, 0) * stretch
+
+
+def with_sampling_noise(runs: np.ndarray, residual: np.ndarray, seed: int) -> np.ndarray:
+    """Makes simulated curves of the expected loss as rough as an observed one with this residual.
+
+    An observed loss is a mean over some examples, whose noise is new at each time. White noise of
+    the variance s² has second differences of the variance 6s², and a smooth misfit adds little.
+    """
+
+    def roughness(curves: np.ndarray) -> np.ndarray:
+        squares = np.mean(np.diff(curves, 2) ** 2, axis=0) / 6
+        return np.pad(scipy.ndimage.uniform_filter1d(squares, _NEIGHBOURS), 1, "edge")
+
+    variance = np.maximum(roughness(residual[None]) - roughness(runs - runs.mean(axis=0)), 0)
+    return runs + np.sqrt(variance) * np.random.default_rng(seed).normal(size=runs.shape)
 
 
 def _with_time_last(alphas: np.ndarray, errors: Any) -> Any:

@@ -40,7 +40,8 @@ _ADVICE = {
     Status.diverged: (
         "the objective has no minimum: it keeps falling as a field grows, or it or its derivative "
         "is NaN wherever it was tried. Set bounds, or give the model values at which the objective "
-        "is finite. If a field moves a jump in time, write that jump with schedules.steps"
+        "is finite. If a field moves a jump in time, write that jump with schedules.steps. A "
+        "replay's share of wrong labels has no derivative, so take its .loss, or use sweep"
     ),
     Status.not_converged: (
         "the search ended where the gradient does not vanish, as at a kink, a jump or the edge of "

@@ -17,7 +17,7 @@ from .._core.authorship import is_built_in
 from .._core.bands import Tracked
 from .._core.dry_runs import trial_example
 from .._core.state import State
-from .._core.step import Example, inputs_of
+from .._core.step import inputs_of
 from .._core.timeline import value_at
 from .._core.world import World
 from .._jax.dataflow import Sources, sources_of
@@ -77,7 +77,7 @@ def suspects(model: Any, state: Tracked) -> tuple[Suspect | None, Suspect | None
     )
     trace = jax.make_jaxpr(code)(model, task_state, example, 0.0)
     numbers = [*trace.consts, *jax.tree.leaves(model)]
-    of_example = Example._make(["fields", "fields", "label", "fields"])
+    of_example = ["fields", "fields", "label", "fields"]  # h, b, the label and the noise
     of_state = ["state"] * len(jax.tree.leaves(task_state))
     names = [*range(len(numbers)), *of_state, *of_example, "alpha"]
     found: list[tuple[Any, Sources]] = []

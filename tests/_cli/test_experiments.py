@@ -106,7 +106,7 @@ def test_files_from_other_systems(encoding, newline, file):
     assert read(file).tables == expected
 
 
-@pytest.mark.parametrize("kind", vocabulary.models())
+@pytest.mark.parametrize("kind", ["lvq", "prototypes", "scm"])
 def test_the_first_files_are_valid_with_all_their_suggestions(kind, file):
     text = run("init", kind).stdout
     file.write_text(text)
@@ -119,7 +119,9 @@ def test_the_first_files_are_valid_with_all_their_suggestions(kind, file):
 
 def test_every_verb_and_every_kind_of_value_can_be_written(file):
     jd.save(jd.simulate(jd.LVQ(1), [0, 1, 2], N=20, runs=8), "earlier.nc")
+    Path("x.csv").write_text("a,b,y\n1,2,3\n4,5,6\n")
     file.write_text("""
+        replay.data = { file = "x.csv", target = "y" }
         integrate = { alphas = [3], start = { file = "earlier.nc" } }
         simulate = { alphas = [1], N = 1e3, start = { Q = [[1, 0], [0, 1]] }, dtype = "float32" }
         sample = { N = 10, examples = 5 }

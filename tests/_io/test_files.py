@@ -338,7 +338,7 @@ def test_other_files_are_refused(tmp_path):
     text = data.attrs["jaxdrift_result"].replace('"LVQ"', '"os.system"')
     for other, message in (
         (data.drop_attrs(), "not written by"),
-        (data.assign_attrs(jaxdrift_format=3), "upgrade"),
+        (data.assign_attrs(jaxdrift_format=99), "upgrade"),
         (data.isel(alpha=[0]), "was changed after.*alpha"),
         (data.isel(student=[0]), "dimensions have changed"),
         (data.sortby("alpha", ascending=False), "alpha has changed"),

@@ -76,7 +76,9 @@ def test_a_released_checkpoint_resumes(name, state, tmp_path):
     path = shutil.copy(DATA / f"{name}.{state}", tmp_path)
     with patch.object(Checkpoint, "put", autospec=True, side_effect=Checkpoint.put) as put:
         STUDIES[name](checkpoint=path)
-    assert any(call.args[0].path for call in put.call_args_list) == (state == "unfinished")
+    # Cells that are saved by their variables' names are done again, and gain the loss.
+    has_work = state == "unfinished" or name == "sweep-seeds"
+    assert any(call.args[0].path for call in put.call_args_list) == has_work
     assert pieces(path).keys() >= pieces(DATA / f"{name}.{state}").keys()
     assert_resumes(STUDIES[name], path)
 

@@ -174,3 +174,15 @@ def changed(value, dtype=object):
 def test_bad_input_is_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         simulate(**options)
+
+
+def test_held_out_rows_show_what_few_rows_leave_unlearnt():
+    rows = np.random.default_rng(0).normal(size=(400, 24))
+    model = jd.SCM(0.5, K=1, M=1, activation="linear")
+    runs = jd.simulate(model, [40], data=rows[:8], test=rows[8:], runs=4, keep_weights=True)
+    scaled = (rows[8:] - rows[:8].mean(axis=0)) / rows[:8].var(axis=0).mean() ** 0.5
+    expected = np.mean(((runs.W - runs.B)[:, 0] @ scaled.T) ** 2, axis=1) / 2
+    np.testing.assert_allclose(runs.test_error[:, 0], expected, rtol=1e-10)
+    assert runs.error.max() < 1e-6 < 0.2 < expected.min()
+    assert "error on the table's rows" in repr(runs)
+    assert jd.plot.curves(runs).get_ylabel() == "error on the table's rows"

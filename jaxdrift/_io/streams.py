@@ -1,0 +1,41 @@
+"""A user's labelled stream in an experiment: its arguments, and the objective that it gives."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from .._core.model import AbstractModel
+from .._jobs.replay import replay
+from .input_files import Labelled
+
+
+def with_stream(verb: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, with X and y in place of `data` for `replay`. Only that verb takes targets."""
+    arguments = dict(arguments)
+    for key in sorted(arguments.keys() & {"data", "test"}):
+        if verb == "replay" and not isinstance(arguments[key], Labelled):
+            raise ValueError(
+                f'{key} must name its target, as in {{ file = "x.csv", target = "y" }}'
+            )
+        if verb != "replay" and isinstance(arguments[key], Labelled):
+            raise ValueError(
+                f"{key} has a target, but {verb} takes its targets from random teachers. Use "
+                "[replay] to learn from yours, or leave that column out with drop"
+            )
+    if verb == "replay" and "data" in arguments:
+        arguments["X"], arguments["y"] = arguments.pop("data")
+    return arguments
+
+
+def as_objective(model: AbstractModel, stream: dict[str, Any] | None) -> Callable[[Any], Array]:
+    """The mean loss of a replay with those arguments. Raises if that has no derivatives."""
+    if stream is None:
+        raise ValueError('objective = "replay" needs a table [replay]')
+
+    def loss_on_the_stream(model: AbstractModel) -> Any:
+        return replay(model, **stream | {"keep_rows": False, "test": None}).loss
+
+    jax.eval_shape(jax.grad(lambda eta: loss_on_the_stream(model.replace(eta=eta))), 1.0)
+    return loss_on_the_stream

@@ -1,0 +1,107 @@
+"""Experiments on a user's labelled table."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+import xarray
+from helpers import approx, run
+
+import jaxdrift as jd
+from jaxdrift._io.experiment import read
+from jaxdrift._io.input_files import read_inputs
+
+RNG = np.random.default_rng(0)
+X = pandas.DataFrame(RNG.normal(size=(300, 6)).round(3), columns=list("abcdef"))
+Y = pandas.Series(np.where(X.a + RNG.normal(size=300) > 0, "up", "down"), name="label")
+MODEL = jd.Softmax(0.5, threshold_eta=0.05)
+
+
+@pytest.fixture(autouse=True)
+def template(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    X.assign(label=Y).to_csv("stream.csv")
+    Path("mine.toml").write_text(text := run("init", "stream").stdout)
+    return text
+
+
+def test_the_template_writes_the_predictions_and_a_figure():
+    result, expected = run("run", "mine.toml"), jd.replay(MODEL, X, Y)
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert f"the previous label gives {expected.baseline:.6g}" in result.stdout
+    table = pandas.read_csv("mine/replay.csv")
+    assert list(table) == ["row", "targets", "predictions", "losses"]
+    assert table.predictions.tolist() == expected.predictions.tolist()
+    assert xarray.load_dataset("mine/replay.nc").attrs["jaxdrift_format"] == 3
+    assert Path("mine/figure.png").stat().st_size
+
+    X.assign(label=Y[::-1].to_numpy()).to_csv("stream.csv")
+    assert "another experiment" in run("run", "mine.toml").stderr
+
+
+@pytest.mark.slow
+def test_the_templates_sweep_and_optimum_tune_on_its_stream(template):
+    Path("mine.toml").write_text(re.sub(r"(?m)^# (\[|fn|over)", r"\1", template))
+    result = run("run", "mine.toml")
+    assert (result.exit_code, result.stderr) == (0, "")
+    grid, best = jd.load("mine/sweep.nc"), jd.load("mine/optimize.nc")
+    cell = grid.isel(gamma=1, eta=20)
+    assert cell.error == approx(jd.replay(MODEL.replace(eta=cell.eta, gamma=0.001), X, Y).error)
+    assert best.value == approx(jd.replay(best.model, X, Y).loss)
+    assert 0 <= grid.loss.min() - float(best.value) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("a,b,Label\n1,2.5,x\n3,4,y\n", ["x", "y"]),
+        ("Prices\n\nlabel;a;b\n1,0;1;2,5\n-1;3;4\n", [1, -1]),
+        ('label,a,2020\n"#1",1,2.5\n TRUE ,3,4\n', ["#1", "TRUE"]),
+        ("a\tlabel\tb\n1\t0.5\t2.5\n3\t1e3\t4\n", [0.5, 1000]),
+    ],
+)
+def test_a_target_is_read_as_people_write_it(text, labels):
+    Path("x.csv").write_text(text)
+    inputs, y = read_inputs(Path("x.csv"), target="label")
+    assert (inputs.to_numpy().tolist(), y.tolist()) == ([[1, 2.5], [3, 4]], labels)
+
+
+def test_without_a_header_a_target_has_a_number():
+    Path("x.csv").write_text("1,2.5,x\n3,4,y\n")
+    assert read_inputs(Path("x.csv"), target=3).y.tolist() == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,label\n1,x\n2,\n3,y\n", "line 3, column label: the cell is empty"),
+        ("a,label\n1,x\n2,NA\n3,y\n", "line 3, column label: 'NA' marks a gap"),
+        ("a,label\n1,0\n2,1\n3,l\n", "line 4, column label: 'l' is no number"),
+        ("a,label\n1,x\nMonday,y\n", "line 3, column a: 'Monday' is no number"),
+        ("label,a\nx,1\n#y,2\nz,3\n", "line 3 may be a comment"),
+        ("a,class\n1,x\n2,y\n", "target must be one of 'a', 'class'"),
+        ("a,label,label\n1,x,x\n2,y,y\n", "two columns named label"),
+        ("a,label\n1,x\n2,y\n3,z\n", r"clusters=\(0, 1, 2\)"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_line(text, message):
+    Path("stream.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read(Path("mine.toml"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (['replay.data={file="stream.csv", drop="label"}'], "must name its target"),
+        (["simulate.alphas=[1]", 'simulate.data={file="stream.csv", target="label"}'], "random"),
+        (["optimize.objective=error"], "objective must be one of"),
+        (["optimize.over=eta", 'model.kind="prototypes"'], "no derivatives"),
+    ],
+)
+def test_a_mistake_in_the_experiment_is_found_before_any_work(template, overrides, message):
+    Path("mine.toml").write_text(re.sub("threshold_eta.*", "", template))
+    with pytest.raises(ValueError, match=message):
+        read(Path("mine.toml"), overrides)
