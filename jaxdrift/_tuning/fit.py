@@ -200,7 +200,7 @@ class _Theory(NamedTuple):
 
         def residual(u: np.ndarray) -> np.ndarray:
             curve, slopes = evaluate(u)
-            return (curve - target) / size + 0 * slopes.sum(axis=1)
+            return np.where(np.isfinite(slopes).all(axis=1), (curve - target) / size, np.nan)
 
         low, high = map(np.asarray, self.box.ends)
         # Just inside the bounds, where no slope vanishes by symmetry.
