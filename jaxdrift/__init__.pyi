@@ -26,6 +26,7 @@ from ._learners.softmax import Softmax as Softmax
 from ._optimizers.averaging import Averaging as Averaging
 from ._optimizers.feedback import Feedback as Feedback
 from ._optimizers.momentum import Momentum as Momentum
+from ._optimizers.rmsprop import RMSprop as RMSprop
 from ._optimizers.spherical import Spherical as Spherical
 from ._results.curve import Curve as Curve
 from ._results.fitted import Fit as Fit

@@ -30,9 +30,15 @@ class AbstractClosedForm(abc.ABC):
 
     @abc.abstractmethod
     def second_moment(
-        self, C: Float[Array, "n n"], s: Float[Array, " n"], K: int, noise: Array, orthogonal: bool
+        self, C: Array, s: Array, K: int, noise: Array, orthogonal: bool, kept: Array | None = None
     ) -> Float[Array, "K K"]:
         """⟨g′_i g′_k (e² + noise)⟩: the signed sum of I4, plus the label's variance times J2.
 
-        `orthogonal` promises that the teachers are orthogonal.
+        `orthogonal` promises that the teachers are orthogonal. With dropout, `kept` is the chance
+        that each unit is in e, and the average is that given that students i and k are.
         """
+
+
+def dropped(s: Array, kept: Array) -> tuple[Array, Array]:
+    """The mean and the variance of each unit's weight in e, if it is kept with that chance."""
+    return s * kept, s**2 * kept * (1 - kept)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from .._jax.polynomial import fit, horner
 from .._jax.products import diagonal
-from .closed_form import AbstractClosedForm
+from .closed_form import AbstractClosedForm, dropped
 from .guards import arcsin, arcsin_slope, inverse_root
 from .pairs import FEW, Pairs
 
@@ -43,7 +43,7 @@ class Erf(AbstractClosedForm):
         return J2 - (jnp.sum(J2 * C[:K], axis=1) / d[:K])[:, None] * np.eye(K, len(C))
 
     def second_moment(
-        self, C: Float[Array, "n n"], s: Float[Array, " n"], K: int, noise: Array, orthogonal: bool
+        self, C: Array, s: Array, K: int, noise: Array, orthogonal: bool, kept: Array | None = None
     ) -> Float[Array, "K K"]:
         # The first two axes are the pairs (i, k) of students.
         students, d = Pairs(K), 1 + diagonal(C)
@@ -54,14 +54,21 @@ class Erf(AbstractClosedForm):
         u, uk = first * Ci, first * students.entries(C[:K, :K])[..., None]
         second = inverse_root(dk - uk**2)
         v = second * (Ck - uk * u)
+        if kept is not None:
+            is_in = sum(students.ends(jnp.eye(K, len(C)), 0)) > 0
+            s, variances = dropped(s, jnp.where(is_in, 1, kept))
+            left = d - u**2 - v**2
+            noise += jnp.sum(variances * _I2(left - 1, left, left), axis=-1)
         squared = (_squared_residual if len(C) <= FEW else _with_cheap_jacobian)(C, u, v, s)
         return students.matrix((2 / math.pi) * (first * second)[..., 0] * (squared + noise))
 
 
-def _squared_residual(C: Float[Array, "n n"], u: Array, v: Array, s: Float[Array, " n"]) -> Array:
-    """⟨e²⟩ under the covariance C − u uᵀ − v vᵀ, for each u and v along their first two axes."""
+def _squared_residual(C: Float[Array, "n n"], u: Array, v: Array, s: Array) -> Array:
+    """⟨e²⟩ under the covariance C − u uᵀ − v vᵀ, for each u and v along their first two axes. The
+    weights s may have those axes too.
+    """
     units = Pairs(len(C))
-    (ua, ub), (va, vb), (sa, sb) = units.ends(u, 2), units.ends(v, 2), units.ends(s, 0)
+    (ua, ub), (va, vb), (sa, sb) = units.ends(u, 2), units.ends(v, 2), units.ends(s, s.ndim - 1)
     d = 1 + diagonal(C) - u**2 - v**2
     I2 = _I2(units.entries(C) - ua * ub - va * vb, *units.ends(d, 2))
     return jnp.sum(units.counts * sa * sb * I2, axis=(2, 3))
@@ -77,10 +84,10 @@ def _squared_residual_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     a, b = np.s_[..., :, None], np.s_[..., None, :]
     left, scale = C - u[a] * u[b] - v[a] * v[b], inverse_root(1 + diagonal(C) - u**2 - v**2)
     r = left * scale[a] * scale[b]
-    slopes = (2 / math.pi) * s[a] * s * arcsin_slope(r)
+    slopes = (2 / math.pi) * s[a] * s[b] * arcsin_slope(r)
     H = slopes * scale[a] * scale[b] - (jnp.sum(slopes * r, -1) * scale**2)[a] * np.eye(len(C))
     gradients = H, -2 * jnp.sum(H * u[b], -1), -2 * jnp.sum(H * v[b], -1)
-    gradients += ((4 / math.pi) * jnp.sum(arcsin(r) * s, -1),)
+    gradients += ((4 / math.pi) * jnp.sum(arcsin(r) * s[b], -1),)
     terms = [
         jnp.tensordot(gradient, change) if gradient is H else jnp.sum(gradient * change, -1)
         for gradient, change in zip(gradients, tangents, strict=True)

@@ -9,13 +9,14 @@ on the students whose slopes it holds, and sums the same series over the other u
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .closed_form import dropped
 from .guards import arcsin, at_least
 from .quadrature import LEAST_VARIANCE, cumulative, density, factor, legendre, nested
 
@@ -40,18 +41,18 @@ class Network(NamedTuple):
     K: int
     order: int
 
-    def error(self, C: Array, s: Array, thresholds: Array) -> Float[Array, ""]:
-        """½⟨e²⟩."""
+    def error(self, C: Array, s: Array, thresholds: Array, kept: Any = None) -> Float[Array, ""]:
+        """½⟨e²⟩. With dropout, `kept` is the chance that each unit is in e."""
         mean, variance = self._moments(
-            self.K, -thresholds[:, None], C, s, 4 * self.order, 5 * self.order // 2
+            self.K, -thresholds[:, None], C, s, kept, 4 * self.order, 5 * self.order // 2
         )
         return (mean**2 + variance)[0] / 2
 
     def second_moment(
-        self, C: Array, s: Array, thresholds: Array, noise: Array
+        self, C: Array, s: Array, thresholds: Array, noise: Array, kept: Any = None
     ) -> Float[Array, "K K"]:
-        """⟨g′_i g′_k (e² + noise)⟩."""
-        one = functools.partial(self._conditioned, C, s, thresholds, noise)
+        """⟨g′_i g′_k (e² + noise)⟩, given that students i and k are kept."""
+        one = functools.partial(self._conditioned, C, s, thresholds, noise, kept)
         result = jnp.diag(jax.lax.map(one, _partition(np.arange(self.K)[:, None], len(C))))
         if self.K > 1:
             i, k = np.triu_indices(self.K, 1)
@@ -60,7 +61,13 @@ class Network(NamedTuple):
         return result
 
     def _conditioned(
-        self, C: Array, s: Array, thresholds: Array, noise: Array, units: tuple[Array, Array]
+        self,
+        C: Array,
+        s: Array,
+        thresholds: Array,
+        noise: Array,
+        kept: Any,
+        units: tuple[Array, Array],
     ) -> Array:
         """`second_moment` for one or two students. `units` has their indices, and the others'."""
         students, rest = units
@@ -83,7 +90,8 @@ class Network(NamedTuple):
         # A pair of students costs most, and a unit less its ramps needs few terms.
         points = self.order * (5 if d == 1 else 2 if len(kinks) else 3) // 3 + 1
         inner = points, max(3, 4 * points // 5)
-        mean, variance = self._moments(self.K - d, means, left, s[rest], *inner)
+        kept = None if kept is None else kept[rest]
+        mean, variance = self._moments(self.K - d, means, left, s[rest], kept, *inner)
         mean += sum(s[students, None] * self.student.g(h))
         slopes = self.student.slope(h)
         return jnp.dot(weights, slopes[0] * slopes[-1] * (mean**2 + variance + noise))
@@ -94,6 +102,7 @@ class Network(NamedTuple):
         means: Float[Array, "n nodes"],
         C: Array,
         s: Array,
+        kept: Array | None,
         points: int,
         terms: int,
     ) -> tuple[Float[Array, " nodes"], Float[Array, " nodes"]]:
@@ -103,19 +112,22 @@ class Network(NamedTuple):
         r = -at_least(-at_least(r, -1), -1)
         groups = [(self.student, np.s_[:students]), (self.teacher, np.s_[students:])]
         series, ramps = [], []
+        s, scatter = (s, None) if kept is None else dropped(s, kept)
+        products = s[:, None] * s + (0 if scatter is None else jnp.diag(scatter))
         for unit, part in (
             groups if self.student is not self.teacher else [(self.student, np.s_[:])]
         ):
             if units := np.arange(len(C))[part].tolist():
                 c, kappa, rho = _series(unit, means[part], sigma[part, None], points, terms)
                 series.append(c)
-                size = (s[part] * sigma[part])[:, None] * unit.bends()
+                size = sigma[part, None] * unit.bends()
                 ramps.append((np.repeat(units, len(unit.kinks)), size.ravel(), kappa, rho))
         c, powers = jnp.concatenate(series, axis=1), _powers(r, terms)
         # Sums are spelt out or are matrix times vector: XLA's other forms are several times slower.
-        coupling = (np.arange(terms) > 0)[:, None, None] * powers * s[:, None] * s
+        coupling = (np.arange(terms) > 0)[:, None, None] * powers * products
         mixed = sum(coupling[:, :, b, None] * c[:, b, None] for b in range(len(C)))
         variance = jnp.ones(terms * len(C)) @ (c * mixed).reshape(-1, means.shape[1])
+        variance += 0 if scatter is None else scatter @ c[0] ** 2
 
         owners = np.concatenate([ramp[0] for ramp in ramps])
         if len(owners):
@@ -124,7 +136,7 @@ class Network(NamedTuple):
             a, b = owners[p], owners[q]
             summed = jnp.sum(rho[2:, p] * rho[2:, q] * powers[2:, a, b, None], axis=0)
             tail = _ramps(kappa[p], kappa[q], r[a, b, None], max(8, terms // 3)) - summed
-            variance += (np.where(p == q, 1, 2) * size[p] * size[q]) @ tail
+            variance += (np.where(p == q, 1, 2) * size[p] * size[q] * products[a, b]) @ tail
         return s @ c[0], variance
 
 

@@ -7,7 +7,7 @@ linear in it cancel, so each formula takes an angle and its sine from one comput
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class ReLU(AbstractClosedForm):
         return (along[:, None] * np.eye(K, len(C)) + s * (math.pi / 2 + asin[:K])) / (2 * math.pi)
 
     def second_moment(
-        self, C: Float[Array, "n n"], s: Float[Array, " n"], K: int, noise: Array, orthogonal: bool
+        self, C: Array, s: Array, K: int, noise: Array, orthogonal: bool, kept: Array | None = None
     ) -> Float[Array, "K K"]:
         angles = length, r, sin, asin = _angles(C)
         w = s * length
@@ -63,10 +63,13 @@ class ReLU(AbstractClosedForm):
         arcs = math.pi / 2 + asin + asin[la] + asin[lb]
         single = (r * arcs + sin + r[lb] * sin[la] + r[la] * sin[lb]) / (4 * math.pi)
         terms = single * w[:, None] * w
-        result = jnp.diag(jnp.sum(terms, axis=(1, 2)))
+        chances: Any = np.ones(len(C)) if kept is None else kept
+        given = jnp.where(np.eye(K, len(C)), 1, chances)
+        both = given[:, :, None] * jnp.where(np.eye(len(C)), 1, given[:, None])
+        result = jnp.diag(jnp.sum(terms if kept is None else both * terms, axis=(1, 2)))
         if K > 1:
             i, k = np.triu_indices(K, 1)
-            pairs = _pairs(angles, w, terms, i, k, orthogonal)
+            pairs = _pairs(angles, w, chances, terms, i, k, orthogonal)
             result = result.at[i, k].set(pairs).at[k, i].set(pairs)
         return result + noise * (math.pi / 2 + asin[:K, :K]) / (2 * math.pi)
 
@@ -74,6 +77,7 @@ class ReLU(AbstractClosedForm):
 def _pairs(
     angles: _Angles,
     w: Array,
+    kept: Array,
     terms: Float[Array, "K n n"],
     i: np.ndarray,
     k: np.ndarray,
@@ -87,14 +91,14 @@ def _pairs(
     i, k = i[:, None], k[:, None]
 
     # One factor is g_i or g_k, which already includes Θ_i or Θ_k.
-    total += 2 * jnp.sum(terms[k, i, a] + terms[i, k, a], axis=1)
+    total += 2 * jnp.sum(kept[a] * (terms[k, i, a] + terms[i, k, a]), axis=1)
 
     # ⟨Θ_i Θ_k g_a²⟩. u and v are the parts of a along and across the bisector of i and k.
     u2 = jnp.clip(ratio((r[i, a] + r[k, a]) ** 2, 2 * (1 + r[i, k])), 0, 2)
     v2 = jnp.clip(ratio((r[i, a] - r[k, a]) ** 2, 2 * (1 - r[i, k])), 0, 2)
     arcs = math.pi / 2 + asin[i, k] + asin[i, a] + asin[k, a]
     square = arcs + r[i, a] * sin[i, a] + r[k, a] * sin[k, a] + sin[i, k] * (u2 - v2)
-    total += jnp.sum(w[a] ** 2 * square, axis=1) / (4 * math.pi)
+    total += jnp.sum(kept[a] * w[a] ** 2 * square, axis=1) / (4 * math.pi)
 
     if n > 3:
         ab = a[:, list(itertools.combinations(range(n - 2), 2))]
@@ -102,5 +106,6 @@ def _pairs(
         # With two students, a and b are teachers.
         each = r[four[:, :, None], four[:, None, :]]
         I4 = jax.vmap(distinct_I4, (0, None))(each, orthogonal and K == 2)
+        w = kept * w
         total += 2 * jnp.sum(w[ab[..., 0]] * w[ab[..., 1]] * I4.reshape(len(a), -1), axis=1)
     return total

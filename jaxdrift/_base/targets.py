@@ -10,8 +10,8 @@ from .checks import is_list, is_traced
 from .input_table import TableNote, fault_of, number_in, row_name
 
 _LISTED = 8  # labels that a message names
-# A column equals the targets by more than chance if those differ this often from their commonest.
-_NO_CHANCE = 8
+# A column may equal the targets by chance, if fewer of those differ from their commonest value.
+_LEAST_RARE = 8
 
 
 def as_column(name: str, y: Any, inputs: str, X: Any, count: int) -> Any:
@@ -103,7 +103,7 @@ def _sorted(name: str, y: Any, codes: np.ndarray, found: list[Any]) -> tuple[Any
 def checked_label_list(labels: Any) -> tuple[Any, ...]:
     if not is_list(labels) or len(set(labels := np.array(labels, object).tolist())) < len(labels):
         raise ValueError(f"labels must be a list that has each label once, got {labels!r}")
-    return tuple(labels)
+    return tuple(x.item() if isinstance(x, np.number | np.bool_ | np.str_) else x for x in labels)
 
 
 def storable_label(label: Any) -> Any:
@@ -121,7 +121,9 @@ def check_not_an_input(name: str, y: Any, values: Any, inputs: str, X: Any, rows
     for target in () if is_traced(y, rows) else (values, np.asarray(y)):
         if target.dtype.kind in "biuf":
             alike = np.flatnonzero((rows[:64] == target[:64, None]).all(axis=0))
-            columns += [j for j in alike if np.array_equal(rows[:, j], target) and _tells(target)]
+            columns += [
+                j for j in alike if np.array_equal(rows[:, j], target) and _varies_enough(target)
+            ]
     for j in columns[:1]:
         raise ValueError(
             f"{name} must not be among the inputs, but column {names[j]!r} of {inputs} is that "
@@ -129,10 +131,10 @@ def check_not_an_input(name: str, y: Any, values: Any, inputs: str, X: Any, rows
         )
 
 
-def _tells(target: np.ndarray) -> bool:
+def _varies_enough(target: np.ndarray) -> bool:
     """Whether it is no coincidence if a column has these values."""
     counts = np.unique(target, return_counts=True)[1]
-    return len(counts) > 3 or len(target) - counts.max() >= _NO_CHANCE
+    return len(counts) > 3 or len(target) - counts.max() >= _LEAST_RARE
 
 
 def note_of_column(y: Any) -> TableNote:

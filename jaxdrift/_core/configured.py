@@ -16,10 +16,10 @@ from .authorship import is_built_in
 from .details import details_of
 from .fields import optional, part_of_a_model, real
 from .functions import Name, Zero
-from .optimizer import check_optimizer
 from .parts import check_drift, check_spectrum, check_tasks
 from .settings import AbstractSettings, is_leaf
 from .timeline import AbstractSchedule, Requirement, Switch, Timeline, value_at
+from .transformation import optimizer_from
 
 
 class AbstractConfigured(AbstractSettings):
@@ -58,7 +58,7 @@ class AbstractConfigured(AbstractSettings):
             object.__setattr__(self, "order", integer("order", self.order, 2, largest))
         object.__setattr__(self, "drift", check_drift(self.drift))
         check_tasks(self.tasks)
-        check_optimizer(self.optimizer)
+        object.__setattr__(self, "optimizer", optimizer_from(self.optimizer))
         check_spectrum(self.spectrum, self.drift)
 
     def _constructed(self, values: dict[str, Any]) -> Self:

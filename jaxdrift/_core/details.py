@@ -37,6 +37,14 @@ class Details:
         """Examples that give the covariance of a step exactly, if the learner knows any."""
         return None
 
+    def _reweighted(self, nodes: Nodes, alpha: Any) -> Nodes:
+        """Nodes with the same averages, whose derivatives also hold for `_chances`."""
+        return nodes
+
+    def _chances(self) -> dict[str, Any]:
+        """The numbers with which the step compares a noise, each under a description."""
+        return {}
+
     def _quadrature(self, state: State | Tracked) -> Quadrature | None:
         """The quadrature within the learner's formulas, or None if they are closed forms."""
         return None
@@ -79,7 +87,7 @@ class Details:
         """
         return False
 
-    def _label_noise(self) -> Any:
+    def _target_noise_std(self) -> Any:
         """σ or its schedule, if the mean of `loss` is the error plus σ²/2, and else None."""
         return None
 

@@ -10,7 +10,7 @@ from .._jax.dataflow import sources_of
 from .._jax.jaxprs import needed, within
 from .._jax.operations import may_bend
 from .authorship import has_user_code, keeps_default
-from .optimizer import optimizer_of
+from .optimizer import signal_of
 from .state import State, gram_of, with_covariance, with_teachers
 from .step import Example, loss_of, step_of
 from .world import World, has_spectrum
@@ -61,7 +61,7 @@ def as_a_view(now: Any, state: State) -> State:
 def needs_loss(model: Any) -> bool:
     """Whether the optimiser reads the learner's `loss`, or its mean is the error or is wanted."""
     is_averaged = keeps_default(model, "error") or model._purpose == "loss"
-    return bool(optimizer_of(model).numbers) or is_averaged
+    return signal_of(model) == "loss" or is_averaged
 
 
 def observed(now: Any, example: Example, state: State, alpha: Any) -> dict[str, Any]:

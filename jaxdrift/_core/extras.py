@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from .details import details_of
 from .fields import with_fields
-from .optimizer import optimizer_of
+from .optimizer import optimizer_of, signal_shape
 from .state import State
 
 Shape = tuple[int, ...]
@@ -24,7 +24,7 @@ def default_extras(model: Any) -> tuple[dict[str, Any], Collection[str]]:
 def own_shape(model: Any, name: str) -> Shape:
     """An extra's shape without heads. It is (K,) if the default start lacks that extra."""
     if name in optimizer_of(model).numbers:
-        return ()
+        return signal_shape(model)
     declared = model.start().extras
     return declared[name].shape if name in declared else model.shape[:1]
 
@@ -37,16 +37,18 @@ def head_shape(model: Any, name: str) -> Shape:
     return (tasks.count,)
 
 
+def of_learner(model: Any, extras: dict[str, Any]) -> dict[str, Any]:
+    """The extras without the optimiser's numbers, which may be huge without any divergence."""
+    return {name: x for name, x in extras.items() if name not in optimizer_of(model).numbers}
+
+
 def completed(model: Any, state: State, name: str = "state") -> State:
     """The state with defaults for the extras that it lacks, and a copy of each for every head.
 
     An optimiser's numbers stay as they are, since their defaults depend on the world.
     """
-    numbers = {k: x for k, x in state.extras.items() if k in optimizer_of(model).numbers}
-    of_learner = {k: x for k, x in state.extras.items() if k not in numbers}
-    extras = (
-        State(state.R, state.Q, **of_learner).with_defaults(*default_extras(model)).extras | numbers
-    )
+    learnt = State(state.R, state.Q, **of_learner(model, state.extras))
+    extras = state.extras | learnt.with_defaults(*default_extras(model)).extras
     batch, whole = state.R.shape[:-2], {}
     for key, x in sorted(extras.items()):
         heads, shape = head_shape(model, key), own_shape(model, key)

@@ -43,10 +43,17 @@ def row(allowed: Range, schedules: bool = False, **options: Any) -> Any:
 
 
 def optional(
-    default: Any, allowed: Range | None = None, several: bool = False, **options: Any
+    default: Any,
+    allowed: Range | None = None,
+    several: bool = False,
+    since: int = 1,
+    **options: Any,
 ) -> Any:
-    """Declares a keyword-only field, which `repr` leaves out while it has its default."""
+    """Declares a keyword-only field, which `repr` leaves out while it has its default. `since` is
+    the format of saved results that it came with.
+    """
     metadata = {"hidden": default, **({"range": allowed, "several": several} if allowed else {})}
+    metadata |= {"format": since} if since > 1 else {}
     return eqx.field(default=default, kw_only=True, metadata=metadata, **options)
 
 

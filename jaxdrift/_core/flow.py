@@ -18,13 +18,14 @@ from .authorship import is_built_in
 from .bands import Bands, Tracked, combined, flat, total
 from .details import details_of
 from .learning import Learning
-from .means import mean_loss, mean_step_of, surroundings
+from .means import mean_loss, mean_step_of, squares_of, surroundings
 from .moves import Move, applied, fresh_variances, nan_unless_orthonormal
-from .optimizer import optimizer_of, optimizer_rate
+from .optimizer import optimizer_of, optimizer_rate, signal_of
 from .orders import quadrature_order
 from .state import State, check_state
 from .step import Averages, MeanStep, for_each
 from .tracking import public_state, tracked
+from .transformation import check_has_flow
 from .world import Task, World, diffusing_rows, drift_of, effective_eta, shares_of
 
 
@@ -32,8 +33,9 @@ def flow(now: Any, state: Tracked, alpha: Any) -> Tracked:
     """The state's derivative in α, under a constant model."""
     world, optimizer = World.of(now), optimizer_of(now)
     ax, c, aa, extras = _averages(now, world, state, alpha)
-    if optimizer.numbers:
-        extras = (extras or {}) | optimizer.gains(state.extras, mean_loss(now, world, state, alpha))
+    if signal := signal_of(now):
+        mean = mean_loss(now, world, state, alpha) if signal == "loss" else squares_of(now, aa)
+        extras = (extras or {}) | optimizer.gains(state.extras, mean)
     dR, dQ, _ = learnt(now, state, ax, c, aa)
     drift_of_R, dT = _drifted(now, state.bands, drift_rate(now, world, state, alpha))
     return Tracked(Bands(dR + drift_of_R, dQ, dT), for_each(state.extras, extras))
@@ -52,7 +54,7 @@ def learnt(
     half = move.change(flat(Q), flat(ax[:, :rows])).reshape(Q.shape)
     dQ = half + transposed(half)
     if aa is not None:
-        dQ += move.noise(aa)[..., None] * (shares.fractions * shares.variances)
+        dQ += move.noise(aa) * (shares.fractions * shares.variances)
     if optimizer_of(now).keeps_lengths:
         grows = move.stretch(diagonal(state.Q), diagonal(total(dQ)))
         dR, dQ = dR + grows[:, None, None] * R, dQ + (grows[:, None] + grows)[..., None] * Q
@@ -110,7 +112,7 @@ def _averages(now: Any, world: World, state: Tracked, alpha: Any) -> Averages:
 
 def public_flow(model: Any, state: State, alpha: Any) -> State:
     """`flow` for a user's state. A schedule that moves the teachers changes R too."""
-    now = model.at(alpha)
+    check_has_flow(now := model.at(alpha), "The theory")
     if not (world := World.of(now)).has_hidden:
         check_state(model, state)
         return public_state(world, flow(now, tracked(now, state, alpha), alpha))

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .fields import with_fields
-from .moves import Move, applied
-from .optimizer import optimizer_of
+from .moves import applied
+from .optimizer import AbstractOptimizer, optimizer_of, signal_of
 from .state import State
 from .step import Example, Step, loss_of, step_of
 
@@ -28,22 +27,27 @@ class Learning(NamedTuple):
     now: Any
     c: Array
     duration: Any
+    # η with the optimiser's pace: a number, or one for each student and band. The columns of V and
+    # Y then run through the bands again and again.
+    eta: Any
 
     @classmethod
     def of(cls, now: Any, c: Array, extras: dict[str, Array], duration: Any = None) -> "Learning":
-        return cls(paced(now, extras), c, duration)
+        return cls(now, c, duration, paced_eta(now, extras))
 
     def change(self, V: Float[Array, "rows n"], Y: Float[Array, "K n"]) -> Float[Array, "rows n"]:
-        now, c, K = self.now, self.c, len(Y)
+        (now, c, _, eta), K = self, len(Y)
+        if jnp.ndim(eta) and eta.shape[1] > 1:
+            eta = jnp.tile(eta, Y.shape[1] // eta.shape[1])
         if self.is_simple:
             duration = 1 if self.duration is None else self.duration
-            return Move(-(now.gamma + now.eta * c) * duration, now.eta * duration).change(V, Y)
+            return -(now.gamma + eta * c[:, None]) * duration * V + eta * duration * Y
         optimizer = optimizer_of(now)
         blocks = {name: V[i * K : (i + 1) * K] for i, name in enumerate(optimizer.vectors)}
         W = blocks["students"]
 
         def change(duration: Any) -> Array:
-            descent, decay = now.eta * duration * (Y - applied(c, W)), -now.gamma * duration * W
+            descent, decay = eta * duration * (Y - applied(c, W)), -now.gamma * duration * W
             changes = optimizer.move(blocks, descent, decay, duration)
             return jnp.concatenate([changes[name] for name in blocks])
 
@@ -56,9 +60,16 @@ class Learning(NamedTuple):
         rows = len(optimizer_of(self.now).vectors) * len(Y)
         return self.change(np.zeros((rows, Y.shape[1]), Y.dtype), Y)  # pyright: ignore[reportArgumentType]
 
-    def noise(self, aa: Float[Array, "K K"]) -> Float[Array, "rows rows"]:
-        """What the Gram matrix gains in a unit of α from the steps' own squares."""
-        return self.now.eta**2 * aa if self.is_simple else self.of_input(self.of_input(aa).T)
+    def noise(self, aa: Float[Array, "K K"]) -> Float[Array, "rows rows bands"]:
+        """What the Gram matrix gains in a unit of α from the steps' own squares, if a band were the
+        whole space and had the variance 1. Where the bands are alike, their axis has length 1.
+        """
+        eta = self.eta if jnp.ndim(self.eta) else jnp.full((len(aa), 1), self.eta)
+        if self.is_simple:
+            return eta[:, None] * eta * aa[..., None]
+        plain = self._replace(eta=1.0)
+        of_descent = plain.of_input(jnp.eye(len(aa)))
+        return jnp.einsum("ik,ks,kl,ls,jl->ijs", of_descent, eta, aa, eta, of_descent)
 
     def stretch(self, squared: Array, gained: Array) -> Float[Array, " K"]:
         """The relative growth that restores each student's length, after its `squared` length has
@@ -77,18 +88,32 @@ class Learning(NamedTuple):
     @property
     def is_simple(self) -> bool:
         """Whether each student just shrinks and gains a multiple of the input."""
-        return self.now.optimizer is None and jnp.ndim(self.c) < 2
+        return is_descent(self.now) and jnp.ndim(self.c) == 1
 
 
-def paced(now: Any, extras: dict[str, Array]) -> Any:
-    """The constant model with the η that its optimiser chooses at a state with these extras."""
-    return with_fields(now, eta=now.eta * now.optimizer.pace(extras)) if now.optimizer else now
+def is_descent(model: Any) -> bool:
+    """Whether the optimiser does no more than set the rate of plain descent."""
+    optimizer = optimizer_of(model)
+    return type(optimizer).move is AbstractOptimizer.move and not optimizer.keeps_lengths
+
+
+def paced_eta(now: Any, extras: dict[str, Array]) -> Any:
+    """The η that the optimiser chooses at a state with these extras."""
+    return now.eta if now.optimizer is None else now.eta * now.optimizer.pace(extras)
+
+
+def followed(now: Any, extras: dict[str, Array], squares: Array, unit: Array) -> dict[str, Array]:
+    """The extras after the optimiser's numbers have followed one example's `squares`."""
+    gains = now.optimizer.gains(extras, squares)
+    return extras | {
+        name: extras[name] + (unit * x).astype(unit.dtype) for name, x in gains.items()
+    }
 
 
 def respond(now: Any, example: Example, view: State, alpha: Any) -> Step:
-    """The learner's step, with the gains of the optimiser's numbers among those of the extras."""
+    """The learner's step, with the gains of any numbers that follow its loss among the extras'."""
     step, optimizer = step_of(now, example, view, alpha), optimizer_of(now)
-    if not optimizer.numbers:
+    if signal_of(now) != "loss":
         return step
     loss = jnp.asarray(loss_of(now, example, view, alpha)).astype(example.h.dtype)
     return step._replace(extras=step.extras | optimizer.gains(view.extras, loss))

@@ -9,15 +9,17 @@ from jaxtyping import Array, Float
 
 from .._averages.node_sets import Scattered
 from .._averages.quadrature import factor
+from .._jax.products import diagonal
 from . import step_averages
 from .authorship import keeps_default, overrides
 from .bands import Tracked
 from .details import details_of
+from .optimizer import signal_of
 from .orders import integrands, takes_points
 from .parts import Surroundings
 from .state import State
 from .step import Averages, MeanStep, Nodes, inputs_of, unweighted
-from .world import World
+from .world import World, shares_of
 
 # Points in each cluster for the covariance of a step. A smooth step on many clusters needs fewer.
 _SOBOL_POINTS, _FEWER_POINTS, _MANY_CLUSTERS = 2**15, 2**12, 2
@@ -66,13 +68,34 @@ def nodes_of(model: Any, view: State, alpha: Any) -> Nodes:
         is_smooth, clusters = step_averages.is_smooth(model, view), len(inputs_of(model).priors)
         points = _FEWER_POINTS if is_smooth and clusters > _MANY_CLUSTERS else _SOBOL_POINTS
         rule = Scattered(points, is_smooth=is_smooth)
-    return step_averages.all_nodes(model, view, alpha, rule)
+    return details_of(model)._reweighted(step_averages.all_nodes(model, view, alpha, rule), alpha)
 
 
 def mean_loss(now: Any, world: World, state: Tracked, alpha: Any) -> Float[Array, ""]:
     """The loss that the learner expects to observe in that state, over all tasks."""
     students = world.rows_of(state, world.layout.learning)
     return world.mean(world.each_task(lambda view, _: mean_loss_of(now, view, alpha), students))
+
+
+def squares_of(now: Any, aa: Array | None) -> Float[Array, "K bands"]:
+    """The mean of (aξ − cW)² over each band's coordinates for N → ∞, from ⟨v a aᵀ⟩."""
+    if aa is None:
+        raise ValueError(
+            f"{now.optimizer} divides by the size of the steps, which is in the η² term; it cannot "
+            "be combined with small_eta=True, or with averages that have no aa"
+        )
+    return diagonal(jnp.asarray(aa))[:, None] * shares_of(now).variances
+
+
+def mean_signal(now: Any, world: World, state: Tracked, alpha: Any) -> Array:
+    """The mean of what the optimiser's numbers follow, over all tasks."""
+    if signal_of(now) == "loss":
+        return mean_loss(now, world, state, alpha)
+
+    def of_task(view: State, _: Any) -> Array:
+        return squares_of(now, Averages(*now.averages(view, alpha)).aa)
+
+    return world.mean(world.each_task(of_task, world.rows_of(state, world.layout.learning)))
 
 
 def surroundings(now: Any, world: World, state: Callable[[], Tracked], alpha: Any) -> Surroundings:

@@ -14,7 +14,7 @@ from .settings import AbstractSettings, check_members
 
 # Blocks of K rows by name: vectors, or their overlaps with any other vectors.
 Blocks = dict[str, Float[Array, "K n"]]
-Numbers = dict[str, Float[Array, ""]]
+Numbers = dict[str, Array]
 
 _ONE_EXAMPLE = 1 - 1e-12  # a span of 1/N, times N, may round to this
 
@@ -36,8 +36,12 @@ class AbstractOptimizer(AbstractSettings):
     # The optimiser's blocks of K vectors, each with the multiple of the students that it starts as.
     # The first block predicts, and the learner's step is computed from the block "students".
     vectors: ClassVar[dict[str, float]] = {"students": 1}
-    # The names of its scalar variables, which the learner's loss drives. Results have them by name.
+    # The names of its further variables, which a signal drives. Results have them by name.
     numbers: ClassVar[tuple[str, ...]] = ()
+    # The signal. "loss" is the learner's loss, and each variable is then one number, which changes
+    # after the move. "squares" is the mean of (aξ − cW)² over the coordinates of each band. Each
+    # variable then has the shape (K, bands), and changes before the move.
+    follows: ClassVar[str] = "loss"
     # The names of its fields that are spans of α, and of those that are rates. Runs refuse a span
     # below 1/N and a rate above N, and the theory chooses its solver by them.
     spans: ClassVar[tuple[str, ...]] = ()
@@ -65,15 +69,15 @@ class AbstractOptimizer(AbstractSettings):
         return {"students": descent + decay}
 
     def pace(self, numbers: Numbers) -> Any:
-        """The factor on η."""
+        """The factor on η, of the signal's shape."""
         return 1
 
-    def first_numbers(self, loss: Array) -> Numbers:
-        """The `numbers` at the start, where the learner expects this loss."""
+    def first_numbers(self, signal: Array) -> Numbers:
+        """The `numbers` at the start, where the signal has this mean."""
         return {}
 
-    def gains(self, numbers: Numbers, loss: Array) -> Numbers:
-        """N times the change of the `numbers` in a step with that loss, and affine in the loss."""
+    def gains(self, numbers: Numbers, signal: Array) -> Numbers:
+        """N times the change of the `numbers` in a step with that signal, and affine in it."""
         return {}
 
 
@@ -85,20 +89,23 @@ def optimizer_of(model: Any) -> AbstractOptimizer:
     return _DESCENT if optimizer is None else optimizer
 
 
+def signal_of(model: Any) -> str | None:
+    """What the optimiser's numbers follow: "loss", "squares", or None if it has no numbers."""
+    optimizer = optimizer_of(model)
+    return optimizer.follows if optimizer.numbers else None
+
+
+def signal_shape(model: Any) -> tuple[int, ...]:
+    """The shape of the signal, and of each of the optimiser's numbers."""
+    bands = 1 if model.spectrum is None else model.spectrum.count
+    return (model.shape[0], bands) if signal_of(model) == "squares" else ()
+
+
 def optimizer_rate(model: Any) -> Any:
     """The rate of the optimiser's fastest change."""
     optimizer = optimizer_of(model)
     of_spans = sum(1 / getattr(optimizer, name) for name in optimizer.spans)
     return of_spans + sum(getattr(optimizer, name) for name in optimizer.rates)
-
-
-def check_optimizer(value: Any) -> None:
-    if value is not None and not isinstance(value, AbstractOptimizer):
-        raise TypeError(
-            "optimizer must be like Momentum(2), Averaging(5), Feedback(2, power=0.5) or "
-            "Spherical(), or an instance of your subclass of AbstractOptimizer; in a file "
-            f'{{ kind = "momentum", memory = 2 }}, got {value!r}'
-        )
 
 
 def check_spans(model: Any, N: int, t0: Any, t1: Any) -> None:

@@ -19,17 +19,26 @@ class Inputs(NamedTuple):
     variances: Float[Array, " S"]
 
 
-class Example(NamedTuple):
-    """One input as the learner sees it: h = Wξ, b = Bξ, its cluster's label, standard normal
-    noise, and the `target` that the learner is told.
-    """
-
+class _Fields(NamedTuple):
     h: Float[Array, " K"]
     b: Float[Array, " M"]
     label: Int[Array, ""]
     noise: Float[Array, " noises"]
     # In `replay` it is the entry of y. Elsewhere `told` fills it in, from the learner's `target`.
     target: Any = None
+
+
+class Example(_Fields):
+    """One input as the learner sees it: h = Wξ, b = Bξ, its cluster's label, standard normal
+    noise, and the `target` that the learner is told.
+    """
+
+    __slots__ = ()
+
+    def _replace(self, **fields: Any) -> "Example":  # pyright: ignore[reportIncompatibleMethodOverride]
+        """A copy with those fields. Its target is dropped if that followed from one of them."""
+        is_stale = fields.keys() & {"b", "label", "noise"}
+        return Example(**self._asdict() | ({"target": None} if is_stale else {}) | fields)
 
 
 class Step(NamedTuple):

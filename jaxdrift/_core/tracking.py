@@ -18,7 +18,7 @@ from .bands import Shares, Tracked, spread
 from .extras import completed
 from .fields import with_fields
 from .layout import Layout
-from .means import mean_loss, surroundings
+from .means import mean_signal, surroundings
 from .optimizer import optimizer_of
 from .parts import extremes
 from .state import Hidden, State, realisable, with_hidden
@@ -87,7 +87,7 @@ def _with_numbers(now: Any, world: World, state: Tracked, alpha: Any) -> Tracked
     """The state with a starting value for each of the optimiser's numbers that it lacks."""
     if all(name in state.extras for name in world.shared):
         return state
-    first = optimizer_of(now).first_numbers(mean_loss(now, world, state, alpha))
+    first = optimizer_of(now).first_numbers(mean_signal(now, world, state, alpha))
     return state._replace(extras=first | state.extras)
 
 

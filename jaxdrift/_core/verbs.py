@@ -44,7 +44,7 @@ class Report:
     names_order: bool = False
     # Whether their models close over arrays.
     holds_data: bool = False
-    # For each verb, how many of its calls a core had best make side by side.
+    # For each verb, how many cells of a sweep one core should compute at once.
     lanes: list[int] = field(default_factory=list)
 
     def add(self, result: Any) -> None:

@@ -97,6 +97,8 @@ def _column(rows: pandas.DataFrame, name: str) -> Any:
 
 def _error_columns(names: list[Any], quantity: str) -> list[str]:
     """The column of errors, or else one for each run, which are named alike but for a number."""
+    if "observed_mean" in names and (held := "loss" if "loss" in names else "error") != quantity:
+        raise ValueError(f'it is a fit to the {held}; say quantity = "{held}"')
     for name in _COLUMNS[quantity]:
         if name in names:
             return [name]

@@ -69,7 +69,7 @@ def _from_sheet(sheet: Sheet, header: Any, drop: list[str], target: str | int | 
     for i, (j, name) in enumerate(kept.items()):
         table[:, i] = sheet.numbers(rows[j], name)
     if column is None:
-        return table
+        return pandas.DataFrame(table, columns=list(kept.values()), copy=False) if header else table
     if column == 0:
         sheet.check_no_row_is_a_comment()
     y = _targets(sheet, rows[column], names[column]).rename(names[column]).rename_axis("line")

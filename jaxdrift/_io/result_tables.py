@@ -10,7 +10,7 @@ from .storable import split_complex, unused
 
 # Entries along these dimensions belong to one point, and become columns such as R_1_2.
 WITHIN = "task", "student", "other_student", "teacher", "label", "mode", "component"
-WITHIN += "field", "other_field"
+WITHIN += "field", "other_field", "band"
 
 
 def tidy(result: Any) -> pandas.DataFrame:

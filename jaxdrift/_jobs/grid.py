@@ -16,7 +16,7 @@ from .._core.parts import AbstractSpectrum
 from .._core.verbs import reporting
 from .._results.base import AbstractResult, Variables
 from .._results.status import Status, first_of
-from .._user_code.reading import last_reading, read_anew
+from .._user_code.reading import last_reading, read_anew, read_for_replay
 from .resuming import our_code
 
 Index = tuple[int, ...]
@@ -65,10 +65,9 @@ class Block(NamedTuple):
     def code(self) -> str | None:
         """A digest of what a cell computes, or None unless `fn` is a `verb` with known code."""
         keywords = getattr(self.fn, "keywords", {}) | self.arguments
-        with_loss = any(keywords.get(x) is not None for x in ("data", "X")) and hasattr(
-            self.model, "loss"
-        )
-        reading = last_reading(read_anew(self.model, with_loss))
+        with_loss = keywords.get("data") is not None and hasattr(self.model, "loss")
+        model = read_for_replay(self.model) if "X" in keywords else read_anew(self.model, with_loss)
+        reading = last_reading(model)
         return our_code() + reading.digest if self.verb and not reading.identities else None
 
     def key(self, cell: Any = "") -> str:

@@ -16,7 +16,9 @@ from .._core.layout import Layout
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.state import EndOfRuns, RandomStart, State, StateAt
+from .._core.transformation import check_same_state
 from .._core.world import has_hidden_overlaps, layout_of
+from .._results.carries import Weights
 from .._results.runs import Paused, Runs
 from .._results.starts import check_lengths, check_same_shares, in_frame, resolve_start
 from .._simulation import random
@@ -216,7 +218,9 @@ def _check_continuation(
         same
     ):
         raise ValueError(f"start comes from a spectrum with other fractions; {fresh}")
-    held = start.resume.carry.extras
+    if isinstance(carry := start.resume.carry, Weights):
+        check_same_state(model, carry.W, carry.optax_state, fresh)
+    held = carry.extras
     if missing := {*model.start().extras, *optimizer_of(model).numbers} - held.keys():
         raise ValueError(f"start holds no {missing.pop()}, which this model trains; {fresh}")
     K, M = model.shape

@@ -21,18 +21,20 @@ from .._base.checks import (
 from .._base.host import compiler_options
 from .._core.configured import is_valid
 from .._core.details import details_of
+from .._core.extras import of_learner
 from .._core.fields import with_fields, without_parts
 from .._core.model import AbstractModel
-from .._core.optimizer import optimizer_of
+from .._core.optimizer import optimizer_of, signal_shape
 from .._core.state import RUNAWAY, State
 from .._core.tracking import from_frame, has_lengths
+from .._core.transformation import check_same_state, first_optax_state
 from .._core.verbs import Prepared, verb
 from .._core.world import layout_of
 from .._jax.derivatives import without_derivative
 from .._jax.products import gram
 from .._jax.program import HostProgram, Program
 from .._jax.trees import on_device
-from .._results.replayed import Bookmark, Deferred, EachRow, Learner, Replay, errors_of
+from .._results.replayed import Bookmark, Deferred, EachRow, Learnt, Replay, errors_of, repeated
 from .._results.starts import check_lengths
 from .._results.status import Status, first_of, nan_unless
 from .._simulation import random
@@ -43,10 +45,12 @@ from .._simulation.standardise import scaled, standardised
 from .._simulation.vectors import orthonormal
 from .._simulation.weights import WeightsEngine
 from .._user_code.admission import checked
-from .._user_code.reading import read_anew
+from .._user_code.reading import read_for_replay
 from .._user_code.streams import Targets
 from .enclosure import ENCLOSURE
 from .stream_data import checked_data
+
+_ANEW = "pass start.W to begin anew from its students"
 
 
 @verb
@@ -133,7 +137,7 @@ def _without_world(model: AbstractModel) -> AbstractModel:
         model = with_fields(without_parts(model), **kept)
     model = checked(model)
     details_of(model)._check_simulable()
-    return read_anew(model, with_loss=callable(getattr(model, "loss", None)))
+    return read_for_replay(model)
 
 
 def _options(start: Replay | None, scale: Any, delay: Any, seed: Any) -> tuple[bool, int, Any]:
@@ -144,7 +148,7 @@ def _options(start: Replay | None, scale: Any, delay: Any, seed: Any) -> tuple[b
     if start and (scale, delay) != old:
         raise ValueError(
             f"to go on from start, scale must be {old[0]} and delay {old[1]}, got {scale} and "
-            f"{delay}; pass start.W to begin anew from its students"
+            f"{delay}; {_ANEW}"
         )
     return (
         scale,
@@ -160,14 +164,15 @@ def _check_continuation(model: AbstractModel, start: Replay) -> None:
     vectors = optimizer_of(model).vectors
     is_alike = list(getattr(optimizer_of(start.model), "vectors", vectors)) == list(vectors)
     extras = {name: x.shape for name, x in model.start().extras.items()}
-    extras |= dict.fromkeys(optimizer_of(model).numbers, ())
+    extras |= dict.fromkeys(optimizer_of(model).numbers, signal_shape(model))
     held = {name: x.shape for name, x in start.extras.items()}
-    sizes = len(start.W), len(start.bookmark.learner.vectors)
+    sizes = len(start.W), len(start.bookmark.learnt.vectors)
     if sizes != (model.shape[0], layout_of(model).rows) or held != extras or not is_alike:
         raise ValueError(
             f"start comes from {start.model}, whose students, extras or optimiser do not fit "
-            f"{model}; pass start.W to begin anew from its students"
+            f"{model}; {_ANEW}"
         )
+    check_same_state(model, start.W, start.bookmark.learnt.optax_state, _ANEW)
 
 
 def _report_failure(code: Any) -> None:
@@ -175,8 +180,9 @@ def _report_failure(code: Any) -> None:
         return
     if code == Status.invalid_input:
         raise ValueError(
-            "replay met a number that it cannot use: a schedule leaves its field's range, or the "
-            "squares of X or y overflow"
+            "replay met a number that it cannot use: a schedule leaves its field's range, the "
+            "squares of X or y overflow, or predict gives a number that is none of the labels 0, "
+            "1, …"
         )
     if code == Status.diverged:
         warn(
@@ -204,8 +210,9 @@ def _begun(model: AbstractModel, N: int, W: Array | None, seed: Array) -> Bookma
     vectors = jnp.concatenate([multiple * W for multiple in optimizer_of(now).vectors.values()])
     vectors *= jnp.where(has_lengths(model, gram(W)), 1, jnp.nan)
     size = jnp.maximum(1, jax.lax.stop_gradient(jnp.max(gram(W))))
-    waiting = jnp.zeros((0, N)), jnp.zeros(0)
-    return Bookmark(Learner(vectors, extras, size), None, jnp.zeros((), int), seed, *waiting)
+    waiting = jnp.full((), jnp.nan), jnp.zeros((0, N)), jnp.zeros(0)
+    learnt = Learnt(vectors, extras, size, first_optax_state(model, W, seed.astype(np.uint32)))
+    return Bookmark(learnt, None, jnp.zeros((), int), seed, *waiting)
 
 
 @functools.partial(Program, options=compiler_options)
@@ -219,7 +226,7 @@ def _replayed(
     keep_rows: bool,
 ) -> dict[str, Any]:
     """The fields of a `Replay` that depend on the learner."""
-    first, _, visited, seed, *waiting = bookmark
+    first, _, visited, seed, latest, *waiting = bookmark
     rows = jax.tree.map(lambda *x: jnp.concatenate(x), Rows(*waiting), new)
     (total, N), count = rows.inputs.shape, len(new.targets)
     before, taken = visited - (total - count), max(total - delay, 0)
@@ -237,21 +244,26 @@ def _replayed(
         test
         and prequential(model, targets, last, test, 0, None, before + taken, key).means["error"]
     )
+    valid &= ~(means.pop("strays", 0) > 0)
     ok = valid & jnp.isfinite(means["error"])
-    for x in last.vectors, *last.extras.values():
+    for x in last.vectors, *of_learner(model, last.extras).values():
         ok &= jnp.all(x**2 <= RUNAWAY * last.size)
     if targets.labels is not None and callable(getattr(model, "predict", None)):
         # The share of wrong labels moves by jumps.
-        steps = without_derivative(np.True_, jnp.sum(last.vectors))
-        means |= {k: means[k] + steps for k in ("error", "test_error") if means[k] is not None}
+        jumpy = without_derivative(np.True_, jnp.sum(last.vectors))
+        means |= {k: means[k] + jumpy for k in ("error", "test_error") if means[k] is not None}
+        each["predictions"] += jumpy
 
     zero = refusals(model, (span[0], jnp.stack(span)), everything, "replay")
     means, last = jax.tree.map(lambda x: x + zero, nan_unless(ok, (means, last), everything))
     each = jax.tree.map(lambda x: x + zero, nan_unless(valid, each, everything))
-    lag = min(delay + 1, count)
+    earlier = jnp.append(latest, waiting[1])
+    misses = errors_of(repeated(earlier, new.targets, delay), new.targets, targets.labels)
+    has_baseline = callable(getattr(model, "predict", None))
+    latest, waiting = rows.targets[taken - 1] if taken else latest, (x[taken:] for x in rows)
     return means | {
         "code": first_of((~valid, Status.invalid_input), (~ok, Status.diverged)),
-        "baseline": jnp.mean(errors_of(new.targets[:-lag], new.targets[lag:], targets.labels)),
-        "each_row": EachRow(new.targets, **each) if keep_rows else None,
-        "bookmark": Bookmark(last, None, visited + count, seed, *(x[taken:] for x in rows)),
+        "baseline": jnp.nanmean(misses) if has_baseline else jnp.full((), jnp.nan),
+        "each_row": EachRow(new.targets, **each, earlier=earlier) if keep_rows else None,
+        "bookmark": Bookmark(last, None, visited + count, seed, latest, *waiting),
     }

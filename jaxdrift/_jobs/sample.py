@@ -191,5 +191,5 @@ def _first_weights(
             *engine.first_vectors(key, Start(jnp.zeros((0, layout_of(model).frame)))), {}
         )
     keys = key[0][None], key[1][None]
-    each = engine.realise(keys, factored(engine, model, keys, origin, chi))
+    each = engine.realise(model, keys, factored(engine, model, keys, origin, chi))
     return jax.tree.map(lambda x: x[0], each)

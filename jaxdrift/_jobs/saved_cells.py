@@ -13,10 +13,12 @@ from .plain_cells import PlainCells
 
 # The relative accuracy to which other versions of the software reproduce a curve.
 _TOLERANCE = 1e-7
+# Stands for a variable that results have gained since the checkpoint was written.
+_ADDED = "added since"
 # These variables may differ within one study. The order and the last digits of eigenvalues
 # depend on rounding, as does an optimum's place in a flat valley; and earlier releases gave most
 # sweeps no status.
-_UNSTEADY = "eigenvalues", "hessian", "best_", "status", "a new loss"
+_UNSTEADY = "eigenvalues", "hessian", "best_", "status", _ADDED
 
 
 class _Piece(NamedTuple):
@@ -65,4 +67,4 @@ def _differing(saved: Arrays | Status, again: Arrays | Status) -> list[str]:
     both = old.keys() & new.keys()
     names = [x for x in old | new if x not in both or not alike(old[x][1], new[x][1])]
     # Earlier releases gave results no loss.
-    return ["a new loss" if x not in old and "loss" in x else x for x in names]
+    return [_ADDED if x not in old and "loss" in x else x for x in names]

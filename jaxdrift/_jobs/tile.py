@@ -65,7 +65,7 @@ class Plan:
             isinstance(job.origin, Tracked | RandomStart),
             self._common or self._start_of(runs),
         )
-        return self.parts[0], fresh, job.seed, self.padded(job.first_run + np.array(runs)), start
+        return *self.parts, fresh, job.seed, self.padded(job.first_run + np.array(runs)), start
 
     def _start_of(self, runs: range) -> Any:
         """The runs' start, factored on the host: a GPU's eigenvectors may have other signs, which
@@ -141,12 +141,14 @@ def _factored(
 
 
 @functools.partial(Program, options=compiler_options)
-def _begin(engine: AbstractEngine, fresh: bool, seed: Any, run: Any, start: Any) -> Any:
+def _begin(
+    engine: AbstractEngine, model: AbstractModel, fresh: bool, seed: Any, run: Any, start: Any
+) -> Any:
     """The keys and the carry. `start` is an earlier carry unless it is fresh."""
 
     def part(run: Any, start: Any) -> Any:
         keys = random.run_keys(seed, run)
-        return keys, engine.realise(keys, start) if fresh else start
+        return keys, engine.realise(model, keys, start) if fresh else start
 
     return devices.sharded(part)(run, start)
 

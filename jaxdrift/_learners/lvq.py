@@ -147,7 +147,7 @@ class LVQ(Details, AbstractModel):
     def _labels(self) -> tuple[int, ...]:
         return 0, 1
 
-    def _label_noise(self) -> float:
+    def _target_noise_std(self) -> float:
         return 0.0
 
     def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:

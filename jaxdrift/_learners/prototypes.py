@@ -97,7 +97,7 @@ class Prototypes(AbstractClassifier):
     def _most_affordable_order(self) -> int:
         return 64 * _POINTS
 
-    def _label_noise(self) -> float:
+    def _target_noise_std(self) -> float:
         return 0.0
 
     def _biases(self, state: State) -> Float[Array, " K"]:

@@ -20,10 +20,11 @@ from .._core.measure import for_any_state
 from .._core.model import AbstractModel
 from .._core.orders import integrands
 from .._core.state import State, check_state, has_white_teachers
-from .._core.step import Averages, Example, MeanStep, Step, told
+from .._core.step import Averages, Example, MeanStep, Nodes, Step, told
 from .._user_code.kinks import check_kinks
 from .._user_code.trials import generic_model
 from .activations import CLOSED_FORMS, check_activation, check_true_slope, unit
+from .dropout import RATES, both_kept, chances, masks, mean_weights, response, reweighted
 
 _ORDER = 24
 # Beyond this steepness the order that an activation needs grows with this power of it, as measured
@@ -45,6 +46,9 @@ class SCM(Details, AbstractModel):
     θ from 0, and the teachers have `teacher_readout` and `teacher_thresholds`. Without a closed
     form the averages are quadratures of that `order`, which are split at the `kinks`.
 
+    With `dropout` each student is left out of an example's step with that chance p. The prediction,
+    its `loss` and the error then use all students, times 1 − p.
+
     `drift`, `teacher_overlaps`, `tasks` and `spectrum` change the teachers and the inputs, and
     `optimizer` replaces plain descent.
 
@@ -63,8 +67,8 @@ class SCM(Details, AbstractModel):
     teacher_readout: tuple[Any, ...] | None = optional(None, FINITE, several=True)
     teacher_thresholds: tuple[Any, ...] | None = optional(None, FINITE, several=True)
     kinks: tuple[float, ...] | None = optional(None, static=True)
+    dropout: Any = optional(Zero(), RATES, since=3)
 
-    noises: ClassVar[int] = 1
     exchangeable: ClassVar[bool] = True
 
     def __init__(
@@ -84,6 +88,7 @@ class SCM(Details, AbstractModel):
         threshold_eta: Any = 0,
         teacher_readout: Any = None,
         teacher_thresholds: Any = None,
+        dropout: Any = 0,
         kinks: Any = None,
         order: int | None = None,
         drift: Any = "random",
@@ -106,6 +111,7 @@ class SCM(Details, AbstractModel):
         self.noise_std, self.small_eta = noise_std, flag("small_eta", small_eta)
         self.readout_eta = or_zero("readout_eta", readout_eta, NONNEGATIVE)
         self.threshold_eta = or_zero("threshold_eta", threshold_eta, NONNEGATIVE)
+        self.dropout = or_zero("dropout", dropout, RATES)
         self.teacher_readout, self.teacher_thresholds = (
             None if x is None else one_each(f"teacher_{name}", x, self.M, "teachers")
             for name, x in (("readout", teacher_readout), ("thresholds", teacher_thresholds))
@@ -114,6 +120,21 @@ class SCM(Details, AbstractModel):
     @property
     def shape(self) -> tuple[int, int]:
         return self.K, self.M
+
+    @property
+    def noises(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """The label's noise, and then one for each student's mask."""
+        return 1 + self.K * self._drops
+
+    @property
+    def _drops(self) -> bool:
+        return not isinstance(self.dropout, Zero)
+
+    def _chances(self) -> dict[str, Any]:
+        return {"the rate of dropout, which decides each example's masks": self.dropout}
+
+    def _reweighted(self, nodes: Nodes, alpha: Any) -> Nodes:
+        return reweighted(nodes, self.at(alpha).dropout) if self._drops else nodes
 
     def _quadrature(self, state: State | Tracked) -> Quadrature | None:
         return None if self._is_exact(state) else Quadrature(order_or(self, self._first_order()))
@@ -163,9 +184,9 @@ class SCM(Details, AbstractModel):
 
     def _has_idle_directions(self) -> bool:
         """Linear students count only by their sum."""
-        return self._is_linear and isinstance(self.readout_eta, Zero)
+        return self._is_linear and isinstance(self.readout_eta, Zero) and not self._drops
 
-    def _label_noise(self) -> Any:
+    def _target_noise_std(self) -> Any:
         return self.noise_std
 
     def _kind_of_averages(self) -> tuple[str, int]:
@@ -199,27 +220,28 @@ class SCM(Details, AbstractModel):
 
     def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
         now, student = self.at(alpha), self._units()[0]
-        h, u, output = self._forward(example, state)
-        residual = told(now, example, alpha).target - output
-        a = residual * u * student.slope(h)
+        (h, u), kept = _weighted(example, state), 1
+        if self._drops:
+            kept = masks(example.noise[1:], now.dropout).astype(h.dtype)
+        g = kept * student.g(h)
+        residual = told(now, example, alpha).target - jnp.sum(u * g)
+        a = residual * u * kept * student.slope(h)
         extras = {
-            "readout": now.readout_eta * residual * student.g(h),
+            "readout": now.readout_eta * residual * g,
             "thresholds": -now.threshold_eta * a,
         }
         return Step(a, jnp.zeros_like(h), {k: x for k, x in extras.items() if k in state.extras})
 
     def loss(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
         """½ (τ − y)², with the noise."""
-        return (told(self, example, alpha).target - self._forward(example, state)[2]) ** 2 / 2
+        return (told(self, example, alpha).target - self._output(example, state, alpha)) ** 2 / 2
 
     def predict(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
-        return self._forward(example, state)[2]
+        return self._output(example, state, alpha)
 
-    def _forward(self, example: Example, state: State) -> tuple[Array, Any, Array]:
-        """The students' fields less their thresholds, their readout, and the output y."""
-        h = example.h if state.thresholds is None else example.h - state.thresholds
-        u = 1 if state.readout is None else state.readout
-        return h, u, jnp.sum(u * self._units()[0].g(h))
+    def _output(self, example: Example, state: State, alpha: Any) -> Float[Array, ""]:
+        h, u = _weighted(example, state)
+        return (1 - self.at(alpha).dropout) * jnp.sum(u * self._units()[0].g(h))
 
     @for_any_state
     def averages(self, state: State, alpha: Any = 0) -> Averages:
@@ -228,25 +250,30 @@ class SCM(Details, AbstractModel):
     def _exact_step(self, state: State, alpha: Any) -> MeanStep:
         now, K = self.at(alpha), self.K
         C, (s, thresholds), noise = state.covariance, now._layer(state), now.noise_std**2
-        u, extras = -s[:K], {}
+        u, extras, kept = -s[:K], {}, chances(now.dropout, K, self.M) if self._drops else None
         if self._is_exact(state):
             form, C = CLOSED_FORMS[self.activation], self._products(C, thresholds)
-            G, orthogonal = form.response(C, s, K), has_white_teachers(state)
-            aa = None if self.small_eta else form.second_moment(C, s, K, noise, orthogonal)
+            weights, white = mean_weights(s, K, kept), has_white_teachers(state)
+            G = form.response(C, s, K) if kept is None else response(form, C, s, K, kept)
+            aa = None if self.small_eta else form.second_moment(C, s, K, noise, white, kept)
             if state.thresholds is not None:  # a linear unit's residual has the mean −s·θ
-                extras["thresholds"] = now.threshold_eta * u * jnp.sum(s * thresholds)
-            if state.readout is None:
-                return MeanStep(G, jnp.zeros(K), aa, extras or None)
-            G, extras["readout"] = u[:, None] * G, now.readout_eta * form.I2(C)[:K] @ s
+                extras["thresholds"] = now.threshold_eta * u * jnp.sum(weights * thresholds, -1)
+            if state.readout is not None:
+                G = u[:, None] * G
+                extras["readout"] = now.readout_eta * jnp.sum(weights * form.I2(C)[:K], axis=1)
         else:
-            # The mean step descends the error.
+            # The mean step descends the mean loss of the students that are kept.
             network = now._network()
-            dC, ds, dtheta = jax.grad(network.error, (0, 1, 2))(C, s, thresholds)
+            dC, ds, dtheta = jax.grad(network.error, (0, 1, 2))(C, s, thresholds, kept)
             G = -(dC + dC.T)[:K]
-            aa = None if self.small_eta else network.second_moment(C, s, thresholds, noise)
+            aa = None if self.small_eta else network.second_moment(C, s, thresholds, noise, kept)
             extras["readout"] = now.readout_eta * ds[:K]
             extras["thresholds"] = -now.threshold_eta * dtheta[:K]
-        return MeanStep(G, jnp.zeros(K), None if aa is None else u[:, None] * aa * u, extras)
+        if aa is not None and state.readout is not None:
+            aa = u[:, None] * aa * u
+        if aa is not None and self._drops:
+            aa *= both_kept(now.dropout, K)
+        return MeanStep(G, jnp.zeros(K), aa, extras or None)
 
     @for_any_state
     def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
@@ -258,6 +285,7 @@ class SCM(Details, AbstractModel):
 
     def _half_squared_difference(self, state: State, alpha: Any) -> Float[Array, ""]:
         C, (s, thresholds) = state.covariance, self.at(alpha)._layer(state)
+        s = s * chances(self.at(alpha).dropout, *self.shape) if self._drops else s
         if self._is_exact(state):
             I2 = CLOSED_FORMS[self.activation].I2(self._products(C, thresholds))
             return at_least(jnp.sum(s[:, None] * s * I2) / 2, 0)
@@ -308,3 +336,9 @@ class SCM(Details, AbstractModel):
             or_default(self.teacher_thresholds, self.M, 0.0),
         )
         return jnp.concatenate(s), jnp.concatenate(shifts)
+
+
+def _weighted(example: Example, state: State) -> tuple[Array, Any]:
+    """The students' fields less their thresholds, and their readout."""
+    h = example.h if state.thresholds is None else example.h - state.thresholds
+    return h, 1 if state.readout is None else state.readout

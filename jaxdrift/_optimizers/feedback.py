@@ -38,8 +38,8 @@ class Feedback(AbstractOptimizer):
         positive = jnp.exp(self.power * jnp.log(jnp.where(loss > 0, loss, 1)))
         return jnp.where(loss > 0, positive, at_zero)
 
-    def first_numbers(self, loss: Array) -> Numbers:
-        return {"running_loss": loss}
+    def first_numbers(self, signal: Array) -> Numbers:
+        return {"running_loss": signal}
 
-    def gains(self, numbers: Numbers, loss: Array) -> Numbers:
-        return {"running_loss": (loss - numbers["running_loss"]) / self.memory}
+    def gains(self, numbers: Numbers, signal: Array) -> Numbers:
+        return {"running_loss": (signal - numbers["running_loss"]) / self.memory}

@@ -125,7 +125,8 @@ def moving_means(
         series = series_of(result, "mean", quantity, entry, label)
         series.remark = f"mean of {window:,} rows" if window > 1 else "each row"
         yield Data(series, alpha, smoothed(values[:, *entry]))
-    if quantity == "error" or (quantity == "loss" and result.labels is None):
+    is_error = quantity in ("error", "loss") and np.allclose(values, result.errors, equal_nan=True)
+    if is_error and not np.isnan(result.baseline):
         # The first rows have no earlier target, and count in no mean.
         is_known = ~np.isnan(baselines := result.baselines)
         shares = np.where((shares := smoothed(is_known)) > 0, shares, np.nan)

@@ -44,6 +44,8 @@ _SYMBOLS = {
     "optimizer.pull": "pull",
     "optimizer.power": "power",
     "running_loss": r"running loss $\ell$",
+    "second_moment": r"second moment $\nu$",
+    "dropout": "dropout $p$",
     "noise_std": r"$\sigma_\mathrm{noise}$",
     "readout_eta": r"$\eta_u$",
     "threshold_eta": r"$\eta_\theta$",

@@ -7,9 +7,10 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from .._base.checks import is_traced
-from .._core.authorship import overrides
+from .._core.authorship import is_built_in, overrides
 from .._core.fields import with_fields, without_parts
 from .._core.model import AbstractModel
+from .._core.optimizer import optimizer_of
 from .._core.state import State
 from .._user_code.symmetry import extra_dims
 from .._user_code.trials import generic_model, generic_state
@@ -17,6 +18,7 @@ from .._user_code.trials import generic_model, generic_state
 Dims = dict[str, tuple[str, ...]]
 
 _OVERLAPS = {"R": ("student", "teacher"), "Q": ("student", "other_student")}
+_OF_SQUARES = "student", "band"  # the axes of an optimiser's numbers, unless they are single
 
 
 def quantity_dims(model: AbstractModel, name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
@@ -26,6 +28,8 @@ def quantity_dims(model: AbstractModel, name: str, shape: tuple[int, ...]) -> tu
     known, tasks = extra_dims(model) | model.observable_dims, model.tasks
     if tasks is not None and name == "task_errors":
         return ("task",)
+    if is_built_in(optimizer := optimizer_of(model)) and name in optimizer.numbers:
+        return _OF_SQUARES[: len(shape)]
     if name in known:  # an extra has a task axis if each task has its own head
         return ("task",) * (len(shape) - len(known[name])) + known[name]
     if tasks is not None and shape == (tasks.count, model.shape[0]):
@@ -37,11 +41,10 @@ def quantity_dims(model: AbstractModel, name: str, shape: tuple[int, ...]) -> tu
 
 def dims_of_extras(model: AbstractModel, state: State) -> Dims:
     """The names of the axes of each of the state's extras, without those of a batch."""
-    declared = extra_dims(model) | model.observable_dims
+    declared = dict.fromkeys(("readout", "thresholds"), ("student",))
+    declared |= extra_dims(model) | model.observable_dims
     shapes = {name: x.shape[state.R.ndim - 2 :] for name, x in state.extras.items()}
-    known = {
-        name: declared.get(name, ("student",) if shape else ()) for name, shape in shapes.items()
-    }
+    known = {name: declared.get(name, _OF_SQUARES[: len(shape)]) for name, shape in shapes.items()}
     return {name: ("task",) * (len(shapes[name]) - len(x)) + x for name, x in known.items()}
 
 

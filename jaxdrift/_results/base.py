@@ -29,7 +29,8 @@ _ADVICE = {
     Status.inaccurate: (
         "no quadrature that can be afforded is confirmed by a finer one. Declare jumps, kinks and "
         "steep places with kinks= or, in a model of your own, in borders(state); or name an "
-        "order=, which is used as it is"
+        "order=, which is used as it is. With RMSprop it may instead be that the gradient has all "
+        "but vanished, so that rounding decides the later curve; add noise or drift, or simulate"
     )
 }
 
@@ -70,7 +71,7 @@ class AbstractResult(eqx.Module):
 
     @property
     def lanes(self) -> int:
-        """How many such results a core had best work out side by side, in a sweep."""
+        """How many cells of a sweep with such results one core should compute at once."""
         return 1
 
     def judged(self) -> Judged:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .axes import Dims, in_order
@@ -22,10 +24,17 @@ class Weights(NamedTuple):
     W: Float[Array, "runs rows N"]  # the learner's vectors, of which the first K predict
     B: Float[Array, "runs frame N"]  # the orthonormal frame, which by default is the teachers
     extras: dict[str, Array]
+    optax_state: tuple[Array, ...] | None = None
 
     def renumber(self, order: Array, dims: Dims) -> "Weights":
-        extras = _renumbered(self.extras, order, dims)
-        return Weights(in_order(self.W, ("student", "component"), order), self.B, extras)
+        def like_W(x: Array) -> Array:
+            if x.shape == self.W.shape:
+                return in_order(x, ("student", "component"), order)
+            # Nothing says how another array with K entries goes with the students.
+            return x * jnp.nan if order.shape[-1] in x.shape[order.ndim - 1 :] else x
+
+        W, state = jax.tree.map(like_W, (self.W, self.optax_state))
+        return Weights(W, self.B, _renumbered(self.extras, order, dims), state)
 
 
 class BandFactors(NamedTuple):

@@ -35,7 +35,7 @@ from .moments import Moments, Statistic
 from .number import Number
 from .optimum import History, Optimum, Search
 from .placeholders import MissingFunction, MissingModel
-from .replayed import Bookmark, EachRow, Learner, Replay, Scaling
+from .replayed import Bookmark, EachRow, Learnt, Replay, Scaling
 from .runs import Paused, Resume, Runs, Stream
 from .schedule_optimum import ScheduleOptimum
 from .spread import Fluctuations
@@ -44,7 +44,7 @@ FORMAT = 3
 # The models of format 1. Other models, and all their parts, came with format 2.
 _FIRST_KINDS = "LVQ", "SCM", "MissingModel"
 # The types, and the one name of an activation, that came with format 3.
-_THIRD = "Softmax", "Replay", "linear"
+_SINCE_FORMAT_3 = "Softmax", "Replay", "RMSprop", "linear"
 _NUMERIC = "bool", "int", "uint", "float", "complex"
 
 
@@ -59,7 +59,7 @@ def _types() -> dict[str, Any]:
             *(Layout, Hidden, State, StateAt, RandomStart, Paused, Resume, Overlaps, Weights),
             *(Bands, Shares, BandFactors, TableNote),
             *(Curve, FixedPoint, Fluctuations, Runs, Moments, Statistic, Stream, Number),
-            *(Replay, Bookmark, EachRow, Learner, Scaling),
+            *(Replay, Bookmark, EachRow, Learnt, Scaling),
             *(Optimum, ScheduleOptimum, Fit, History, Search, MissingFunction, MissingModel),
         )
     }
@@ -108,7 +108,9 @@ def least_format(data: Any) -> int:
     formats.append(
         1 if kind.__name__ in _FIRST_KINDS or not issubclass(kind, AbstractSettings) else 2
     )
-    formats.append(3 if data.get("type", data.get("name")) in _THIRD else 1)
+    formats.append(
+        3 if data.get("type", data.get("name")) in _SINCE_FORMAT_3 or "optax_state" in data else 1
+    )
     return max([*formats, *map(least_format, data.values())])
 
 
@@ -153,13 +155,14 @@ def _leaf(data: dict[str, Any], fetch: Callable[[str], Any]) -> Any:
 def _field_names(value: Any) -> list[str]:
     """The fields to write. One from a later format is left out while it has its default."""
     if not dataclasses.is_dataclass(value):
-        return value._fields
+        unused = {name for name in value._field_defaults if getattr(value, name) is None}
+        return [name for name in value._fields if name not in unused]
 
     def is_unused(field: dataclasses.Field) -> bool:
         content = getattr(value, field.name)
         return (
             "format" in field.metadata
-            and isinstance(content, str | None)
+            and isinstance(content, str | Zero | None)
             and content == field.default
         )
 

@@ -4,6 +4,7 @@ For most learners it is the error plus a constant. `Softmax` records it beside t
 other it is a quadrature, which is taken only when it is asked for.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -21,16 +22,18 @@ from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.state import State
 from .._core.timeline import value_at
+from .._jax.derivatives import checked_derivative
 from .._jax.program import HostProgram
 from .._jax.trees import on_device
 from .._user_code.admission import checked_for_theory
+from .._user_code.continuity import refuse_derivative
 from .number import Number
 from .resolution import resolved
 
 
 def loss_from_error(result: Any, error: Any) -> Array | None:
     """The loss that goes with these errors of the result's, or None if they do not determine it."""
-    noise = _label_noise(result.model, bool(getattr(result, "input_table", None)))
+    noise = _target_noise_std(result.model, bool(getattr(result, "input_table", None)))
     if noise is None or isinstance(noise, Missing):
         return None
     if callable(noise):
@@ -52,14 +55,14 @@ def loss_from_error(result: Any, error: Any) -> Array | None:
     return on_device(xp.asarray(xp.asarray(error) + noise**2 / 2, error.dtype))
 
 
-def _label_noise(model: AbstractModel, on_table: bool) -> Any:
+def _target_noise_std(model: AbstractModel, on_table: bool) -> Any:
     """σ, if the loss is the error plus σ²/2. On a table the error is the loss without noise."""
     if isinstance(model, Missing):
         return None
     if (on_table and not model.noises) or (keeps_default(model, "error") and not on_table):
         return 0.0
     is_changed = has_other_loss(model) or (overrides(model, "error") and not on_table)
-    return None if is_changed else details_of(model)._label_noise()
+    return None if is_changed else details_of(model)._target_noise_std()
 
 
 def _times(result: Any) -> Array:
@@ -69,7 +72,7 @@ def _times(result: Any) -> Array:
 
 
 def loss_from_states(result: Any, states: State) -> Array:
-    """The loss by a quadrature at each state. It is NaN where no affordable one is accurate."""
+    """The loss by a quadrature at each state. Where no affordable one is accurate, it fails."""
     model = result.model
     if not callable(getattr(model, "loss", None)) or getattr(result, "input_table", None):
         raise AttributeError(
@@ -89,7 +92,10 @@ def loss_from_states(result: Any, states: State) -> Array:
 
     model = checked_for_theory(with_fields(model, _purpose="loss"))
     found = resolved(solve, model, jax.tree.map(lambda x: x[0], flat))
-    return found.value.reshape(shape).astype(result.error.dtype)
+    value = found.raise_if_failed(True, {}).value
+    if part := getattr(model._reading, "false_derivative", ""):
+        value += checked_derivative(functools.partial(refuse_derivative, part), (model, flat))
+    return value.reshape(shape).astype(result.error.dtype)
 
 
 @HostProgram

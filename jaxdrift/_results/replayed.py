@@ -27,20 +27,22 @@ class Scaling(NamedTuple):
     squares: Float[Array, " N"]  # the sum of the squared deviations
 
 
-class Learner(NamedTuple):
+class Learnt(NamedTuple):
     vectors: Float[Array, "rows N"]  # the students and an optimiser's vectors; the first K predict
     extras: dict[str, Array]
     # The largest squared length of a row, a target or a first student, which judges divergence.
     size: Float[Array, ""]
+    optax_state: tuple[Array, ...] | None = None
 
 
 class Bookmark(NamedTuple):
     """What a later `replay` needs to go on exactly."""
 
-    learner: Learner
+    learnt: Learnt
     scaling: Scaling | None
     visited: Int[Array, ""]
     seed: Int[Array, ""]
+    latest: Float[Array, ""]  # the target that was learnt last, or NaN
     # The scaled rows that were predicted and are not yet learnt, and their targets.
     waiting_inputs: Float[Array, "waiting N"]
     waiting_targets: Float[Array, " waiting"]
@@ -52,6 +54,8 @@ class EachRow(NamedTuple):
     targets: Float[Array, " rows"]
     predictions: Float[Array, " rows"] | None
     losses: Float[Array, " rows"] | None
+    # The targets before these rows, from the one that was learnt last.
+    earlier: Float[Array, " waiting+1"]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -95,11 +99,11 @@ class Replay(AbstractResult):
 
     @property
     def W(self) -> Float[Array, "K N"]:
-        return self.bookmark.learner.vectors[..., : self.model.shape[0], :]
+        return self.bookmark.learnt.vectors[..., : self.model.shape[0], :]
 
     @property
     def extras(self) -> dict[str, Array]:
-        return self.bookmark.learner.extras
+        return self.bookmark.learnt.extras
 
     @property
     def predictions(self) -> Any:
@@ -117,20 +121,18 @@ class Replay(AbstractResult):
     @property
     def errors(self) -> Float[Array, " rows"]:
         """Each row's share of `error`: ½(y − ŷ)², or 1 for a wrong label."""
-        targets, predictions, losses = self._rows()
+        targets, predictions, losses, _ = self._rows()
         return losses if predictions is None else errors_of(predictions, targets, self.labels)
 
     @property
     def baselines(self) -> Float[Array, " rows"]:
-        """The same for the baseline. It is NaN until the first target is known."""
-        targets = np.asarray(self._rows().targets)
-        lag = min(self.delay + 1, self.count)
-        latest = np.concatenate([np.nan * targets[..., :lag], targets[..., :-lag]], axis=-1)
-        return errors_of(latest, targets, self.labels)
+        """Each row's error if the latest known target is the prediction, or NaN before any."""
+        targets, *_, earlier = self._rows()
+        return errors_of(repeated(earlier, targets, self.delay), targets, self.labels)
 
     @property
     def lanes(self) -> int:
-        rows, N = self.bookmark.learner.vectors.shape[-2:]
+        rows, N = self.bookmark.learnt.vectors.shape[-2:]
         return int(np.clip(_CACHED // (rows * N), 1, _MOST_LANES))
 
     def _rows(self) -> EachRow:
@@ -163,7 +165,7 @@ class Replay(AbstractResult):
         return labels[np.where(is_known, indices, -1).astype(int)]
 
     def __getattr__(self, name: str) -> Any:
-        if name in (extras := object.__getattribute__(self, "bookmark").learner.extras):
+        if name in (extras := object.__getattribute__(self, "bookmark").learnt.extras):
             return extras[name]
         raise AttributeError(f"Replay has no attribute {name!r}")
 
@@ -176,8 +178,9 @@ class Replay(AbstractResult):
         variables["W"] = ("student", "component"), self.W
         for name, x in self.extras.items():
             variables[name] = quantity_dims(self.model, name, x.shape[len(self.batch) :]), x
-        for name, x in self.each_row._asdict().items() if self.each_row else ():
-            variables |= {} if x is None else {name: (("row",), getattr(self, name))}
+        for name in ("targets", "predictions", "losses") if self.each_row else ():
+            if getattr(self._rows(), name) is not None:
+                variables[name] = ("row",), getattr(self, name)
         return variables | {"status": ((), self.code)}
 
     def coordinates(self) -> Variables:
@@ -186,10 +189,10 @@ class Replay(AbstractResult):
 
     def summary(self) -> str:
         test = "" if self.test_error is None else f", test error {short(self.test_error)}"
-        return (
-            f"{self.count:,} rows, error {short(self.error)}{test}; {self.baseline_name} gives "
-            f"{short(self.baseline)}"
-        )
+        text = f"{self.count:,} rows, error {short(self.error)}{test}"
+        if np.isnan(self.baseline):
+            return text
+        return f"{text}; {self.baseline_name} gives {short(self.baseline)}"
 
     @property
     def baseline_name(self) -> str:
@@ -201,3 +204,11 @@ def errors_of(predictions: Any, targets: Any, labels: Any) -> Any:
     """½(y − ŷ)², or with `labels` 1 for a wrong one. NaN stays NaN."""
     miss = predictions - targets
     return miss**2 / 2 if labels is None else (miss != 0) + 0 * miss
+
+
+def repeated(earlier: Any, targets: Any, delay: int) -> Any:
+    """The baseline's predictions: for each row the latest target that is known by then, or NaN."""
+    xp: Any = jax.numpy if is_traced(earlier, targets) else np
+    count = targets.shape[-1]
+    unknown = np.full((*targets.shape[:-1], min(delay + 1 - earlier.shape[-1], count)), np.nan)
+    return xp.concatenate([unknown, earlier, targets], axis=-1)[..., :count]

@@ -26,7 +26,7 @@ from .chi import Chi
 from .coordinates import Division, Start
 from .forms import MatrixForm
 from .overlaps import OverlapsEngine
-from .vectors import Constants, Rows, Space, Vectors
+from .vectors import Banding, Constants, Rows, Space, Vectors
 
 # A vector's part outside the earlier ones' span is a rounding error below this share of its length.
 _NULL = 1e-13
@@ -74,14 +74,18 @@ class BandKernel(NamedTuple):
         if draw.u.ndim:
             return jax.vmap(self.learnt, (None, -1, -1), -1)(constants, state, draw)
         variances, (W, E) = constants.world.shares.variances, _lengthened(state, self.m)
+        sizes = self.division.sizes
         space = Space(
-            overlaps, _STORE, lambda V: overlaps(V * jnp.tile(variances, self.n + self.m), V)
+            overlaps,
+            _STORE,
+            lambda V: overlaps(V * jnp.tile(variances, self.n + self.m), V),
+            Banding(lambda X: X.reshape(len(X), -1, len(sizes)).sum(axis=1) / sizes),
         )
         U = _directions(draw.fresh[:-1], E, self.division) if self.m > 1 else None
         E = _STORE(E + vectors.drift(space, constants, Vectors(W, E, state.extras), U))
         z = (draw.fresh[-1] * jnp.sqrt(variances)).ravel()
         stimulus = vectors.present(space, constants, E, z, draw.u, draw.noise)
-        dW, extras = vectors.learn(space, constants, Vectors(W, E, state.extras), stimulus)
+        dW, extras, _ = vectors.learn(space, constants, Vectors(W, E, state.extras), stimulus)
         return _shortened(W + dW, E, extras, self.shape[-1])
 
 
@@ -108,7 +112,7 @@ class BandedEngine(OverlapsEngine):
         shares = shares_of(model.at(0.0))
         return jax.vmap(Start.of, (0, None, None))(start, shares, self.division.sizes), start.extras
 
-    def realise(self, keys: random.Words, factors: Any) -> Any:
+    def realise(self, model: AbstractModel, keys: random.Words, factors: Any) -> Any:
         sizes = self.division.sizes
 
         def one(key: random.Words, start: Start, extras: Any) -> BandFactors:

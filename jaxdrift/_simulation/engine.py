@@ -56,7 +56,7 @@ class AbstractEngine(eqx.Module):
         """Factors a batch of starts for `realise`. This may need an eigendecomposition."""
 
     @abc.abstractmethod
-    def realise(self, keys: Words, factors: Any) -> Any:
+    def realise(self, model: AbstractModel, keys: Words, factors: Any) -> Any:
         """The carry at the start."""
 
     @abc.abstractmethod

@@ -13,6 +13,7 @@ from .._core.model import AbstractModel
 from .._core.optimizer import check_spans, optimizer_of, spans_valid
 from .._core.state import RandomStart, realisable
 from .._core.tracking import has_lengths
+from .._core.transformation import check_has_flow, uses_optax
 from .._core.world import diffusing_rows, has_spectrum, layout_of
 from .._results.carries import BandFactors
 from .banded import BandedEngine
@@ -36,7 +37,10 @@ def choose_engine(model: AbstractModel, name: Any, N: Any, dtype: Any) -> Abstra
     K, M = model.shape
     N, held = integer("N", N, 1, 10**12), layout_of(model).tracked
     if choice("engine", name, ["auto", *ENGINES]) == "auto":
-        name = "overlaps" if held + _fresh_rows(model) <= N else "weights"
+        has_room = held + _fresh_rows(model) <= N
+        name = "overlaps" if has_room and not uses_optax(model) else "weights"
+    if name != "weights":
+        check_has_flow(model, f"engine={name!r}")
     least = held + _fresh_rows(model) * (name == "overlaps")
     if least > N:
         formula = {K + M: "K + M = ", K + 2 * M: "K + 2M = "}.get(least, "") * (held == K + M)

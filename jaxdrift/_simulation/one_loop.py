@@ -53,7 +53,7 @@ def _in_one_loop(
     if isinstance(origin, Tracked | RandomStart):
         factors = factored(engine, model, keys, marked(model, origin), chi)
         each = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(valid), *x.shape[1:])), factors)
-        carry = engine.realise(keys, each)
+        carry = engine.realise(model, keys, each)
     carry = nan_for_runs(valid, carry)
     carry, records = in_both_modes(segment, engine, model, keys, carry, marks, len(alphas), opening)
     records = jax.tree.map(lambda x: x.swapaxes(0, 1) + zero.astype(x.dtype), records)

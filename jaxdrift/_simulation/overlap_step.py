@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core.learning import Learning, respond
+from .._core.learning import Learning, followed, is_descent, paced_eta, respond
 from .._core.model import AbstractModel
-from .._core.optimizer import optimizer_of
+from .._core.moves import applied
+from .._core.optimizer import optimizer_of, signal_of
 from .._core.state import State
 from .._core.step import Example, inputs_of
 from .._core.world import layout_of
@@ -80,6 +81,7 @@ class _Response(NamedTuple):
     variance: Array
     a: Array
     c: Array
+    eta: Array  # with the optimiser's pace: one number, or a column with one for each student
     extras: dict[str, Array]  # after the step
 
 
@@ -131,20 +133,28 @@ class PlainKernel(NamedTuple):
         R, S = turned(state.R, state.S, H, amount, sine)
 
         def respond_to(
-            R: Array, Q: Array, extras: Any, z_b: Array, p: Array, noise: Array, u: Array
+            R: Array, Q: Array, extras: Any, z_b: Array, p: Array, outside: Array, *drawn: Array
         ) -> _Response:
-            (label, mean, deviation), rows = clusters.pick(u), world.layout.learning
-            b, p = mean + deviation * z_b, deviation * p
-            example = Example(times(R[rows], b) + p[rows], b, label, noise)
-            a, c, changes = respond(model, example, State(R[rows], Q[rows, rows], **extras), alpha)
-            return _Response(b, p, deviation**2, a, c, gained(extras, changes, unit))
+            (noise, u), rows = drawn, world.layout.learning
+            label, mean, deviation = clusters.pick(u)
+            b, p, Q = mean + deviation * z_b, deviation * p, Q[rows, rows]
+            example = Example(h := times(R[rows], b) + p[rows], b, label, noise)
+            a, c, changes = respond(model, example, State(R[rows], Q, **extras), alpha)
+            new = gained(extras, changes, unit)
+            if signal_of(model) == "squares":
+                length = jnp.sum(b**2) + deviation**2 * outside  # ξ·ξ
+                shrunk = diagonal(applied(c, applied(c, Q).T))
+                squares = a**2 * length - 2 * a * applied(c, h[:, None])[:, 0] + shrunk
+                extras = new = followed(model, new, unit * squares[:, None], unit)
+            return _Response(b, p, deviation**2, a, c, paced_eta(model, extras), new)
 
         def for_runs(function: Any) -> Any:
             return function if u.ndim == 0 else jax.vmap(function, -1, -1)
 
         field = times(cholesky(S), z_e)
-        found = for_runs(respond_to)(R, S + inner(R, R), state.extras, z_b, field, noise, u)
-        if model.optimizer is None and found.c.ndim == found.a.ndim:
+        Q = S + inner(R, R)
+        found = for_runs(respond_to)(R, Q, state.extras, z_b, field, outside, noise, u)
+        if is_descent(model) and found.c.ndim == found.a.ndim:
             return _shrunk_and_shifted(constants, R, S, found, outside)
         found = jax.lax.optimization_barrier(found)
         return for_runs(functools.partial(_moved, constants))(
@@ -166,9 +176,11 @@ def _shrunk_and_shifted(
 ) -> Overlaps:
     """A fast case of `_moved`: each student just shrinks and gains a multiple of the input."""
     model, unit = constants.model, constants.unit
-    gain, decay = model.eta * unit * found.a, (model.gamma + model.eta * found.c) * unit
-    b, p, variance, gain, decay, extras = jax.lax.optimization_barrier(
-        found._replace(a=gain, c=decay)
+    eta = found.eta[:, 0] if found.eta.ndim > found.a.ndim else found.eta
+    eta = model.eta if model.optimizer is None else eta  # which all runs share
+    gain, decay = eta * unit * found.a, (model.gamma + eta * found.c) * unit
+    b, p, variance, gain, decay, _, extras = jax.lax.optimization_barrier(
+        found._replace(a=gain, c=decay, eta=None)
     )
     cross = outer((1 - decay) * p, gain)
     shrink = outer(decay, decay) - (decay[:, None] + decay[None])
@@ -179,8 +191,8 @@ def _shrunk_and_shifted(
 
 def _moved(constants: Constants, state: Overlaps, found: _Response, outside: Array) -> Overlaps:
     """One run's overlaps after a general step. X is the rows' part outside the teachers' span."""
-    (R, S, extras), (b, p, variance, a, c, new_extras) = state, found
-    move = Learning.of(constants.model, c, extras, constants.unit)
+    (R, S, _), (b, p, variance, a, c, eta, new_extras) = state, found
+    move = Learning(constants.model, c, constants.unit, eta)
     dR = move.change(R, outer(a, b))
     # S = X Xᵀ gains dX (X + dX/2)ᵀ and its transpose. That follows from the overlaps of dX with X
     # and with the input, since dX is a combination of those.

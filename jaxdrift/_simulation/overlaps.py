@@ -57,7 +57,7 @@ class OverlapsEngine(AbstractEngine):
         lift = jnp.where(lowest < -1e-15 * jnp.max(S, (1, 2), keepdims=True), -lowest, 0)
         return self.rounded(Overlaps(start.R, S + lift * jnp.eye(S.shape[1]), start.extras))
 
-    def realise(self, keys: random.Words, factors: Overlaps) -> Overlaps:
+    def realise(self, model: AbstractModel, keys: random.Words, factors: Overlaps) -> Overlaps:
         return factors
 
     def state(self, carry: Overlaps) -> Tracked:

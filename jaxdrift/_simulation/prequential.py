@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.authorship import overrides
 from .._core.dry_runs import largest_array
 from .._core.model import AbstractModel
 from .._core.state import RUNAWAY, State
 from .._core.step import Example, loss_of
 from .._jax.trees import select
 from .._jax.unroll import unrolled
-from .._results.replayed import Learner, errors_of
+from .._results.replayed import Learnt, errors_of
 from .._user_code.streams import Targets
 from . import random, vectors
 from .forms import MatrixForm, ScalarForm
@@ -36,7 +37,7 @@ class Rows(NamedTuple):
 
 
 class Pass(NamedTuple):
-    learner: Learner
+    learner: Learnt
     # The mean error and loss, and each row's prediction and loss. What a learner lacks is None.
     means: dict[str, Any]
     each: dict[str, Any]
@@ -45,7 +46,7 @@ class Pass(NamedTuple):
 def prequential(
     model: AbstractModel,
     targets: Targets,
-    learner: Learner,
+    learner: Learnt,
     rows: Rows,
     waiting: int,
     delay: int | None,
@@ -88,6 +89,8 @@ def prequential(
         return jax.lax.scan(jax.checkpoint(one_row, prevent_cse=False), carry, each)
 
     sums = {"error": jnp.zeros(()), "loss": jnp.zeros(()) if _has(model, "loss") else None}
+    if targets.labels is not None and overrides(model, "predict"):
+        sums["strays"] = jnp.zeros(())  # answers that are no label
     carry, each = jax.lax.scan(
         jax.checkpoint(one_block, prevent_cse=False),
         form.split((learner, sums)),
@@ -101,7 +104,7 @@ def prequential(
 def _turn(
     space: Space,
     targets: Targets,
-    carry: tuple[Learner, dict[str, Any]],
+    carry: tuple[Learnt, dict[str, Any]],
     constants: Constants,
     new: Rows,
     old: Rows | None,
@@ -112,22 +115,22 @@ def _turn(
     """Predicts the new row and learns the old one. The last block is filled up with rows that
     neither count nor are learnt.
     """
-    (V, extras, size), sums = carry
+    (V, extras, size, state), sums = carry
     model, world, alpha = constants.model, constants.world, constants.alpha
     (K, M), W = model.shape, V[world.layout.predicting]
 
     def example(row: Rows) -> Example:
-        target, label = targets.told(row.targets)
+        target, label = targets.for_learner(row.targets)
         return Example(jnp.zeros(0), np.zeros(M), label, noise, target)  # pyright: ignore[reportArgumentType]
 
     h = space.overlaps(W, new.inputs[None])[:, 0]
-    seen = (
+    arguments = (
         example(new)._replace(h=h),
         State(jnp.zeros((K, M)), space.overlaps(W, W), **extras),
         alpha,
     )
-    loss = jnp.asarray(loss_of(model, *seen), float) if _has(model, "loss") else None
-    prediction = targets.read(model.predict(*seen)) if _has(model, "predict") else None  # pyright: ignore[reportAttributeAccessIssue]
+    loss = jnp.asarray(loss_of(model, *arguments), float) if _has(model, "loss") else None
+    prediction = targets.read(model.predict(*arguments)) if _has(model, "predict") else None  # pyright: ignore[reportAttributeAccessIssue]
     error = loss if prediction is None else errors_of(prediction, new.targets, targets.labels)
 
     is_sound = (jnp.sum(h**2) <= RUNAWAY * size * (1 + jnp.sum(new.inputs**2))) & jnp.isfinite(
@@ -135,15 +138,17 @@ def _turn(
     )
     sound = jnp.where(is_sound & ~jnp.isnan(sums["error"]), 1, jnp.nan)
     found = {"error": error, "loss": loss}
+    found |= {"strays": 1.0 * (prediction == -1)} if "strays" in sums else {}
     sums = jax.tree.map(lambda total, x: jnp.where(counts, total + sound * x, total), sums, found)
     answers = jax.tree.map(lambda x: sound * x, {"predictions": prediction, "losses": loss})
     size = jnp.maximum(size, jax.lax.stop_gradient(jnp.sum(new.inputs**2) + new.targets**2))
     if old is not None:
         stimulus = Stimulus(old.inputs, example(old), np.int32(0), world.A[0])  # pyright: ignore[reportArgumentType]
         no_teachers: Any = np.zeros((M, V.shape[1]))
-        change, gained = vectors.learn(space, constants, Vectors(V, no_teachers, extras), stimulus)
-        V, extras = select(learns, (V + change, gained), (V, extras))
-    return (Learner(V, extras, size), sums), answers
+        before = Vectors(V, no_teachers, extras, state)
+        change, *after = vectors.learn(space, constants, before, stimulus)
+        V, extras, state = select(learns, (V + change, *after), (V, extras, state))
+    return (Learnt(V, extras, size, state), sums), answers
 
 
 def _has(model: AbstractModel, method: str) -> bool:

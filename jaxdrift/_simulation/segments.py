@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from .._base.checks import numbers
-from .._core.extras import completed
+from .._core.extras import completed, of_learner
 from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.state import RUNAWAY, RandomStart, State
@@ -155,7 +155,7 @@ def segment(
         record = Records(**engine.measure(model, carry, state, alpha, count > 0))
         sizes = [
             abs(state.Q).max(axis=2),
-            *(x.reshape(len(x), -1) ** 2 for x in state.extras.values()),
+            *(x.reshape(len(x), -1) ** 2 for x in of_learner(model, state.extras).values()),
         ]
         alive = jnp.all(jnp.hstack(sizes) <= RUNAWAY, axis=1) & jnp.isfinite(record.error)
         return nan_for_runs(alive, (carry, engine.rounded(record)))

@@ -102,7 +102,7 @@ class ShortVectors(NamedTuple):
         U = placed(draw.U, self.frame) if self.diffusing else None
         dE = vectors.drift(_SPACE, constants, Vectors(W, E, extras), U)
         stimulus = vectors.present(_SPACE, constants, E + dE, draw.z, draw.u, draw.noise)
-        dW, extras = vectors.learn(_SPACE, constants, Vectors(W, E + dE, extras), stimulus)
+        dW, extras, _ = vectors.learn(_SPACE, constants, Vectors(W, E + dE, extras), stimulus)
 
         # The changes of R = W Eᵀ, and of S = W Wᵀ − R Rᵀ.
         dR = store(_SPACE.overlaps(dW, E) + _SPACE.overlaps(W + dW, dE))

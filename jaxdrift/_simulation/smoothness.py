@@ -18,12 +18,15 @@ from .._core.authorship import has_user_code, overrides
 from .._core.bands import Tracked
 from .._core.details import details_of
 from .._core.model import AbstractModel
-from .._core.optimizer import optimizer_of
+from .._core.optimizer import signal_of
 from .._core.state import RandomStart, State
 from .._core.step import Example, inputs_of, loss_of, step_of, told
 from .._core.timeline import value_at
+from .._core.transformation import uses_optax
 from .._core.world import drift_of, has_spectrum
+from .._jax.dataflow import sources_of
 from .._jax.derivatives import checked_derivative, without_derivative
+from .._jax.jaxprs import operation
 from .._jax.operations import may_jump, may_step
 from .._jax.products import gram
 from .._user_code.branches import branch_along
@@ -31,6 +34,7 @@ from .._user_code.continuity import Flaw, flaws, schedule_values, traced_code
 from .._user_code.dependence import numbers_feeding
 from .._user_code.scanner import find_jumps
 
+_ROUNDINGS = "sign", "round", "floor", "ceil"
 _VERBS = {"runs": "simulate", "table": "simulate", "replay": "replay"}
 _SMOOTH = {"simulate": "RSLVQ or erf", "replay": "Softmax or erf"}
 _INSTEAD = {
@@ -66,6 +70,7 @@ def refusals(model: AbstractModel, times: Any, everything: Any, use: str) -> Arr
         causes["a prior, which decides each example's label"] = priors
     if (tasks := now.tasks) is not None and tasks.count > 1:
         causes["a task's weight, which decides each example's task"] = tasks.weights
+    causes |= details_of(now)._chances()
     if has_spectrum(model):
         causes["a band's fraction, which is rounded"] = now.spectrum.fractions
 
@@ -108,11 +113,16 @@ def _check_step(model: AbstractModel, everything: Any, use: str) -> Array:
     now = model.at(0.0)
 
     def methods(example: Example, state: State, alpha: Array) -> dict[str, Any]:
+        if use == "replay":  # a row's target is given, so it is held fixed along each line
+            fixed = example._replace(b=2 * jnp.sin(alpha * jnp.arange(1, len(example.b) + 1)))
+            example = example._replace(target=told(now, fixed, alpha).target)
         found = {
             "step": step_of(now, example, state, alpha),
             "schedule": schedule_values(model, alpha),
         }
-        if (use != "runs" or optimizer_of(now).numbers) and hasattr(now, "loss"):
+        if uses_optax(now):
+            found["optimizer"] = _optax_steps(now.optimizer, example, state)
+        if (use != "runs" or signal_of(now) == "loss") and hasattr(now, "loss"):
             found["loss"] = loss_of(now, example, state, alpha)
         if use == "replay":
             return found | _numeric_answer(now, example, state, alpha)
@@ -129,6 +139,7 @@ def _check_step(model: AbstractModel, everything: Any, use: str) -> Array:
 
     def is_biased(numbers: list[Any], moving: list[bool], order: int) -> Any:
         found = flaws(code, known, moving[: len(known)], order)
+        found += [Flaw("optimizer", True, False, "positive")] * _takes_signs(now)
         # `refusals` deals with the numbers that move a schedule's jump.
         found = [flaw for flaw in found if not (flaw.jumps and flaw.method == "schedule")]
         for flaw in (flaw for flaw in found if flaw.signs == "positive"):
@@ -141,6 +152,30 @@ def _check_step(model: AbstractModel, everything: Any, use: str) -> Array:
     return checked_derivative(is_biased, (numbers, everything))
 
 
+def _optax_steps(optimizer: Any, example: Example, state: State) -> Any:
+    """Two of Optax's steps, on students and gradients that are made of the scanned numbers."""
+    W, gradient = (
+        jnp.hstack([state.R, state.Q]),
+        example.h[:, None] * jnp.append(example.b, example.h),
+    )
+    first = optimizer.first_state(W, jnp.uint32(0))
+    return optimizer.updated(gradient, optimizer.updated(jnp.ones_like(W), first, W)[1], W)
+
+
+def _takes_signs(now: Any) -> bool:
+    """Whether an Optax transformation rounds what it gets. A scan of its first steps would miss
+    that where it acts only later, as at the end of a batch.
+    """
+    if not uses_optax(now):
+        return False
+    W, found = jnp.ones((2, 3)), []
+    state = jax.eval_shape(now.optimizer.first_state, W, jnp.uint32(0))
+    jaxpr = jax.make_jaxpr(lambda *x: now.optimizer.updated(*x))(W, state, W).jaxpr
+    sources = [()] * len(jaxpr.constvars) + [["W"], *[()] * len(state), ["W"]]
+    sources_of(jaxpr, list(map(frozenset, sources)), found, lambda x: operation(x) in _ROUNDINGS)
+    return any(read for _, read in found)
+
+
 def _numeric_answer(now: Any, example: Example, state: State, alpha: Array) -> dict[str, Any]:
     """The learner's prediction, unless it is a label, whose derivative `replay` makes NaN."""
     if not hasattr(now, "predict"):
@@ -151,9 +186,12 @@ def _numeric_answer(now: Any, example: Example, state: State, alpha: Array) -> d
 
 def _explanation(verb: str, learner: str, flaw: Flaw, order: int) -> str:
     where = "in a field that is differentiated" if flaw.in_numbers else "in h, b or the state"
+    smooth = f"rule or activation, such as {_SMOOTH[verb]}"
+    if flaw.method == "optimizer":
+        where, smooth = "in the gradient", "one, such as optax.adam"
     why = (
         f"{'jumps' if order == 1 else 'has a kink'} {where}, so the derivative along a run would "
-        f"be biased. Use a smooth rule or activation, such as {_SMOOTH[verb]}"
+        f"be biased. Use a smooth {smooth}"
         if flaw.jumps
         else f"has a derivative {where} that is not its true one. Remove any stop_gradient or "
         "custom derivative from it"

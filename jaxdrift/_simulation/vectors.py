@@ -14,19 +14,28 @@ from jaxtyping import Array, Float, Int
 
 from .._core.authorship import is_built_in
 from .._core.bands import Tracked
-from .._core.learning import Learning, respond
+from .._core.learning import Learning, followed, respond
 from .._core.means import surroundings
 from .._core.model import AbstractModel
 from .._core.moves import Move, applied, nan_unless_orthonormal
-from .._core.optimizer import optimizer_of
+from .._core.optimizer import optimizer_of, signal_of
 from .._core.state import State, with_covariance
 from .._core.step import Example
+from .._core.transformation import OptaxState
 from .._core.world import World, diffusing_rows, drift_of
 from .._jax.derivatives import without_derivative
 from .._jax.products import overlaps
 from .small_matrices import whiten
 
 Rows = Float[Array, "rows length"]
+
+
+class Banding(NamedTuple):
+    """How an engine's coordinates lie in the bands of the inputs."""
+
+    means: Callable[[Rows], Float[Array, "rows bands"]]
+    # The band of each coordinate. With None they run through the bands again and again.
+    index: Int[Array, " length"] | None = None
 
 
 class Space(NamedTuple):
@@ -37,12 +46,14 @@ class Space(NamedTuple):
     store: Callable[[Any], Any]
     # The covariance of the fields of some vectors. None for white inputs.
     covariance: Callable[[Rows], Array] | None = None
+    banding: Banding | None = None  # None for a single band
 
 
 class Vectors(NamedTuple):
     W: Rows  # the students, and any vectors of the optimiser
     E: Rows  # the world's frame
     extras: dict[str, Array]
+    optax_state: OptaxState | None = None
 
 
 class Clusters(NamedTuple):
@@ -95,7 +106,7 @@ def frame_change(move: Move, W: Any, E: Rows, U: Rows | None) -> Rows:
 
 def drift(space: Space, constants: Constants, vectors: Vectors, U: Rows | None) -> Rows:
     """The change of the frame in one step of the drift."""
-    (W, E, extras), model, world = vectors, constants.model, constants.world
+    (W, E, extras, _), model, world = vectors, constants.model, constants.world
 
     def state() -> Tracked:
         R, Q = space.store((space.overlaps(W, E), space.overlaps(W, W)))
@@ -130,21 +141,32 @@ def present(
 
 def learn(
     space: Space, constants: Constants, vectors: Vectors, stimulus: Stimulus
-) -> tuple[Rows, Any]:
-    """The change of the learner's rows, and the new extras."""
-    (V, E, extras), model, world = vectors, constants.model, constants.world
+) -> tuple[Rows, dict[str, Array], OptaxState | None]:
+    """The change of the learner's rows, the new extras, and any new state of Optax's."""
+    (V, E, extras, optax_state), (model, world, _, alpha, unit, *_) = vectors, constants
     W, task = V[world.layout.learning], world.task(stimulus.task, stimulus.A)
     C = space.covariance and space.covariance(jnp.concatenate([W, E]))
     state = State(space.overlaps(W, E), space.overlaps(W, W), **extras)
     view = world.view(with_covariance(state, C), task)
     example = stimulus.example._replace(h=space.overlaps(W, stimulus.xi[None])[:, 0])
-    a, c, changes = space.store(respond(model, example, view, constants.alpha))
-    move = Learning.of(model, c, extras, constants.unit)
-    change = move.change(V, a[:, None] * stimulus.xi)
+    a, c, changes = space.store(respond(model, example, view, alpha))
+    Y, new = a[:, None] * stimulus.xi, gained(extras, world.for_head(task, changes), unit)
+    if optax_state is not None:
+        update, optax_state = model.optimizer.updated(applied(c, W) - Y, optax_state, W)
+        return unit * (model.eta * update - model.gamma * W), new, optax_state
+    if signal_of(model) == "squares":
+        squares, banding = (Y - applied(c, W)) ** 2, space.banding
+        means = banding.means(squares) if banding else unit * jnp.sum(squares, 1, keepdims=True)
+        extras = new = followed(model, new, space.store(means), unit)
+    move = Learning.of(model, c, extras, unit)
+    if jnp.ndim(move.eta):
+        index = space.banding and space.banding.index
+        move = move._replace(eta=space.store(move.eta if index is None else move.eta[:, index]))
+    change = move.change(V, Y)
     if optimizer_of(model).keeps_lengths:
         lengths = jnp.sum(V**2, axis=1), jnp.sum(change * (2 * V + change), axis=1)
         change += space.store(move.stretch(*lengths))[:, None] * (V + change)
-    return change, gained(extras, world.for_head(task, changes), constants.unit)
+    return change, new, None
 
 
 def orthonormal(X: Rows, basis: Rows, passes: int, store: Any = lambda row: row) -> Rows:

@@ -13,6 +13,7 @@ from .._base.checks import is_traced
 from .._core.bands import Bands, Tracked
 from .._core.model import AbstractModel
 from .._core.moves import Move, applied
+from .._core.transformation import first_optax_state
 from .._core.world import diffusing_rows, has_spectrum, layout_of, shares_of
 from .._jax.derivatives import without_derivative
 from .._jax.products import inner, overlaps
@@ -21,7 +22,7 @@ from . import random, vectors
 from .coordinates import Division, Start, grams
 from .engine import AbstractEngine
 from .small_matrices import square_root, whiten
-from .vectors import Constants, Rows, Space, Stimulus, Vectors
+from .vectors import Banding, Constants, Rows, Space, Stimulus, Vectors
 
 # The rows of an example's table of normals: the input, the noise, and from 2 on the drift.
 _INPUT, _EXTRAS, _DRIFT = 0, 1, 2
@@ -50,8 +51,9 @@ class WeightsEngine(AbstractEngine):
 
         return jax.vmap(one)(start), start.extras
 
-    def realise(self, keys: random.Words, factors: tuple[Start, dict[str, Array]]) -> Weights:
-        return self.rounded(Weights(*jax.vmap(self.first_vectors)(keys, factors[0]), factors[1]))
+    def realise(self, model: AbstractModel, keys: random.Words, factors: Any) -> Weights:
+        W, B, extras = self.rounded((*jax.vmap(self.first_vectors)(keys, factors[0]), factors[1]))
+        return Weights(W, B, extras, jax.vmap(partial(first_optax_state, model))(W, keys[0]))
 
     def first_vectors(self, key: random.Words, start: Start) -> tuple[Rows, Rows]:
         """One run's first rows and frame. The frame does not depend on the learner's rows."""
@@ -63,7 +65,7 @@ class WeightsEngine(AbstractEngine):
         return applied(start.coordinates, basis), basis[: count - rows]
 
     def state(self, carry: Weights) -> Tracked:
-        W, B, extras = jax.tree.map(lambda x: x.astype(float), carry)
+        W, B, extras = jax.tree.map(lambda x: x.astype(float), carry[:3])
         if self.division:
             V, count = jnp.concatenate([W, B], axis=1), len(self.division.sizes)
             bands = jax.vmap(lambda V: Bands.of(grams(V, self.band, count), W.shape[1]))(V)
@@ -157,8 +159,8 @@ class WeightsEngine(AbstractEngine):
 
     def learnt(self, constants: Constants, weights: Weights, stimulus: Stimulus) -> Weights:
         space = self.space(constants)
-        change, extras = vectors.learn(space, constants, Vectors(*weights), stimulus)
-        return Weights(weights.W + change, weights.B, extras)
+        change, *rest = vectors.learn(space, constants, Vectors(*weights), stimulus)
+        return Weights(weights.W + change, weights.B, *rest)  # pyright: ignore[reportArgumentType]
 
     def turned(self, move: Move, key: random.Words, E: Rows) -> Rows:
         U = self._fresh(key, len(E), E, lambda arrays: arrays)
@@ -168,7 +170,15 @@ class WeightsEngine(AbstractEngine):
         space, shares = Space(self.overlaps, self.store), constants.world.shares
         if not self.division:
             return space
-        return space._replace(covariance=lambda V: overlaps(V * shares.variances[self.band], V))
+        band, sizes = self.band, self.rounded(self.division.sizes)
+
+        def means(X: Rows) -> Array:
+            return jax.ops.segment_sum(X.T, band, len(sizes), indices_are_sorted=True).T / sizes
+
+        return space._replace(
+            covariance=lambda V: overlaps(V * shares.variances[band], V),
+            banding=Banding(means, band),
+        )
 
     def _fresh(self, key: random.Words, count: int, E: Rows, store: Any) -> Rows | None:
         """Random orthonormal vectors perpendicular to E."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +11,23 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._core.bands import Bands, Tracked, total, with_mean_frame
+from .._core.fields import with_fields
 from .._core.flow import fastest_rate, flow
 from .._core.layout import Layout
-from .._core.learning import paced
+from .._core.learning import paced_eta
 from .._core.model import AbstractModel
-from .._core.optimizer import optimizer_of, optimizer_rate
+from .._core.optimizer import optimizer_of, optimizer_rate, signal_shape
 from .._core.state import State
 from .._core.tracking import tracked
 from .._core.world import effective_eta, has_hidden_overlaps, is_plain, layout_of, shares_of
 from .._jax.derivatives import checked_derivative
 from .._results.axes import dims_of_extras
+from .._user_code.continuity import refuse_derivative
 
 Point = Float[Array, " n"]
 
 
-# The unit of a running loss is its own size plus this, so that it never vanishes.
+# The unit of an optimiser's number is its own size plus this, so that it never vanishes.
 _SMALL_LOSS = 1e-4
 
 
@@ -54,8 +56,8 @@ class Chart:
     @classmethod
     def of(cls, model: AbstractModel, state: State, unspecialised: bool = False) -> "Chart":
         """The chart for states like `state`, which may still lack the optimiser's numbers."""
-        numbers = optimizer_of(model).numbers
-        extras = {name: Extra(name, (), (), True) for name in numbers}
+        numbers, shape = optimizer_of(model).numbers, signal_shape(model)
+        extras = {name: Extra(name, shape, (0,) if shape else (), True) for name in numbers}
         for name, dims in dims_of_extras(model, state).items() if state.extras else ():
             students = tuple(i for i, dim in enumerate(dims) if dim.endswith("student"))
             shape = state.extras[name].shape[state.R.ndim - 2 :]
@@ -178,7 +180,9 @@ class Chart:
     def flow(self, model: AbstractModel, x: Point, alpha: Any = 0) -> Point:
         slope = self.point(flow(model.at(alpha), self.state(x), alpha))
         if part := getattr(model._reading, "false_derivative", ""):
-            slope += checked_derivative(functools.partial(_refuse, part), (model, x, slope))
+            slope += checked_derivative(
+                functools.partial(refuse_derivative, part), (model, x, slope)
+            )
         return slope
 
     def size(self, x: Point) -> Float[Array, ""]:
@@ -213,8 +217,15 @@ class Chart:
         return jnp.where(self._is_of_optimizer, abs(x) + _SMALL_LOSS, scale)
 
     def paced(self, model: AbstractModel, x: Point) -> AbstractModel:
-        """The constant model with the η that its optimiser chooses at that point."""
-        return paced(model, self.state(abs(x)).extras) if self._is_of_optimizer.any() else model
+        """The constant model with the largest η that its optimiser chooses at that point. A band
+        of little variance counts for that much less.
+        """
+        if not self._is_of_optimizer.any():
+            return model
+        eta = paced_eta(model, self.state(abs(x)).extras)
+        if jnp.ndim(eta):
+            eta = jnp.max(eta * jnp.minimum(shares_of(model).variances, 1))
+        return with_fields(model, eta=eta)
 
     def terms(self, model: AbstractModel, x: Point) -> Point:
         """The size of the terms that sum to the flow. This sets its rounding errors."""
@@ -236,14 +247,6 @@ class Chart:
     def noise(self, model: AbstractModel, x: Point) -> Point:
         """A bound on the flow's rounding errors."""
         return 5e-16 * (self.layout.K + self.layout.frame) * self.terms(model, x)
-
-
-def _refuse(part: str, *_: Any) -> NoReturn:
-    raise TypeError(
-        f"this needs derivatives of the model's {part}, and the one that JAX gives for it is not "
-        "its true one. Remove any stop_gradient or custom derivative from it; a plain call of "
-        "integrate or simulate needs none"
-    )
 
 
 def _taken(x: Array, index: np.ndarray) -> Array:

@@ -16,9 +16,10 @@ from jaxtyping import Array, Float
 from .._core.bands import Bands, Tracked, combined, flat, spread
 from .._core.flow import drift_rate, learnt
 from .._core.learning import respond
-from .._core.means import nodes_of
+from .._core.means import nodes_of, squares_of
 from .._core.model import AbstractModel
 from .._core.moves import Move, fresh_variances
+from .._core.optimizer import signal_of
 from .._core.state import State, gram_of
 from .._core.step import Example, inputs_of
 from .._core.world import Task, World, diffusing_rows, shares_of
@@ -106,6 +107,8 @@ def _of_input(
         return a[:, None] * fields, on_means, c, variance * a[:, None] * a, extras
 
     def of_ax(ax: Array, c: Array, aa: Array | None, extras: Any) -> Point:
+        if signal_of(now) == "squares" and aa is not None:
+            extras = extras | now.optimizer.gains(state.extras, squares_of(now, aa))
         return chart.point(Tracked(learnt(now, state, ax, c, aa), extras))
 
     def change(numbers: tuple[Any, ...]) -> Point:

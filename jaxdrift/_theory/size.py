@@ -18,7 +18,7 @@ from .._core.dry_runs import needs_loss
 from .._core.extras import default_extras
 from .._core.layout import Layout
 from .._core.model import AbstractModel
-from .._core.optimizer import optimizer_of
+from .._core.optimizer import optimizer_of, signal_shape
 from .._core.state import State
 from .._core.world import layout_of
 from .._results.curve import Curve
@@ -195,7 +195,7 @@ def _coordinates(model: AbstractModel, layout: Layout) -> int:
     overlaps = layout.band_count * (layout.rows * layout.frame + _triangle(layout.rows))
     extras = sum(x.size for x in default_extras(model)[0].values())
     extras *= layout.tasks if layout.heads else 1
-    return overlaps + extras + len(optimizer_of(model).numbers)
+    return overlaps + extras + len(optimizer_of(model).numbers) * math.prod(signal_shape(model))
 
 
 def _advice(verb: str, model: AbstractModel, many: list[str], solver: Any) -> str:

@@ -11,8 +11,12 @@ import numpy as np
 import optimistix
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.bands import Tracked
 from .._core.flow import fastest_rate
+from .._core.means import mean_signal
 from .._core.model import AbstractModel
+from .._core.optimizer import signal_of
+from .._core.world import World, shares_of
 from .._jax.derivatives import with_classic_custom_jvp
 from .._results.status import Status, first_of
 from .._user_code.dependence import Suspect
@@ -27,6 +31,9 @@ Scalar = Float[Array, ""]
 # interpolation then has the right slope at a record even if the stretch has no length.
 _SHORTEST = 1e-7
 _ROUNDED = 1e-14  # the relative difference up to which two coordinates began equal
+# A mean squared step is lost below `_VANISHED`. It is lost below `_FAINT` too, if it has fallen to
+# the share `_SUNK` of what the optimiser remembers.
+_VANISHED, _FAINT, _SUNK = 1e-13, 1e-7, 1e-2
 _LONGEST = 1e150  # stands for an endless stretch
 
 
@@ -54,12 +61,15 @@ class Path(NamedTuple):
     solved: Bool[Array, ""]  # to the last time
     # Whether the flow has made a jump that the model does not declare: in α, and in the state.
     jumped: Bool[Array, "2"]
+    # Whether it stopped since the gradient had all but vanished: see `gradient_is_lost`.
+    lost: Bool[Array, ""] | bool = False
 
     @property
     def code(self) -> Int[Array, ""]:
         """The status, if the event is the default one."""
         solved = self.solved & jnp.isfinite(self.points).all()
-        return first_of((self.stopped, Status.diverged), (~solved, Status.not_converged))
+        cases = (self.lost, Status.inaccurate), (self.stopped, Status.diverged)
+        return first_of(*cases, (~solved, Status.not_converged))
 
 
 class Problem(NamedTuple):
@@ -167,6 +177,15 @@ def solve_stretch(
         overlaps=(lambda x: chart.state(x).R.ravel()) if is_delicate else None,
         watch=_watch(problem, low, high, speed, length),
     )
+    if is_adaptive := signal_of(model) == "squares":
+
+        def is_lost(t: Scalar, y: Any, args: Any, **_: Any) -> Array:
+            alpha = jnp.minimum(low + t * jax.lax.stop_gradient(speed), high)
+            return gradient_is_lost(
+                fixed.at(alpha), chart.state(jax.lax.stop_gradient(y[0])), alpha
+            )
+
+        event = diffrax.Event((event.cond_fn, is_lost), event.root_finder, (event.direction, None))
     solution = with_classic_custom_jvp()(diffrax.diffeqsolve)(
         diffrax.ODETerm(flow),
         solver.method,
@@ -191,7 +210,21 @@ def solve_stretch(
     stopped, solved = (jnp.asarray(solution.result == outcome) for outcome in outcomes)
     solved &= can_begin | (b <= a)
     jumped = getattr(solution.controller_state, "jumped", jnp.zeros(2, bool))
-    return Path(points, riders, a + solution.ts[1][0] * speed, last[0], stopped, solved, jumped)
+    lost = solution.event_mask[1] if is_adaptive and solution.event_mask else jnp.array(False)
+    end = a + solution.ts[1][0] * speed
+    return Path(points, riders, end, last[0], stopped & ~lost, solved, jumped, lost)
+
+
+def gradient_is_lost(now: AbstractModel, state: Tracked, alpha: Scalar) -> Bool[Array, ""]:
+    """Whether a step that an optimiser scales up has sunk towards the solver's own errors.
+
+    The optimiser's rate then rises until the students burst out again. When they do so depends on
+    the logarithm of the least gradient, and so on those errors.
+    """
+    squares, variances = mean_signal(now, World.of(now), state, alpha), shares_of(now).variances
+    size = jnp.max(squares, axis=1) / jnp.max(variances)
+    scaled = jnp.max(squares * now.optimizer.pace(state.extras) ** 2, axis=1)
+    return jnp.any((size < _VANISHED) | ((size < _FAINT) & (scaled < _SUNK)))
 
 
 def _watch(problem: Problem, low: Scalar, high: Scalar, speed: Scalar, end: Scalar) -> Watch | None:

@@ -153,7 +153,8 @@ def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any, whole: bo
 def _bounds(model: AbstractModel, name: str, path: str, requested: Any) -> tuple[Any, Any]:
     allowed = fields.range_at(model, path)
     low = SMALLEST if _is_eta(path) or allowed.open_low else max(allowed.low, -LARGEST)
-    low, high = allowed.interval(f"bounds[{name!r}]", requested, low, allowed.high)
+    high = allowed.high - SMALLEST * allowed.open_high
+    low, high = allowed.interval(f"bounds[{name!r}]", requested, low, high)
     if not allowed.singular_ends:
         return low, high
     return jnp.maximum(low, allowed.low + SMALLEST), jnp.minimum(high, allowed.high - SMALLEST)

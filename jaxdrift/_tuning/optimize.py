@@ -25,7 +25,7 @@ from .._results.starts import single_start
 from .._results.status import Status, nan_unless
 from .._theory.fixed_points import at_asymptote
 from .._theory.size import check_size
-from .._user_code.admission import checked, checked_for_theory
+from .._user_code.admission import checked_for_any_verb, checked_for_theory
 from .._user_code.traced import Traced
 from .box import Box, make_box, names
 from .search import Found, Objective, search
@@ -102,7 +102,7 @@ def optimize(
     check_size("optimize" if objective is None else None, model)
     over, scan = names(over), flag("scan", scan)
     # With a user's objective, the verbs that it calls check the averages.
-    model = checked_for_theory(model, over) if objective is None else checked(model)
+    model = checked_for_theory(model, over) if objective is None else checked_for_any_verb(model)
     require_float64("The theory")
     model = exposing(model, over)
     box = make_box(model, over, bounds, whole=True)

@@ -35,7 +35,7 @@ from .._results.base import dataset, model_attributes
 from .._results.codec import encode
 from .._results.number import with_status
 from .._theory.size import check_sizes
-from .._user_code.admission import checked
+from .._user_code.admission import checked_for_any_verb
 
 if TYPE_CHECKING:
     import xarray
@@ -62,7 +62,7 @@ def sweep(
     >>> grid.error.dims
     ('delta', 'gamma')
     """
-    model = stamped(checked(model), None)
+    model = stamped(checked_for_any_verb(model), None)
     if not callable(fn):
         raise TypeError(
             f"fn must be a function of the model, such as jaxdrift.asymptote, got {fn!r}"
@@ -134,7 +134,7 @@ def _blocks(
     for index in np.ndindex(*map(len, static.values())):
         chosen = {name: static[name][i] for name, i in zip(static, index, strict=True)}
         fields = {k: v for k, v in chosen.items() if _is_field(model, k)}
-        variant = exposing(stamped(checked(model.replace(**fields)), None), real)
+        variant = exposing(stamped(checked_for_any_verb(model.replace(**fields)), None), real)
         arguments = keywords | {k: v for k, v in chosen.items() if k not in fields}
         yield Block(fn, variant, arguments, index, shape, columns)
 

@@ -12,6 +12,7 @@ from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.orders import integrands
 from .._core.step_averages import check_affordable
+from .._core.transformation import check_has_flow
 from .._core.world import drift_of
 from . import consistency, continuity, contract, drift_checks, optimizer_checks, reading
 from .trials import try_once
@@ -46,10 +47,24 @@ def checked[Model: AbstractModel](model: Model, varied: Collection[str] = ()) ->
     return with_fields(model, **findings["functions"])
 
 
+def checked_for_any_verb[Model: AbstractModel](model: Model) -> Model:
+    """`checked`, for a user's function that may call any verb. A learner for `replay` alone has no
+    teachers, so it is checked as `replay` would check it first.
+    """
+    if not isinstance(model, AbstractModel) or is_built_in(model):
+        return checked(model)
+    for_replay = with_fields(model, _purpose="replay")
+    contract.check(for_replay)
+    if not contract.lacks_target(for_replay):
+        return checked(model)
+    return with_fields(checked(for_replay), _purpose=None)
+
+
 def checked_for_theory[Model: AbstractModel](model: Model, varied: Collection[str] = ()) -> Model:
     """`checked`, for a verb that also takes the model's averages."""
     require_float64("The theory")
     model = checked(model, varied)
+    check_has_flow(model, "The theory")
     if reading.last_reading(model).may_mislead:
         details_of(model)._check_averageable()
         if "false derivative" not in (findings := reading.findings(model)):

@@ -7,7 +7,7 @@ same with or without `jit`.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -123,6 +123,14 @@ def false_derivative(model: Any) -> str:
 
     jax.eval_shape(scan, model)
     return next((x.method for x in found if not x.jumps and x.signs == "positive"), "")
+
+
+def refuse_derivative(part: str, *_: Any) -> NoReturn:
+    raise TypeError(
+        f"this needs derivatives of the model's {part}, and the one that JAX gives for it is not "
+        "its true one. Remove any stop_gradient or custom derivative from it; a plain call of "
+        "integrate or simulate needs none"
+    )
 
 
 def schedule_values(model: Any, alpha: Array) -> list[Array]:

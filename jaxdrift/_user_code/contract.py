@@ -12,7 +12,7 @@ from .._base.checks import is_traced
 from .._core.authorship import is_built_in, overrides
 from .._core.dry_runs import as_a_view, needs_loss, observed, trial_example, trial_examples
 from .._core.functions import traced_shape
-from .._core.optimizer import optimizer_of
+from .._core.optimizer import optimizer_of, signal_of
 from .._core.state import State, check_realisable, with_covariance, with_teachers
 from .._core.step import Inputs, Step, has_target, inputs_of, loss_of, step_of, told
 from .._jax.dataflow import reads
@@ -71,7 +71,11 @@ def check(model: Any, varied: Collection[str] = ()) -> None:
             )
     if needs_loss(model):
         check_loss(model, model.optimizer)
-    _check_has_target(now, example, start)
+    if now._purpose != "replay" and lacks_target(model):
+        raise TypeError(
+            f"{name} reads example.target, so outside replay it must define target(example, "
+            "alpha), which says what the teachers tell it"
+        )
     _check_is_number(f"{name}.error", shapes("error", start, 0.0))
     if taken := {*RESERVED, *optimizer_of(model).numbers} & {
         *shapes("observables", start, 0.0),
@@ -91,7 +95,8 @@ def check(model: Any, varied: Collection[str] = ()) -> None:
     for method, values in {"inputs": inputs, "error": error, "step": steps}.items():
         if not all(np.isfinite(x).all() for x in jax.tree.leaves(values)):
             raise ValueError(f"{name}.{method} returned NaN or infinity at the default start")
-    if (optimizer := optimizer_of(now)).numbers:
+    if signal_of(now) == "loss":
+        optimizer = optimizer_of(now)
         least = jnp.min(
             jax.vmap(functools.partial(loss_of, now), (0, None, None))(examples, start, 0.0)
         ).astype(float)
@@ -116,15 +121,15 @@ def check_loss(model: Any, user: Any) -> None:
     _check_is_number(f"{name}.loss", traced_shape(must, loss, *arguments, array=False))
 
 
-def _check_has_target(now: Any, example: Any, state: State) -> None:
+def lacks_target(model: Any) -> bool:
+    """Whether the learner reads `example.target`, and only a stream can give it one."""
+    now = model.at(0.0)
+    example, state = trial_example(now), as_a_view(now, now.start())
+
     def learning(target: Any) -> Any:
         return observed(now, example._replace(target=target), state, 0.0)
 
-    if not has_target(now) and now._purpose != "replay" and reads(learning, jnp.zeros(())):
-        raise TypeError(
-            f"{type(now).__name__} reads example.target, so outside replay it must define "
-            "target(example, alpha), which says what the teachers tell it"
-        )
+    return not has_target(now) and reads(learning, jnp.zeros((), np.int32))
 
 
 def _check_is_number(method: str, found: Any) -> None:

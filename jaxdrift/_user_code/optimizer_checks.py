@@ -1,23 +1,25 @@
 """Refuses a user's optimiser for which the theory and the two engines would not agree."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.checks import is_traced
+from .._base.checks import choice, is_traced
 from .._core.fields import declared, with_fields
 from .._core.functions import traced_shape
 from .._core.learning import Learning
-from .._core.optimizer import optimizer_rate
+from .._core.optimizer import optimizer_rate, signal_shape
+from .._core.state import show
 from .contract import RESERVED
 from .part_checks import SHORT_STEP, check_continuous, differs
 from .trials import Trial
 
-# The sizes of vectors, and the losses, to try. A clipped step shows only at some of them.
+# The sizes of vectors, and of signals, to try. A clipped step shows only at some of them.
 _SIZES = 1e-8, 1e-3, 1, 1e3, 1e8
 _OF_STATES = "T", "covariance", "readout", "thresholds", "task_errors"
-_LOSSES = np.array([0, 1e-4, 0.1, 1, 30, 1e4])
+_SIGNALS = np.array([0, 1e-4, 0.1, 1, 30, 1e4])
 
 
 def check_interface(now: Any) -> None:
@@ -38,12 +40,13 @@ def check_interface(now: Any) -> None:
     for taken in {*RESERVED, *_OF_STATES, *now.observable_dims} & set(numbers):
         raise ValueError(f"{name} cannot call a number {taken!r}, as results have that already")
 
-    rows, one = jnp.zeros((K, K + 3)), jnp.ones(())
-    blocks, values = dict.fromkeys(vectors, rows), dict.fromkeys(numbers, one)
+    choice(f"{name}.follows", optimizer.follows, ["loss", "squares"])
+    rows, one, signal = jnp.zeros((K, K + 3)), jnp.ones(()), jnp.ones(signal_shape(now))
+    blocks, values = dict.fromkeys(vectors, rows), dict.fromkeys(numbers, signal)
     for method, arguments, like in [
         ("move", (blocks, rows, rows, one), blocks),
-        ("first_numbers", (one,), values),
-        ("gains", (values, one), values),
+        ("first_numbers", (signal,), values),
+        ("gains", (values, signal), values),
     ]:
         declaration = f"vectors = {vectors}" if method == "move" else f"numbers = {numbers}"
         must = f"given {declaration}, {name}.{method} must be a method that"
@@ -54,25 +57,31 @@ def check_interface(now: Any) -> None:
                 f"given {declaration}, {name}.{method} must return a dict with the shapes "
                 f"{expected}, got {found}"
             )
-    if traced_shape(f"{name}.pace must be a method that", optimizer.pace, values).shape:
-        raise ValueError(f"{name}.pace must return one number")
+    pace = traced_shape(f"{name}.pace must be a method that", optimizer.pace, values)
+    if pace.shape not in ((), signal.shape):
+        also = f", or an array of shape {signal.shape}" * bool(signal.shape)
+        raise ValueError(f"{name}.pace must return one number{also}")
 
 
 def check_behaviour(trial: Trial) -> None:
     optimizer = trial.now.optimizer
     _check_move(trial.now, len(trial.state.Q))
-    numbers = {name: jnp.asarray(0.3 + 0.1 * i) for i, name in enumerate(optimizer.numbers)}
+    # Unequal entries, since a function of their ratios would pass for a constant.
+    ramp = 1 + np.arange(math.prod(shape := signal_shape(trial.now))).reshape(shape)
+    numbers = {
+        name: jnp.asarray((0.3 + 0.1 * i) * ramp) for i, name in enumerate(optimizer.numbers)
+    }
     for name in numbers:
-        gains = jnp.array([optimizer.gains(numbers, loss)[name] for loss in jnp.asarray(_LOSSES)])
-        slopes = (gains[1:] - gains[0]) / _LOSSES[1:]
-        if differs(slopes, slopes[-1], 1e-6):
+        signals = [jnp.asarray(size * ramp + (1 - 1 / ramp)) for size in _SIGNALS]
+        gains = jnp.array([optimizer.gains(numbers, x)[name] for x in signals])
+        slopes = (gains[1:] - gains[0]).T / _SIGNALS[1:]
+        if differs(slopes, slopes[..., -1:], 1e-6):
             raise ValueError(
-                f"{type(optimizer).__name__}.gains must be affine in the loss, since the theory "
-                f"knows only the mean loss, but for the losses {_LOSSES.tolist()} {name} gains "
-                f"{gains.tolist()}"
+                f"{type(optimizer).__name__}.gains must be affine in the {optimizer.follows}, "
+                f"since the theory knows only its mean, but {name} has the slopes {show(slopes)}"
             )
     check_continuous(optimizer, "pace", lambda part: part.pace, numbers)
-    check_continuous(optimizer, "gains", lambda part: part.gains, numbers, 0.5)
+    check_continuous(optimizer, "gains", lambda part: part.gains, numbers, 0.5 * ramp)
 
 
 def _check_move(now: Any, K: int) -> None:
@@ -84,7 +93,7 @@ def _check_move(now: Any, K: int) -> None:
 
     def change(duration: Any, columns: Any = None) -> Any:
         vectors = (V, Y) if columns is None else (V @ columns, Y @ columns)
-        return Learning(now, c, duration).change(*vectors)
+        return Learning(now, c, duration, now.eta).change(*vectors)
 
     # A linear combination of rows, and nothing else, commutes with any mixing of the columns.
     mixing, step = rng.normal(size=(5, 3)), jnp.asarray(0.01)

@@ -23,13 +23,14 @@ from .._core.dry_runs import (
     observed,
     trial_example,
 )
-from .._core.fields import stamped
+from .._core.fields import stamped, with_fields
 from .._core.learning import Learning
-from .._core.optimizer import optimizer_of
+from .._core.optimizer import optimizer_of, signal_shape
 from .._core.parts import Surroundings
 from .._core.settings import AbstractSettings
 from .._core.state import State
 from .._core.step import Example, inputs_of, loss_of, told
+from .._core.transformation import uses_optax
 from .._core.world import World, drift_of
 from .._jax.fingerprint import Identity, fingerprint, jaxpr_digest
 from .._jax.jaxprs import CUSTOM_RULES, bind, callbacks, holds_data, needed, operation
@@ -83,6 +84,12 @@ def read_anew[Model](model: Model, with_loss: bool = False) -> Model:
         may_mislead=bool(doubtful),
     )
     return stamped(model, reading)
+
+
+def read_for_replay[Model](model: Model) -> Model:
+    """`read_anew`, which also reads any `predict` and `loss`."""
+    has_loss = callable(getattr(model, "loss", None))
+    return read_anew(with_fields(model, _purpose="replay"), with_loss=has_loss)
 
 
 def last_reading(model: Any) -> Reading:
@@ -155,10 +162,13 @@ def _trace_user_code(
     values = [dynamics(now, example, start, alpha), [x for x in places_of if not callable(x)]]
     if with_loss:
         values.append(loss_of(now, example, start, alpha))
-    if (with_loss or model._purpose == "replay") and overrides(now, "predict"):
+    if model._purpose == "replay" and overrides(now, "predict"):
         values.append(now.predict(told(now, example, alpha), start, alpha))
     if any(isinstance(part, AbstractSettings) for part in parts):
         values.append(_moves(now, example.h))
+    if uses_optax(now):
+        W = example.h[:, None] * example.b
+        values.append(now.optimizer.updated(W, now.optimizer.first_state(W, jnp.uint32(0)), W))
     if is_built_in(model):
         return values
     fields = jnp.zeros(sum(model.shape) + model.noises)
@@ -173,8 +183,9 @@ def _trace_user_code(
 def _moves(now: Any, h: Any) -> Any:
     """Calls every method of the model's optimiser and of its world."""
     world, optimizer, x = World.of(now), optimizer_of(now), h[0]
-    rows, frame, numbers = world.layout.rows, world.layout.frame, optimizer.first_numbers(x)
-    learning, R = Learning.of(now, h, numbers, x), jnp.full((rows, frame), x)
+    rows, frame, signal = world.layout.rows, world.layout.frame, jnp.full(signal_shape(now), x)
+    numbers, R = optimizer.first_numbers(signal), jnp.full((rows, frame), x)
+    V = jnp.full((rows, world.layout.band_count), x)
     around = Surroundings(frame, lambda: Tracked.of(R, R @ R.T, {}), jnp.sum)
-    of_optimizer = optimizer.gains(numbers, x)
-    return world, of_optimizer, learning.change(R, R[: len(h)]), drift_of(now).move(x, around)
+    change = Learning.of(now, h, numbers, x).change(V, V[: len(h)])
+    return world, optimizer.gains(numbers, signal), change, drift_of(now).move(x, around)

@@ -19,6 +19,8 @@ from .contract import check_loss
 from .reading import findings
 from .trials import generic_model
 
+_RESERVED = {"loss", "baseline", "test_error", "count", "delay", "labels", "columns", "W"}
+_RESERVED |= {"targets", "predictions", "losses", "errors", "baselines"}
 _DRAWS = 1024  # random examples, on which a user's `target` shows its labels
 
 
@@ -32,7 +34,7 @@ class Targets:
     # Whether cluster i has the i-th label, so that `example.label` is known.
     knows_clusters: bool = False
 
-    def told(self, y: Array) -> tuple[Array, Array]:
+    def for_learner(self, y: Array) -> tuple[Array, Array]:
         """An example's target and its label."""
         if self.labels is None:
             return y, jnp.int32(0)
@@ -41,7 +43,7 @@ class Targets:
         return target, y.astype(np.int32)
 
     def read(self, prediction: Any) -> Array:
-        """The inverse of `told`. An answer that is no label is −1."""
+        """The inverse of `for_learner`. An answer that is no label is −1."""
         if self.labels is None:
             return jnp.asarray(prediction, float).reshape(())
         is_chosen = jnp.reshape(prediction, ()) == np.array(self.labels, np.int32)
@@ -67,6 +69,8 @@ def targets_of(model: Any) -> Targets:
 
 def _check_methods(now: Any) -> None:
     name = type(now).__name__
+    for taken in now.start().extras.keys() & _RESERVED:
+        raise ValueError(f"{name} cannot call an extra {taken!r}, as a Replay has that already")
     if callable(getattr(now, "loss", None)) or not callable(getattr(now, "predict", None)):
         check_loss(now, "replay")
     if callable(getattr(now, "predict", None)) and (answer := _answer(now)).size != 1:
@@ -82,8 +86,8 @@ def _answer(now: Any) -> Any:
 def _found_by_trial(now: Any) -> Targets:
     """A learner is a classifier if its targets are integers, or without `target` its answers."""
     if not has_target(now):
-        has_labels = callable(getattr(now, "predict", None)) and _answer(now).dtype.kind in "biu"
-        return Targets(() if has_labels else None)
+        kind = _answer(now).dtype.kind if callable(getattr(now, "predict", None)) else "f"
+        return Targets({"b": (0, 1), "f": None}.get(kind, ()))
     (K, M), rng, clusters = now.shape, np.random.default_rng(0), len(inputs_of(now).priors)
     h, b, noise = (2 * rng.normal(size=(_DRAWS, n)) for n in (K, M, now.noises))
     label = np.arange(_DRAWS, dtype=np.int32) % clusters

@@ -102,6 +102,8 @@ def test_a_stream_in_pieces_and_through_a_file_is_the_whole_stream(tmp_path):
     second = jd.replay(first.model, X[150:], LABELS[150:], start=first)
     np.testing.assert_array_equal(np.append(first.losses, second.losses), whole.losses)
     np.testing.assert_array_equal(second.W, whole.W)
+    np.testing.assert_array_equal(np.append(first.baselines, second.baselines), whole.baselines)
+    assert second.baseline == approx(np.mean(LABELS[150:] != LABELS[146:-4]))
     assert second.to_xarray().predictions.sel(row=200) == whole.predictions[200]
     with pytest.raises(ValueError, match="scale must be True and delay 3"):
         jd.replay(SOFTMAX, X, LABELS, start=first, delay=0)
@@ -198,6 +200,9 @@ def test_optimize_finds_the_least_loss_of_a_sweep_and_refuses_the_share_of_wrong
     best = jd.optimize(SOFTMAX, "eta", objective=loss)
     line = jd.sweep(loss, SOFTMAX, {"eta": np.geomspace(0.1, 30, 128)}).value
     assert 0 <= line.min() - float(best.value) < 1e-4
+    assert np.isnan(
+        jax.grad(lambda x: jd.replay(SOFTMAX.replace(eta=x), X, LABELS).errors[9:].mean())(0.5)
+    )
     with pytest.raises(jd.SolveError, match="wrong labels"):
         jd.optimize(SOFTMAX, "eta", objective=lambda m: jd.replay(m, X, LABELS).error)
 
@@ -230,6 +235,39 @@ def test_a_users_classifier_is_its_plain_loop():
         w = w + 0.3 / N * sign * x * (sign * w @ x < 1)
     assert found.predictions.tolist() == answers
     np.testing.assert_allclose(found.W[0], w, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_a_learner_without_teachers_is_swept_and_a_checkpoint_notices_its_new_answers(tmp_path):
+    class Biased(Hinge):
+        def predict(self, example, state, alpha):
+            return example.h[0] > bias
+
+    def errors():
+        options = {"X": X, "y": LABELS, "checkpoint": tmp_path / "sweep"}
+        return jd.sweep(jd.replay, Biased(1), {"eta": [0.3, 1]}, **options).error
+
+    bias = 0
+    assert errors()[0] == approx(jd.replay(Hinge(0.3), X, LABELS).error)
+    bias = 1
+    with pytest.raises(ValueError, match="another study"):
+        errors()
+    with pytest.raises(TypeError, match="must define target"):
+        jd.sweep(jd.simulate, Hinge(1), {"eta": [1]}, alphas=[1], N=20)
+
+
+class Signed(Hinge):
+    def predict(self, example, state, alpha):
+        return jnp.where(example.h[0] > 0, 1, -1)
+
+
+def test_a_subclass_that_changes_the_label_changes_the_target():
+    class Flipped(jd.Prototypes):
+        def step(self, example, state, alpha=0):
+            return super().step(example._replace(label=1 - example.label), state, alpha)
+
+    example = jd.Example(jnp.array([1.0, 0]), jnp.zeros(2), jnp.int32(0), jnp.zeros(0), 0)
+    assert Flipped(1).step(example, Flipped(1).start()).a.tolist() == [-1, 0]
 
 
 class Guessing(Perceptron):
@@ -265,6 +303,8 @@ def spoilt(table, row, column, value):
         (SOFTMAX, X, LABELS, {"test": (X[:1], ["flat"])}, "has 'flat'"),
         (SOFTMAX, TABLE, LABELS, {"test": (TABLE[list("bacdef")], LABELS)}, "in their order"),
         (Guessing(1), X, LABELS, {}, "step reads the teachers, through example.b"),
+        (Hinge(1), X, np.arange(ROWS) % 3, {}, "has 2 labels, and y has 3"),
+        (Signed(1), X, LABELS, {}, "none of the labels"),
         (Peeking(1), X, LABELS, {}, "predict reads the target"),
     ],
 )
