@@ -67,7 +67,7 @@ def compiled(case: Case, place: Any) -> str:
     def simulation(arrays: Any) -> Any:
         engine, model, runs, factors, *span = frame.join(arrays)
         keys = random.run_keys(0, runs)
-        carry = engine.realise(keys, factors)
+        carry = engine.realise(model, keys, factors)
         return segments.segment(engine, model, keys, carry, *span, np.zeros(0, int))
 
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place) for x in arrays]

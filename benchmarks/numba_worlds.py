@@ -17,13 +17,16 @@ class World(NamedTuple):
 
 
 class Optimizer(NamedTuple):
-    """At most one of the four is on. The first three are memories."""
+    """At most one is on. The first five numbers are memories."""
 
     momentum: float = 0.0
     averaging: float = 0.0
     feedback: float = 0.0  # with the power 1/2
+    rmsprop: float = 0.0
+    adam: float = 0.0  # with β₁ = 0.9
     spherical: bool = False
-    first_loss: float = 0.0
+    dropout: float = 0.0
+    first: float = 0.0  # the first running loss, or second moment
 
 
 @compiled
@@ -71,6 +74,25 @@ def _flee(W: np.ndarray, E: np.ndarray, D: np.ndarray, amount: float) -> None:
 
 
 @compiled
+def _adam(
+    w: np.ndarray,
+    m: np.ndarray,
+    v: np.ndarray,
+    xi: np.ndarray,
+    a: float,
+    rate: float,
+    share: float,
+    count: int,
+) -> None:
+    gain, unbiased = rate / (1 - 0.9**count), 1 / (1 - (1 - share) ** count)
+    for n in range(len(w)):
+        g = a * xi[n]
+        m[n] += 0.1 * (g - m[n])
+        v[n] += share * (g * g - v[n])
+        w[n] += gain * m[n] / (math.sqrt(unbiased * v[n]) + 1e-8)
+
+
+@compiled
 def _run(
     rng: np.random.Generator,
     W: np.ndarray,
@@ -80,12 +102,13 @@ def _run(
     rates: tuple,
     optimizer: Optimizer,
 ) -> None:
-    memory, running = W * (optimizer.averaging > 0), optimizer.first_loss
+    memory, running = W * (optimizer.averaging > 0), optimizer.first
+    moments, squares, kept = np.full(len(W), optimizer.first), np.zeros_like(W), np.ones(len(W))
     lengths = np.sum(W * W, axis=1)
     (K, N), (eta, delta), A = W.shape, rates, world.A
     spare, xi, h, e = np.zeros_like(E), np.empty(N), np.empty(K), np.zeros(len(E))
     cos, sin, used = math.cos(delta / N), math.sin(delta / N), len(E) // (1 + world.rotates)
-    for _ in range(examples):
+    for example in range(1, examples + 1):
         if world.rotates:
             _rotate(E, cos, sin)
         elif world.flees:
@@ -100,14 +123,22 @@ def _run(
             residual += math.erf(dot(teachers[m], e) / math.sqrt(2))
         for k in range(K):
             h[k] = dot(W[k], xi)
-            residual -= math.erf(h[k] / math.sqrt(2))
-        rate = eta / N
+            if optimizer.dropout:
+                kept[k] = rng.random() >= optimizer.dropout
+            residual -= kept[k] * math.erf(h[k] / math.sqrt(2))
+        rate, power = eta / N, dot(xi, xi) / N if optimizer.rmsprop else 0.0
         if optimizer.feedback:
             rate *= math.sqrt(running)
             running += (residual**2 / 2 - running) / (optimizer.feedback * N)
         for k in range(K):
-            gain = rate * residual * math.sqrt(2 / math.pi) * math.exp(-(h[k] ** 2) / 2)
-            if optimizer.momentum:
+            a = kept[k] * residual * math.sqrt(2 / math.pi) * math.exp(-(h[k] ** 2) / 2)
+            gain = rate * a
+            if optimizer.rmsprop:
+                moments[k] += (a * a * power - moments[k]) / (optimizer.rmsprop * N)
+                gain /= math.sqrt(moments[k]) + 1e-8
+            if optimizer.adam:
+                _adam(W[k], memory[k], squares[k], xi, a, rate, 1 / (optimizer.adam * N), example)
+            elif optimizer.momentum:
                 share = 1 / (optimizer.momentum * N)
                 mix(1 - share, memory[k], gain, xi)
                 mix(1.0, W[k], share, memory[k])

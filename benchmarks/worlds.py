@@ -5,6 +5,7 @@ from typing import Any
 
 import numba_worlds
 import numpy as np
+import optax
 import scipy.linalg
 from numba_worlds import Optimizer, World
 from report import in_turns, options, report, timed
@@ -29,12 +30,32 @@ WORLDS = {
     ),
 }
 PLAIN, FIRST_LOSS = World(EYE[None], diffusing=2), float(ERF.error(jd.State(R, Q)))
+FIRST_MOMENT = float(np.diag(ERF.averages(jd.State(R, Q)).aa).mean())
+RMSPROP = {"eta": 0.2, "optimizer": jd.RMSprop(0.5)}
 OPTIMIZERS = {
-    jd.Momentum: ((0.5,), Optimizer(momentum=0.5)),
-    jd.Averaging: ((0.5,), Optimizer(averaging=0.5)),
-    jd.Feedback: ((0.5, 0.5), Optimizer(feedback=0.5, first_loss=FIRST_LOSS)),
-    jd.Spherical: ((), Optimizer(spherical=True)),
+    "Momentum": ({"optimizer": jd.Momentum(0.5)}, Optimizer(momentum=0.5)),
+    "Averaging": ({"optimizer": jd.Averaging(0.5)}, Optimizer(averaging=0.5)),
+    "Feedback": ({"optimizer": jd.Feedback(0.5, 0.5)}, Optimizer(feedback=0.5, first=FIRST_LOSS)),
+    "Spherical": ({"optimizer": jd.Spherical()}, Optimizer(spherical=True)),
+    "RMSprop": (RMSPROP, Optimizer(rmsprop=0.5, first=FIRST_MOMENT)),
+    "dropout": ({"dropout": 0.3}, Optimizer(dropout=0.3)),
 }
+
+
+def adam_row() -> dict[str, Any]:
+    """Adam needs the weights engine. The two loops are checked against each other."""
+    flow, start, runs = ERF.replace(**RMSPROP), jd.State(R, Q), 8
+    model = flow.replace(optimizer=optax.adam(1.0, b2=1 - 1 / (0.5 * N)))
+    loop = functools.partial(numba_worlds.run, PLAIN, Optimizer(adam=0.5), (0.2, 0.2), R, Q, N)
+    ours = functools.partial(jd.simulate, model, N=N, runs=runs, start=start)
+    W, B = map(np.stack, zip(*(loop(N, seed) for seed in range(32)), strict=True))
+    found, _, compiling = timed(lambda: ours([1], runs=32), 1)
+    for a, b in (W @ B.mT, np.asarray(found.R[:, 0])), (W @ W.mT, np.asarray(found.Q[:, 0])):
+        assert np.all(abs(a.mean(0) - b.mean(0)) < 5 * np.sqrt((a.var(0) + b.var(0)) / 32))
+    theirs, each = in_turns(lambda: loop(runs * ALPHA * N, 0), lambda: ours([ALPHA]))
+    times = {"Numba (ns)": theirs, "jaxdrift (ns)": each}
+    times = {name: 1e9 * x / (runs * ALPHA * N) for name, x in times.items()}
+    return {"model": "optax.adam", **times, "ratio": theirs / each, "compilation (s)": compiling}
 
 
 def row(name: str, parts: dict[str, Any], world: World, optimizer: Optimizer) -> dict[str, Any]:
@@ -51,13 +72,12 @@ def row(name: str, parts: dict[str, Any], world: World, optimizer: Optimizer) ->
     check(model, runs.R[:, 0], runs.Q[:, 0], ALPHA, start)
     theirs, small, large = in_turns(lambda: loop(4 * N, 0), lambda: ours(N), lambda: ours(10**6))
     theirs, each = theirs / (4 * N), small / (RUNS * ALPHA * N)
-    times = {"Numba (ns)": 1e9 * theirs, "overlaps engine (ns)": 1e9 * each, "ratio": theirs / each}
+    times = {"Numba (ns)": 1e9 * theirs, "jaxdrift (ns)": 1e9 * each, "ratio": theirs / each}
     return {"model": name, **times, "N = 10⁶ over 10³": large / small, "compilation (s)": compiling}
 
 
 if __name__ == "__main__":
     args = options(__doc__, "worlds")
     rows = [row(name, *both, Optimizer()) for name, both in WORLDS.items()]
-    for kind, (fields, theirs) in OPTIMIZERS.items():
-        rows.append(row(kind.__name__, {"optimizer": kind(*fields)}, PLAIN, theirs))
-    report(rows, args)
+    rows += [row(name, parts, PLAIN, theirs) for name, (parts, theirs) in OPTIMIZERS.items()]
+    report([*rows, adam_row()], args)

@@ -89,6 +89,8 @@ def as_labels(name: str, y: Any, labels: tuple[Any, ...] | None) -> tuple[Any, t
 
 
 def _sorted(name: str, y: Any, codes: np.ndarray, found: list[Any]) -> tuple[Any, ...]:
+    if getattr(y.dtype, "ordered", False):  # a pandas Categorical
+        return tuple(x for x in y.dtype.categories.tolist() if x in found)
     try:
         return tuple(sorted(found))
     except TypeError:

@@ -85,11 +85,13 @@ def _target_column(target: str | int, names: list[str]) -> int:
 
 
 def _targets(sheet: Sheet, cells: Any, name: str) -> pandas.Series:
-    """Numbers if most cells are numbers, and else words. Whole numbers stay whole, as labels."""
+    """Truth values, numbers if most cells are numbers, or words. Whole numbers stay whole."""
     texts = cells.drop_duplicates()
     for line in texts.index[texts.isin(_GAPS) | texts.isna()][:1]:
         cause = "the cell is empty" if pandas.isna(texts[line]) else f"{texts[line]!r} marks a gap"
         raise ValueError(f"line {line}, column {name}: {cause}")
+    if texts.str.lower().isin(["true", "false"]).all():
+        return cells.str.lower() == "true"
     if 2 * cells.isin([text for text in texts if is_number(text)]).sum() <= len(cells):
         return cells
     numbers = cells.map(dict(zip(texts, sheet.numbers(texts, name), strict=True)))

@@ -158,8 +158,6 @@ def _options(start: Replay | None, scale: Any, delay: Any, seed: Any) -> tuple[b
 
 
 def _check_continuation(model: AbstractModel, start: Replay) -> None:
-    if start.batch:
-        raise ValueError(f"start must be one Replay, got a batch of {start.batch}; use jax.vmap")
     # A saved result holds a user's own optimiser as a placeholder, which names no vectors.
     vectors = optimizer_of(model).vectors
     is_alike = list(getattr(optimizer_of(start.model), "vectors", vectors)) == list(vectors)
@@ -244,7 +242,7 @@ def _replayed(
         test
         and prequential(model, targets, last, test, 0, None, before + taken, key).means["error"]
     )
-    valid &= ~(means.pop("strays", 0) > 0)
+    valid &= jnp.logical_not(means.pop("strays", 0) > 0)
     ok = valid & jnp.isfinite(means["error"])
     for x in last.vectors, *of_learner(model, last.extras).values():
         ok &= jnp.all(x**2 <= RUNAWAY * last.size)

@@ -40,17 +40,22 @@ def checked_data(
     targets, columns = targets_of(model), columns_of(X)
     labels = labels if labels is None else checked_label_list(labels)
     if isinstance(start, Replay):
-        if labels not in (None, start.labels) or (start.labels is None) != (targets.labels is None):
+        if start.batch:
             raise ValueError(
-                f"start has the labels {start.labels}, and cannot go on with a model or with "
-                "labels= for others; pass start.W to begin anew from its students"
+                f"start must be one Replay, got a batch of {start.batch}; use jax.vmap"
+            )
+        if labels not in (None, start.labels) or (start.labels is None) != (targets.labels is None):
+            learnt = f"the labels {listed(start.labels)}" if start.labels else "numbers"
+            raise ValueError(
+                f"start has learnt to predict {learnt}, and can go on only with those; pass "
+                "start.W to begin anew from its students"
             )
         labels = start.labels
     if targets.labels is None and labels is not None:
         raise ValueError(f"labels is for a classifier, and {type(model).__name__} predicts numbers")
     rows, labels = _rows("X", X, "y", y, targets, labels)
     if labels is not None:
-        targets = targets if targets.labels else Targets(tuple(range(len(labels))))
+        targets = targets if targets.labels else Targets(tuple(range(max(len(labels), 2))))
         _check_labels(model, labels, len(targets.labels or ()))
     N = rows.inputs.shape[1]
     if isinstance(start, Replay):
@@ -101,8 +106,10 @@ def _check_labels(model: AbstractModel, labels: tuple[Any, ...], wanted: int) ->
 def _visited(rows: Rows, order: Any) -> Rows:
     """The rows in the order of their visits. A traced index that is out of range gives NaN."""
     count, N = rows.inputs.shape
-    if getattr(order, "dtype", None) == np.dtype(bool):
-        raise TypeError("rows must be indices, got a mask; pass numpy.flatnonzero(mask)")
+    if isinstance(order, slice) or getattr(order, "dtype", None) == np.dtype(bool):
+        raise TypeError(
+            "rows must be indices, got a mask or a slice; pass numpy.arange(len(X))[it]"
+        )
     order = numbers("rows", order)
     if order.ndim != 1 or not order.size:
         raise ValueError(f"rows must be a list of one or more indices, got shape {order.shape}")

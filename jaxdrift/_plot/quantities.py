@@ -130,5 +130,6 @@ def moving_means(
         # The first rows have no earlier target, and count in no mean.
         is_known = ~np.isnan(baselines := result.baselines)
         shares = np.where((shares := smoothed(is_known)) > 0, shares, np.nan)
-        series = series_of(result, "baseline", quantity, (), result.baseline_name)
+        name = result.baseline_name + f", delay = {result.delay}" * bool(result.delay)
+        series = series_of(result, "baseline", quantity, (), name)
         yield Data(series, alpha, smoothed(np.where(is_known, baselines, 0)) / shares)

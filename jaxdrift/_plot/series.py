@@ -51,6 +51,8 @@ def series_of(result: Any, kind: str, quantity: str, entry: Any, user_label: str
     fields = _PLAIN_WORLD | {name: text(x) for name, x in described(result.model).items()}
     fields = {name: x for name, x in fields.items() if not name.startswith("spectrum")}
     fields |= _inputs(result)
+    if isinstance(result, Replay):
+        fields |= {"delay": str(result.delay), "scale": str(result.bookmark.scaling is not None)}
     fields[""] = repr(result.model).lstrip("<").partition("(")[0]
     name = symbol(quantity)
     if quantity == "error" and (table := getattr(result, "input_table", None)):

@@ -138,8 +138,8 @@ def _check_step(model: AbstractModel, everything: Any, use: str) -> Array:
     known, learner = [None if is_traced(x) else x for x in numbers], type(now).__name__
 
     def is_biased(numbers: list[Any], moving: list[bool], order: int) -> Any:
-        found = flaws(code, known, moving[: len(known)], order)
-        found += [Flaw("optimizer", True, False, "positive")] * _takes_signs(now)
+        signs = [Flaw("optimizer", True, False, "positive")] * _takes_signs(now)
+        found = signs or flaws(code, known, moving[: len(known)], order)
         # `refusals` deals with the numbers that move a schedule's jump.
         found = [flaw for flaw in found if not (flaw.jumps and flaw.method == "schedule")]
         for flaw in (flaw for flaw in found if flaw.signs == "positive"):

@@ -8,6 +8,7 @@ from .._core.authorship import is_built_in
 from .._core.configured import exposing, in_full_precision
 from .._core.details import details_of
 from .._core.fields import stamped, with_fields
+from .._core.functions import Missing
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.orders import integrands
@@ -26,6 +27,8 @@ def checked[Model: AbstractModel](model: Model, varied: Collection[str] = ()) ->
     if not isinstance(model, AbstractModel):
         raise TypeError(f"model must be a model such as jaxdrift.SCM(eta=0.5), got {model!r}")
     model.check_values()
+    if isinstance(model.optimizer, Missing):
+        model.optimizer()  # pyright: ignore[reportCallIssue]  # which explains what is missing
     model = stamped(in_full_precision(model), None)
     has_user_optimizer, has_user_drift = (
         not is_built_in(part) for part in (optimizer_of(model), drift_of(model))

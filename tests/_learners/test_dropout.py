@@ -28,7 +28,7 @@ def test_the_curve_has_its_reference_values_and_is_saved_as_format_3(tmp_path):
         ("erf", 3, False),
         ("linear", 3, True),
         slow("relu", 3, False),
-        slow(jax.nn.leaky_relu, 2, True),
+        rare(jax.nn.leaky_relu, 2, True),
         rare("erf", 5, False),
     ],
 )
@@ -57,7 +57,7 @@ def test_the_averages_are_the_mean_over_all_masks(activation, K, thresholds):
 @pytest.mark.parametrize(
     "model",
     [
-        slow(MODEL.replace(readout_eta=0.3)),
+        rare(MODEL.replace(readout_eta=0.3)),
         rare(MODEL.replace(activation="relu", dropout=jd.schedules.linear([0, 2], [0, 0.6]))),
     ],
 )
@@ -65,7 +65,13 @@ def test_runs_follow_the_theory(model):
     assert_follow_the_theory(model, model.replace(dropout=0.2), START)
 
 
+def test_runs_have_the_reference_values():
+    errors = jd.simulate(MODEL, [5], N=1000, runs=256, start=START).error
+    assert abs(errors.mean() - 0.061834115) < 4 * errors.std() / 16 < 0.002
+
+
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_replay_repeats_the_masks_of_a_run_and_predicts_with_all_students():
     stream = jd.sample(MODEL, N=10, examples=60, seed=3)
     run = jd.simulate(MODEL, [6], N=10, seed=3, keep_weights=True)

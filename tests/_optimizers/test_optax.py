@@ -45,6 +45,7 @@ def test_runs_and_replays_are_a_plain_loop(transformation):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_sgd_is_plain_descent_also_for_prototypes_and_on_a_table():
     table = np.random.default_rng(0).normal(size=(30, 8))
     for model, options in (jd.LVQ(1, delta=0.1, gamma=0.1), {}), (MODEL, {"data": table}):

@@ -10,8 +10,8 @@ from helpers import (
     START,
     approx,
     assert_follow_the_theory,
-    assert_gradient,
     assert_one_law,
+    difference,
     rare,
     slow,
 )
@@ -25,7 +25,7 @@ BANDED = WHITE.replace(spectrum=jd.Spectrum((3, 0.5), (0.2, 0.8)))
 @pytest.mark.parametrize(
     ("model", "errors"),
     [
-        slow(WHITE, [0.056602507, 0.027497240]),
+        rare(WHITE, [0.056602507, 0.027497240]),
         (BANDED, [0.050486861, 0.023470721]),
         slow(
             jd.LVQ(0.5, delta=0.1, gamma=0.02, optimizer=jd.RMSprop(2)), [0.213984615, 0.214333284]
@@ -39,7 +39,7 @@ def test_curves_have_their_reference_values(model, errors):
 @pytest.mark.parametrize(
     "model",
     [
-        slow(LVQ.replace(eta=0.5, optimizer=jd.RMSprop(0.5, epsilon=0.1))),
+        rare(LVQ.replace(eta=0.5, optimizer=jd.RMSprop(0.5, epsilon=0.1))),
         slow(BANDED.replace(K=1, M=1, eta=0.3, optimizer=jd.RMSprop(0.5, epsilon=0.1))),
         rare(WHITE.replace(tasks=jd.Tasks([2, 1], 0.5, heads=True), readout_eta=0.2, dropout=0.2)),
     ],
@@ -83,7 +83,7 @@ def test_real_optimisers_approach_the_flow_as_N_grows(model, make):
         means = jd.simulate(real, alphas, N=N, runs=runs).error.mean(axis=1)
         return abs(means.mean() - flow), means.std() / runs**0.5
 
-    (small, small_error), (large, large_error) = miss(10, 512), miss(400, 16)
+    (small, small_error), (large, large_error) = miss(10, 4096), miss(400, 16)
     assert large < 4 * large_error < 0.05 * flow
     assert small > large + 4 * small_error
 
@@ -99,7 +99,8 @@ def test_the_asymptote_is_the_end_of_the_curve_with_its_derivatives(tmp_path):
 
     gradient = jax.grad(error)(model)
     assert gradient.optimizer.memory == approx(0, abs=1e-12)
-    assert_gradient(gradient, error, model)
+    for path in "eta", "delta", "optimizer.epsilon":
+        assert gradient.parameters()[path] == approx(difference(error, model, path), rel=1e-6)
     jd.save(end, tmp_path / "end.nc")
     assert jd.load(tmp_path / "end.nc").to_xarray().second_moment.dims == ("student", "band")
 
