@@ -13,6 +13,7 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -20,11 +21,15 @@ from jax.experimental import topologies
 from report import options, report
 
 import jaxdrift as jd
+from jaxdrift._base import host
 from jaxdrift._core.tracking import tracked
 from jaxdrift._jax.executable import Frame
 from jaxdrift._simulation import limits, random, segments
 
 N = 1000
+_AS_ON_A_GPU = mock.patch.multiple(host, backend=lambda: "gpu", local_devices=jax.local_devices)
+# An operation by which each loop is known.
+_MARKS = {"example": " xor(", "leap": " xor(", "row": " exponential("}
 
 
 class Case(NamedTuple):
@@ -42,6 +47,8 @@ def cases() -> dict[str, Case]:
         "LVQ1": Case(jd.LVQ(1, delta=1), 4, 150),
         "erf, K = M = 4": Case(erf.replace(K=4, M=4), 27, 6000),
         "erf, weights engine": Case(erf, 25, 300_000, "weights", 2**12),
+        "erf, a leap": Case(erf, 10**3, 10**6, "diffusion", 2**14),
+        "Softmax, a replayed row": Case(None, 10**3, 10**6, "replay", 2**14),
     }
 
 
@@ -59,7 +66,8 @@ def h100() -> Any:
 def compiled(case: Case, place: Any) -> str:
     """All that a plain call runs on the device. The start is factored on the host."""
     model, runs = case.model, np.arange(case.runs)
-    engine = limits.ENGINES[case.engine](N, np.dtype(float), accelerator=True).for_any_N(model)
+    with _AS_ON_A_GPU:
+        engine = limits.choose_engine(model, case.engine, N, float).for_any_N(model)
     factors = engine.factor(model, jax.tree.map(lambda x: x[None], tracked(model, model.start())))
     factors = jax.tree.map(lambda x: np.broadcast_to(x, (case.runs, *x.shape[1:])), factors)
     frame, arrays = Frame.split((engine, model, runs, factors, np.arange(33), np.int64(32)))
@@ -74,6 +82,15 @@ def compiled(case: Case, place: Any) -> str:
     return jax.jit(simulation).lower(shapes).compile().as_text()
 
 
+def compiled_replay(settings: int, place: Any) -> str:
+    """A sweep of `Softmax` over that many rates, on a stream with 8 columns."""
+    X = np.random.default_rng(0).normal(size=(4096, 8))
+    errors = jax.vmap(lambda eta: jd.replay(jd.Softmax(eta), X, X[:, 0] + X[:, 1] > 0).error)
+    with _AS_ON_A_GPU:
+        etas = jax.ShapeDtypeStruct((settings,), float, sharding=place)
+        return jax.jit(errors).lower(etas).compile().as_text()
+
+
 def size(text: str) -> int:
     """The bytes of all arrays that the text names, such as f64[2,128]."""
     arrays = re.findall(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]", text)
@@ -83,12 +100,12 @@ def size(text: str) -> int:
     )
 
 
-def kernels(text: str) -> list[int]:
-    """The bytes of each kernel in the longest innermost loop that draws random numbers."""
+def kernels(text: str, mark: str) -> list[int]:
+    """The bytes of each kernel in the loop over examples, leaps or rows, less inner loops."""
     blocks, loops = dict(re.findall(r"^(?:ENTRY )?%(\S+) (.*?)^}", text, re.M | re.S)), []
     for body in map(blocks.get, re.findall(r"body=%([\w.-]+)", text)):
         fusions = [blocks[name] for name in re.findall(r" fusion\(.*?calls=%([\w.-]+)", body)]
-        if " while(" not in body and any(" xor(" in fusion for fusion in fusions):
+        if (" while(" in body) == (mark == "leap") and any(_MARKS[mark] in x for x in fusions):
             # A fusion's first line lists its inputs and outputs.
             fused = [size(fusion.partition("\n")[0]) for fusion in fusions]
             copies = [2 * size(x) for x in re.findall(r"= (\S+) copy\(", body)]
@@ -97,8 +114,12 @@ def kernels(text: str) -> list[int]:
 
 
 def row(name: str, case: Case, place: Any) -> dict[str, Any]:
-    began, text = time.perf_counter(), compiled(case, place)
-    each, libraries = kernels(text), set(re.findall(r'custom_call_target="([^"]+)', text))
+    began, mark = time.perf_counter(), {"diffusion": "leap", "replay": "row"}.get(case.engine)
+    text = compiled_replay(case.runs, place) if mark == "row" else compiled(case, place)
+    each, libraries = (
+        kernels(text, mark or "example"),
+        set(re.findall(r'custom_call_target="([^"]+)', text)),
+    )
     moved = sum(each) / case.runs
     within = len(each) <= case.most_kernels and moved <= case.most_bytes and not libraries
     return {

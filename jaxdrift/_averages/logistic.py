@@ -8,7 +8,7 @@ forms. So two classes need no nodes, three a line of them, and four a plane.
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -87,7 +87,7 @@ def _crowded(border: Float[Array, " m"], steepness: Array, order: int) -> tuple[
     return z, weights / jnp.sum(weights, axis=0)
 
 
-def _averaged_logistic(mean: Array, variance: Array, order: int) -> tuple[Array, Array, Array]:
+def _averaged_logistic(mean: Array, variance: Array, order: int) -> tuple[Any, Any, Any]:
     """⟨σ⟩, ⟨σ′⟩ and ⟨log(1 + eˣ)⟩ for the logistic function σ, with x ~ N(mean, variance)."""
     widths, weights = _mixture(order)
     scale = inverse_root(variance + widths**2)

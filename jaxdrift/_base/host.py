@@ -55,14 +55,19 @@ def processor() -> str:
     return "\n".join([platform.machine(), *(kind or [platform.node()])])
 
 
-def compiler_options() -> dict[str, Any]:
-    return {} if is_accelerated() else _cpu_options()
+def compiler_options(short_sums: bool = False) -> dict[str, Any]:
+    """With `short_sums`, XLA calls no library for a sum, which would store all its terms."""
+    return {} if is_accelerated() else _cpu_options(short_sums)
 
 
 @functools.cache
-def _cpu_options() -> dict[str, Any]:
+def _cpu_options(short_sums: bool) -> dict[str, Any]:
     """Options that make small loops faster, if this version of XLA still has them."""
-    options = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_multi_thread_eigen": False}
+    options: dict[str, Any] = {
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_multi_thread_eigen": False,
+    }
+    options |= {"xla_cpu_experimental_ynn_fusion_type": ""} if short_sums else {}
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:

@@ -27,6 +27,10 @@ def as_column(name: str, y: Any, inputs: str, X: Any, count: int) -> Any:
         y = cells if (cells := np.array(y, object)).ndim > 1 or _is_mixed(y) else np.array(y)
     elif not hasattr(y, "iloc") and not np.ma.isMaskedArray(y):
         y = np.asarray(y)
+    return _matched(name, y, inputs, X, count)
+
+
+def _matched(name: str, y: Any, inputs: str, X: Any, count: int) -> Any:
     if y.shape[1:] == (1,):
         y = y.iloc[:, 0] if hasattr(y, "iloc") else y[:, 0]
     if y.ndim != 1:
@@ -136,7 +140,7 @@ def check_not_an_input(name: str, y: Any, values: Any, inputs: str, X: Any, rows
 def _varies_enough(target: np.ndarray) -> bool:
     """Whether it is no coincidence if a column has these values."""
     counts = np.unique(target, return_counts=True)[1]
-    return len(counts) > 3 or len(target) - counts.max() >= _LEAST_RARE
+    return len(counts) > 3 or len(target) - int(counts.max()) >= _LEAST_RARE
 
 
 def note_of_column(y: Any) -> TableNote:

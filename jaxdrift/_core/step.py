@@ -38,7 +38,8 @@ class Example(_Fields):
     def _replace(self, **fields: Any) -> "Example":  # pyright: ignore[reportIncompatibleMethodOverride]
         """A copy with those fields. Its target is dropped if that followed from one of them."""
         is_stale = fields.keys() & {"b", "label", "noise"}
-        return Example(**self._asdict() | ({"target": None} if is_stale else {}) | fields)
+        dropped: dict[str, Any] = {"target": None} if is_stale else {}
+        return Example(**self._asdict() | dropped | fields)
 
 
 class Step(NamedTuple):

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from .._averages.guards import root
 from .._base.checks import require_float64
 from .._jax.jaxprs import bind, interpret, interpret_call, operation
+from .fields import part
 from .functions import traced_shape
 from .optimizer import AbstractOptimizer
 
@@ -23,8 +24,8 @@ OptaxState = tuple[Array, ...]
 
 
 class OptaxOptimizer(AbstractOptimizer):
-    init: Any
-    update: Any
+    init: Any = part()
+    update: Any = part()
 
     def first_state(self, W: Rows, run: Array) -> OptaxState:
         """The state of a run. `run` is a hash, which gives that run its own random keys."""

@@ -12,7 +12,7 @@ from .._core.model import AbstractModel
 from .._core.verbs import check
 from .._results import vocabulary
 from .._results.number import with_status
-from .streams import as_objective, with_stream
+from .labelled import as_objective, with_stream
 from .text import read_text
 from .values import Mistake, Reader, at
 

@@ -45,7 +45,7 @@ def read_inputs(path: Path, header: Any = None, drop: Any = (), target: Any = No
 
 
 def _from_sheet(sheet: Sheet, header: Any, drop: list[str], target: str | int | None) -> Any:
-    named = drop + [target] * isinstance(target, str)
+    named = [*drop, target] if isinstance(target, str) else drop
     sheet.begin_at(0 if header is False else _title_rows(sheet.top, named))
     if len(top := sheet.top) < 2:
         raise ValueError("it must have a row of numbers for each of two or more examples")

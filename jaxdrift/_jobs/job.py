@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._base.checks import choice, flag, integer, is_traced, times
@@ -12,13 +13,15 @@ from .._base.input_table import TableNote, note_of
 from .._core.bands import Tracked
 from .._core.details import details_of
 from .._core.extras import completed
+from .._core.fields import stamped
 from .._core.layout import Layout
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.state import EndOfRuns, RandomStart, State, StateAt
 from .._core.transformation import check_same_state
 from .._core.world import has_hidden_overlaps, layout_of
-from .._results.carries import Weights
+from .._jax.trees import select
+from .._results.carries import Leaps, Weights
 from .._results.runs import Paused, Runs
 from .._results.starts import check_lengths, check_same_shares, in_frame, resolve_start
 from .._simulation import random
@@ -26,7 +29,7 @@ from .._simulation.engine import AbstractEngine
 from .._simulation.limits import ENGINES, check_rates, choose_engine, float_type, keeps_division
 from .._simulation.on_data import check_for_a_table, engine_for, without_spectrum
 from .._simulation.segments import opening_ranks
-from .._user_code.admission import checked
+from .._user_code.admission import checked, checked_for_theory
 from .._user_code.contract import check_loss
 from .._user_code.reading import is_traced_call, read_anew
 from . import devices
@@ -89,12 +92,14 @@ def make_job(
 ) -> Job:
     if isinstance(start, Runs) and start.input_table and data is None:
         raise ValueError(f"start has learnt from {start.input_table}; pass data= to go on")
-    model = checked(model if data is None else without_spectrum(model))
+    is_leaping = engine == "diffusion" or getattr(start, "engine", None) == "diffusion"
+    model = model if data is None else without_spectrum(model)
+    model = checked_for_theory(model) if is_leaping else checked(model)
     details_of(model)._check_simulable()
     on_table, note = None, None
     if data is not None:
-        if choice("engine", engine, ["auto", *ENGINES]) == "overlaps":
-            raise ValueError("data= needs engine='weights', got engine='overlaps'")
+        if choice("engine", engine, ["auto", *ENGINES]) not in ("auto", "weights"):
+            raise ValueError(f"data= needs engine='weights', got engine={engine!r}")
         check_for_a_table(model)
         check_loss(model, "data=")
         model = read_anew(model, with_loss=True)
@@ -109,14 +114,14 @@ def make_job(
     if flag("keep_weights", keep_weights):
         if not keep_runs:
             raise ValueError("keep_weights=True needs keep_runs=True")
-        if engine == "overlaps":
-            raise ValueError("keep_weights=True needs engine='weights', got engine='overlaps'")
+        if engine in ("overlaps", "diffusion"):
+            raise ValueError(f"keep_weights=True needs engine='weights', got engine={engine!r}")
         engine = "weights" if engine == "auto" else engine
 
     spent = start._seed if isinstance(start, EndOfRuns) else None
     if isinstance(start, Runs):
         check_same_shares("start", model, start.hidden_overlaps)
-        start = dataclasses.replace(start.paused, made=start.made if model.switches else None)
+        start = _paused(model, start)
     if isinstance(start, Paused):
         _check_continuation(model, start, N, engine, dtype)
         engine, dtype, clock = start.engine, start.dtype, start.alpha
@@ -139,15 +144,15 @@ def make_job(
     stepper, alphas = on_table or stepper, times(alphas, clock)
     model.timeline.check(clock, alphas[-1])
     check_rates(model, stepper, clock, alphas[-1])
-    if not is_traced(alphas) and alphas[-1] * N > random.most_examples():
+    if not is_traced(alphas) and alphas[-1] * N > stepper.most_examples():
         raise ValueError(
-            f"alphas[-1] * N must be at most {random.most_examples():.3g} examples, "
+            f"alphas[-1] * N must be at most {stepper.most_examples():.3g} examples, "
             f"got {alphas[-1]:g} * {N}"
         )
 
     if batch is None:
         origin = jax.tree.map(lambda x: x[None], origin)
-    keep = keep_runs and (keep_weights or stepper.name == "overlaps")
+    keep = keep_runs and (keep_weights or stepper.name != "weights")
     ranks = opening_ranks(model, stepper.N, start)
     job = Job(
         stepper, model, seed, first_run, runs, start, origin, clock, alphas, ranks, keep_runs, keep
@@ -155,6 +160,23 @@ def make_job(
     test = None if test is None or is_traced(test) else note_of(test, "test")
     _check_size(job := job._replace(data=note, test=test))
     return job
+
+
+def _paused(model: AbstractModel, runs: Runs) -> Paused:
+    """A leap that is under way goes on only under the model that it began with."""
+    start = dataclasses.replace(runs.paused, made=runs.made if model.switches else None)
+    if not isinstance(carry := start.resume.carry, Leaps):
+        return start
+    (ours, theirs), anew = (
+        (jax.tree.flatten(stamped(x, None)) for x in (model, runs.model)),
+        Leaps.begun(carry.now),
+    )
+    if ours[1] != theirs[1] or list(map(np.shape, ours[0])) != list(map(np.shape, theirs[0])):
+        return dataclasses.replace(start, resume=start.resume._replace(carry=anew))
+    is_same = jnp.array(list(map(jnp.array_equal, ours[0], theirs[0]))).all()
+    return dataclasses.replace(
+        start, resume=start.resume._replace(carry=select(is_same, carry, anew))
+    )
 
 
 def tile_size(job: Job) -> int:
@@ -237,7 +259,10 @@ def _check_size(job: Job) -> None:
     numbers += (layout.rows > layout.K) * layout.rows**2
     numbers += layout.tasks * sum(x.size for x in job.model.start().extras.values())
     record, footprint = numbers * engine.dtype.itemsize, engine.footprint(job.model)
-    at_once = devices.threads() * tile_size(job)
+    # Each accelerator has a memory of its own, and works on its share of a tile.
+    at_once = (
+        devices.threads() * tile_size(job) // (devices.local_count() if engine.accelerator else 1)
+    )
     # A result is held twice while it moves to the device.
     returned = 2 * (T * record + 16) * (runs if job.keep_runs or traced else 8)
     check_memory(

@@ -1,4 +1,4 @@
-"""Checks the quadrature behind the errors that runs record. The steps themselves use none."""
+"""Checks the quadrature behind the errors that runs record. Only leaps use one for more."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from .._base.checks import is_traced, warn
 from .._core.fields import with_fields
+from .._core.flow import fastest_rate, flow
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.state import State
+from .._core.tracking import tracked
 from .._jax.program import HostProgram
 from .._results.moments import Moments, Statistic
 from .._results.resolution import QuadratureWarning, allowed_difference, excess_of, resolved
@@ -49,18 +52,25 @@ def _errors_at_both_orders(result: Runs | Moments, *models: AbstractModel) -> tu
         xp.append(xp.stack(list(map(xp.argmax, extremes))), evenly), error.shape
     )
     picked = jax.tree.map(lambda x: xp.asarray(x, float)[looks], states)
-    old, new = ({"error": _errors(x, picked, xp.asarray(result.alpha)[looks[-1]])} for x in models)
+    alphas, with_flow = xp.asarray(result.alpha)[looks[-1]], result.engine == "diffusion"
+    old, new = ({"error": _errors(x, picked, alphas, with_flow)} for x in models)
     return old, new
 
 
 @HostProgram
-def _errors(model: AbstractModel, states: State, alphas: Any) -> Any:
-    """For each state a row with the error, and the loss if that is recorded."""
+def _errors(model: AbstractModel, states: State, alphas: Any, with_flow: bool) -> Any:
+    """For each state a row with the error, the loss if that is recorded, and perhaps the flow."""
     model, states, alphas = jax.lax.stop_gradient((model, states, alphas))
 
     def one(each: tuple[State, Any]) -> Any:
         found = measure(model, *each)
-        return jnp.append(found["error"], found["observables"].get("loss", jnp.zeros(0)))
+        row = jnp.append(found["error"], found["observables"].get("loss", jnp.zeros(0)))
+        if not with_flow:
+            return row
+        # The flow vanishes at rest, so it is judged against the size of its terms.
+        now, state = model.at(each[1]), tracked(model, *each)
+        slopes = ravel_pytree(flow(now, state, each[1]))[0]
+        return jnp.append(row, abs(slopes) + fastest_rate(now) * jnp.max(state.Q))
 
     return jax.lax.map(one, (states, alphas))
 
@@ -75,7 +85,10 @@ def _without_coarse_errors(
         alphas = jnp.broadcast_to(result.alpha, shape).ravel()
 
         def judged() -> Any:
-            old, new = (_errors(x, flat, alphas).reshape(*shape, -1) for x in models)
+            old, new = (
+                _errors(x, flat, alphas, result.engine == "diffusion").reshape(*shape, -1)
+                for x in models
+            )
             return (excess_of("error", old, new, tolerance) > 1).any(axis=-1)
 
         coarse = jax.lax.cond(is_coarse, judged, lambda: jnp.zeros(shape, bool))

@@ -118,7 +118,7 @@ def replay(
                 rows = rows._replace(inputs=inputs)
                 test = test and test._replace(inputs=scaled(scaling, test.inputs))
         arguments = learner, data.targets, bookmark._replace(scaling=None, seed=seed), rows, delay
-        total = sum(jnp.sum(x) for x in jax.tree.leaves(arguments) if is_traced(x))
+        total: Any = sum(jnp.sum(x) for x in jax.tree.leaves(arguments) if is_traced(x))
         is_deferred = keep_rows and is_eagerly_batched(total)
         found = _replayed(*arguments, test, keep_rows and not is_deferred)
         if is_deferred:

@@ -10,10 +10,12 @@ from .._base.checks import is_traced, warn
 from .._core.model import AbstractModel
 from .._core.verbs import Prepared, verb
 from .._jax.trees import on_device
+from .._results.carries import Leaps
 from .._results.moments import Moments, Statistic
 from .._results.runs import Resume, Runs
 from .._results.status import Status, first_of
 from .._simulation import random
+from .._simulation.diffusion_engine import has_given_up
 from .._simulation.one_loop import in_one_loop
 from .._simulation.segments import Records
 from .collectors import quantities
@@ -52,7 +54,9 @@ def simulate(
     `start` is a `State`, a batch of them, a `RandomStart`, a `Curve`, or earlier `Runs`, which go
     on unbroken with their own runs, seed, engine and dtype. `engine` is "overlaps", whose cost
     does not depend on N, or "weights", which holds real vectors and can return them
-    (`keep_weights=True`). Both sample the same law. A run that diverges is NaN from there on.
+    (`keep_weights=True`). Both sample the same law. "diffusion" takes leaps of many examples, in a
+    time that does not depend on N, and refuses an N too small for that.
+    A run that diverges is NaN from there on.
 
     With `data`, a table with a row for each example, the inputs are its rows, drawn at random.
     Its columns are centred, and all scaled by one factor to a mean variance of 1. N is their
@@ -120,8 +124,10 @@ def _runs(
     xp: Any, job: Job, valid: Any, carry: Any, found: Records, shared: dict[str, Any]
 ) -> Runs:
     dead = xp.isnan(found.error[:, -1])
-    code = first_of((~valid, Status.invalid_input), (dead, Status.diverged), xp=xp)
-    _warn_of(dead.sum(), job.runs, "are NaN from there on (see .ok)")
+    gave_up = has_given_up(carry.streak) if isinstance(carry, Leaps) else False
+    cases = (~valid, Status.invalid_input), (gave_up, Status.inaccurate), (dead, Status.diverged)
+    code = first_of(*cases, xp=xp)
+    _warn_of(dead.sum(), job, "are NaN from there on (see .ok)")
     resume = Resume(job.seed, job.first_run, carry if job.keep_carry else None)
     return Runs(**shared, **on_device({"code": code, "resume": resume, **found._asdict()}))
 
@@ -131,7 +137,7 @@ def _moments(
 ) -> Moments:
     dead, _ = xp.round(job.runs * mean.pop("diverged")).astype(int), std.pop("diverged")
     code = first_of((~valid.all(), Status.invalid_input), (dead[-1] > 0, Status.diverged), xp=xp)
-    _warn_of(dead[-1], job.runs, "make the moments NaN from there on (see .diverged)")
+    _warn_of(dead[-1], job, "make the moments NaN from there on (see .diverged)")
     fields = {"_mean": Statistic(mean), "_std": Statistic(std), "diverged": dead, "code": code}
     fields |= {"seed": job.seed, "first_run": job.first_run}
     return Moments(runs=job.runs, dtype=job.engine.dtype.name, **on_device(fields), **shared)
@@ -149,11 +155,14 @@ def _traced(job: Job) -> tuple[Any, Any, Any, Any]:
     return marks, valid, carry, found
 
 
-def _warn_of(diverged: Any, runs: int, consequence: str) -> None:
+def _warn_of(diverged: Any, job: Job, consequence: str) -> None:
     # A sweep reports its failures through their status instead.
     if not is_traced(diverged) and diverged and not ENCLOSURE.get():
+        leaps = job.engine.name == "diffusion"
         warn(
-            f"{diverged} of {runs} runs diverged and {consequence}; "
-            "lower eta or add weight decay (gamma)",
+            f"{diverged} of {job.runs} runs diverged{', or moved too fast for leaps,' * leaps} and "
+            f"{consequence}; lower eta or add weight decay (gamma)"
+            + ", or use engine='overlaps'"
+            * leaps,
             RuntimeWarning,
         )

@@ -14,6 +14,7 @@ from .._jax.program import HostProgram, Program
 from .._simulation import random
 from .._simulation.chi import Chi
 from .._simulation.engine import AbstractEngine
+from .._simulation.limits import ENGINES
 from .._simulation.segments import factored, segment, start_lengths
 from . import devices
 from .collectors import Arrays
@@ -48,14 +49,16 @@ class Plan:
         self.job, self.marks, self.size, self.collector = job, marks, size, collector
         width = -(-size // devices.local_count())
         self._slots = np.arange(width * devices.local_count())
-        self.stride = max(1, int(_SEGMENT_NANOSECONDS / job.engine.tile_cost(job.model, width)))
+        examples = _SEGMENT_NANOSECONDS / job.engine.tile_cost(job.model, width)
+        self.stride = max(1, int(min(examples, marks[-1])))
         self.parts = job.engine.for_any_N(job.model), job.model
         alike = isinstance(job.origin, Tracked) and len(job.origin.Q) == 1
         self._common = self._start_of(range(1)) if alike else None
         # Compiles once for all threads, and here, where Ctrl-C can interrupt.
         keys, self.carry_shapes = _begin.shapes(*self.first_arguments(range(1)))
         span = np.zeros(_SLOTS + 1, int), np.int64(0), job.switch_ranks
-        records = _segment.shapes(*self.parts, keys, self.carry_shapes, *span)[1]
+        self.segment = _SEGMENTS[job.engine.name]
+        records = self.segment.shapes(*self.parts, keys, self.carry_shapes, *span)[1]
         collector.prepare(records, len(marks) - 1)
 
     def first_arguments(self, runs: range) -> tuple[Any, ...]:
@@ -109,7 +112,7 @@ class Tile:
         padded = np.pad(stops, (0, _SLOTS + 1 - len(stops)), mode="edge")
         at_start = first == plan.marks[0] and not self._done
         ranks = job.switch_ranks if at_start else np.full_like(job.switch_ranks, -1)
-        self._carry, records = _segment(
+        self._carry, records = plan.segment(
             *plan.parts, self._keys, self._carry, padded, np.int64(new), ranks
         )
         records = jax.tree.map(lambda x: self._fetched(x, new), records)
@@ -153,7 +156,6 @@ def _begin(
     return devices.sharded(part)(run, start)
 
 
-@functools.partial(Program, options=compiler_options)
 def _segment(
     engine: AbstractEngine, model: AbstractModel, keys: Any, carry: Any, *span: Any
 ) -> Any:
@@ -161,3 +163,10 @@ def _segment(
         return segment(engine, model, keys, carry, *span)
 
     return devices.sharded(part, (FIRST_AXIS, SECOND_AXIS))(keys, carry)
+
+
+# The program for each engine. Only the weights engine has long sums.
+_SEGMENTS = {
+    name: Program(_segment, functools.partial(compiler_options, name != "weights"))
+    for name in ENGINES
+}

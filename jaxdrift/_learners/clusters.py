@@ -33,7 +33,7 @@ class AbstractClassifier(Details, AbstractModel):
     The student with the least d_k = bias_k − 2 h_k gives the answer.
     """
 
-    labels: eqx.AbstractVar[tuple[int, ...]]
+    labels: eqx.AbstractVar[tuple[int, ...]]  # pyright: ignore[reportGeneralTypeIssues]
     clusters: tuple[int, ...] = static()
     priors: tuple[Any, ...] | None = optional(None, NONNEGATIVE, several=True)
     variances: Any = real(POSITIVE, several=True)

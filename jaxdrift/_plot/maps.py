@@ -14,7 +14,7 @@ from .._base.checks import choice
 from .._results.base import error_name
 from .._results.optimum import Optimum
 from .failures import causes, hatch_cells, mark_points
-from .quantities import name_of_function
+from .plotted import name_of_function
 from .style import BASELINE, COLOURS, axes_or_new, finish, line, spans_decades, symbol, text
 
 

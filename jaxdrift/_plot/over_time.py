@@ -16,7 +16,7 @@ from .._results.moments import Moments
 from .._results.replayed import Replay
 from .._results.runs import Runs
 from .._results.spread import Fluctuations
-from .quantities import Data, data_of, moving_means, quantity_of
+from .plotted import Data, data_of, moving_means, quantity_of
 from .series import choose_styles, drawn_on, write_labels
 from .style import BASELINE, MARKERS, axes_or_new, finish, line, spans_decades
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # Values with the names of their last axes. Any axes before those are a batch.
 Variables = dict[str, tuple[tuple[str, ...], Any]]
 # The numbers of a result, by name, that are compared between two orders of quadrature.
-Judged = Mapping[str, Any]
+Judged = dict[str, Any]
 
 _ADVICE = {
     Status.inaccurate: (

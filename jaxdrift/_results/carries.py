@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from .._core.bands import Tracked
 from .axes import Dims, in_order
 
 
@@ -47,6 +48,37 @@ class BandFactors(NamedTuple):
         extras = _renumbered(self.extras, order, dims)
         learner = in_order(self.learner, ("student", "component", "band"), order)
         return self._replace(learner=learner, extras=extras)
+
+
+class Leaps(NamedTuple):
+    """The diffusion engine's runs. A record may fall within a leap, which began at the `anchor`."""
+
+    now: Tracked
+    anchor: Tracked
+    probe: Tracked  # a unit vector that tends to the flow's fastest mode
+    position: Int[Array, " runs"]  # of the anchor, in examples; −1 stands for the present
+    length: Float[Array, " runs"]  # of the next leap, in α; 0 stands for a first one
+    # The number of too short leaps in a row. Unlike floats, it outlasts a run's failure.
+    streak: Int[Array, " runs"]
+
+    @classmethod
+    def begun(cls, state: Tracked) -> "Leaps":
+        """Runs that take their first leap from this state."""
+        none = jnp.zeros(len(state.bands.Q))
+        probe = jax.tree.map(jnp.zeros_like, state)
+        return cls(state, state, probe, none.astype(int) - 1, none, none.astype(int))
+
+    @property
+    def extras(self) -> dict[str, Array]:
+        return self.now.extras
+
+    def renumber(self, order: Array, dims: Dims) -> "Leaps":
+        def one(state: Tracked) -> Tracked:
+            R = in_order(state.bands.R, ("student", "teacher", "band"), order)
+            Q = in_order(state.bands.Q, ("student", "other_student", "band"), order)
+            return Tracked(state.bands._replace(R=R, Q=Q), _renumbered(state.extras, order, dims))
+
+        return self._replace(now=one(self.now), anchor=one(self.anchor), probe=one(self.probe))
 
 
 def _renumbered(extras: dict[str, Array], order: Array, dims: Dims) -> dict[str, Array]:

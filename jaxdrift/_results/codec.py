@@ -16,7 +16,7 @@ import numpy as np
 
 from .. import schedules
 from .._base.input_table import TableNote
-from .._core.bands import Bands, Shares
+from .._core.bands import Bands, Shares, Tracked
 from .._core.fields import PARTS, leaves_by_path, stored
 from .._core.functions import Function, Name, Zero, describe, name_of
 from .._core.layout import Layout
@@ -27,7 +27,7 @@ from .._core.timeline import Switch
 from .._user_code.symmetry import extra_dims
 from . import vocabulary
 from .axes import observable_dims
-from .carries import BandFactors, Overlaps, Weights
+from .carries import BandFactors, Leaps, Overlaps, Weights
 from .curve import Curve
 from .fitted import Fit
 from .fixed_point import FixedPoint
@@ -44,7 +44,7 @@ FORMAT = 3
 # The models of format 1. Other models, and all their parts, came with format 2.
 _FIRST_KINDS = "LVQ", "SCM", "MissingModel"
 # The types, and the one name of an activation, that came with format 3.
-_SINCE_FORMAT_3 = "Softmax", "Replay", "RMSprop", "linear"
+_SINCE_FORMAT_3 = "Softmax", "Replay", "RMSprop", "Leaps", "linear"
 _NUMERIC = "bool", "int", "uint", "float", "complex"
 
 
@@ -57,7 +57,7 @@ def _types() -> dict[str, Any]:
             *vocabulary.modules().values(),
             *(Switch, schedules.Linear, schedules.Steps, schedules.Periodic),
             *(Layout, Hidden, State, StateAt, RandomStart, Paused, Resume, Overlaps, Weights),
-            *(Bands, Shares, BandFactors, TableNote),
+            *(Bands, Shares, BandFactors, Leaps, Tracked, TableNote),
             *(Curve, FixedPoint, Fluctuations, Runs, Moments, Statistic, Stream, Number),
             *(Replay, Bookmark, EachRow, Learnt, Scaling),
             *(Optimum, ScheduleOptimum, Fit, History, Search, MissingFunction, MissingModel),

@@ -54,9 +54,11 @@ class Moments(AbstractResult):
     @property
     def mean(self) -> Statistic:
         loss = loss_from_error(self, self._mean.error)
-        return Statistic(
-            self._mean.values
-            | ({} if loss is None or "loss" in self._mean.values else {"loss": loss})
+        is_new = "loss" not in self._mean.values
+        return (
+            Statistic({**self._mean.values, "loss": loss})
+            if loss is not None and is_new
+            else self._mean
         )
 
     @property

@@ -21,7 +21,7 @@ _CACHED = 2**15  # weights of all those settings, which a core's cache holds
 class Scaling(NamedTuple):
     """The columns' running statistics. Counting from the first row keeps an offset's digits."""
 
-    count: Float[Array, ""]
+    rows: Float[Array, ""]
     first: Float[Array, " N"]
     total: Float[Array, " N"]  # the sum of the differences from the first row
     squares: Float[Array, " N"]  # the sum of the squared deviations
@@ -119,7 +119,7 @@ class Replay(AbstractResult):
         return self._of_each_row("losses")
 
     @property
-    def errors(self) -> Float[Array, " rows"]:
+    def errors(self) -> Any:
         """Each row's share of `error`: ½(y − ŷ)², or 1 for a wrong label."""
         targets, predictions, losses, _ = self._rows()
         return losses if predictions is None else errors_of(predictions, targets, self.labels)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._base.checks import is_traced
-from .._core.bands import Bands, Tracked
+from .._core.bands import WHITE, Bands, Tracked
 from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.world import diffusing_rows, layout_of, shares_of
@@ -26,6 +26,7 @@ from .chi import Chi
 from .coordinates import Division, Start
 from .forms import MatrixForm
 from .overlaps import OverlapsEngine
+from .small_matrices import cholesky
 from .vectors import Banding, Constants, Rows, Space, Vectors
 
 # A vector's part outside the earlier ones' span is a rounding error below this share of its length.
@@ -130,6 +131,16 @@ class BandedEngine(OverlapsEngine):
             return Tracked(Bands.of(inner(V, V), len(factors.learner)), factors.extras)
 
         return jax.vmap(one)(carry)
+
+    def carry_of(self, state: Tracked) -> Any:
+        """The inverse of `state`, for bands that have room for all the vectors."""
+
+        def one(state: Tracked) -> BandFactors:
+            rows = len(state.bands.Q)
+            factor = cholesky(jnp.roll(state.bands.whole(WHITE), -rows, (0, 1)))
+            return BandFactors(factor[-rows:], factor[:-rows], state.extras)
+
+        return jax.vmap(one)(state)
 
     def advance(
         self, model: AbstractModel, keys: Any, carry: Any, first: Array, last: Array

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jaxtyping import Array, Float
@@ -48,6 +49,13 @@ class Chi(NamedTuple):
             jax.ShapeDtypeStruct((), np.int32),
         )
         return jax.pure_callback(on_host, cls(*shapes), dofs, vmap_method="sequential")  # pyright: ignore[reportArgumentType]
+
+    def without_scatter(self) -> "Chi":
+        """Constants with the same mean squares, by Gauss's rule with three nodes."""
+        nodes = np.tile([0, 3**0.5, -(3**0.5)], (self.series.shape[1], 1))
+        roots = jnp.sqrt(jnp.sum(self(jnp.asarray(nodes)) ** 2 * np.array([4, 1, 1]) / 6, axis=1))
+        series: Any = jnp.zeros_like(self.series).at[0].set(roots)
+        return self._replace(series=series)
 
     def __call__(self, z: Float[Array, "variates *runs"]) -> Array:
         """The χ variates for the normals z. Row i has the i-th of the degrees of freedom."""

@@ -1,4 +1,4 @@
-"""The interface and the shared loops of the overlaps engine and the weights engine.
+"""The interface and the shared loops of the engines.
 
 A carry is an engine's internal form of its runs. The frame is the orthonormal set of vectors whose
 combinations are the teachers.
@@ -24,7 +24,7 @@ from .._core.step import inputs_of
 from .._core.world import World
 from .._jax.reversible import Body, reversible
 from .._jax.trees import select
-from .random import Words
+from .random import Words, most_examples
 from .vectors import Clusters, Constants
 
 _LONGEST_BURST = 32  # iterations; see `_in_bursts`
@@ -50,6 +50,9 @@ class AbstractEngine(eqx.Module):
         serves every N.
         """
         return self
+
+    def most_examples(self) -> int:
+        return most_examples()
 
     @abc.abstractmethod
     def factor(self, model: AbstractModel, start: Tracked) -> Any:
@@ -78,7 +81,7 @@ class AbstractEngine(eqx.Module):
         """The fewest runs that keep a core busy."""
 
     @abc.abstractmethod
-    def cost(self, model: AbstractModel) -> int:
+    def cost(self, model: AbstractModel) -> float:
         """Roughly the nanoseconds that one example of one run takes on a CPU."""
 
     @abc.abstractmethod
@@ -105,7 +108,10 @@ class AbstractEngine(eqx.Module):
 
     def constants(self, model: AbstractModel, example: Array) -> Constants:
         """The constants of the step at that example, in the engine's dtype."""
-        now = model.at(alpha := self.alpha(example))
+        return self.constants_at(model, self.alpha(example))
+
+    def constants_at(self, model: AbstractModel, alpha: Array) -> Constants:
+        now = model.at(alpha)
         priors, means, variances = inputs_of(self.rounded(now), self.rounded(alpha))
         clusters, amount = Clusters(priors, means, jnp.sqrt(variances)), now.delta * (1 / self.N)
         drift = amount, jnp.sqrt(Move.random_turn(amount).fresh)

@@ -23,6 +23,9 @@ class MatrixForm:
     def over_runs(self, function: Callable[[Any, Any], Any], store: Store) -> Callable[..., Any]:
         return function
 
+    def each_run(self, function: Callable[..., Any], store: Store) -> Callable[..., Any]:
+        return jax.vmap(function, -1, -1)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -55,3 +58,7 @@ class ScalarForm:
     def over_runs(self, function: Callable[[Any, Any], Any], store: Store) -> Callable[..., Any]:
         """Maps function(shared, per_run) over the runs, which are the last axis of `per_run`."""
         return jax.vmap(unrolled(function, store), (None, -1), -1)
+
+    def each_run(self, function: Callable[..., Any], store: Store) -> Callable[..., Any]:
+        """Maps a function over the last axis of all its arguments."""
+        return jax.vmap(unrolled(function, store), -1, -1)

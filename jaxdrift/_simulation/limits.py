@@ -3,33 +3,43 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .._base.checks import choice, integer, is_traced, require_float64
+from .._base.checks import choice, integer, is_traced, numbers, require_float64
 from .._core.bands import Tracked
+from .._core.flow import fastest_rate
 from .._core.model import AbstractModel
 from .._core.optimizer import check_spans, optimizer_of, spans_valid
 from .._core.state import RandomStart, realisable
 from .._core.tracking import has_lengths
 from .._core.transformation import check_has_flow, uses_optax
 from .._core.world import diffusing_rows, has_spectrum, layout_of
+from .._jax.program import HostProgram
 from .._results.carries import BandFactors
 from .banded import BandedEngine
 from .coordinates import Division
+from .diffusion_engine import DiffusionEngine
 from .engine import AbstractEngine
 from .overlaps import OverlapsEngine
 from .weights import WeightsEngine
 
 ENGINES: dict[str, type[AbstractEngine]] = {
-    kind.name: kind for kind in (OverlapsEngine, WeightsEngine)
+    kind.name: kind for kind in (OverlapsEngine, WeightsEngine, DiffusionEngine)
 }
 
 # The least rate / N that float32 resolves. The drift's own noise dithers its rounding errors.
 _FLOAT32_LEAST = {"eta": 1e-6, "gamma": 1e-6, "delta": 1.2e-7}
 _FLOAT32_LEAST |= {"readout_eta": 1e-6, "threshold_eta": 1e-6}
 _FLOAT32_LEAST_STEADY = 1e-5  # for a drift without noise
+# The diffusion engine samples steps at no larger N than this, where they would be lost in rounding.
+_SAMPLED_AT = 10**6
+_COARSER = 16  # the ratio of that N to the one of its second sampler
+# The least N for leaps is a base plus a number for each tracked vector, and a multiple of the
+# fastest rate. A band needs coordinates for each tracked vector, in both samplers.
+_BASE, _PER_VECTOR, _PER_RATE, _PER_BAND = 200, 50, 70, 2 * _COARSER
 _MOST_NORMALS = 130_000  # for one example, whose counter has 16 bits for their pairs
 
 
@@ -41,6 +51,8 @@ def choose_engine(model: AbstractModel, name: Any, N: Any, dtype: Any) -> Abstra
         name = "overlaps" if has_room and not uses_optax(model) else "weights"
     if name != "weights":
         check_has_flow(model, f"engine={name!r}")
+    if name == "diffusion":
+        return _for_leaps(model, N, float_type(dtype))
     least = held + _fresh_rows(model) * (name == "overlaps")
     if least > N:
         formula = {K + M: "K + M = ", K + 2 * M: "K + 2M = "}.get(least, "") * (held == K + M)
@@ -55,6 +67,30 @@ def choose_engine(model: AbstractModel, name: Any, N: Any, dtype: Any) -> Abstra
             )
         return BandedEngine(N, float_type(dtype))
     return ENGINES[name](N, float_type(dtype))
+
+
+def _for_leaps(model: AbstractModel, N: int, dtype: np.dtype) -> DiffusionEngine:
+    require_float64("The diffusion engine")
+    sampled = _SAMPLED_AT
+    if has_spectrum(model):  # its smallest band must stay wide
+        fractions = model.spectrum.fractions
+        sampled = N if is_traced(fractions) else sampled * np.sum(fractions) / np.min(fractions)
+    fine = min(N, int(sampled))
+    kind = BandedEngine if has_spectrum(model) else OverlapsEngine
+    # The two are stacked, so their χ variates must have one length, as they do on a CPU.
+    samplers = tuple(kind(x, np.dtype(float), False) for x in (fine, max(fine // _COARSER, 1)))
+    exact = choose_engine(model, "overlaps", max(N, _PER_VECTOR * layout_of(model).tracked), float)
+    rate = _fastest(model, np.float64(0), np.float64(0))
+    rate = np.float64(1) if is_traced(rate) else np.asarray(rate)
+    return DiffusionEngine(N, dtype, exact=exact, samplers=samplers, rate=rate)  # pyright: ignore[reportArgumentType]
+
+
+@HostProgram
+def _fastest(model: AbstractModel, t0: Any, t1: Any) -> Array:
+    """The flow's fastest rate at the ends, the breaks and some other times."""
+    breaks = jnp.clip(model.timeline.breaks()[0], t0, t1)
+    times = jnp.concatenate([t0 + (t1 - t0) * np.linspace(0, 1, 65), breaks])
+    return jnp.max(jax.vmap(lambda alpha: fastest_rate(model.at(alpha)))(times))
 
 
 def origin_valid(model: AbstractModel, N: int, origin: Any) -> Any:
@@ -115,7 +151,10 @@ def _conditions(
     optimizer_rates, spans = (
         [f"optimizer.{x}" for x in names] for names in (optimizer.rates, optimizer.spans)
     )
-    for name in spans if engine.dtype == np.float32 else ():
+    if isinstance(engine, DiffusionEngine):
+        yield from _conditions_for_leaps(model, N, t0, t1)
+    is_rounded = engine.dtype == np.float32 and not isinstance(engine, DiffusionEngine)
+    for name in spans if is_rounded else ():
         why = f"is too long for float32's rounding at N = {N}; use dtype=float64"
         yield name, rates[name], rates[name] * N * _FLOAT32_LEAST_STEADY <= 1, why
     for name in "delta", "gamma", *optimizer_rates:
@@ -136,10 +175,24 @@ def _conditions(
         yield "the coordinates in the teachers' bands", held[None], (held >= least)[None], why
     floors = _FLOAT32_LEAST | ({} if diffusing_rows(model) else {"delta": _FLOAT32_LEAST_STEADY})
     floors |= dict.fromkeys(optimizer_rates, _FLOAT32_LEAST["gamma"])
-    for name, least in floors.items() if engine.dtype == np.float32 else ():
+    for name, least in floors.items() if is_rounded else ():
         if name in rates:
             why = (
                 f"is lost in float32's rounding at N = {N}: {name}/N must be at least {least:g}; "
                 "use dtype=float64"
             )
             yield name, rates[name], (rates[name] == 0) | (rates[name] >= least * N), why
+
+
+def _conditions_for_leaps(
+    model: AbstractModel, N: int, t0: Any, t1: Any
+) -> Iterator[tuple[str, Any, Any, str]]:
+    """Leaps leave out terms of the order 1/N, which must be small beside the runs' deviation."""
+    tracked, rate = layout_of(model).tracked, _fastest(model, *map(numbers, ("t0", "t1"), (t0, t1)))
+    xp: Any = jnp if is_traced(rate, model.spectrum) else np
+    least = xp.maximum(_BASE + _PER_VECTOR * tracked, _PER_RATE * xp.asarray(rate))
+    if has_spectrum(model):
+        fractions = xp.asarray(model.spectrum.fractions)
+        least = xp.maximum(least, _PER_BAND * tracked * fractions.sum() / fractions.min())
+    why = f"is the least at which leaps are right for this model, got {N}; use engine='overlaps'"
+    yield "N", xp.ceil(least)[None], (least <= N)[None], why

@@ -16,6 +16,7 @@ from .._core.model import AbstractModel
 from .._core.state import RandomStart
 from .._jax.modes import in_both_modes
 from . import random
+from .diffusion_engine import DiffusionEngine
 from .engine import AbstractEngine
 from .limits import origin_valid, rates_valid
 from .on_data import TableEngine
@@ -43,9 +44,8 @@ def _in_one_loop(
     engine = eqx.combine(settings, arrays)
     # Numbers that a schedule or the step closes over are found only in the values they give.
     everything = arrays, model, model.at(0.0), origin
-    zero = refusals(
-        model, (clock, alphas), everything, "table" if isinstance(engine, TableEngine) else "runs"
-    )
+    use = {TableEngine: "table", DiffusionEngine: "leaps"}.get(type(engine), "runs")  # pyright: ignore[reportArgumentType]
+    zero = refusals(model, (clock, alphas), everything, use)
     marks, valid = _marks(engine, *jax.lax.stop_gradient((model, origin, clock, alphas)))
     valid = jnp.broadcast_to(valid, keys[0].shape)
     chi, engine = start_lengths(model, engine.N), engine.for_any_N(model)
@@ -64,7 +64,7 @@ def _marks(
     engine: AbstractEngine, model: AbstractModel, origin: Any, clock: Any, alphas: Array
 ) -> tuple[Array, Array]:
     """The numbers of examples at the start and at each record, and whether the input is valid."""
-    valid = times_valid(alphas, clock) & (alphas[-1] * engine.N <= random.most_examples())
+    valid = times_valid(alphas, clock) & (alphas[-1] * engine.N <= engine.most_examples())
     marks = jnp.round(jnp.where(valid, jnp.append(clock, alphas), 0) * engine.N).astype(int)
     valid &= is_valid(model, clock, alphas[-1]) & rates_valid(model, engine, clock, alphas[-1])
     return marks, valid & origin_valid(model, engine.N, origin)

@@ -1,5 +1,7 @@
 """The loops of the overlaps engine, whose cost does not depend on N."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -63,6 +65,10 @@ class OverlapsEngine(AbstractEngine):
     def state(self, carry: Overlaps) -> Tracked:
         R, S, extras = jax.tree.map(lambda x: x.astype(float), carry)
         return Tracked.of(R, S + gram(R), extras)
+
+    def carry_of(self, state: Tracked) -> Any:
+        """The inverse of `state`."""
+        return Overlaps(state.R, state.Q - gram(state.R), state.extras)
 
     def turn(self, keys: random.Words, carry: Overlaps, move: Move) -> Overlaps:
         K, M = carry.R.shape[1:]
@@ -134,33 +140,17 @@ class OverlapsEngine(AbstractEngine):
     ) -> Any:
         """The loop for a CPU, whose kernels have one output: it stores the draws, then steps."""
         kernel, runs = self.kernel(model), len(keys[0])
-        pairs, constants_at = kernel.pairs, self.constants_from(model, first)
-
-        # The numbers are drawn as one flat array, for several examples at once if runs are few.
-        # Short rows would not be vectorised.
+        constants_at = self.constants_from(model, first)
         block = max(1, _DRAW >> (runs - 1).bit_length())
-        shape, size = (kernel.words, block, runs), block * runs
-        slot, offset, _ = (jax.lax.broadcasted_iota(np.uint32, shape, i).ravel() for i in range(3))
-        flat_keys = jax.tree.map(lambda key: jnp.broadcast_to(key, shape).ravel(), keys)
-        slot, offset, flat_keys = self.store((slot, offset, flat_keys))
-
-        def draw(_: None, numbers: Any) -> Any:
-            return form.split(kernel.draw(*numbers))
+        numbers_from = self._numbers(kernel, form, keys, block)
 
         def step(constants: Any, both: Any) -> Any:
             return form.split(kernel.learnt(constants, *form.join(both)))
 
         def learn_block(index: Array, state: Any) -> Any:
-            store = self.store
-            counters = random.counter(index * block, slot, offset)
-            words = random.stored(random.threefry(flat_keys, counters), store)
-            x, y = random.normals((words[0][: pairs * size], words[1][: pairs * size]), self.dtype)
-            x, y = (z.reshape(pairs, size) for z in store((x, y)))
-            u = random.uniform(words[0][-size:], self.dtype)
-            chi = self.chi(kernel.lengths(x, y))
-            numbers = store(form.over_runs(draw, store)(None, (x, y, chi, u)))
+            numbers = numbers_from(index * block)
             # With few runs a kernel's call costs more than its arithmetic.
-            advance = form.over_runs(step, store if runs >= _STORE else lambda arrays: arrays)
+            advance = form.over_runs(step, self.store if runs >= _STORE else lambda arrays: arrays)
 
             def learn(example: Array, state: Any) -> Any:
                 def row(x: Array) -> Array:
@@ -175,3 +165,44 @@ class OverlapsEngine(AbstractEngine):
             return self.short_loop(*span, learn, state, block)
 
         return self.loop(first // block, -(-last // block), learn_block, state)
+
+    def _numbers(self, kernel: Any, form: Any, keys: Any, block: int) -> Callable[[Array], Any]:
+        """Gives the stored draws for a `block` of examples from a first one on.
+
+        The numbers are drawn as one flat array, since short rows would not be vectorised.
+        """
+        pairs, store, size = kernel.pairs, self.store, block * len(keys[0])
+        shape = kernel.words, block, len(keys[0])
+        slot, offset, _ = (jax.lax.broadcasted_iota(np.uint32, shape, i).ravel() for i in range(3))
+        flat_keys = jax.tree.map(lambda key: jnp.broadcast_to(key, shape).ravel(), keys)
+        slot, offset, flat_keys = store((slot, offset, flat_keys))
+
+        def draw(_: None, numbers: Any) -> Any:
+            return form.split(kernel.draw(*numbers))
+
+        def numbers_from(first: Array) -> Any:
+            words = random.threefry(flat_keys, random.counter(first, slot, offset))
+            words = words if self.accelerator else random.stored(words, store)
+            x, y = random.normals((words[0][: pairs * size], words[1][: pairs * size]), self.dtype)
+            x, y = (z.reshape(pairs, size) for z in store((x, y)))
+            u = random.uniform(words[0][-size:], self.dtype)
+            chi = self.chi(kernel.lengths(x, y))
+            return store(form.over_runs(draw, store)(None, (x, y, chi, u)))
+
+        return numbers_from
+
+    def one_example(self, model: AbstractModel, keys: Any, carry: Any, alphas: Array) -> Any:
+        """The carry after the first example of each key, which each run meets at its own time."""
+        kernel, form = self.kernel(model), self.form(model)
+        state = form.split(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry), runs=True)
+        both = state, self._numbers(kernel, form, keys, 1)(jnp.zeros((), int))
+
+        def step(constants: Any, both: Any) -> Any:
+            return form.split(kernel.learnt(constants, *form.join(both)))
+
+        if model.schedules() or model.timeline.is_gradual:
+            constants = jax.vmap(functools.partial(self.constants_at, model), 0, -1)(alphas)
+            state = form.each_run(step, self.store)(constants, both)
+        else:
+            state = form.over_runs(step, self.store)(self.constants_at(model, alphas[0]), both)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), form.join(state))

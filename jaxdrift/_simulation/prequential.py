@@ -131,7 +131,7 @@ def _turn(
     )
     loss = jnp.asarray(loss_of(model, *arguments), float) if _has(model, "loss") else None
     prediction = targets.read(model.predict(*arguments)) if _has(model, "predict") else None  # pyright: ignore[reportAttributeAccessIssue]
-    error = loss if prediction is None else errors_of(prediction, new.targets, targets.labels)
+    error: Any = loss if prediction is None else errors_of(prediction, new.targets, targets.labels)
 
     is_sound = (jnp.sum(h**2) <= RUNAWAY * size * (1 + jnp.sum(new.inputs**2))) & jnp.isfinite(
         error
@@ -146,8 +146,8 @@ def _turn(
         stimulus = Stimulus(old.inputs, example(old), np.int32(0), world.A[0])  # pyright: ignore[reportArgumentType]
         no_teachers: Any = np.zeros((M, V.shape[1]))
         before = Vectors(V, no_teachers, extras, state)
-        change, *after = vectors.learn(space, constants, before, stimulus)
-        V, extras, state = select(learns, (V + change, *after), (V, extras, state))
+        change, gained, later = vectors.learn(space, constants, before, stimulus)
+        V, extras, state = select(learns, (V + change, gained, later), (V, extras, state))
     return (Learnt(V, extras, size, state), sums), answers
 
 

@@ -18,7 +18,7 @@ from .._jax.polynomial import fit, horner
 Words = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
 
 # The purposes for `subkey`.
-ORIENTATION, DIRECTIONS, LABEL, SWITCH = range(4)
+ORIENTATION, DIRECTIONS, LABEL, SWITCH, LEAP = range(5)
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _BARRIER = jax.lax.optimization_barrier
@@ -99,6 +99,11 @@ def subkey(key: Words, purpose: int) -> Words:
 def switch_key(key: Words, example: Array, rank: Array) -> Words:
     """A key for one of the switches that come after that many examples."""
     return threefry(subkey(key, SWITCH), counter(example, rank.astype(np.uint32)))
+
+
+def leap_keys(keys: Words, positions: Array) -> Words:
+    """A key for each run's leap, which begins after that many examples."""
+    return threefry(subkey(keys, LEAP), _halves(positions))
 
 
 def _halves(number: Any) -> Words:

@@ -66,8 +66,8 @@ class Switches(NamedTuple):
 
     @classmethod
     def of(cls, model: AbstractModel, N: Any) -> "Switches":
-        each = model.timeline.switches
-        return cls(each, jnp.round(jnp.minimum(each.alpha * N, random.most_examples())).astype(int))
+        each, never = model.timeline.switches, 0.999 * jnp.iinfo(jnp.result_type(int)).max
+        return cls(each, jnp.round(jnp.minimum(each.alpha * N, never)).astype(int))
 
     def rank(self, index: Array) -> Array:
         """The place of a switch among all that come after the same number of examples."""
@@ -135,6 +135,8 @@ def _advance(
     return engine.short_loop(low, high + 1, stretch, carry, len(model.switches) + 1)
 
 
+# On a GPU, a user's own products of float32 matrices would otherwise keep only ten bits.
+@jax.default_matmul_precision("highest")
 def segment(
     engine: AbstractEngine,
     model: AbstractModel,
@@ -175,6 +177,10 @@ def segment(
 
 
 def nan_for_runs(ok: Array, tree: Any) -> Any:
-    """NaN for each run that is not ok, in its derivatives too."""
+    """NaN for the real numbers of each run that is not ok, in their derivatives too."""
     factor = jnp.where(ok, 1, jnp.nan)
-    return jax.tree.map(lambda x: x * factor.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1)), tree)
+
+    def marked(x: Array) -> Array:
+        return x * factor.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
+
+    return jax.tree.map(lambda x: marked(x) if x.dtype.kind == "f" else x, tree)

@@ -55,8 +55,11 @@ _MIN_HEIGHT = 1e-7  # share of a schedule's value, far above what a slope adds a
 def refusals(model: AbstractModel, times: Any, everything: Any, use: str) -> Array:
     """Zero, whose derivative raises wherever the derivative of the runs would be biased.
 
-    `everything` has all the numbers that a run depends on. `use` is "runs", "table" or "replay".
+    `everything` has all the numbers that a run depends on. `use` is "runs", "table", "leaps" or
+    "replay".
     """
+    if use == "leaps":
+        return checked_derivative(_refuse_leaps, (everything, times))
     timeline, now = model.timeline, model.at(0.0)
     functions = [s for s, _ in timeline.schedules.values() if not hasattr(s, "jumps")]
     causes = {
@@ -84,6 +87,13 @@ def refusals(model: AbstractModel, times: Any, everything: Any, use: str) -> Arr
     each = (checked_derivative(functools.partial(refuse, cause), x) for cause, x in causes.items())
     at_poles = (_check_poles(s, times[0], times[1][-1]) for s in functions)
     return sum([*each, *at_poles], _check_step(model, everything, use))
+
+
+def _refuse_leaps(*_: Any) -> NoReturn:
+    raise TypeError(
+        "engine='diffusion' has no derivatives, since each run's leaps depend on its state. Use "
+        f"engine='overlaps'. {_INSTEAD['simulate']}"
+    )
 
 
 def _check_poles(schedule: Any, first: Any, last: Any) -> Any:

@@ -36,13 +36,13 @@ def _block(old: Scaling, X: Float[Array, "rows N"]) -> tuple[Scaling, Float[Arra
     # Welford's term (x − old mean)(x − new mean), written with the new mean alone.
     gains = (shifted - totals / counts) ** 2 * (counts / jnp.maximum(counts - 1, 1))
     squares = _running_sums(squares, gains)
-    last = old._replace(count=count + len(X), total=totals[-1], squares=squares[-1])
+    last = old._replace(rows=count + len(X), total=totals[-1], squares=squares[-1])
     return last, scaled(Scaling(counts, first, totals, squares), X)
 
 
 def _running_sums(start: Float[Array, " N"], terms: Float[Array, "rows N"]) -> Array:
     """Adds in order, unlike `cumsum`, so that a stream in pieces gets the very same digits."""
-    return jax.lax.scan(lambda total, term: (total + term,) * 2, start, terms)[1]
+    return jax.lax.scan(lambda total, term: (total + term, total + term), start, terms)[1]
 
 
 def scaled(scaling: Scaling, X: Float[Array, "*rows N"]) -> Float[Array, "*rows N"]:

@@ -35,7 +35,7 @@ class Banding(NamedTuple):
 
     means: Callable[[Rows], Float[Array, "rows bands"]]
     # The band of each coordinate. With None they run through the bands again and again.
-    index: Int[Array, " length"] | None = None
+    band: Int[Array, " length"] | None = None
 
 
 class Space(NamedTuple):
@@ -160,7 +160,7 @@ def learn(
         extras = new = followed(model, new, space.store(means), unit)
     move = Learning.of(model, c, extras, unit)
     if jnp.ndim(move.eta):
-        index = space.banding and space.banding.index
+        index = space.banding and space.banding.band
         move = move._replace(eta=space.store(move.eta if index is None else move.eta[:, index]))
     change = move.change(V, Y)
     if optimizer_of(model).keeps_lengths:

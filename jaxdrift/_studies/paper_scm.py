@@ -14,14 +14,18 @@ def fig4() -> Study:
     curves = [jd.integrate(model, alphas) for model in models]
     start = jd.RandomStart(models[0].start().Q)
     runs = [
-        jd.simulate(model, alphas[::5], N=500, start=start, first_run=number)
+        jd.simulate(model, alphas[::5], N=500, runs=64, start=start, seed=number)
         for number, model in enumerate(models)
     ]
     ends = jd.sweep(jd.asymptote, models[0], {"delta": [0.005, 0.03]})
 
     def draw(left: Axes, right: Axes) -> None:
-        jd.plot.curves(*curves, *runs, ax=left).set_ylim(-0.002, 0.075)
+        jd.plot.curves(*curves, *runs, ax=left, errorbars="sem").set_ylim(-0.002, 0.075)
+        for each, line in zip(runs, left.lines, strict=False):
+            band = np.quantile(each.error, [0.1, 0.9], axis=0)
+            left.fill_between(each.alpha, *band, color=line.get_color(), alpha=0.2, linewidth=0)
         left.legend(fontsize="x-small", ncols=2)
+        left.set_title("shaded: the middle 80% of the runs", fontsize="medium")
         for curve, line in zip(curves, left.lines, strict=False):
             both = right.plot(
                 alphas, curve.R[:, 0], color=line.get_color(), ls=line.get_linestyle()

@@ -1,6 +1,6 @@
 """Follows the flow through time, landing on the model's jumps and switches."""
 
-from typing import Any
+from typing import Any, cast
 
 import diffrax
 import jax
@@ -111,9 +111,8 @@ def _across_breaks(
         outcome = select(before.solved, path._replace(points=None, riders=None), before)
         return (y1, outcome), path[:2]
 
-    going = Path(
-        None, None, t0, x0, jnp.array(False), jnp.array(True), jnp.zeros(2, bool), jnp.array(False)
-    )  # pyright: ignore[reportArgumentType]
+    no, nothing = jnp.array(False), cast(Array, None)
+    going = Path(nothing, None, t0, x0, no, ~no, jnp.zeros(2, bool), no)
     each = firsts, begins, jnp.append(begins[1:], t1), overlaps, are_breaks
     (_, outcome), found = jax.lax.scan(stretch, ((x0, rider.first), going), each)
     owner = jnp.searchsorted(firsts, np.arange(T), side="right") - 1

@@ -100,7 +100,7 @@ def _jumps_on_grid(function: Any, values: Values) -> list[float]:
         with jax.ensure_compile_time_eval():
             y = np.asarray(values(function, jnp.asarray(edges)))
         changes = abs(np.diff(y, axis=0)).reshape(len(edges) - 1, -1).max(axis=1)
-        return changes, changes.max()
+        return changes, float(changes.max())
 
     changes, found = measure(_GRID)[0], []
     neighbours = np.maximum(np.roll(changes, 1), np.roll(changes, -1))

@@ -130,7 +130,9 @@ def test_every_verb_and_every_kind_of_value_can_be_written(file):
         plateau = {}
         escape_time.fraction = 0.5
         critical.between = [0, 0.1]
-        optimize = { over = ["eta.values.1"], bounds.eta.values.1 = [0.1, inf] }
+        optimize.objective = "asymptote"
+        optimize.over = ["eta.values.1"]
+        optimize.bounds.eta.values.1 = [0.1, inf]
         optimize_schedule = { over = "gamma", horizon = 5 }
         fluctuations = { alphas = { start = 1, stop = 100, num = 3, log = true }, N = 100 }
         fit = { alphas = { file = "earlier.nc" }, errors = { file = "earlier.nc" } }

@@ -77,7 +77,7 @@ def test_a_number_is_read_exactly(tmp_path_factory, value, mark):
     [
         ("", "no rows"),
         ("alpha,error\n", "no rows"),
-        ("time,loss\n1,2", "no header with the columns alpha and error; line 1"),
+        ("time,cost\n1,2", "no header with the columns alpha and error; line 1"),
         (LONG.replace("0.25", "#DIV/0!"), "line 3, column error: '#DIV/0!' is no number"),
         (LONG.replace("0.25", "NaN"), "line 3, column error: 'NaN' is no number"),
         (LONG.replace("0,1500", "0,"), "line 3, column alpha: the cell is empty"),

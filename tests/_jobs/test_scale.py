@@ -12,6 +12,8 @@ from helpers import ERF, LVQ, RELU, python, rare
 import jaxdrift as jd
 from jaxdrift._base import cgroups, host
 from jaxdrift._core.tracking import tracked
+from jaxdrift._core.verbs import check
+from jaxdrift._jax.jaxprs import within
 from jaxdrift._jobs import devices
 from jaxdrift._simulation import limits, random
 from jaxdrift._simulation.one_loop import in_one_loop
@@ -206,3 +208,26 @@ def test_an_accelerators_step_in_another_world_gives_the_same_runs():
     model = LVQ.replace(drift="adversarial")
     runs = jd.simulate(model, [0, 1, 3], N=20, runs=8)
     np.testing.assert_allclose(accelerated("overlaps", model, 20)(model), runs.Q, rtol=1e-9)
+
+
+def test_a_job_that_fits_one_card_fits_four(monkeypatch):
+    monkeypatch.setattr("jaxdrift._base.host.backend", lambda: "gpu")
+    monkeypatch.setattr("jaxdrift._base.host.memory_limit", lambda: 16 * 2**30)
+    study = functools.partial(jd.simulate, jd.SCM(0.5), [1], runs=10**5, keep_runs=False)
+    for cards in 1, 4, 8:
+        for name in "count", "local_count":
+            monkeypatch.setattr(f"jaxdrift._jobs.devices.{name}", lambda cards=cards: cards)
+        check(functools.partial(study, N=2**15, engine="weights"))
+        with pytest.raises(ValueError, match="GiB of memory"):
+            check(functools.partial(study, N=2**28, engine="weights"))
+
+
+def test_a_users_products_keep_all_their_bits():
+    def rule(gap, label):
+        return jax.numpy.ones((2, 2), gap.dtype) @ jax.numpy.stack([gap, gap]).clip(-1, 1) / 9
+
+    trace = jax.make_jaxpr(lambda: jd.simulate(jd.LVQ(1, rule=rule), [1], N=10, dtype="float32"))()
+    products = [x for x in within(*trace.eqns) if x.primitive.name == "dot_general"]
+    in_float32 = [x for x in products if x.outvars[0].aval.dtype == np.float32]
+    assert in_float32
+    assert all(x.params["precision"][0] == jax.lax.Precision.HIGHEST for x in in_float32)

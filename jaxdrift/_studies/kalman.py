@@ -8,7 +8,7 @@ import optax
 import scipy.optimize
 import xarray
 from matplotlib.axes import Axes
-from scipy.linalg import blas
+from scipy.linalg import get_blas_funcs
 
 import jaxdrift as jd
 
@@ -80,17 +80,19 @@ def _kalman(model: jd.SCM) -> float:
     variances = np.repeat(variances, np.round(_N * fractions).astype(int))
     kept, rng = (1 - float(model.delta) / _N) ** 2, np.random.default_rng(0)
     P, diagonal, errors = np.asfortranarray(np.eye(_N) / _N), np.diag_indices(_N), []
+    blas: Any = get_blas_funcs(("symv", "syr"), (P,))  # these use one triangle of P
+    times, add_outer = blas
     for _ in range(round(_ALPHAS[0] * _N)):
         P *= kept
         P[diagonal] += (1 - kept) / _N
         x = np.sqrt(variances) * rng.normal(size=_N)
-        gain = blas.dsymv(1, P, x)
-        P = blas.dsyr(-1 / (_NOISE**2 + x @ gain), gain, a=P, overwrite_a=True)
+        gain = times(1, P, x)
+        P = add_outer(-1 / (_NOISE**2 + x @ gain), gain, a=P, overwrite_a=True)
         errors.append(variances @ P[diagonal] / 2)
     return float(np.mean(errors[len(errors) // 2 :]))
 
 
-def _simulated(model: jd.SCM, optimizer: Any) -> tuple[float, float]:
+def _simulated(model: jd.AbstractModel, optimizer: Any) -> tuple[float, float]:
     """The late mean error of runs with an Optax transformation, and its standard error."""
     runs = jd.simulate(model.replace(optimizer=optimizer), _ALPHAS, N=_N, runs=_RUNS, start=_START)
     means = np.asarray(runs.error).mean(axis=1)
@@ -145,7 +147,7 @@ def tracking() -> Study:
                     row = table.sel(optimizer=name) / unit
                     (line,) = ax.plot(_DELTAS, row.error, dashes, label=name)
                     ax.errorbar(
-                        _DELTAS, row.runs, row.runs_sem, fmt="o", mfc="white", c=line.get_c()
+                        _DELTAS, row.runs, row.runs_sem, fmt="o", mfc="white", c=line.get_color()
                     )
                 ax.set(xscale="log", xlabel=r"$\delta$", title=inputs)
             axes[column].set(yscale="log", ylabel=r"least $\epsilon_g$")

@@ -1,0 +1,270 @@
+"""The diffusion engine, which takes leaps of many examples, at a cost that does not depend on N.
+
+Each run chooses its own leaps, from the model and from its own state. A record in the middle of a
+leap takes a shorter one from the same start, which the run then forgets. So a run depends neither
+on the recorded times nor on the other runs.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool
+
+from .._core.bands import WHITE, Tracked
+from .._core.flow import fastest_rate, flow
+from .._core.model import AbstractModel
+from .._core.moves import Move
+from .._core.orders import quadrature_order
+from .._core.state import RUNAWAY
+from .._jax.products import diagonal
+from .._jax.trees import select
+from .._results.carries import Leaps
+from .._user_code.dependence import suspects
+from .._user_code.scanner import first_change
+from . import leap, random
+from .engine import AbstractEngine
+from .leap import Dynamics, Each, Points
+from .overlaps import OverlapsEngine
+from .small_matrices import cholesky
+
+_SAMPLES = 16  # exact steps for the noise of one leap
+# The signs with which they make two noises. Each row cancels their mean. They are orthogonal.
+_SIGNS = np.tile([[1, -1, 1, -1], [1, 1, -1, -1]], _SAMPLES // 4)
+# The first leap after a start or a break: in units of the fastest time, and at most in α.
+_FIRST, _FIRST_AT_MOST = 0.02, 0.05
+# A run gives up after so many leaps in a row, if its fastest rate allows them only a few examples,
+# or if their errors hold them to still fewer.
+_PATIENCE, _FEW, _STUCK = 30, 20, 3
+_ROUNDED = 1e-8  # the share of the longest row by which overlaps may miss what vectors can have
+_ENDLESS = 2**62  # examples
+_QUADRATURE_COST = 300  # of a flow, relative to one with closed forms
+
+
+class _Loop(NamedTuple):
+    """The runs within `advance`: the fields of `Leaps`, with each state as a vector."""
+
+    now: Points
+    anchor: Points
+    probe: Points
+    position: Array
+    length: Each
+    streak: Array
+    has_arrived: Bool[Array, " runs"]
+
+
+class DiffusionEngine(AbstractEngine):
+    name = "diffusion"
+
+    # The overlaps engine at this N, for starts and switches.
+    exact: OverlapsEngine = eqx.field(kw_only=True)
+    # Those whose steps are sampled. The first has at most an N at which a step is not lost in
+    # rounding. The second has a much smaller one, and so shows how a step depends on N.
+    samplers: tuple[OverlapsEngine, OverlapsEngine] = eqx.field(kw_only=True)
+    # Roughly the flow's fastest rate, which sets the cost.
+    rate: Any = eqx.field(kw_only=True)
+
+    def for_any_N(self, model: AbstractModel) -> Self:
+        exact, *samplers = (x.for_any_N(model) for x in (self.exact, *self.samplers))
+        return dataclasses.replace(self, N=np.float64(self.N), exact=exact, samplers=(*samplers,))
+
+    def most_examples(self) -> int:
+        return _ENDLESS
+
+    def factor(self, model: AbstractModel, start: Tracked) -> Any:
+        return self.exact.factor(model, start)
+
+    def realise(self, model: AbstractModel, keys: random.Words, factors: Any) -> Leaps:
+        return Leaps.begun(self.exact.state(self.exact.realise(model, keys, factors)))
+
+    def state(self, carry: Leaps) -> Tracked:
+        return carry.now
+
+    def turn(self, keys: random.Words, carry: Leaps, move: Move) -> Leaps:
+        turned = self.exact.turn(keys, self.exact.carry_of(carry.now), move)
+        return Leaps.begun(self.exact.state(turned))._replace(streak=carry.streak)
+
+    def narrowest(self, model: AbstractModel) -> int:
+        return 1 if self._takes_quadrature(model) else 16
+
+    def cost(self, model: AbstractModel) -> float:
+        each = (
+            50 * self.exact.cost(model) * (_QUADRATURE_COST if self._takes_quadrature(model) else 1)
+        )
+        return each * float(self.rate) / self.N
+
+    def tile_cost(self, model: AbstractModel, runs: int) -> float:
+        # A segment is never much shorter than a leap, as its end costs one.
+        return min(
+            runs * self.cost(model) / (1000 if self.accelerator else 1), 2e8 * self.rate / self.N
+        )
+
+    def footprint(self, model: AbstractModel) -> int:
+        return 2 * self.exact.footprint(model) * (_SAMPLES if self.accelerator else 1)
+
+    def _takes_quadrature(self, model: AbstractModel) -> bool:
+        return quadrature_order(model, model.start()) is not None
+
+    def advance(
+        self, model: AbstractModel, keys: random.Words, carry: Leaps, first: Array, last: Array
+    ) -> Leaps:
+        example = jax.tree.map(lambda x: x[0], carry.now)
+        as_state = ravel_pytree(example)[1]
+        flow_at, ends = self._flow(model, as_state), _Ends(model, self.N, example)
+
+        def mended(x: Array) -> tuple[Array, Array]:
+            state, lift = _mended(as_state(x))
+            return ravel_pytree(state)[0], lift
+
+        edge = jax.vmap(lambda x: _outside(as_state(x)), -1), jax.vmap(mended, -1, (-1, 0))
+
+        def leap_all(old: _Loop) -> _Loop:
+            leap_keys = random.leap_keys(keys, old.position)
+            noises = functools.partial(self._noises, model, as_state, leap_keys)
+            dynamics = Dynamics(flow_at, noises, *edge, self.N)
+            return select(old.has_arrived, old, _tried(dynamics, ends, old, last))
+
+        position = jnp.where(carry.position < 0, first, carry.position)
+        points = list(map(_as_points, carry[:3]))
+        has_arrived = (last <= first) | jnp.isnan(points[0]).any(axis=0)
+        begun = _Loop(*points, position, carry.length, carry.streak, has_arrived)
+        found = jax.lax.while_loop(lambda x: ~x.has_arrived.all(), leap_all, begun)
+        return Leaps(*(jax.vmap(as_state, -1)(x) for x in found[:3]), *found[3:-1])
+
+    def _flow(self, model: AbstractModel, as_state: Any) -> Callable[[Points, Each], Points]:
+        def one(x: Array, alpha: Array) -> Array:
+            return ravel_pytree(flow(model.at(alpha), as_state(x), alpha))[0]
+
+        if self._takes_quadrature(model):  # the nodes of one run fill the cache
+            return lambda x, alphas: jax.lax.map(lambda run: one(*run), (x.T, alphas)).T
+        return jax.vmap(one, -1, -1)
+
+    def _noises(
+        self, model: AbstractModel, as_state: Any, keys: random.Words, x: Points, alphas: Each
+    ) -> tuple[Points, Points, Points]:
+        """`Dynamics.noises`, from exact steps at each point."""
+        carry = self.exact.carry_of(jax.vmap(as_state, -1)(x))
+        copies = jax.tree.map(lambda x: jnp.tile(x, (_SAMPLES, *[1] * (x.ndim - 1))), carry)
+        numbers: Any = np.arange(_SAMPLES, dtype=np.uint32)[:, None]
+        keys = self.store(random.threefry(self.store(keys), (numbers, 0 * numbers)))
+        keys = keys[0].ravel(), keys[1].ravel()
+
+        def steps_of(sampler: OverlapsEngine) -> Array:
+            stepped = sampler.one_example(model, keys, copies, jnp.tile(alphas, _SAMPLES))
+            return _as_points(sampler.state(stepped)).reshape(len(x), _SAMPLES, -1)
+
+        # Both take the same random numbers, so that most of the noise cancels in their difference.
+        # What would be left is the scatter of the input's length, which the second does without.
+        steady = dataclasses.replace(self.samplers[1], chi=self.samplers[1].chi.without_scatter())
+        both = jax.tree.map(lambda *x: jnp.stack(x), self.samplers[0], steady)
+        before = _as_points(self.exact.state(carry))[:, None]
+        fine, coarse = (jax.lax.map(steps_of, both) - before) * both.N[:, None, None, None]
+        first, second = (jnp.sum(row[:, None] * fine, axis=1) / _SAMPLES**0.5 for row in _SIGNS)
+        beyond = jnp.mean(coarse - fine, axis=1) / (self.N / both.N[1] - self.N / both.N[0])
+        return first, second, beyond
+
+
+def _outside(state: Tracked) -> Array:
+    return jnp.sum(diagonal(state.Q)) - jnp.sum(state.R**2)
+
+
+def _mended(state: Tracked) -> tuple[Tracked, Array]:
+    """Adds to each row's squared length until the Gram matrices are nearly semidefinite."""
+    whole, rows = state.bands.whole(WHITE), len(state.bands.Q)
+    identity, floor = np.eye(len(whole))[..., None], _ROUNDED * jnp.max(state.Q) + 1e-300
+
+    def is_too_little(slack: Array) -> Array:
+        pivots = jnp.sum(cholesky(whole + slack * identity) * identity, axis=0)
+        return jnp.any(pivots <= 0) & (slack < RUNAWAY)
+
+    slack = jax.lax.while_loop(is_too_little, lambda slack: 2 * slack, floor)
+    # The test has lengthened the frame too, whose share the rows must now make up for.
+    lift = jnp.where(slack > floor, slack * (1 + jnp.sum(state.R**2)), 0)
+    Q = state.bands.Q + lift * identity[:rows, :rows]
+    return state._replace(bands=state.bands._replace(Q=Q)), lift
+
+
+def _as_points(states: Tracked) -> Points:
+    return jax.vmap(lambda state: ravel_pytree(state)[0], 0, -1)(states)
+
+
+def _tried(dynamics: Dynamics, ends: "_Ends", old: _Loop, last: Array) -> _Loop:
+    """The runs after each has tried its next leap, or the part of it up to the example `last`."""
+    low, high, next_break = ends.of(old.position)
+    allowed, slope, probe = leap.longest(dynamics, old.anchor, old.probe, low)
+    length = jnp.where(old.length > 0, old.length, ends.first_length(low))
+    length = jnp.minimum(jnp.fmin(length, allowed), ends.longest(low))
+    examples = jnp.clip(jnp.round(length * dynamics.N), 1, _ENDLESS).astype(int)
+    end = old.position + jnp.minimum(examples, next_break - old.position)
+    end, high = ends.landed(low, high, end)
+    taken = jnp.minimum(end, last) - old.position
+    span = taken / dynamics.N
+    new = leap.leap(dynamics, old.anchor, slope, span, lambda u: jnp.minimum(low + u * span, high))
+
+    is_whole = (end == old.position + examples) & (end < next_break)
+    is_hurried = (allowed * dynamics.N < _FEW) | (is_whole & (examples < _STUCK))
+    streak = jnp.where(is_hurried, old.streak + 1, 0)
+    following, probe = jnp.where(is_whole, new.growth * length, 0), leap.mixed(probe, new.noise)
+    moved = _Loop(new.x, new.x, probe, end, following, streak, end == last)
+    found = select(end <= last, moved, old._replace(now=new.x, has_arrived=end > last))
+    found = select(new.is_accurate | (taken <= 1), found, old._replace(length=length / 2))
+    is_lost = ~(jnp.max(abs(found.now), axis=0) <= RUNAWAY) | ~jnp.isfinite(slope).all(axis=0)
+    is_lost |= has_given_up(found.streak)
+    now = jnp.where(is_lost, jnp.nan, found.now)
+    return found._replace(now=now, has_arrived=found.has_arrived | is_lost)
+
+
+def has_given_up(streak: Any) -> Any:
+    """Whether a run's flow has been too fast for leaps at this N."""
+    return streak > _PATIENCE
+
+
+class _Ends:
+    """Where leaps must end: at the model's breaks, and where a user's function of α may jump."""
+
+    def __init__(self, model: AbstractModel, N: Array, state: Tracked) -> None:
+        self._model, self._N, self._state = model, N, state
+        self._times = jnp.concatenate(
+            [jnp.zeros(1), model.timeline.breaks()[0], jnp.full(1, jnp.inf)]
+        )
+        self._positions = jnp.round(jnp.minimum(self._times * N, _ENDLESS)).astype(int)
+        self._suspect = suspects(model, state)[0]
+
+    def of(self, position: Array) -> tuple[Each, Each, Array]:
+        """The times within which the model is read after that many examples, and the next break."""
+        index = jnp.searchsorted(self._positions, position, side="right")
+        # A schedule has its next value at a break already.
+        high = self._times[index] * (1 - 4e-16)
+        return (
+            jnp.clip(position / self._N, self._times[index - 1], high),
+            high,
+            self._positions[index],
+        )
+
+    def first_length(self, alphas: Each) -> Each:
+        rates = jax.vmap(lambda alpha: fastest_rate(self._model.at(alpha)))(alphas)
+        return jnp.minimum(_FIRST / rates, _FIRST_AT_MOST)
+
+    def longest(self, alphas: Each) -> Each:
+        """The longest leap that misses no feature of a schedule, as far as the model can tell."""
+        return jax.vmap(lambda alpha: self._model.timeline.longest_step(16 * (1 + alpha)))(alphas)
+
+    def landed(self, low: Each, high: Each, end: Array) -> tuple[Array, Each]:
+        """The leap's end and its latest time, brought forward to any jump of a user's function."""
+        if (suspect := self._suspect) is None:
+            return end, high
+
+        def search(low: Array, high: Array) -> Any:
+            return first_change(lambda alpha: suspect.branch(self._state, alpha), low, high)
+
+        changes, before, after = jax.vmap(search)(low, jnp.minimum(end / self._N, high))
+        first_after = jnp.floor(after * self._N * (1 + 4e-16)).astype(int) + 1
+        return jnp.where(changes, jnp.minimum(first_after, end), end), jnp.where(
+            changes, before, high
+        )
