@@ -45,11 +45,23 @@ def _sum(x: Entries, axes: tuple[int, ...], **_: Any) -> Entries:
     return functools.reduce(functools.partial(_each, jax.lax.add_p, {}), terms)
 
 
+def _pad(x: Entries, value: Entries, padding_config: Any) -> Entries:
+    before, _, between = zip(*padding_config, strict=True)
+    shape = jax.eval_shape(lambda: jax.lax.pad(np.zeros(x.shape), 0.0, padding_config)).shape
+    padded = np.broadcast_to(value, shape).copy()
+    places = (
+        low + (gap + 1) * np.arange(n) for low, gap, n in zip(before, between, x.shape, strict=True)
+    )
+    padded[np.ix_(*places)] = x
+    return padded
+
+
 # Operations that rearrange or add up entries, written for NumPy's arrays of objects.
 _RULES: dict[str, Callable[..., Entries]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "iota": lambda dtype, shape, dimension, **_: _split(np.indices(shape, dtype)[dimension]),
+    "pad": _pad,
     "reduce_sum": _sum,
     "rev": lambda x, dimensions: np.flip(x, dimensions),
     "reshape": lambda x, new_sizes, dimensions, **_: (
@@ -58,6 +70,7 @@ _RULES: dict[str, Callable[..., Entries]] = {
     "slice": _slice,
     "squeeze": lambda x, dimensions: np.squeeze(x, dimensions),
     "stack": lambda *xs, axis: np.stack(xs, axis),
+    "tile": lambda x, reps: np.tile(x, reps),
     "transpose": lambda x, permutation: x.transpose(permutation),
 }
 
@@ -95,6 +108,11 @@ def _by_scalars(store: Store, equation: Any, inputs: list[Entries]) -> list[Entr
         return [_each(primitive, params, *inputs)]
     if primitive.name == "reduce_sum" and not avals[0].size:
         return [_split(np.zeros(equation.outvars[0].aval.shape, avals[0].dtype))]
+    if primitive.name == "psum":  # a sum over an axis of `vmap`, which is elementwise here
+        total = functools.partial(jax.lax.psum, axis_name=params["axes"])
+        return [_entries([total(jnp.asarray(y)) for y in x.flat], x.shape) for x in inputs]
+    if primitive.name == "split":
+        return np.split(inputs[0], np.cumsum(params["sizes"])[:-1], params["axis"])
     if primitive.name in _RULES:
         return [_RULES[primitive.name](*inputs, **params)]
     return list(map(_split, bind(equation, *map(_join, inputs, avals))))

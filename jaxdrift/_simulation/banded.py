@@ -7,6 +7,7 @@ fewer coordinates the surplus ones stay zero.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -20,6 +21,7 @@ from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.world import diffusing_rows, layout_of, shares_of
 from .._jax.products import inner, overlaps
+from .._jax.unroll import unrolled
 from .._results.carries import BandFactors
 from . import random, vectors
 from .chi import Chi
@@ -31,6 +33,8 @@ from .vectors import Banding, Constants, Rows, Space, Vectors
 
 # A vector's part outside the earlier ones' span is a rounding error below this share of its length.
 _NULL = 1e-13
+_UNROLL = 80  # up to this many coordinates of all vectors in a band, the step is unrolled
+_BAND = "band"  # the name of the axis over which `vmap` maps the step
 _STORE = jax.lax.optimization_barrier
 
 
@@ -47,6 +51,7 @@ class BandKernel(NamedTuple):
     m: int
     noises: int
     division: Division
+    has_short_arrays: bool  # whether any code of the user's can be unrolled
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -72,22 +77,49 @@ class BandKernel(NamedTuple):
         return z.reshape(self.shape + x.shape[1:]), rest[: self.noises]
 
     def learnt(self, constants: Constants, state: BandFactors, draw: _Draw) -> BandFactors:
-        if draw.u.ndim:
-            return jax.vmap(self.learnt, (None, -1, -1), -1)(constants, state, draw)
-        variances, (W, E) = constants.world.shares.variances, _lengthened(state, self.m)
-        sizes = self.division.sizes
+        """Each band takes the same step on its own coordinates, and all share their sums. So the
+        program is as short as that for one band, and vectorises over the bands and the runs.
+        """
+        step = functools.partial(self._in_one_band, constants)
+        is_small = self.n * (self.n + self.m) <= _UNROLL and self.has_short_arrays
+        step = unrolled(step, _STORE) if is_small else step
+        if has_runs := draw.u.ndim:
+            step = jax.vmap(step, (None, -1, -1), -1)
+        axis = -1 - has_runs
+        bands = constants.world.shares.variances, *self.division, np.arange(self.shape[-1])
+        axes = BandFactors(axis, axis, None), _Draw(axis, None, None)  # pyright: ignore[reportArgumentType]
+        return jax.vmap(step, (0, *axes), axes[0], axis_name=_BAND)(bands, state, draw)
+
+    def _in_one_band(
+        self, constants: Constants, band: tuple[Array, ...], state: BandFactors, draw: _Draw
+    ) -> BandFactors:
+        variance, size, frame_scale, index = band
+
+        def total(sums: Array) -> Array:
+            return jax.lax.psum(_STORE(sums), _BAND)
+
+        def means(X: Rows) -> Array:
+            return jax.lax.all_gather(jnp.sum(X, axis=1) / size, _BAND, axis=1)
+
         space = Space(
-            overlaps,
+            lambda X, Y: total(overlaps(X, Y)),
             _STORE,
-            lambda V: overlaps(V * jnp.tile(variances, self.n + self.m), V),
-            Banding(lambda X: X.reshape(len(X), -1, len(sizes)).sum(axis=1) / sizes),
+            lambda V: total(variance * overlaps(V, V)),
+            Banding(means, index[None]),
+            total,
         )
-        U = _directions(draw.fresh[:-1], E, self.division) if self.m > 1 else None
+        (W, E), fresh = (jnp.pad(x, ((0, 0), (0, self.m))) for x in state[:2]), draw.fresh
+        U = (
+            vectors.orthonormal(frame_scale * fresh[:-1], E, 2, _STORE, total)
+            if self.m > 1
+            else None
+        )
         E = _STORE(E + vectors.drift(space, constants, Vectors(W, E, state.extras), U))
-        z = (draw.fresh[-1] * jnp.sqrt(variances)).ravel()
+        z = jnp.sqrt(variance) * fresh[-1]
         stimulus = vectors.present(space, constants, E, z, draw.u, draw.noise)
         dW, extras, _ = vectors.learn(space, constants, Vectors(W, E, state.extras), stimulus)
-        return _shortened(W + dW, E, extras, self.shape[-1])
+        learner, frame, *_ = _shortened(W + dW, E, extras, 1)
+        return BandFactors(*_STORE((learner[..., 0], frame[..., 0])), extras)
 
 
 class BandedEngine(OverlapsEngine):
@@ -104,7 +136,8 @@ class BandedEngine(OverlapsEngine):
 
     def kernel(self, model: AbstractModel) -> BandKernel:
         m = diffusing_rows(model) + 1
-        return BandKernel(layout_of(model).tracked, m, model.noises, self.division)
+        sizes = layout_of(model).tracked, m, model.noises
+        return BandKernel(*sizes, self.division, self.can_unroll(model))
 
     def form(self, model: AbstractModel) -> MatrixForm:
         return MatrixForm()
@@ -169,7 +202,7 @@ class BandedEngine(OverlapsEngine):
         return 3 * layout_of(model).bands * super().cost(model)
 
     def footprint(self, model: AbstractModel) -> int:
-        return 128 * layout_of(model).bands * layout_of(model).tracked ** 2
+        return 32 * layout_of(model).bands * layout_of(model).tracked ** 2
 
     def _fresh(self, key: random.Words, m: int, known: int, chi: Chi) -> Array:
         shape = m, known + m, len(self.division.sizes)

@@ -25,7 +25,7 @@ from .overlap_step import PlainKernel, frame_normals, random_frame, turned
 from .short_vectors import ShortVectors
 
 # Up to this K (K + M) the step is unrolled into scalars. Beyond it that compiles too slowly.
-_UNROLL, _UNROLL_ACCELERATED = 18, 32
+_UNROLL, _UNROLL_ACCELERATED = 24, 32
 _LONG = 32  # A step with a longer array, such as a network's layer, also unrolls too slowly.
 _WIDE = 16  # rows of the learner; see `is_wide`
 _STORE = 16  # the least number of runs for which a step stores its intermediate results
@@ -47,10 +47,13 @@ class OverlapsEngine(AbstractEngine):
 
     def form(self, model: AbstractModel) -> Any:
         most = _UNROLL_ACCELERATED if self.accelerator else _UNROLL
-        unrolls = layout_of(model).rows * layout_of(model).tracked <= most
+        is_small = layout_of(model).rows * layout_of(model).tracked <= most
+        return (ScalarForm if is_small and self.can_unroll(model) else MatrixForm)()
+
+    def can_unroll(self, model: AbstractModel) -> bool:
         # The adversary works out the error in each step, which may take a quadrature.
-        unrolls &= not (drift_of(model).reacts and quadrature_order(model, model.start()))
-        return (ScalarForm if unrolls and largest_array(model) <= _LONG else MatrixForm)()
+        takes_quadrature = drift_of(model).reacts and quadrature_order(model, model.start())
+        return not takes_quadrature and largest_array(model) <= _LONG
 
     def factor(self, model: AbstractModel, start: Tracked) -> Overlaps:
         S = start.Q - gram(start.R)

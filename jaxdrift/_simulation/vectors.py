@@ -34,8 +34,7 @@ class Banding(NamedTuple):
     """How an engine's coordinates lie in the bands of the inputs."""
 
     means: Callable[[Rows], Float[Array, "rows bands"]]
-    # The band of each coordinate. With None they run through the bands again and again.
-    band: Int[Array, " length"] | None = None
+    band: Int[Array, " length"]  # of each coordinate, or one for all of them
 
 
 class Space(NamedTuple):
@@ -47,6 +46,8 @@ class Space(NamedTuple):
     # The covariance of the fields of some vectors. None for white inputs.
     covariance: Callable[[Rows], Array] | None = None
     banding: Banding | None = None  # None for a single band
+    # Completes a sum over the coordinates, if each band takes its part of the step separately.
+    total: Callable[[Array], Array] = lambda sums: sums
 
 
 class Vectors(NamedTuple):
@@ -165,11 +166,13 @@ def learn(
     change = move.change(V, Y)
     if optimizer_of(model).keeps_lengths:
         lengths = jnp.sum(V**2, axis=1), jnp.sum(change * (2 * V + change), axis=1)
-        change += space.store(move.stretch(*lengths))[:, None] * (V + change)
+        change += space.store(move.stretch(*map(space.total, lengths)))[:, None] * (V + change)
     return change, new, None
 
 
-def orthonormal(X: Rows, basis: Rows, passes: int, store: Any = lambda row: row) -> Rows:
+def orthonormal(
+    X: Rows, basis: Rows, passes: int, store: Any = lambda row: row, total: Any = lambda sums: sums
+) -> Rows:
     """Gram–Schmidt on the rows of X, perpendicular to `basis`.
 
     Where a row can be nearly dependent on the others, one pass leaves errors.
@@ -177,8 +180,8 @@ def orthonormal(X: Rows, basis: Rows, passes: int, store: Any = lambda row: row)
     known = len(basis)
     for row in X[:, None]:
         for _ in range(passes if len(basis) else 0):
-            row = store(row - applied(store(overlaps(row, basis)), basis))
-        basis = jnp.concatenate([basis, row * store(jax.lax.rsqrt(jnp.sum(row**2)))])
+            row = store(row - applied(store(total(overlaps(row, basis))), basis))
+        basis = jnp.concatenate([basis, row * store(jax.lax.rsqrt(total(jnp.sum(row**2))))])
     return basis[known:]
 
 
