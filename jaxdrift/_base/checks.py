@@ -37,10 +37,10 @@ def may_be_traced(*trees: Any) -> bool:
 
 def under_transformation(*trees: Any) -> bool:
     """Whether results will be traced, as under any `jit`, even one that traces no argument."""
-    return may_be_traced(trees) and (is_traced(trees) or _is_staging())
+    return may_be_traced(trees) and (is_traced(trees) or is_staging())
 
 
-def _is_staging() -> bool:
+def is_staging() -> bool:
     """Whether JAX records operations for later, as under `jit`, and so knows no values."""
     return is_traced(jax.lax.iota(np.int32, 1))
 
@@ -49,12 +49,12 @@ def known_any(flags: Any) -> bool | None:
     """Whether any flag is true, in any member of a `vmap`. None inside a `jit` or a loop."""
     if not is_traced(flags):
         return bool(np.any(flags))
-    return None if _is_staging() else bool(_any_member(jnp.any(flags)))
+    return None if is_staging() else bool(_any_member(jnp.any(flags)))
 
 
 def is_eagerly_batched(x: Array) -> bool:
     """Whether x differs among the members of a `vmap` that no `jit` or loop encloses."""
-    return is_traced(x) and not _is_staging() and bool(_is_batched(x > 0))
+    return is_traced(x) and not is_staging() and bool(_is_batched(x > 0))
 
 
 @custom_vmap

@@ -14,11 +14,10 @@ from .._results.carries import Leaps
 from .._results.moments import Moments, Statistic
 from .._results.runs import Resume, Runs
 from .._results.status import Status, first_of
-from .._simulation import random
 from .._simulation.diffusion_engine import has_given_up
-from .._simulation.one_loop import in_one_loop
 from .._simulation.segments import Records
 from .collectors import quantities
+from .differentiated import traced_runs
 from .enclosure import ENCLOSURE
 from .job import Job, make_job
 from .recorded_errors import with_resolved_errors
@@ -144,10 +143,7 @@ def _moments(
 
 
 def _traced(job: Job) -> tuple[Any, Any, Any, Any]:
-    keys = random.run_keys(job.seed, job.first_run + jnp.arange(job.runs))
-    marks, valid, carry, found = in_one_loop(
-        job.engine, job.model, keys, job.origin, job.clock, job.switch_ranks, job.alphas
-    )
+    marks, valid, carry, found = traced_runs(job)
     if not job.keep_runs:
         values = {name: x.astype(float) for name, x in quantities(found, jnp).items()}
         means = {name: x.mean(axis=0) for name, x in values.items()}

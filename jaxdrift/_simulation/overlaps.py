@@ -184,8 +184,7 @@ class OverlapsEngine(AbstractEngine):
             return form.split(kernel.draw(*numbers))
 
         def numbers_from(first: Array) -> Any:
-            words = random.threefry(flat_keys, random.counter(first, slot, offset))
-            words = words if self.accelerator else random.stored(words, store)
+            words = random.threefry(flat_keys, random.counter(first, slot, offset), store)
             x, y = random.normals((words[0][: pairs * size], words[1][: pairs * size]), self.dtype)
             x, y = (z.reshape(pairs, size) for z in store((x, y)))
             u = random.uniform(words[0][-size:], self.dtype)

@@ -26,7 +26,10 @@ _QUARTER = np.uint32(2**30)
 LARGEST_NORMAL = math.sqrt(2 * 33 * math.log(2))  # the radius at the least uniform number, 2⁻³³
 
 
-def threefry(key: Words, counter: Words) -> Words:
+def threefry(key: Words, counter: Words, store: Any = None) -> Words:
+    """The hash of the counter. With `store` it takes three short kernels, whose iterations a CPU
+    can overlap better than those of one long kernel.
+    """
     keys = (*key, key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
     x, y = counter[0] + keys[0], counter[1] + keys[1]
     for group in range(1, 6):
@@ -34,6 +37,7 @@ def threefry(key: Words, counter: Words) -> Words:
             x = x + y
             y = x ^ (y << bits | y >> (32 - bits))
         x, y = x + keys[group % 3], y + (keys[(group + 1) % 3] + np.uint32(group))
+        x, y = _stored((x, y), store) if store and group % 2 else (x, y)
     return x, y
 
 
@@ -73,7 +77,7 @@ def run_keys(seed: Any, runs: Array) -> Words:
     return threefry(_halves(seed), _halves(runs))
 
 
-def stored(words: Words, store: Any) -> Words:
+def _stored(words: Words, store: Any) -> Words:
     """Stores both words as one complex array, so that the hash is computed once. XLA's CPU kernels
     have one output, and a complex one still vectorises.
     """
@@ -117,17 +121,20 @@ def table(
     """A table of standard normals. A row does not depend on which other rows are asked for."""
     row = np.arange(first_row, first_row + rows, dtype=np.uint32)[:, None]
     half = (columns + 1) // 2
-    words = stored(threefry(key, (jnp.asarray(row), jnp.arange(half, dtype=np.uint32))), store)
+    words = threefry(key, (jnp.asarray(row), jnp.arange(half, dtype=np.uint32)), store)
     # The cosines and then the sines, from one kernel.
-    turns = words[1][:, None] + np.array([[_QUARTER], [0]], np.uint32)
-    pairs = store(radius(words[0], dtype))[:, None] * sine(turns, dtype)
+    turns = store(_folded(words[1][:, None] + np.array([[_QUARTER], [0]], np.uint32)))
+    pairs = store(radius(words[0], dtype))[:, None] * _sine(turns, dtype)
     return store(pairs).reshape(rows, 2 * half)[:, :columns]
 
 
-def normals(words: Words, dtype: Any) -> tuple[Array, Array]:
+def normals(words: Words, dtype: Any, store: Any = lambda arrays: arrays) -> tuple[Array, Array]:
     """Two independent standard normals, by Box and Muller's method."""
-    length = radius(words[0], dtype)
-    return length * sine(words[1] + _QUARTER, dtype), length * sine(words[1], dtype)
+    length, turns = (
+        radius(words[0], dtype),
+        store((_folded(words[1] + _QUARTER), _folded(words[1]))),
+    )
+    return length * _sine(turns[0], dtype), length * _sine(turns[1], dtype)
 
 
 def uniform(word: UInt32[Array, "..."], dtype: Any) -> Array:
@@ -139,20 +146,23 @@ def radius(word: UInt32[Array, "..."], dtype: Any) -> Array:
     """√(−2 log u), the length of a pair of standard normals."""
     info = np.finfo(dtype)
     signed = np.dtype(f"int{info.bits}")
-    # u = 2^e m with m in [√½, √2). A longer series for log m is faster than a division.
+    # u = 2^e m with m in [√½, √2), and log m = 2 artanh s with s = (m − 1) / (m + 1).
     bits = jax.lax.bitcast_convert_type(uniform(word, dtype), signed)
     e = (bits - np.sqrt(np.array(0.5, dtype)).view(signed)) >> info.nmant
     m = jax.lax.bitcast_convert_type(bits - (e << info.nmant), dtype)
-    series = fit(lambda x: -2 * np.log1p(x) / x, 0.5**0.5 - 1, 2**0.5 - 1, info.eps)
+    series = fit(lambda x: -4 * np.arctanh(x**0.5) / x**0.5, 0, (3 - 8**0.5) ** 2, info.eps)
+    s = (m - 1) / (m + 1)
     whole = -2 * math.log(2) * e.astype(np.int32).astype(dtype)
-    return jnp.sqrt(whole + (m - 1) * horner(series, m - 1))
+    return jnp.sqrt(whole + s * horner(series, s * s))
 
 
-def sine(word: UInt32[Array, "..."], dtype: Any) -> Array:
-    """sin(2π word / 2³²)."""
-    series = fit(lambda x: np.sinc(np.sqrt(x) / 2) * np.pi / 2, 0, 1, np.finfo(dtype).eps)
-    # Folds the turn, as a signed integer, into [−¼, ¼].
+def _folded(word: UInt32[Array, "..."]) -> Array:
+    """The turn word / 2³², reflected into [−¼, ¼] with the same sine, as a signed integer."""
     turn = jax.lax.bitcast_convert_type(word, np.int32)
-    turn = jnp.where((turn ^ (turn << 1)) < 0, np.int32(2**31 - 1) - turn, turn)
-    x = (turn.astype(dtype) + 0.5) * 2.0**-30
+    return jnp.where((turn ^ (turn << 1)) < 0, np.int32(2**31 - 1) - turn, turn)
+
+
+def _sine(folded: Array, dtype: Any) -> Array:
+    series = fit(lambda x: np.sinc(np.sqrt(x) / 2) * np.pi / 2, 0, 1, np.finfo(dtype).eps)
+    x = (folded.astype(dtype) + 0.5) * 2.0**-30
     return x * horner(series, x * x)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._core.authorship import is_built_in
+from .._core.authorship import is_built_in, keeps_default
 from .._core.bands import Tracked
 from .._core.learning import Learning, followed, respond
 from .._core.means import surroundings
@@ -133,8 +133,10 @@ def present(
     world = constants.world
     task, A, u = _pick(world.chances, u, world.A)
     label, mean, deviation = constants.clusters.pick(u)
-    mean = applied(mean[None], A) if world.mixes else mean[None]
-    xi = space.store(deviation * z + applied(space.store(mean), E)[0])
+    mean, xi = applied(mean[None], A) if world.mixes else mean[None], z
+    if not keeps_default(constants.model, "inputs"):
+        xi = deviation * z + applied(space.store(mean), E)[0]
+    xi = space.store(xi)
     b = space.overlaps(E, xi[None])
     b = (applied(A, b) if world.mixes else b)[:, 0]
     return Stimulus(xi, Example(b[:0], b, label, noise), task, A)

@@ -93,7 +93,7 @@ class WeightsEngine(AbstractEngine):
             constants = constants_at(example)
             return self.learnt(constants, *self.present(constants, key, weights, example, drifts))
 
-        def learn(drifts: bool) -> Weights:
+        def learn(drifts: bool, carry: Weights, last: Array) -> Weights:
             if self._one_by_one:
                 return jax.lax.map(
                     lambda run: self.loop(first, last, partial(step, drifts, run[0]), run[1]),
@@ -103,9 +103,11 @@ class WeightsEngine(AbstractEngine):
             return self.loop(first, last, partial(every, keys), carry)
 
         if callable(model.delta):
-            return learn(True)
-        # Without drift a step needs a third of the random numbers.
-        moved = jax.lax.cond(model.delta > 0, partial(learn, True), partial(learn, False))
+            return learn(True, carry, last)
+        # Without drift a step needs a third of the random numbers. One of the two loops is empty:
+        # within a `cond`, XLA would copy the vectors in each step.
+        moved = learn(True, carry, jnp.where(model.delta > 0, last, first))
+        moved = learn(False, moved, jnp.where(model.delta > 0, first, last))
         unmoved = (model.delta == 0) & (last > first)
         return moved._replace(B=moved.B + self.rounded(without_derivative(unmoved, model.delta)))
 
@@ -123,7 +125,8 @@ class WeightsEngine(AbstractEngine):
         # For `@` XLA loads y one number at a time, which only many rows of X make up for.
         terms, whole = X[:, None] * Y, self.N - self.N % _LANES
         lanes = jnp.sum(terms[..., :whole].reshape(len(X), len(Y), -1, _LANES), axis=2)
-        return jnp.sum(jax.lax.optimization_barrier(lanes), -1) + jnp.sum(terms[..., whole:], -1)
+        # With the result stored, nothing reads the old vectors later, and they change in place.
+        return self.store(jnp.sum(self.store(lanes), -1) + jnp.sum(terms[..., whole:], -1))
 
     def present(
         self,

@@ -336,3 +336,15 @@ def test_the_best_schedule_for_runs_beats_the_best_constant_on_other_seeds():
     np.testing.assert_allclose(best.value, errors(best.model, 0).mean())
     gain = errors(model.replace(eta=best.constants["eta"]), 1) - errors(best.model, 1)
     assert gain.mean() > 4 * gain.std() / 16
+
+
+@pytest.mark.slow
+def test_each_tile_of_a_derivative_has_its_own_runs_and_starts():
+    """131 runs need two or more tiles, and the last one is filled up."""
+
+    def function(numbers):
+        eta, sizes = numbers
+        starts = jd.State(sizes[:, None, None] * START.R, jnp.broadcast_to(START.Q, (131, 2, 2)))
+        return summary(jd.simulate(MODEL.replace(eta=eta), [0, 1], N=30, start=starts))
+
+    assert_derivatives(function, (jnp.asarray(0.5), jnp.linspace(0.1, 1, 131)))
