@@ -1,5 +1,6 @@
 """What derivatives of runs and of curves cost, beside the runs and curves themselves."""
 
+import functools
 import multiprocessing
 import resource
 from collections.abc import Callable
@@ -35,14 +36,14 @@ def beside(task: str, plain: Callable[[], Any], derivative: Callable[[], Any]) -
 
 def of_runs(engine: str) -> list[dict[str, Any]]:
     """Beside a plain call, which is faster than one under `jit`."""
-    knots = np.full(_KNOTS, 0.5)
-    forward = jax.jit(lambda eta: jax.jvp(lambda x: error(engine, x), (eta,), (1.0,)))
-    gradient = jax.jit(jax.value_and_grad(lambda values: error(engine, values)))
-    rows = [
-        beside(f"{engine}: forward", lambda: error(engine, 0.5), lambda: forward(0.5)),
-        beside(f"{engine}: {_KNOTS} knots", lambda: error(engine, knots), lambda: gradient(knots)),
-    ]
-    np.testing.assert_allclose(gradient(knots)[1].sum(), forward(0.5)[1], rtol=1e-6)
+    knots, plain = np.full(_KNOTS, 0.5), functools.partial(error, engine)
+    forward = functools.partial(jax.jvp, plain, (0.5,), (1.0,))
+    gradient = jax.value_and_grad(plain)
+    rows = [beside(f"{engine}: forward", lambda: plain(0.5), forward)]
+    for how, call in {"": gradient, ", under jit": jax.jit(gradient)}.items():
+        task = f"{engine}: {_KNOTS} knots{how}"
+        rows.append(beside(task, lambda: plain(knots), functools.partial(call, knots)))
+    np.testing.assert_allclose(gradient(knots)[1].sum(), forward()[1], rtol=1e-6)
     return [*rows, memory_row(engine)]
 
 

@@ -14,6 +14,7 @@ class World(NamedTuple):
     diffusing: int = 0  # rows of E
     rotates: bool = False
     flees: bool = False
+    deviations: np.ndarray = np.zeros(0)  # of each input, if they are not white
 
 
 class Optimizer(NamedTuple):
@@ -116,6 +117,8 @@ def _run(
         else:
             _diffuse(rng, E, spare[: world.diffusing], delta / N)
         fill(rng, xi)
+        for n in range(len(world.deviations)):
+            xi[n] *= world.deviations[n]
         for l in range(used):
             e[l] = dot(E[l], xi)
         teachers, residual = A[int(rng.random() * len(A))], 0.0
@@ -166,7 +169,9 @@ def run(
     """The last W and the teachers of all tasks. The tasks are equally likely."""
     teachers = world.A.reshape(-1, world.A.shape[-1])
     along = R @ np.linalg.pinv(teachers).T
-    basis = np.eye(sum(along.shape), N)
+    # Cosines of different frequencies are orthonormal, and spread evenly over any bands.
+    frequencies = N // 5 + 37 * np.arange(sum(along.shape))[:, None]
+    basis = (2 / N) ** 0.5 * np.cos(2 * np.pi * frequencies * np.arange(N) / N)
     W = np.hstack([along, np.linalg.cholesky(Q - along @ along.T)]) @ basis
     E = basis[: along.shape[1]].copy()
     _run(np.random.Generator(np.random.SFC64(seed)), W, E, examples, world, rates, optimizer)

@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 
 import jaxdrift as jd
 
-ERF, ALPHAS, RUNS = jd.SCM(0.5, delta=0.005), np.linspace(0, 800, 201), 256
+ERF, ALPHAS = jd.SCM(0.5, delta=0.005), np.linspace(0, 800, 201)
 
 
 def banded(bands: int) -> jd.SCM:
@@ -32,19 +32,6 @@ def theory() -> list[dict[str, Any]]:
         *rows,
         {"task": "an asymptote, 32 bands", "s": s, "compilation (s)": c},
         {"task": "Spectrum.of, 60,000 × 784", "s": timed(lambda: jd.Spectrum.of(table), 1)[1]},
-    ]
-
-
-def engine() -> list[dict[str, Any]]:
-    def runs(N: int) -> jd.Runs:
-        return jd.simulate(banded(32), [500 / N], N=N, runs=RUNS)
-
-    compiling = timed(lambda: runs(1000), 1)[2]
-    small, large = (s / (500 * RUNS) for s in in_turns(lambda: runs(1000), lambda: runs(10**6)))
-    task = "an example in the overlaps engine, 32 bands, N = "
-    return [
-        {"task": task + "10³", "s": small, "compilation (s)": compiling},
-        {"task": task + "10⁶", "s": large, "over the row above": large / small},
     ]
 
 
@@ -99,4 +86,4 @@ if __name__ == "__main__":
     digits, wide = load_digits().data, np.random.default_rng(0).normal(size=(10_000, 784))
     tables = ("the digits", digits, 400), ("10,000 × 784", wide, 40)
     rows = [on_a_table(name, X, delta, alpha) for name, X, alpha in tables for delta in (0.01, 0.0)]
-    report([*theory(), *engine(), *rows], args)
+    report([*theory(), *rows], args)

@@ -42,6 +42,12 @@ OPTIMIZERS = {
 }
 
 
+def with_bands(count: int, world: World, **parts: Any) -> tuple[dict[str, Any], World]:
+    spectrum = jd.Spectrum(np.linspace(0.1, 3, count))
+    variances = np.asarray(spectrum.variances)[np.arange(N) * count // N]
+    return {"spectrum": spectrum, **parts}, world._replace(deviations=variances**0.5)
+
+
 def adam_row() -> dict[str, Any]:
     """Adam needs the weights engine. The two loops are checked against each other."""
     flow, start, runs = ERF.replace(**RMSPROP), jd.State(R, Q), 8
@@ -70,7 +76,8 @@ def row(name: str, parts: dict[str, Any], world: World, optimizer: Optimizer) ->
 
     runs, _, compiling = timed(lambda: ours(N), 1)
     check(model, runs.R[:, 0], runs.Q[:, 0], ALPHA, start)
-    theirs, small, large = in_turns(lambda: loop(4 * N, 0), lambda: ours(N), lambda: ours(10**6))
+    calls = lambda: loop(4 * N, 0), lambda: ours(N), lambda: ours(10**6)
+    theirs, small, large = in_turns(*calls, rounds=2 if name == "32 bands" else 10)
     theirs, each = theirs / (4 * N), small / (RUNS * ALPHA * N)
     times = {"Numba (ns)": 1e9 * theirs, "jaxdrift (ns)": 1e9 * each, "ratio": theirs / each}
     return {"model": name, **times, "N = 10⁶ over 10³": large / small, "compilation (s)": compiling}
@@ -80,4 +87,7 @@ if __name__ == "__main__":
     args = options(__doc__, "worlds")
     rows = [row(name, *both, Optimizer()) for name, both in WORLDS.items()]
     rows += [row(name, parts, PLAIN, theirs) for name, (parts, theirs) in OPTIMIZERS.items()]
+    rows += [row(f"{count} bands", *with_bands(count, PLAIN), Optimizer()) for count in (2, 32)]
+    (parts, world), (more, momentum) = WORLDS["rotation"], OPTIMIZERS["Momentum"]
+    rows += [row("Momentum, 2 bands, rotation", *with_bands(2, world, **parts, **more), momentum)]
     report([*rows, adam_row()], args)

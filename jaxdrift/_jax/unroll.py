@@ -46,14 +46,10 @@ def _sum(x: Entries, axes: tuple[int, ...], **_: Any) -> Entries:
 
 
 def _pad(x: Entries, value: Entries, padding_config: Any) -> Entries:
-    before, _, between = zip(*padding_config, strict=True)
-    shape = jax.eval_shape(lambda: jax.lax.pad(np.zeros(x.shape), 0.0, padding_config)).shape
-    padded = np.broadcast_to(value, shape).copy()
-    places = (
-        low + (gap + 1) * np.arange(n) for low, gap, n in zip(before, between, x.shape, strict=True)
-    )
-    padded[np.ix_(*places)] = x
-    return padded
+    """Pads the entries' indices, with −1 for the value. The padding may be negative."""
+    with jax.ensure_compile_time_eval():
+        places = jax.lax.pad(np.arange(x.size).reshape(x.shape), -1, padding_config)
+    return np.append(x, value)[np.asarray(places), ...]
 
 
 # Operations that rearrange or add up entries, written for NumPy's arrays of objects.
