@@ -108,7 +108,10 @@ class BandKernel(NamedTuple):
             Banding(means, index[None]),
             total,
         )
-        (W, E), fresh = (jnp.pad(x, ((0, 0), (0, self.m))) for x in state[:2]), draw.fresh
+        # Unrolling drops the work on known zeros, so both triangular shapes are spelt out.
+        V = jnp.concatenate([state.frame, state.learner]) * np.tri(self.n)
+        E, W = jnp.split(jnp.pad(V, ((0, 0), (0, self.m))), [len(state.frame)])
+        fresh = draw.fresh * np.tri(self.m, self.n + self.m, self.n)
         U = (
             vectors.orthonormal(frame_scale * fresh[:-1], E, 2, _STORE, total)
             if self.m > 1
