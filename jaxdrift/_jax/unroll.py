@@ -109,6 +109,9 @@ def _by_scalars(store: Store, equation: Any, inputs: list[Entries]) -> list[Entr
         return [_entries([total(jnp.asarray(y)) for y in x.flat], x.shape) for x in inputs]
     if primitive.name == "split":
         return np.split(inputs[0], np.cumsum(params["sizes"])[:-1], params["axis"])
+    if primitive.name == "unstack":
+        rows = np.moveaxis(inputs[0], params["axis"], 0)
+        return [rows[i, ...] for i in range(len(rows))]
     if primitive.name in _RULES:
         return [_RULES[primitive.name](*inputs, **params)]
     return list(map(_split, bind(equation, *map(_join, inputs, avals))))

@@ -39,7 +39,8 @@ _STORE = jax.lax.optimization_barrier
 
 
 class _Draw(NamedTuple):
-    fresh: Float[Array, "m n+m bands"]  # Gaussian vectors that move the frame, then the input
+    # Gaussian vectors that move the frame, then the input, of the shape (m, n + m, bands).
+    fresh: Any
     noise: Array
     u: Array
 
@@ -65,12 +66,24 @@ class BandKernel(NamedTuple):
     def words(self) -> int:
         return self.pairs + 1
 
+    @property
+    def is_unrolled(self) -> bool:
+        return self.n * (self.n + self.m) <= _UNROLL and self.has_short_arrays
+
+    def split(self, matrix: Array, axis: int = 0) -> Any:
+        """For an unrolled step, nested lists of the entries along this axis and the next. A loop
+        then need not stack them after each step.
+        """
+        if not self.is_unrolled:
+            return matrix
+        return [list(row) for row in jnp.moveaxis(matrix, (axis, axis + 1), (0, 1))]
+
     def lengths(self, x: Array, y: Array) -> Array:
         return _diagonal(self._normals(x, y)[0], self.n)
 
     def draw(self, x: Array, y: Array, chi: Array, u: Array) -> _Draw:
         z, noise = self._normals(x, y)
-        return _Draw(_bartlett(z, chi, self.n, self.division.sizes), noise, u)
+        return _Draw(self.split(_bartlett(z, chi, self.n, self.division.sizes)), noise, u)
 
     def _normals(self, x: Array, y: Array) -> tuple[Array, Array]:
         z, rest = jnp.split(jnp.concatenate([x, y]), [int(np.prod(self.shape))])
@@ -81,8 +94,7 @@ class BandKernel(NamedTuple):
         program is as short as that for one band, and vectorises over the bands and the runs.
         """
         step = functools.partial(self._in_one_band, constants)
-        is_small = self.n * (self.n + self.m) <= _UNROLL and self.has_short_arrays
-        step = unrolled(step, _STORE) if is_small else step
+        step = unrolled(step, _STORE) if self.is_unrolled else step
         if has_runs := draw.u.ndim:
             step = jax.vmap(step, (None, -1, -1), -1)
         axis = -1 - has_runs
@@ -109,9 +121,9 @@ class BandKernel(NamedTuple):
             total,
         )
         # Unrolling drops the work on known zeros, so both triangular shapes are spelt out.
-        V = jnp.concatenate([state.frame, state.learner]) * np.tri(self.n)
+        V = jnp.concatenate([jnp.array(state.frame), jnp.array(state.learner)]) * np.tri(self.n)
         E, W = jnp.split(jnp.pad(V, ((0, 0), (0, self.m))), [len(state.frame)])
-        fresh = draw.fresh * np.tri(self.m, self.n + self.m, self.n)
+        fresh = jnp.array(draw.fresh) * np.tri(self.m, self.n + self.m, self.n)
         U = (
             vectors.orthonormal(frame_scale * fresh[:-1], E, 2, _STORE, total)
             if self.m > 1
@@ -122,7 +134,7 @@ class BandKernel(NamedTuple):
         stimulus = vectors.present(space, constants, E, z, draw.u, draw.noise)
         dW, extras, _ = vectors.learn(space, constants, Vectors(W, E, state.extras), stimulus)
         learner, frame, *_ = _shortened(W + dW, E, extras, 1)
-        return BandFactors(*_STORE((learner[..., 0], frame[..., 0])), extras)
+        return BandFactors(*map(self.split, _STORE((learner[..., 0], frame[..., 0]))), extras)
 
 
 class BandedEngine(OverlapsEngine):
@@ -182,8 +194,15 @@ class BandedEngine(OverlapsEngine):
         self, model: AbstractModel, keys: Any, carry: Any, first: Array, last: Array
     ) -> Any:
         exact = dataclasses.replace(self, dtype=np.dtype(float))
-        moved = OverlapsEngine.advance(exact, model, keys, carry._replace(sizes=None), first, last)
-        return moved._replace(sizes=carry.sizes)
+        moved = OverlapsEngine.advance(exact, model, keys, self._split(model, carry), first, last)
+        return _joined(moved)._replace(sizes=carry.sizes)
+
+    def one_example(self, model: AbstractModel, keys: Any, carry: Any, alphas: Array) -> Any:
+        return _joined(super().one_example(model, keys, self._split(model, carry), alphas))
+
+    def _split(self, model: AbstractModel, carry: BandFactors) -> BandFactors:
+        split = self.kernel(model).split
+        return BandFactors(split(carry.learner, 1), split(carry.frame, 1), carry.extras)
 
     def turn(self, keys: random.Words, carry: Any, move: Move) -> Any:
         def one(key: random.Words, factors: BandFactors) -> BandFactors:
@@ -211,6 +230,12 @@ class BandedEngine(OverlapsEngine):
         shape = m, known + m, len(self.division.sizes)
         z = random.table(key, 0, 1, int(np.prod(shape)), np.dtype(float)).reshape(shape)
         return _bartlett(z, chi(_diagonal(z, known)), known, self.division.sizes)
+
+
+def _joined(carry: BandFactors) -> BandFactors:
+    if not isinstance(carry.learner, list):
+        return carry
+    return BandFactors(*(jnp.moveaxis(jnp.array(x), 2, 0) for x in carry[:2]), carry.extras)
 
 
 def _diagonal(z: Float[Array, "m known+m bands *runs"], known: int) -> Array:

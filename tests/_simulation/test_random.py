@@ -102,6 +102,8 @@ def test_unrolling_changes_no_value():
             "rows": rows.sum(axis=0),
             "others": (A @ v, jnp.sort(v), v[n]),
             "whole": rows[1, 1:],
+            "unstacked": jnp.unstack(A, axis=1),
+            "padded": jax.lax.pad(A, v[0], [(1, 0, 1), (-1, 2, 0)]),
         }
 
     args = jnp.arange(6.0).reshape(2, 3) - 2, jnp.array([0.5, -1, 2]), jnp.array(1)
