@@ -132,28 +132,32 @@ class PlainKernel(NamedTuple):
         H, z_b, z_e, outside, noise, u = draw
         R, S = turned(state.R, state.S, H, amount, sine)
 
-        def respond_to(
-            R: Array, Q: Array, extras: Any, z_b: Array, p: Array, outside: Array, *drawn: Array
-        ) -> _Response:
-            (noise, u), rows = drawn, world.layout.learning
-            label, mean, deviation = clusters.pick(u)
-            b, p, Q = mean + deviation * z_b, deviation * p, Q[rows, rows]
-            example = Example(h := times(R[rows], b) + p[rows], b, label, noise)
-            a, c, changes = respond(model, example, State(R[rows], Q, **extras), alpha)
-            new = gained(extras, changes, unit)
-            if signal_of(model) == "squares":
-                length = jnp.sum(b**2) + deviation**2 * outside  # ξ·ξ
-                shrunk = diagonal(applied(c, applied(c, Q).T))
-                squares = a**2 * length - 2 * a * applied(c, h[:, None])[:, 0] + shrunk
-                extras = new = followed(model, new, unit * squares[:, None], unit)
-            return _Response(b, p, deviation**2, a, c, paced_eta(model, extras), new)
-
         def for_runs(function: Any) -> Any:
             return function if u.ndim == 0 else jax.vmap(function, -1, -1)
 
-        field = times(cholesky(S), z_e)
-        Q = S + inner(R, R)
-        found = for_runs(respond_to)(R, Q, state.extras, z_b, field, outside, noise, u)
+        rows, (label, mean, deviation) = world.layout.learning, for_runs(clusters.pick)(u)
+        b, p = mean + deviation * z_b, deviation * times(cholesky(S), z_e)
+        h = times(R[rows], b) + p[rows]
+        # Unless the fields are stored, XLA computes them in `vmap`'s layout, with the runs first.
+        b, h = jax.lax.optimization_barrier((b, h)) if u.ndim else (b, h)
+
+        def respond_to(example: Example, R: Array, Q: Array, extras: Any, length: Array) -> Any:
+            a, c, changes = respond(model, example, State(R, Q, **extras), alpha)
+            new = gained(extras, changes, unit)
+            if signal_of(model) == "squares":
+                shrunk, along = diagonal(applied(c, applied(c, Q).T)), example.h[:, None]
+                squares = a**2 * length - 2 * a * applied(c, along)[:, 0] + shrunk
+                extras = new = followed(model, new, unit * squares[:, None], unit)
+            return a, c, paced_eta(model, extras), new
+
+        answer = for_runs(respond_to)(
+            Example(h, b, label, noise),
+            R[rows],
+            (S + inner(R, R))[rows, rows],
+            state.extras,
+            jnp.sum(b**2, axis=0) + deviation**2 * outside,  # ξ·ξ
+        )
+        found = _Response(b, p, deviation**2, *answer)
         if is_descent(model) and found.c.ndim == found.a.ndim:
             return _shrunk_and_shifted(constants, R, S, found, outside)
         found = jax.lax.optimization_barrier(found)
