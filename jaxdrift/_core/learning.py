@@ -1,6 +1,6 @@
 """How a learner's step moves its vectors, through its optimiser.
 
-The flow, the fluctuations and both engines take the move from here. Only the tuned kernel of plain
+The flow, the fluctuations and the engines take the move from here. Only the tuned kernel of plain
 descent in `_simulation/overlap_step.py` restates it.
 """
 

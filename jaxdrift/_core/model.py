@@ -67,7 +67,7 @@ class AbstractModel(AbstractConfigured):
 
     @abc.abstractmethod
     def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
-        """The learning rule. Both engines call this method."""
+        """The learning rule. Every engine calls this method."""
 
     @default
     @measure.for_any_state

@@ -1,4 +1,4 @@
-"""`Move`, a linear change of vectors, which the flow, the fluctuations and both engines apply."""
+"""`Move`, a linear change of vectors, which the flow, the fluctuations and the engines apply."""
 
 from typing import Any, NamedTuple
 

@@ -33,7 +33,7 @@ class Surroundings(NamedTuple):
 
 
 class AbstractDrift(AbstractSettings):
-    """How the teachers move. The theory and both engines follow from its one method `move`.
+    """How the teachers move. The theory and the engines follow from its one method `move`.
 
     The teachers are combinations of an orthonormal *frame*, which by default is the teachers
     themselves. A subclass declares its numbers as fields, and is checked when it is first used.

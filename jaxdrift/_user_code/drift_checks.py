@@ -1,4 +1,4 @@
-"""Refuses a user's drift for which the theory and the two engines would not agree."""
+"""Refuses a user's drift for which the theory and the engines would not agree."""
 
 from typing import Any, NoReturn
 

@@ -1,4 +1,4 @@
-"""Refuses a user's optimiser for which the theory and the two engines would not agree."""
+"""Refuses a user's optimiser for which the theory and the engines would not agree."""
 
 import math
 from typing import Any
