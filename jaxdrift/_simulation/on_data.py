@@ -39,7 +39,9 @@ class TableEngine(WeightsEngine):
 
     def overlaps(self, X: Rows, Y: Rows) -> Array:
         """X Yᵀ. For short vectors on a CPU, a matrix product is faster than a sum."""
-        return super().overlaps(X, Y) if self._one_by_one or self.accelerator else X @ Y.T
+        if self._one_by_one or self.accelerator:
+            return super().overlaps(X, Y)
+        return jnp.matmul(X, Y.T, precision="default")
 
     def space(self, constants: Constants) -> Space:
         return Space(self.overlaps, self.store, self._covariance)

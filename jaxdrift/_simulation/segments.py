@@ -135,8 +135,6 @@ def _advance(
     return engine.short_loop(low, high + 1, stretch, carry, len(model.switches) + 1)
 
 
-# On a GPU, a user's own products of float32 matrices would otherwise keep only ten bits.
-@jax.default_matmul_precision("highest")
 def segment(
     engine: AbstractEngine,
     model: AbstractModel,
@@ -173,7 +171,11 @@ def segment(
     shapes = jax.eval_shape(measure, carry, marks[0])[1]
     empty = jax.tree.map(lambda one: jnp.zeros((len(marks) - 1, *one.shape), one.dtype), shapes)
     turns = count if engine.is_reversible else jnp.maximum(count, 1)
-    return jax.lax.fori_loop(0, turns, body, (carry, empty))
+    # On a GPU a user's own products of float32 matrices would keep only ten bits by default. On a
+    # CPU the highest precision is slower, and in float64 no different.
+    may_lose_bits = engine.accelerator or engine.dtype == np.float32
+    with jax.default_matmul_precision("highest" if may_lose_bits else None):
+        return jax.lax.fori_loop(0, turns, body, (carry, empty))
 
 
 def nan_for_runs(ok: Array, tree: Any) -> Any:

@@ -121,7 +121,7 @@ class WeightsEngine(AbstractEngine):
         if not self._one_by_one:
             return overlaps(X, Y)
         if len(X) > 2:
-            return jnp.stack([X @ y for y in Y], axis=1)
+            return jnp.stack([jnp.matmul(X, y, precision="default") for y in Y], axis=1)
         # For `@` XLA loads y one number at a time, which only many rows of X make up for.
         terms, whole = X[:, None] * Y, self.N - self.N % _LANES
         lanes = jnp.sum(terms[..., :whole].reshape(len(X), len(Y), -1, _LANES), axis=2)
