@@ -1,7 +1,7 @@
 """How a learner's step moves its vectors, through its optimiser.
 
-The flow, the fluctuations and the engines take the move from here. Only the tuned kernel of plain
-descent in `_simulation/overlap_step.py` restates it.
+The flow, the fluctuations and the engines take the move from here. Only the tuned kernel
+in `_simulation/overlap_step.py` restates parts of it, in terms of overlaps.
 """
 
 from typing import Any, NamedTuple

@@ -22,7 +22,7 @@ _ONE_EXAMPLE = 1 - 1e-12  # a span of 1/N, times N, may round to this
 class AbstractOptimizer(AbstractSettings):
     """How a learner's step changes the students. The defaults are those of plain descent.
 
-    A subclass declares its numbers as fields, and redefines what it needs. The theory and both
+    A subclass declares its numbers as fields, and redefines what it needs. The theory and the
     engines then follow from the same few methods, which are checked when it is first used.
 
     >>> class Halved(AbstractOptimizer):

@@ -18,9 +18,11 @@ from .functions import traced_shape
 from .optimizer import AbstractOptimizer
 
 Rows = Float[Array, "K N"]
-# The leaves of Optax's state. Counters and keys are held as float64, which is exact, so that
-# derivatives, files and the NaN of a failed run treat them like any other number.
-OptaxState = tuple[Array, ...]
+# The leaves of Optax's state, by names that tell one kind of state from another. Counters and keys
+# are held as float64, which is exact, so that derivatives, files and the NaN of a failed run treat
+# them like any other number.
+OptaxState = dict[str, Array]
+KEY = "random_key"  # the end of a key's name
 
 
 class OptaxOptimizer(AbstractOptimizer):
@@ -29,16 +31,19 @@ class OptaxOptimizer(AbstractOptimizer):
 
     def first_state(self, W: Rows, run: Array) -> OptaxState:
         """The state of a run. `run` is a hash, which gives that run its own random keys."""
-        leaves = map(jnp.asarray, jax.tree.leaves(self.init(W)))
-        return tuple(_packed(jax.random.fold_in(x, run) if _is_key(x) else x) for x in leaves)
+        leaves = _named(jax.tree.map(jnp.asarray, self.init(W))).items()
+        return {
+            name: _packed(jax.random.fold_in(x, run) if _is_key(x) else x) for name, x in leaves
+        }
 
     def updated(self, gradient: Rows, state: OptaxState, W: Rows) -> tuple[Rows, OptaxState]:
         """Optax's update, and its new state."""
-        likes, structure = jax.tree.flatten(jax.eval_shape(self.init, W))
-        unpacked = structure.unflatten(map(_unpacked, state, likes))
+        likes = _named(first := jax.eval_shape(self.init, W))
+        unpacked = jax.tree.structure(first).unflatten(_unpacked(state[x], likes[x]) for x in likes)
         update, new = _with_finite_slopes(self.update, gradient, unpacked, W)
-        leaves = zip(jax.tree.leaves(new), state, strict=True)
-        return update.astype(W.dtype), tuple(_packed(x).astype(old.dtype) for x, old in leaves)
+        leaves = zip(likes, jax.tree.leaves(new), strict=True)
+        new = {name: _packed(x).astype(state[name].dtype) for name, x in leaves}
+        return update.astype(W.dtype), new
 
     def __repr__(self) -> str:
         return "<Optax transformation>"
@@ -60,7 +65,8 @@ def optimizer_from(value: Any) -> AbstractOptimizer | None:
     optimizer = OptaxOptimizer(lambda W: value.init(W), lambda *x: value.update(*x))
     traced_shape(
         "optimizer cannot need more than the gradient and W, as a line search, L-BFGS, Polyak's "
-        "step and lookahead do. It must have an update(gradient, state, W) that",
+        "step and lookahead do, nor a W of one fixed shape. It must have an "
+        "update(gradient, state, W) that",
         lambda W: optimizer.updated(W, optimizer.first_state(W, jnp.uint32(0)), W)[0],
         np.ones((2, 3)),
     )
@@ -95,17 +101,34 @@ def check_same_state(model: Any, W: Any, held: OptaxState | None, advice: str) -
         )
 
 
+def _named(state: Any) -> dict[str, Any]:
+    """The leaves in their order, with names such as `1_mu`."""
+    return {
+        f"{i}_{KEY if _is_key(x) else jax.tree_util.keystr(path[-1:], simple=True)}": x
+        for i, (path, x) in enumerate(jax.tree.leaves_with_path(state))
+    }
+
+
 def _is_key(x: Any) -> bool:
+    """Whether it is a random key, of the typed kind or as `jax.random.PRNGKey` makes it."""
+    return _is_typed_key(x) or (x.dtype == np.uint32 and x.shape == (2,))
+
+
+def _is_typed_key(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _packed(x: Array) -> Array:
-    x = jax.random.key_data(x) if _is_key(x) else x
+    x = jax.random.key_data(x) if _is_typed_key(x) else x
     return x if x.dtype in (np.float32, np.float64) else x.astype(float)
 
 
 def _unpacked(x: Array, like: Any) -> Array:
-    return jax.random.wrap_key_data(x.astype(np.uint32)) if _is_key(like) else x.astype(like.dtype)
+    return (
+        jax.random.wrap_key_data(x.astype(np.uint32))
+        if _is_typed_key(like)
+        else x.astype(like.dtype)
+    )
 
 
 def _with_finite_slopes(function: Any, *arguments: Any) -> Any:

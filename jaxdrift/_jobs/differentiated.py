@@ -65,25 +65,28 @@ def _in_threads(tiles: list[Any], short_sums: bool) -> list[Any]:
         outputs, pullbacks = each(_forward, frame, parts)
         reals = eqx.filter(outputs, eqx.is_inexact_array)
         # `linearly` takes flat lists of arrays.
-        flat, structures = zip(
-            *map(jax.tree.flatten, ((parts, pullbacks), changes, outputs, reals)), strict=True
-        )
+        given = parts, pullbacks
 
-        def apply(known: Any, changes: Any) -> list[Any]:
-            parts, changes = structures[0].unflatten(known)[0], structures[1].unflatten(changes)
-            return jax.tree.leaves(each(_pushed, frame, parts, changes))
+        def apply(known: Any, flat: Any) -> list[Any]:
+            found = each(_pushed, frame, _like(given, known)[0], _like(changes, flat))
+            return jax.tree.leaves(found)
 
-        def transpose(known: Any, weights: Any) -> list[Any]:
-            pullbacks, weights = structures[0].unflatten(known)[1], structures[3].unflatten(weights)
-            return jax.tree.leaves(each(_pulled, frame, pullbacks, weights))
+        def transpose(known: Any, flat: Any) -> list[Any]:
+            found = each(_pulled, frame, _like(given, known)[1], _like(reals, flat))
+            return jax.tree.leaves(found)
 
-        found, slopes = linearly(apply, transpose, *flat)
+        lists = map(jax.tree.leaves, (given, changes, outputs, reals))
+        found, slopes = linearly(apply, transpose, *lists)
         zeros = jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), outputs)
-        return structures[2].unflatten(found), eqx.combine(structures[3].unflatten(slopes), zeros)
+        return _like(outputs, found), eqx.combine(_like(reals, slopes), zeros)
 
     whole = jax.custom_jvp(lambda tiles: [_runs(*frame.join(arrays)) for arrays in tiles])
     whole.defjvp(derivative, symbolic_zeros=True)
     return whole([Frame.split(x)[1] for x in tiles])
+
+
+def _like(tree: Any, leaves: Any) -> Any:
+    return jax.tree.structure(tree).unflatten(leaves)
 
 
 def _each(

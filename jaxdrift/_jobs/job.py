@@ -13,7 +13,6 @@ from .._base.input_table import TableNote, note_of
 from .._core.bands import Tracked
 from .._core.details import details_of
 from .._core.extras import completed
-from .._core.fields import stamped
 from .._core.layout import Layout
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
@@ -121,7 +120,7 @@ def make_job(
     spent = start._seed if isinstance(start, EndOfRuns) else None
     if isinstance(start, Runs):
         check_same_shares("start", model, start.hidden_overlaps)
-        start = _paused(model, start)
+        start = _paused(model, start, seed, first_run)
     if isinstance(start, Paused):
         _check_continuation(model, start, N, engine, dtype)
         engine, dtype, clock = start.engine, start.dtype, start.alpha
@@ -162,21 +161,19 @@ def make_job(
     return job
 
 
-def _paused(model: AbstractModel, runs: Runs) -> Paused:
-    """A leap that is under way goes on only under the model that it began with."""
+def _paused(model: AbstractModel, runs: Runs, seed: Any, first_run: Any) -> Paused:
+    """A leap that is under way goes on only with its own model and random numbers."""
     start = dataclasses.replace(runs.paused, made=runs.made if model.switches else None)
     if not isinstance(carry := start.resume.carry, Leaps):
         return start
-    (ours, theirs), anew = (
-        (jax.tree.flatten(stamped(x, None)) for x in (model, runs.model)),
-        Leaps.begun(carry.now),
-    )
-    if ours[1] != theirs[1] or list(map(np.shape, ours[0])) != list(map(np.shape, theirs[0])):
-        return dataclasses.replace(start, resume=start.resume._replace(carry=anew))
-    is_same = jnp.array(list(map(jnp.array_equal, ours[0], theirs[0]))).all()
-    return dataclasses.replace(
-        start, resume=start.resume._replace(carry=select(is_same, carry, anew))
-    )
+    pairs = zip(("seed", "first_run"), (seed, first_run), start.resume, strict=False)
+    given = [(random.index(name, new), old) for name, new, old in pairs if new is not None]
+    (ours, structure), (theirs, other) = map(jax.tree.flatten, (model, runs.model))
+    is_same: Any = structure == other and list(map(np.shape, ours)) == list(map(np.shape, theirs))
+    for new, old in [*given, *zip(ours, theirs, strict=True)] if is_same else ():
+        is_same &= jnp.array_equal(new, old)
+    carry = select(is_same, carry, Leaps.begun(carry.now))
+    return dataclasses.replace(start, resume=start.resume._replace(carry=carry))
 
 
 def tile_size(job: Job) -> int:

@@ -41,7 +41,7 @@ def mean_weights(s: Float[Array, " n"], K: int, kept: Array | None) -> Array:
 
 
 def response(form: AbstractClosedForm, C: Array, s: Array, K: int, kept: Array) -> Array:
-    """`response` with the masks. It is linear in s, and a student that learns is kept."""
+    """`form.response` with the masks. It is linear in s, and a student that learns is kept."""
     alone = jax.vmap(lambda variance: form.response(variance[None, None], jnp.ones(1), 1)[0])
     own = ((1 - kept) * s)[:K, None] * alone(diagonal(C)[:K]) * np.eye(K, len(C))
     return kept[:K, None] * (form.response(C, kept * s, K) + own)

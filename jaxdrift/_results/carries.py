@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._core.bands import Tracked
+from .._core.transformation import KEY, OptaxState
 from .axes import Dims, in_order
 
 
@@ -25,7 +26,7 @@ class Weights(NamedTuple):
     W: Float[Array, "runs rows N"]  # the learner's vectors, of which the first K predict
     B: Float[Array, "runs frame N"]  # the orthonormal frame, which by default is the teachers
     extras: dict[str, Array]
-    optax_state: tuple[Array, ...] | None = None
+    optax_state: OptaxState | None = None
 
     def renumber(self, order: Array, dims: Dims) -> "Weights":
         def like_W(x: Array) -> Array:
@@ -34,8 +35,10 @@ class Weights(NamedTuple):
             # Nothing says how another array with K entries goes with the students.
             return x * jnp.nan if order.shape[-1] in x.shape[order.ndim - 1 :] else x
 
-        W, state = jax.tree.map(like_W, (self.W, self.optax_state))
-        return Weights(W, self.B, _renumbered(self.extras, order, dims), state)
+        state = self.optax_state and {
+            name: x if name.endswith(KEY) else like_W(x) for name, x in self.optax_state.items()
+        }
+        return Weights(like_W(self.W), self.B, _renumbered(self.extras, order, dims), state)
 
 
 class BandFactors(NamedTuple):

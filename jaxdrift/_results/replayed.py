@@ -32,7 +32,7 @@ class Learnt(NamedTuple):
     extras: dict[str, Array]
     # The largest squared length of a row, a target or a first student, which judges divergence.
     size: Float[Array, ""]
-    optax_state: tuple[Array, ...] | None = None
+    optax_state: dict[str, Array] | None = None
 
 
 class Bookmark(NamedTuple):

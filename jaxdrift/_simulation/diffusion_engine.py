@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool
 
 from .._core.bands import WHITE, Tracked
 from .._core.flow import fastest_rate, flow
+from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.orders import quadrature_order
@@ -39,9 +40,11 @@ _SAMPLES = 16  # exact steps for the noise of one leap
 _SIGNS = np.tile([[1, -1, 1, -1], [1, 1, -1, -1]], _SAMPLES // 4)
 # The first leap after a start or a break: in units of the fastest time, and at most in α.
 _FIRST, _FIRST_AT_MOST = 0.02, 0.05
-# A run gives up after so many leaps in a row, if its fastest rate allows them only a few examples,
-# or if their errors hold them to still fewer.
+# A leap is too short if the flow's fastest rate allows it fewer than `_FEW` examples, or if its
+# accuracy allows fewer than `_STUCK`. A run gives up after `_PATIENCE` of those in a row.
 _PATIENCE, _FEW, _STUCK = 30, 20, 3
+_HORIZON = 16  # times 1 + α: the span for which a leap takes the timeline's longest step
+_ULPS = 4e-16  # a relative change that passes the rounding of a time
 _ROUNDED = 1e-8  # the share of the longest row by which overlaps may miss what vectors can have
 _ENDLESS = 2**62  # examples
 _QUADRATURE_COST = 300  # of a flow, relative to one with closed forms
@@ -57,6 +60,8 @@ class _Loop(NamedTuple):
     length: Each
     streak: Array
     has_arrived: Bool[Array, " runs"]
+    # Whether the next leap has been tried whole, and found accurate.
+    is_approved: Bool[Array, " runs"]
 
 
 class DiffusionEngine(AbstractEngine):
@@ -64,8 +69,8 @@ class DiffusionEngine(AbstractEngine):
 
     # The overlaps engine at this N, for starts and switches.
     exact: OverlapsEngine = eqx.field(kw_only=True)
-    # Those whose steps are sampled. The first has at most an N at which a step is not lost in
-    # rounding. The second has a much smaller one, and so shows how a step depends on N.
+    # Two engines whose steps are sampled. The first has this N, up to a limit beyond which a step
+    # is lost in rounding. The second has a much smaller N, and so shows how a step depends on N.
     samplers: tuple[OverlapsEngine, OverlapsEngine] = eqx.field(kw_only=True)
     # Roughly the flow's fastest rate, which sets the cost.
     rate: Any = eqx.field(kw_only=True)
@@ -116,7 +121,15 @@ class DiffusionEngine(AbstractEngine):
     ) -> Leaps:
         example = jax.tree.map(lambda x: x[0], carry.now)
         as_state = ravel_pytree(example)[1]
-        flow_at, ends = self._flow(model, as_state), _Ends(model, self.N, example)
+        ends = _Ends(model, self.N, example)
+
+        def slope(state: Tracked, alpha: Array) -> Array:
+            return ravel_pytree(flow(model.at(alpha), state, alpha))[0]
+
+        flow_at, error_at = (
+            self._for_points(model, as_state, function)
+            for function in (slope, lambda *at: measure(model, *at)["error"])
+        )
 
         def mended(x: Array) -> tuple[Array, Array]:
             state, lift = _mended(as_state(x))
@@ -127,19 +140,21 @@ class DiffusionEngine(AbstractEngine):
         def leap_all(old: _Loop) -> _Loop:
             leap_keys = random.leap_keys(keys, old.position)
             noises = functools.partial(self._noises, model, as_state, leap_keys)
-            dynamics = Dynamics(flow_at, noises, *edge, self.N)
+            dynamics = Dynamics(flow_at, noises, error_at, *edge, self.N)
             return select(old.has_arrived, old, _tried(dynamics, ends, old, last))
 
         position = jnp.where(carry.position < 0, first, carry.position)
         points = list(map(_as_points, carry[:3]))
         has_arrived = (last <= first) | jnp.isnan(points[0]).any(axis=0)
-        begun = _Loop(*points, position, carry.length, carry.streak, has_arrived)
+        begun = _Loop(*points, position, carry.length, carry.streak, has_arrived, position < first)
         found = jax.lax.while_loop(lambda x: ~x.has_arrived.all(), leap_all, begun)
-        return Leaps(*(jax.vmap(as_state, -1)(x) for x in found[:3]), *found[3:-1])
+        return Leaps(*(jax.vmap(as_state, -1)(x) for x in found[:3]), *found[3:6])
 
-    def _flow(self, model: AbstractModel, as_state: Any) -> Callable[[Points, Each], Points]:
+    def _for_points(
+        self, model: AbstractModel, as_state: Any, function: Callable[[Tracked, Array], Array]
+    ) -> Callable[[Points, Each], Array]:
         def one(x: Array, alpha: Array) -> Array:
-            return ravel_pytree(flow(model.at(alpha), as_state(x), alpha))[0]
+            return function(as_state(x), alpha)
 
         if self._takes_quadrature(model):  # the nodes of one run fill the cache
             return lambda x, alphas: jax.lax.map(lambda run: one(*run), (x.T, alphas)).T
@@ -184,7 +199,8 @@ def _mended(state: Tracked) -> tuple[Tracked, Array]:
         return jnp.any(pivots <= 0) & (slack < RUNAWAY)
 
     slack = jax.lax.while_loop(is_too_little, lambda slack: 2 * slack, floor)
-    # The test has lengthened the frame too, whose share the rows must now make up for.
+    # The slack was added to the frame too, which must stay orthonormal. A row lies along the frame
+    # by R, so it needs a further slack · R².
     lift = jnp.where(slack > floor, slack * (1 + jnp.sum(state.R**2)), 0)
     Q = state.bands.Q + lift * identity[:rows, :rows]
     return state._replace(bands=state.bands._replace(Q=Q)), lift
@@ -195,7 +211,11 @@ def _as_points(states: Tracked) -> Points:
 
 
 def _tried(dynamics: Dynamics, ends: "_Ends", old: _Loop, last: Array) -> _Loop:
-    """The runs after each has tried its next leap, or the part of it up to the example `last`."""
+    """The runs after each has tried its next leap.
+
+    A leap that passes the example `last` is first tried whole, as it would be without a record
+    there. If it is accurate, the next call takes its part up to `last`.
+    """
     low, high, next_break = ends.of(old.position)
     allowed, slope, probe = leap.longest(dynamics, old.anchor, old.probe, low)
     length = jnp.where(old.length > 0, old.length, ends.first_length(low))
@@ -203,17 +223,21 @@ def _tried(dynamics: Dynamics, ends: "_Ends", old: _Loop, last: Array) -> _Loop:
     examples = jnp.clip(jnp.round(length * dynamics.N), 1, _ENDLESS).astype(int)
     end = old.position + jnp.minimum(examples, next_break - old.position)
     end, high = ends.landed(low, high, end)
-    taken = jnp.minimum(end, last) - old.position
+    is_part = old.is_approved & (end > last)
+    taken = jnp.where(is_part, last, end) - old.position
     span = taken / dynamics.N
     new = leap.leap(dynamics, old.anchor, slope, span, lambda u: jnp.minimum(low + u * span, high))
 
+    # After a leap that a break has cut short, the next one starts afresh.
     is_whole = (end == old.position + examples) & (end < next_break)
     is_hurried = (allowed * dynamics.N < _FEW) | (is_whole & (examples < _STUCK))
     streak = jnp.where(is_hurried, old.streak + 1, 0)
     following, probe = jnp.where(is_whole, new.growth * length, 0), leap.mixed(probe, new.noise)
-    moved = _Loop(new.x, new.x, probe, end, following, streak, end == last)
-    found = select(end <= last, moved, old._replace(now=new.x, has_arrived=end > last))
+    yes = jnp.ones_like(is_part)
+    moved = _Loop(new.x, new.x, probe, end, following, streak, end == last, ~yes)
+    found = select(end <= last, moved, old._replace(is_approved=yes))
     found = select(new.is_accurate | (taken <= 1), found, old._replace(length=length / 2))
+    found = select(is_part, old._replace(now=new.x, has_arrived=yes), found)
     is_lost = ~(jnp.max(abs(found.now), axis=0) <= RUNAWAY) | ~jnp.isfinite(slope).all(axis=0)
     is_lost |= has_given_up(found.streak)
     now = jnp.where(is_lost, jnp.nan, found.now)
@@ -240,7 +264,7 @@ class _Ends:
         """The times within which the model is read after that many examples, and the next break."""
         index = jnp.searchsorted(self._positions, position, side="right")
         # A schedule has its next value at a break already.
-        high = self._times[index] * (1 - 4e-16)
+        high = self._times[index] * (1 - _ULPS)
         return (
             jnp.clip(position / self._N, self._times[index - 1], high),
             high,
@@ -253,7 +277,7 @@ class _Ends:
 
     def longest(self, alphas: Each) -> Each:
         """The longest leap that misses no feature of a schedule, as far as the model can tell."""
-        return jax.vmap(lambda alpha: self._model.timeline.longest_step(16 * (1 + alpha)))(alphas)
+        return jax.vmap(self._model.timeline.longest_step)(_HORIZON * (1 + alphas))
 
     def landed(self, low: Each, high: Each, end: Array) -> tuple[Array, Each]:
         """The leap's end and its latest time, brought forward to any jump of a user's function."""
@@ -264,7 +288,7 @@ class _Ends:
             return first_change(lambda alpha: suspect.branch(self._state, alpha), low, high)
 
         changes, before, after = jax.vmap(search)(low, jnp.minimum(end / self._N, high))
-        first_after = jnp.floor(after * self._N * (1 + 4e-16)).astype(int) + 1
+        first_after = jnp.floor(after * self._N * (1 + _ULPS)).astype(int) + 1
         return jnp.where(changes, jnp.minimum(first_after, end), end), jnp.where(
             changes, before, high
         )

@@ -32,7 +32,7 @@ _BURST_BYTES = 2**28  # moving this much takes longer than a round trip to the h
 
 
 class AbstractEngine(eqx.Module):
-    """Takes exact steps at finite N. The first axis of keys, states and carries is the runs."""
+    """Advances runs at finite N. The first axis of keys, states and carries is the runs."""
 
     name: ClassVar[str]
 

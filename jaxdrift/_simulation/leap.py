@@ -20,9 +20,11 @@ Points = Float[Array, "n runs"]
 Each = Float[Array, " runs"]
 
 _LONGEST = 1.5  # the longest leap, in units of the flow's fastest time
-# A leap's estimated error may be the first share of the state over √N, plus the second share of the
-# state, plus the third share of the noise.
-_OF_SPREAD, _OF_STATE, _OF_NOISE = 1e-3, 1e-9, 2e-2
+# A leap's estimated deviation from the flow may be the first share of a size over √N, plus the
+# second share of that size, plus the third share of its noise. That holds for the whole state, and
+# for the model's error, which may be a tiny difference of its entries.
+_OF_SPREAD, _OF_SIZE, _OF_NOISE = 1e-3, 1e-9, 2e-2
+_ROUNDING = 1e-13  # of the state's size
 # The noise is held fixed within a leap, so what it scales with may change by only this logarithm.
 _SCALE_CHANGE = 0.25
 # The term of the order 1/N acts for at most this time in a leap. Its sample would add noise to a
@@ -38,7 +40,9 @@ class Dynamics(NamedTuple):
     # Two uncorrelated random vectors with the mean 0, and the covariance of N times one step. And a
     # sample of what N times one step has beyond the flow, which is of the order 1/N.
     noises: Callable[[Points, Each], tuple[Points, Points, Points]]
-    # The squared length of the rows outside the frame, with which that covariance vanishes.
+    # The model's error, and the squared length of the rows outside the frame. That covariance may
+    # vanish with either.
+    error: Callable[[Points, Each], Each]
     outside: Callable[[Points], Each]
     # Lengthens the rows until vectors can have their overlaps, and says by how much.
     mended: Callable[[Points], tuple[Points, Each]]
@@ -81,11 +85,28 @@ def leap(
 
     term, solver = diffrax.ODETerm(rate), diffrax.Tsit5()  # pyright: ignore[reportArgumentType]
     state = solver.init(term, 0.0, 1.0, x, None)
-    new, error, *_ = solver.step(term, 0.0, 1.0, x, None, state, False)
-    allowed = (_OF_SPREAD / jnp.sqrt(dynamics.N) + _OF_STATE) * _norm(new)
-    excess = _norm(error) / (allowed + _OF_NOISE * (_norm(push) + _norm(tilt)) + _TINY)
-    before, after = (abs(dynamics.outside(y)) + 1e-12 * _norm(y) + _TINY for y in (x, new))
-    growth = jnp.minimum(0.8 * excess**-0.2, _SCALE_CHANGE / abs(jnp.log(after / before)))
+    new, miss, *_ = solver.step(term, 0.0, 1.0, x, None, state, False)
+
+    end, rounding = alpha_at(jnp.asarray(1.0)), _ROUNDING * _norm(new) + _TINY
+    points = jnp.stack([x, new, new + miss, new + push, new + tilt])
+    errors = jax.lax.map(lambda y: dynamics.error(y, end), points)
+    missed, pushed, tilted = abs(errors[2:] - errors[1])
+
+    def excess_of(miss: Each, size: Each, noise: Each) -> Each:
+        share = _OF_SPREAD / jnp.sqrt(dynamics.N) + _OF_SIZE
+        return miss / (share * size + _OF_NOISE * noise + rounding)
+
+    def allowed_growth(before: Each, after: Each) -> Each:
+        before, after = (abs(y) + 10 * rounding for y in (before, after))
+        return _SCALE_CHANGE / abs(jnp.log(after / before))
+
+    # The error is NaN at points whose overlaps no vectors can have, which `fmax` and `fmin` skip.
+    excess = jnp.fmax(
+        excess_of(_norm(miss), _norm(new), _norm(push) + _norm(tilt)),
+        excess_of(missed, abs(errors[1]), pushed + tilted),
+    )
+    growth = jnp.minimum(0.8 * excess**-0.2, allowed_growth(*map(dynamics.outside, (x, new))))
+    growth = jnp.fmin(growth, allowed_growth(*errors[:2]))
     # Beside a singular state a leap may pass the edge of what vectors can have, by the square of
     # its noise. If a rare large sample carries it further, it is tried again.
     new, lift = dynamics.mended(new)

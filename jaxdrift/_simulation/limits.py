@@ -77,7 +77,7 @@ def _for_leaps(model: AbstractModel, N: int, dtype: np.dtype) -> DiffusionEngine
         sampled = N if is_traced(fractions) else sampled * np.sum(fractions) / np.min(fractions)
     fine = min(N, int(sampled))
     kind = BandedEngine if has_spectrum(model) else OverlapsEngine
-    # The two are stacked, so their χ variates must have one length, as they do on a CPU.
+    # `_noises` stacks the two samplers. Only in the CPU's form have their arrays the same shapes.
     samplers = tuple(kind(x, np.dtype(float), False) for x in (fine, max(fine // _COARSER, 1)))
     exact = choose_engine(model, "overlaps", max(N, _PER_VECTOR * layout_of(model).tracked), float)
     rate = _fastest(model, np.float64(0), np.float64(0))
@@ -131,7 +131,7 @@ def check_rates(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) 
     check_spans(model, engine.N, t0, t1)
     for name, values, holds, requirement in _conditions(model, engine, t0, t1):
         if not is_traced(holds) and not holds.all():
-            raise ValueError(f"{name} = {float(values[~holds][0])!r} {requirement}")
+            raise ValueError(f"{name} = {values[~holds][0].item()!r} {requirement}")
 
 
 def rates_valid(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) -> Bool[Array, ""]:
@@ -195,4 +195,4 @@ def _conditions_for_leaps(
         fractions = xp.asarray(model.spectrum.fractions)
         least = xp.maximum(least, _PER_BAND * tracked * fractions.sum() / fractions.min())
     why = f"is the least at which leaps are right for this model, got {N}; use engine='overlaps'"
-    yield "N", xp.ceil(least)[None], (least <= N)[None], why
+    yield "N", xp.ceil(least).astype(int)[None], (least <= N)[None], why

@@ -152,7 +152,7 @@ class WeightsEngine(AbstractEngine):
 
     def noise(self, model: AbstractModel, key: random.Words) -> Float[Array, " noises"]:
         """The standard normals that the example with this key carries."""
-        return random.table(key, _EXTRAS, 1, model.noises, self.dtype)[0]
+        return random.table(key, _EXTRAS, 1, model.noises, self.dtype, self.store)[0]
 
     def input(self, constants: Constants, key: random.Words, store: Any) -> Float[Array, " N"]:
         """One example's input, before its cluster scales and shifts it."""

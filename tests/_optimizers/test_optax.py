@@ -66,6 +66,18 @@ def test_runs_go_on_exactly_from_a_file_that_holds_no_code(tmp_path):
             simulate(MODEL.replace(optimizer=other), [4], start=loaded)
 
 
+@pytest.mark.slow
+def test_a_state_is_known_by_its_names_and_keeps_its_keys_when_aligned():
+    noisy = optax.add_noise(0.1, 0, key=0)
+    runs = simulate(MODEL.replace(optimizer=optax.chain(noisy, optax.rmsprop(1.0))), [1])
+    same_shapes = optax.chain(noisy, optax.sgd(1.0, momentum=0.9))
+    with pytest.raises(ValueError, match="another kind of optimiser"):
+        simulate(MODEL.replace(optimizer=same_shapes), [2], start=runs)
+    before, after = (x.resume.carry.optax_state["1_random_key"] for x in (runs, runs.aligned()))
+    np.testing.assert_array_equal(before, after)
+    assert len(np.unique(before, axis=0)) == len(before) > 1
+
+
 def test_a_checkpoint_resumes_exactly_and_knows_the_hyperparameters(tmp_path, monkeypatch):
     whole, path, advance = simulate(ADAM, [2, 4]), tmp_path / "saved", tile.Tile.advance
 

@@ -77,6 +77,17 @@ def test_so_they_have_through_an_escape_and_in_other_worlds(model, alphas, N, op
     assert_near_exact(model, alphas, N, **options)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("N", [2000, 10**8])
+def test_a_falling_error_is_followed_while_part_of_the_students_rests(N):
+    """Two linear students learn only their sum, and so keep a part outside the teachers' span."""
+    model = jd.SCM(0.1, activation="linear")
+    if N == 2000:
+        return assert_near_exact(model, [20, 40], N)
+    errors, curve = leaps(model, [20, 40], N=N, runs=4096).error, jd.integrate(model, [20, 40])
+    assert np.all(abs(errors.mean(axis=0) - curve.error) < 0.1 * errors.std(axis=0))
+
+
 @pytest.mark.parametrize("N", [10**6, 10**12])
 def test_at_large_N_the_runs_scatter_about_the_flow_as_the_exact_theory_says(N):
     """With ε = ½(Q − 2R + 1), η = 1 and no drift, dε/dα = −ε + σ²/2, and a step changes ε by
@@ -102,11 +113,25 @@ def test_a_run_depends_on_neither_the_records_nor_the_other_runs_and_goes_on(tmp
     # Another model takes over at the record, and not at the start of the leap that it fell in.
     frozen = jd.simulate(UNIT.replace(eta=0, delta=0), [7], N=1000, start=first)
     np.testing.assert_allclose(frozen.Q, first.Q, atol=1e-9)
+    # So do other random numbers.
+    for other in {"seed": 4}, {"first_run": 128}:
+        branched = jd.simulate(UNIT, [2.501], N=1000, start=first, **other)
+        assert np.std(branched.error - first.error) < 0.2 * np.std(first.error)
 
     moments = leaps(UNIT, [1, 2.5, 7], N=1000, runs=128, seed=3, keep_runs=False)
     np.testing.assert_allclose(moments.mean.error, whole.error.mean(axis=0), rtol=1e-12)
     starts = leaps(UNIT, [0], N=1000, start=whole.final)
     np.testing.assert_allclose(starts.R[:, 0], whole.R[:, -1], rtol=1e-12)
+
+
+@pytest.mark.slow
+def test_a_changed_variable_takes_over_at_the_record():
+    rates = [0.5]
+    model = UNIT.replace(eta=lambda alpha: rates[0] + 0 * alpha, delta=0)
+    first, whole = (leaps(model, [alpha], N=1000, runs=128) for alpha in (12.5, 14))
+    np.testing.assert_allclose(jd.simulate(model, [14], N=1000, start=first).Q, whole.Q, rtol=1e-9)
+    rates[0] = 0
+    np.testing.assert_allclose(jd.simulate(model, [14], N=1000, start=first).Q, first.Q, atol=1e-9)
 
 
 def test_a_checkpoint_resumes_to_the_unbroken_runs(tmp_path, monkeypatch):
@@ -170,7 +195,7 @@ def test_under_vmap_a_member_is_its_plain_call_or_has_a_status():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: leaps(UNIT, [1], N=299), "N = 300.* is the least at which leaps are right"),
+        (lambda: leaps(UNIT, [1], N=299), "N = 300 is the least at which leaps are right"),
         (lambda: leaps(UNIT.replace(delta=100), [1], N=5000), "least at which leaps"),
         (lambda: leaps(BANDED, [1], N=310), "N = 320"),
         (lambda: leaps(UNIT, [1], data=np.eye(4)[:3]), "needs engine='weights'"),
