@@ -154,7 +154,7 @@ def _masked(y: Any) -> Any:
     return np.ma.getmaskarray(y) if np.ma.isMaskedArray(y) else False
 
 
-def _place(y: Any, i: int) -> str:
+def _place(y: Any, i: Any) -> str:
     if not hasattr(y, "iloc"):
         return f"row {i} (counted from 0)"
     return row_name(y, i) + ("" if y.name is None else f", column {y.name!r}")

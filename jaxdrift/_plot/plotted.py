@@ -126,9 +126,9 @@ def moving_means(
         series.remark = f"mean of {window:,} rows" if window > 1 else "each row"
         yield Data(series, alpha, smoothed(values[:, *entry]))
     is_error = quantity in ("error", "loss") and np.allclose(values, result.errors, equal_nan=True)
-    if is_error and not np.isnan(result.baseline):
+    if is_error and not np.isnan(float(result.baseline)):
         # The first rows have no earlier target, and count in no mean.
-        is_known = ~np.isnan(baselines := result.baselines)
+        is_known = ~np.isnan(baselines := np.asarray(result.baselines))
         shares = np.where((shares := smoothed(is_known)) > 0, shares, np.nan)
         name = result.baseline_name + f", delay = {result.delay}" * bool(result.delay)
         series = series_of(result, "baseline", quantity, (), name)

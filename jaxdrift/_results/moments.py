@@ -64,7 +64,8 @@ class Moments(AbstractResult):
     @property
     def std(self) -> Statistic:
         """A loss that is the error plus a constant has the error's deviation."""
-        return Statistic({k: self._std.values.get(k, self._std.error) for k in self.mean.values})
+        known = self._std.values
+        return Statistic({name: known.get(name, known["error"]) for name in self.mean.values})
 
     def storable(self) -> Self:
         return (

@@ -190,7 +190,7 @@ class Replay(AbstractResult):
     def summary(self) -> str:
         test = "" if self.test_error is None else f", test error {short(self.test_error)}"
         text = f"{self.count:,} rows, error {short(self.error)}{test}"
-        if np.isnan(self.baseline):
+        if np.isnan(float(self.baseline)):
             return text
         return f"{text}; {self.baseline_name} gives {short(self.baseline)}"
 

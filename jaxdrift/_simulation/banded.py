@@ -103,7 +103,7 @@ class BandKernel(NamedTuple):
         return jax.vmap(step, (0, *axes), axes[0], axis_name=_BAND)(bands, state, draw)
 
     def _in_one_band(
-        self, constants: Constants, band: tuple[Array, ...], state: BandFactors, draw: _Draw
+        self, constants: Constants, band: tuple[Any, ...], state: BandFactors, draw: _Draw
     ) -> BandFactors:
         variance, size, frame_scale, index = band
 
@@ -134,7 +134,8 @@ class BandKernel(NamedTuple):
         stimulus = vectors.present(space, constants, E, z, draw.u, draw.noise)
         dW, extras, _ = vectors.learn(space, constants, Vectors(W, E, state.extras), stimulus)
         learner, frame, *_ = _shortened(W + dW, E, extras, 1)
-        return BandFactors(*map(self.split, _STORE((learner[..., 0], frame[..., 0]))), extras)
+        learner, frame = map(self.split, _STORE((learner[..., 0], frame[..., 0])))
+        return BandFactors(learner, frame, extras)
 
 
 class BandedEngine(OverlapsEngine):
@@ -200,7 +201,7 @@ class BandedEngine(OverlapsEngine):
     def one_example(self, model: AbstractModel, keys: Any, carry: Any, alphas: Array) -> Any:
         return _joined(super().one_example(model, keys, self._split(model, carry), alphas))
 
-    def _split(self, model: AbstractModel, carry: BandFactors) -> BandFactors:
+    def _split(self, model: AbstractModel, carry: BandFactors) -> Any:
         split = self.kernel(model).split
         return BandFactors(split(carry.learner, 1), split(carry.frame, 1), carry.extras)
 
@@ -232,10 +233,11 @@ class BandedEngine(OverlapsEngine):
         return _bartlett(z, chi(_diagonal(z, known)), known, self.division.sizes)
 
 
-def _joined(carry: BandFactors) -> BandFactors:
+def _joined(carry: Any) -> BandFactors:
     if not isinstance(carry.learner, list):
         return carry
-    return BandFactors(*(jnp.moveaxis(jnp.array(x), 2, 0) for x in carry[:2]), carry.extras)
+    learner, frame = (jnp.moveaxis(jnp.array(x), 2, 0) for x in carry[:2])
+    return BandFactors(learner, frame, carry.extras)
 
 
 def _diagonal(z: Float[Array, "m known+m bands *runs"], known: int) -> Array:

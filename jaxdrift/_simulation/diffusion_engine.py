@@ -135,20 +135,25 @@ class DiffusionEngine(AbstractEngine):
             state, lift = _mended(as_state(x))
             return ravel_pytree(state)[0], lift
 
-        edge = jax.vmap(lambda x: _outside(as_state(x)), -1), jax.vmap(mended, -1, (-1, 0))
+        outside = jax.vmap(lambda x: _outside(as_state(x)), -1)
 
         def leap_all(old: _Loop) -> _Loop:
             leap_keys = random.leap_keys(keys, old.position)
             noises = functools.partial(self._noises, model, as_state, leap_keys)
-            dynamics = Dynamics(flow_at, noises, error_at, *edge, self.N)
+            dynamics = Dynamics(
+                flow_at, noises, error_at, outside, jax.vmap(mended, -1, (-1, 0)), self.N
+            )
             return select(old.has_arrived, old, _tried(dynamics, ends, old, last))
 
         position = jnp.where(carry.position < 0, first, carry.position)
-        points = list(map(_as_points, carry[:3]))
-        has_arrived = (last <= first) | jnp.isnan(points[0]).any(axis=0)
-        begun = _Loop(*points, position, carry.length, carry.streak, has_arrived, position < first)
+        now, anchor, probe = map(_as_points, carry[:3])
+        has_arrived = (last <= first) | jnp.isnan(now).any(axis=0)
+        begun = _Loop(
+            now, anchor, probe, position, carry.length, carry.streak, has_arrived, position < first
+        )
         found = jax.lax.while_loop(lambda x: ~x.has_arrived.all(), leap_all, begun)
-        return Leaps(*(jax.vmap(as_state, -1)(x) for x in found[:3]), *found[3:6])
+        now, anchor, probe = map(jax.vmap(as_state, -1), found[:3])
+        return Leaps(now, anchor, probe, found.position, found.length, found.streak)
 
     def _for_points(
         self, model: AbstractModel, as_state: Any, function: Callable[[Tracked, Array], Array]
@@ -162,7 +167,7 @@ class DiffusionEngine(AbstractEngine):
 
     def _noises(
         self, model: AbstractModel, as_state: Any, keys: random.Words, x: Points, alphas: Each
-    ) -> tuple[Points, Points, Points]:
+    ) -> tuple[Points, ...]:
         """`Dynamics.noises`, from exact steps at each point."""
         carry = self.exact.carry_of(jax.vmap(as_state, -1)(x))
         copies = jax.tree.map(lambda x: jnp.tile(x, (_SAMPLES, *[1] * (x.ndim - 1))), carry)
@@ -181,8 +186,13 @@ class DiffusionEngine(AbstractEngine):
         before = _as_points(self.exact.state(carry))[:, None]
         fine, coarse = (jax.lax.map(steps_of, both) - before) * both.N[:, None, None, None]
         first, second = (jnp.sum(row[:, None] * fine, axis=1) / _SAMPLES**0.5 for row in _SIGNS)
-        beyond = jnp.mean(coarse - fine, axis=1) / (self.N / both.N[1] - self.N / both.N[0])
-        return first, second, beyond
+        beyond = (coarse - fine) / (self.N / both.N[1] - self.N / both.N[0])
+        return (
+            first,
+            second,
+            beyond.mean(axis=1),
+            jnp.mean(_SIGNS.prod(0)[:, None] * beyond, axis=1),
+        )
 
 
 def _outside(state: Tracked) -> Array:

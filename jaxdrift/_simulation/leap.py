@@ -20,16 +20,19 @@ Points = Float[Array, "n runs"]
 Each = Float[Array, " runs"]
 
 _LONGEST = 1.5  # the longest leap, in units of the flow's fastest time
-# A leap's estimated deviation from the flow may be the first share of a size over √N, plus the
-# second share of that size, plus the third share of its noise. That holds for the whole state, and
-# for the model's error, which may be a tiny difference of its entries.
-_OF_SPREAD, _OF_SIZE, _OF_NOISE = 1e-3, 1e-9, 2e-2
+# A leap's estimated miss may be a share of a quantity's size, plus a share of its noise. The
+# quantities are the whole state, and the model's error, which may be a tiny difference of its
+# entries. Their shares are divided by √N, as the runs' spread is.
+_OF_STATE, _OF_ERROR, _OF_NOISE = 2e-3, 2e-2, 2e-2
 _ROUNDING = 1e-13  # of the state's size
 # The noise is held fixed within a leap, so what it scales with may change by only this logarithm.
 _SCALE_CHANGE = 0.25
 # The term of the order 1/N acts for at most this time in a leap. Its sample would add noise to a
 # longer one, which only a slow model takes, and there the term is negligible.
 _MOST_CORRECTED = 2.0
+# The variance that this sample adds to the error grows with a leap's length. This is the share of
+# the error's own variance that a typical sample may have; their mean is a few times as large.
+_SAMPLING = 0.012
 _GROWTH = 1.5  # from one leap to the next, at most
 _NUDGE = 1e-7  # the share of the state by which a difference quotient moves it
 _TINY = 1e-300
@@ -37,9 +40,10 @@ _TINY = 1e-300
 
 class Dynamics(NamedTuple):
     flow: Callable[[Points, Each], Points]  # at those times
-    # Two uncorrelated random vectors with the mean 0, and the covariance of N times one step. And a
-    # sample of what N times one step has beyond the flow, which is of the order 1/N.
-    noises: Callable[[Points, Each], tuple[Points, Points, Points]]
+    # Two uncorrelated random vectors with the mean 0, and the covariance of N times one step. Then
+    # a sample of what N times one step has beyond the flow, which is of the order 1/N, and a vector
+    # with the mean 0 and the scatter of that sample.
+    noises: Callable[[Points, Each], tuple[Points, ...]]
     # The model's error, and the squared length of the rows outside the frame. That covariance may
     # vanish with either.
     error: Callable[[Points, Each], Each]
@@ -73,9 +77,9 @@ def leap(
     dynamics: Dynamics, x: Points, slope: Points, span: Each, alpha_at: Callable[[Array], Each]
 ) -> Leap:
     """alpha_at(u) is the time after the share u of the leap."""
-    *noises, beyond = dynamics.noises(x + span / 2 * slope, alpha_at(jnp.asarray(0.5)))
+    *noises, beyond, scatter = dynamics.noises(x + span / 2 * slope, alpha_at(jnp.asarray(0.5)))
     push, tilt = (jnp.sqrt(span / dynamics.N) * noise for noise in noises)
-    shift = jnp.minimum(span, _MOST_CORRECTED) * beyond
+    shift, stray = (jnp.minimum(span, _MOST_CORRECTED) * y for y in (beyond, scatter))
 
     def rate(u: Array, x: Points, _: None) -> Points:
         now = dynamics.flow(x, alpha_at(u))
@@ -87,26 +91,29 @@ def leap(
     state = solver.init(term, 0.0, 1.0, x, None)
     new, miss, *_ = solver.step(term, 0.0, 1.0, x, None, state, False)
 
-    end, rounding = alpha_at(jnp.asarray(1.0)), _ROUNDING * _norm(new) + _TINY
-    points = jnp.stack([x, new, new + miss, new + push, new + tilt])
-    errors = jax.lax.map(lambda y: dynamics.error(y, end), points)
-    missed, pushed, tilted = abs(errors[2:] - errors[1])
-
-    def excess_of(miss: Each, size: Each, noise: Each) -> Each:
-        share = _OF_SPREAD / jnp.sqrt(dynamics.N) + _OF_SIZE
-        return miss / (share * size + _OF_NOISE * noise + rounding)
-
-    def allowed_growth(before: Each, after: Each) -> Each:
-        before, after = (abs(y) + 10 * rounding for y in (before, after))
-        return _SCALE_CHANGE / abs(jnp.log(after / before))
-
-    # The error is NaN at points whose overlaps no vectors can have, which `fmax` and `fmin` skip.
-    excess = jnp.fmax(
-        excess_of(_norm(miss), _norm(new), _norm(push) + _norm(tilt)),
-        excess_of(missed, abs(errors[1]), pushed + tilted),
+    rounding = _ROUNDING * _norm(new) + _TINY
+    error, slope_along = jax.linearize(lambda y: dynamics.error(y, alpha_at(jnp.asarray(1.0))), new)
+    moved, missed, pushed, tilted, strayed = abs(
+        jax.vmap(slope_along)(jnp.stack([new - x, miss, push, tilt, stray]))
     )
-    growth = jnp.minimum(0.8 * excess**-0.2, allowed_growth(*map(dynamics.outside, (x, new))))
-    growth = jnp.fmin(growth, allowed_growth(*errors[:2]))
+
+    def excess_of(miss: Each, share: Each, noise: Each) -> Each:
+        return miss / (share / jnp.sqrt(dynamics.N) + _OF_NOISE * noise + rounding)
+
+    # The error may have no derivative at a singular state. `fmax` and `nanmin` skip that NaN.
+    excess = jnp.fmax(
+        excess_of(_norm(miss), _OF_STATE * _norm(new), _norm(push) + _norm(tilt)),
+        excess_of(missed, _OF_ERROR * abs(error), pushed + tilted),
+    )
+    before, after = (abs(dynamics.outside(y)) + 10 * rounding for y in (x, new))
+    growths = (
+        0.8 * excess**-0.2,
+        _SCALE_CHANGE / abs(jnp.log(after / before)),
+        _SCALE_CHANGE * (abs(error) + 10 * rounding) / moved,
+        # The low power steadies this ratio of single samples.
+        (_SAMPLING * ((pushed**2 + tilted**2) / 2 + rounding**2) / strayed**2) ** 0.15,
+    )
+    growth = jnp.nanmin(jnp.stack(growths), axis=0)
     # Beside a singular state a leap may pass the edge of what vectors can have, by the square of
     # its noise. If a rare large sample carries it further, it is tried again.
     new, lift = dynamics.mended(new)

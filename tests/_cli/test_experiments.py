@@ -137,7 +137,7 @@ def test_every_verb_and_every_kind_of_value_can_be_written(file):
         fluctuations = { alphas = { start = 1, stop = 100, num = 3, log = true }, N = 100 }
         fit = { alphas = { file = "earlier.nc" }, errors = { file = "earlier.nc" } }
         [sweep]
-        fn = { verb = "optimize", over = "gamma" }
+        fn = { verb = "optimize", over = "gamma", objective = "asymptote" }
         over = { K = [2], delta = { stop = 1, num = 3 } }
         scan = false
         [model]
