@@ -154,11 +154,10 @@ def _traced(job: Job) -> tuple[Any, Any, Any, Any]:
 def _warn_of(diverged: Any, job: Job, consequence: str) -> None:
     # A sweep reports its failures through their status instead.
     if not is_traced(diverged) and diverged and not ENCLOSURE.get():
-        leaps = job.engine.name == "diffusion"
-        warn(
-            f"{diverged} of {job.runs} runs diverged{', or moved too fast for leaps,' * leaps} and "
-            f"{consequence}; lower eta or add weight decay (gamma)"
-            + ", or use engine='overlaps'"
-            * leaps,
-            RuntimeWarning,
-        )
+        what, advice = "diverged", "lower eta or add weight decay (gamma)"
+        if job.engine.name == "diffusion":
+            what, advice = (
+                f"{what}, or moved too fast for leaps,",
+                f"{advice}, or use engine='overlaps'",
+            )
+        warn(f"{diverged} of {job.runs} runs {what} and {consequence}; {advice}", RuntimeWarning)

@@ -61,15 +61,17 @@ class Leaps(NamedTuple):
     probe: Tracked  # a unit vector that tends to the flow's fastest mode
     position: Int[Array, " runs"]  # of the anchor, in examples; −1 stands for the present
     length: Float[Array, " runs"]  # of the next leap, in α; 0 stands for a first one
-    # The number of too short leaps in a row. Unlike floats, it outlasts a run's failure.
+    # Counts too short leaps in a row. Unlike floats, it outlasts a run's failure.
     streak: Int[Array, " runs"]
+    tails: Float[Array, "runs 2"]  # fading sums of the sampled steps' second and fourth powers
 
     @classmethod
     def begun(cls, state: Tracked) -> "Leaps":
         """Runs that take their first leap from this state."""
         none = jnp.zeros(len(state.bands.Q))
         probe = jax.tree.map(jnp.zeros_like, state)
-        return cls(state, state, probe, none.astype(int) - 1, none, none.astype(int))
+        tails = jnp.zeros((len(none), 2))
+        return cls(state, state, probe, none.astype(int) - 1, none, none.astype(int), tails)
 
     @property
     def extras(self) -> dict[str, Array]:

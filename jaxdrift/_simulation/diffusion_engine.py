@@ -33,7 +33,7 @@ from . import leap, random
 from .engine import AbstractEngine
 from .leap import Dynamics, Each, Points
 from .overlaps import OverlapsEngine
-from .small_matrices import cholesky
+from .small_matrices import cholesky, symmetric
 
 _SAMPLES = 16  # exact steps for the noise of one leap
 # The signs with which they make two noises. Each row cancels their mean. They are orthogonal.
@@ -41,8 +41,16 @@ _SIGNS = np.tile([[1, -1, 1, -1], [1, 1, -1, -1]], _SAMPLES // 4)
 # The first leap after a start or a break: in units of the fastest time, and at most in α.
 _FIRST, _FIRST_AT_MOST = 0.02, 0.05
 # A leap is too short if the flow's fastest rate allows it fewer than `_FEW` examples, or if its
-# accuracy allows fewer than `_STUCK`. A run gives up after `_PATIENCE` of those in a row.
-_PATIENCE, _FEW, _STUCK = 30, 20, 3
+# accuracy allows fewer than `_STUCK`. A run gives up after 30 of those in a row, or after 300 that
+# have less than the share `_CRAWL` of their usual length.
+_PATIENCE, _FEW, _STUCK, _CRAWL = 300, 20, 3, 1e-4
+# A sampled step stands for many, and is magnified by the root of their number. Leaps are so short
+# that a typical large step then has at most this share of the state's squared size, where the
+# model is still linear. That binds if the learner seldom does much. The estimate of that step
+# forgets the second share in each leap.
+_LINEAR, _FORGETS = 3e-4, 0.005
+# Within a leap a scheduled rate may change by this share, or by so much times the leap's length.
+_RATE_CHANGE, _RATE_SLACK = 0.25, 0.01
 _HORIZON = 16  # times 1 + α: the span for which a leap takes the timeline's longest step
 _ULPS = 4e-16  # a relative change that passes the rounding of a time
 _ROUNDED = 1e-8  # the share of the longest row by which overlaps may miss what vectors can have
@@ -59,6 +67,7 @@ class _Loop(NamedTuple):
     position: Array
     length: Each
     streak: Array
+    tails: Array
     has_arrived: Bool[Array, " runs"]
     # Whether the next leap has been tried whole, and found accurate.
     is_approved: Bool[Array, " runs"]
@@ -120,8 +129,12 @@ class DiffusionEngine(AbstractEngine):
         self, model: AbstractModel, keys: random.Words, carry: Leaps, first: Array, last: Array
     ) -> Leaps:
         example = jax.tree.map(lambda x: x[0], carry.now)
-        as_state = ravel_pytree(example)[1]
-        ends = _Ends(model, self.N, example)
+        unravel, ends = ravel_pytree(example)[1], _Ends(model, self.N, example)
+
+        def as_state(x: Array) -> Tracked:
+            """The flow may magnify a rounding error that makes Q asymmetric, so that is dropped."""
+            bands = (state := unravel(x)).bands
+            return state._replace(bands=bands._replace(Q=symmetric(bands.Q)))
 
         def slope(state: Tracked, alpha: Array) -> Array:
             return ravel_pytree(flow(model.at(alpha), state, alpha))[0]
@@ -149,11 +162,19 @@ class DiffusionEngine(AbstractEngine):
         now, anchor, probe = map(_as_points, carry[:3])
         has_arrived = (last <= first) | jnp.isnan(now).any(axis=0)
         begun = _Loop(
-            now, anchor, probe, position, carry.length, carry.streak, has_arrived, position < first
+            now,
+            anchor,
+            probe,
+            position,
+            carry.length,
+            carry.streak,
+            carry.tails.T,
+            has_arrived,
+            position < first,
         )
         found = jax.lax.while_loop(lambda x: ~x.has_arrived.all(), leap_all, begun)
-        now, anchor, probe = map(jax.vmap(as_state, -1), found[:3])
-        return Leaps(now, anchor, probe, found.position, found.length, found.streak)
+        now, anchor, probe = map(jax.vmap(unravel, -1), found[:3])
+        return Leaps(now, anchor, probe, found.position, found.length, found.streak, found.tails.T)
 
     def _for_points(
         self, model: AbstractModel, as_state: Any, function: Callable[[Tracked, Array], Array]
@@ -167,7 +188,7 @@ class DiffusionEngine(AbstractEngine):
 
     def _noises(
         self, model: AbstractModel, as_state: Any, keys: random.Words, x: Points, alphas: Each
-    ) -> tuple[Points, ...]:
+    ) -> leap.Noises:
         """`Dynamics.noises`, from exact steps at each point."""
         carry = self.exact.carry_of(jax.vmap(as_state, -1)(x))
         copies = jax.tree.map(lambda x: jnp.tile(x, (_SAMPLES, *[1] * (x.ndim - 1))), carry)
@@ -187,12 +208,10 @@ class DiffusionEngine(AbstractEngine):
         fine, coarse = (jax.lax.map(steps_of, both) - before) * both.N[:, None, None, None]
         first, second = (jnp.sum(row[:, None] * fine, axis=1) / _SAMPLES**0.5 for row in _SIGNS)
         beyond = (coarse - fine) / (self.N / both.N[1] - self.N / both.N[0])
-        return (
-            first,
-            second,
-            beyond.mean(axis=1),
-            jnp.mean(_SIGNS.prod(0)[:, None] * beyond, axis=1),
-        )
+        scatter = jnp.mean(_SIGNS.prod(0)[:, None] * beyond, axis=1)
+        squares = jnp.sum((fine - fine.mean(axis=1, keepdims=True)) ** 2, axis=0)
+        tails = jnp.stack([squares.sum(axis=0), jnp.sum(squares**2, axis=0)])
+        return leap.Noises(first, second, beyond.mean(axis=1), scatter, fine.mean(axis=1), tails)
 
 
 def _outside(state: Tracked) -> Array:
@@ -241,17 +260,31 @@ def _tried(dynamics: Dynamics, ends: "_Ends", old: _Loop, last: Array) -> _Loop:
     # After a leap that a break has cut short, the next one starts afresh.
     is_whole = (end == old.position + examples) & (end < next_break)
     is_hurried = (allowed * dynamics.N < _FEW) | (is_whole & (examples < _STUCK))
-    streak = jnp.where(is_hurried, old.streak + 1, 0)
-    following, probe = jnp.where(is_whole, new.growth * length, 0), leap.mixed(probe, new.noise)
+    crawls = is_whole & (length < _CRAWL * jnp.fmin(allowed, 1))
+    streak = jnp.where(is_hurried | crawls, old.streak + jnp.where(is_hurried, 10, 1), 0)
+    tails = (1 - _FORGETS) * old.tails + new.noises.tails
+    following = jnp.where(is_whole, new.growth * length, ends.first_length(ends.of(end)[0]))
+    following = jnp.fmin(following, _linear_length(new, slope, tails, dynamics.N))
+    probe = leap.mixed(probe, new.noises.first)
     yes = jnp.ones_like(is_part)
-    moved = _Loop(new.x, new.x, probe, end, following, streak, end == last, ~yes)
+    moved = _Loop(new.x, new.x, probe, end, following, streak, tails, end == last, ~yes)
     found = select(end <= last, moved, old._replace(is_approved=yes))
-    found = select(new.is_accurate | (taken <= 1), found, old._replace(length=length / 2))
+    is_accurate = new.is_accurate & ends.is_steady(low, jnp.minimum(low + span, high))
+    found = select(is_accurate | (taken <= 1), found, old._replace(length=length / 2))
     found = select(is_part, old._replace(now=new.x, has_arrived=yes), found)
     is_lost = ~(jnp.max(abs(found.now), axis=0) <= RUNAWAY) | ~jnp.isfinite(slope).all(axis=0)
     is_lost |= has_given_up(found.streak)
     now = jnp.where(is_lost, jnp.nan, found.now)
     return found._replace(now=now, has_arrived=found.has_arrived | is_lost)
+
+
+def _linear_length(new: leap.Leap, slope: Points, tails: Array, N: Array) -> Each:
+    """The longest next leap that magnifies no large step beyond `_LINEAR`."""
+    # If the samples' mean misses the flow by more than their scatter explains, then they have
+    # missed a rare step, which is larger than that gap by its rarity.
+    gap = jnp.sum((new.noises.mean - slope) ** 2, axis=0) - 4 * new.noises.tails[0] / _SAMPLES**2
+    large = jnp.fmax(tails[1] / tails[0], (2 * _SAMPLES) ** 2 * jnp.maximum(gap, 0))
+    return _SAMPLES * jnp.maximum(_LINEAR * N * (1 + jnp.sum(new.x**2, axis=0)) / large, 1 / N)
 
 
 def has_given_up(streak: Any) -> Any:
@@ -288,6 +321,15 @@ class _Ends:
     def longest(self, alphas: Each) -> Each:
         """The longest leap that misses no feature of a schedule, as far as the model can tell."""
         return jax.vmap(self._model.timeline.longest_step)(_HORIZON * (1 + alphas))
+
+    def is_steady(self, low: Each, high: Each) -> Any:
+        """Whether the rates change so little between these times that a leap's noise is right."""
+        if not self._model.schedules():
+            return True
+        times = low + (high - low) * np.linspace(0, 1, 17)[:, None]
+        rates = jax.vmap(jax.vmap(lambda alpha: fastest_rate(self._model.at(alpha))))(times)
+        change = jnp.ptp(rates, axis=0)
+        return (change <= _RATE_CHANGE * rates.max(axis=0)) | (change * (high - low) <= _RATE_SLACK)
 
     def landed(self, low: Each, high: Each, end: Array) -> tuple[Array, Each]:
         """The leap's end and its latest time, brought forward to any jump of a user's function."""

@@ -38,12 +38,21 @@ _NUDGE = 1e-7  # the share of the state by which a difference quotient moves it
 _TINY = 1e-300
 
 
+class Noises(NamedTuple):
+    """What a few sampled steps give. Each step is taken N times."""
+
+    # Two uncorrelated random vectors with the mean 0 and a step's covariance.
+    first: Points
+    second: Points
+    beyond: Points  # a sample of what the mean step has beyond the flow, of the order 1/N
+    scatter: Points  # a vector with the mean 0 and the scatter of that sample
+    mean: Points
+    tails: Float[Array, "2 runs"]  # the sums of the steps' second and fourth powers, about the mean
+
+
 class Dynamics(NamedTuple):
     flow: Callable[[Points, Each], Points]  # at those times
-    # Two uncorrelated random vectors with the mean 0, and the covariance of N times one step. Then
-    # a sample of what N times one step has beyond the flow, which is of the order 1/N, and a vector
-    # with the mean 0 and the scatter of that sample.
-    noises: Callable[[Points, Each], tuple[Points, ...]]
+    noises: Callable[[Points, Each], Noises]
     # The model's error, and the squared length of the rows outside the frame. That covariance may
     # vanish with either.
     error: Callable[[Points, Each], Each]
@@ -57,7 +66,7 @@ class Leap(NamedTuple):
     x: Points
     is_accurate: Array
     growth: Each  # the factor on its length that suits the next leap
-    noise: Points
+    noises: Noises
 
 
 def longest(
@@ -77,9 +86,9 @@ def leap(
     dynamics: Dynamics, x: Points, slope: Points, span: Each, alpha_at: Callable[[Array], Each]
 ) -> Leap:
     """alpha_at(u) is the time after the share u of the leap."""
-    *noises, beyond, scatter = dynamics.noises(x + span / 2 * slope, alpha_at(jnp.asarray(0.5)))
-    push, tilt = (jnp.sqrt(span / dynamics.N) * noise for noise in noises)
-    shift, stray = (jnp.minimum(span, _MOST_CORRECTED) * y for y in (beyond, scatter))
+    noises = dynamics.noises(x + span / 2 * slope, alpha_at(jnp.asarray(0.5)))
+    push, tilt = (jnp.sqrt(span / dynamics.N) * noise for noise in noises[:2])
+    shift, stray = (jnp.minimum(span, _MOST_CORRECTED) * y for y in (noises.beyond, noises.scatter))
 
     def rate(u: Array, x: Points, _: None) -> Points:
         now = dynamics.flow(x, alpha_at(u))
@@ -118,7 +127,7 @@ def leap(
     # its noise. If a rare large sample carries it further, it is tried again.
     new, lift = dynamics.mended(new)
     is_accurate = (excess <= 1) & (lift * _norm(new) <= _norm(push) ** 2)
-    return Leap(new, is_accurate, jnp.clip(growth, 0.5, _GROWTH), push)
+    return Leap(new, is_accurate, jnp.clip(growth, 0.5, _GROWTH), noises)
 
 
 def mixed(probe: Points, noise: Points) -> Points:
