@@ -133,7 +133,7 @@ def accelerated(name, model, N):
     return jax.jit(simulation)
 
 
-@pytest.mark.parametrize("engine", limits.ENGINES)
+@pytest.mark.parametrize("engine", ["overlaps", "weights"])
 @pytest.mark.slow
 def test_an_accelerators_loops_give_the_same_runs(engine):
     """At this N a CPU's weights engine takes the runs one by one."""
@@ -142,7 +142,7 @@ def test_an_accelerators_loops_give_the_same_runs(engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", limits.ENGINES)
+@pytest.mark.parametrize("engine", ["overlaps", "weights"])
 @pytest.mark.parametrize("model", [LVQ, ERF, RELU.replace(K=4)], ids=["lvq", "erf", "relu-4x2"])
 def test_engines_lower_for_cuda_without_callbacks_or_library_calls_in_a_step(engine, model):
     engine = limits.ENGINES[engine](1000, np.dtype(float), accelerator=True).for_any_N(model)
@@ -152,7 +152,7 @@ def test_engines_lower_for_cuda_without_callbacks_or_library_calls_in_a_step(eng
         model,
         jax.tree.map(lambda x: np.stack([x] * 8), tracked(model, model.start())),
     )
-    carry = jax.eval_shape(engine.realise, keys, factors)
+    carry = jax.eval_shape(engine.realise, model, keys, factors)
     exported = jax.export.export(jax.jit(lambda *x: engine.advance(*x)), platforms=["cuda"])(
         model, keys, carry, 0, 100
     )

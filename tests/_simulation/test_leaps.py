@@ -53,6 +53,15 @@ CHANGING = jd.LVQ(
     pulse, delta=linear([0, 3], [0, 1]), prior=periodic(0.5, 0.3, 1), switches=[jd.Switch(1, 0.5)]
 )
 BANDED = UNIT.replace(eta=0.3, optimizer=jd.RMSprop(1), spectrum=jd.Spectrum([3, 0.5], [0.2, 0.8]))
+SURPLUS = UNIT.replace(K=2, eta=0.3, delta=0.05, dropout=0.2, optimizer=jd.RMSprop(1))
+
+
+def bump(alpha):
+    return 0.05 + 1.5 * jnp.exp(-(((alpha - 5) / 0.3) ** 2))
+
+
+def seldom(gap, label):
+    return (abs(gap) < 0.05) * jnp.where(jnp.arange(2) == label, 1, -1)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +70,9 @@ BANDED = UNIT.replace(eta=0.3, optimizer=jd.RMSprop(1), spectrum=jd.Spectrum([3,
         slow(ERF, [10, 100, 200], 400, {"runs": 4096}),
         rare(ERF, [150, 250], 1000, {"runs": 8192}),
         slow(CHANGING, [0.9, 1, 2.1, 3], 400, {"runs": 8192}),
+        slow(UNIT.replace(eta=bump), [5, 6], 400, {}),
+        rare(SURPLUS, [5, 30], 1000, {"runs": 8192}),
+        rare(jd.LVQ(1, rule=seldom), [2, 10], 1000, {"start": START}),
         rare(BANDED.replace(switches=[jd.Switch(2, 0.5)]), [0.3, 3], 400, {}),
         rare(jd.LVQ(1, delta=0.5, drift="rotation", optimizer=jd.Momentum(0.5)), [0.1, 2], 600, {}),
         rare(ERF.replace(delta=0.1, drift="adversarial"), [0.1, 2], 400, {"start": START}),

@@ -52,14 +52,14 @@ def test_a_users_loss_is_averaged_when_it_is_asked_for():
 def test_a_fit_to_losses_finds_the_noise_and_its_intervals_have_their_width(tmp_path):
     over, guess = ("delta", "noise_std"), LMS.replace(delta=0.2, noise_std=1)
     alphas = observed(LMS, 0)[0]
-    curves = np.array([observed(LMS, seed)[1] for seed in range(40)])
+    curves = np.array([observed(LMS, seed)[1] for seed in range(200)])
     found = jd.fit(guess, alphas[2:], curves[:, 2:], over, quantity="loss", N=N)
     for path, (low, high) in found.interval(0.999).items():
         assert low < LMS.parameters()[path] < high
     assert found.interval(0.999)["noise_std"][1] < 0.5
 
-    # One curve's standard error, which is simulated, is √40 times that from the spread of all.
-    whole = jd.fit(LMS, alphas, curves, quantity="loss").stderr["delta"] * 40**0.5
+    # One curve's standard error, which is simulated, is √40 times that from the spread of 40.
+    whole = jd.fit(LMS, alphas, curves[:40], quantity="loss").stderr["delta"] * 40**0.5
     single = [jd.fit(LMS, alphas, x, quantity="loss", N=N).stderr["delta"] for x in curves[:6]]
     assert 0.7 < np.mean(single) / whole < 1.4
 
