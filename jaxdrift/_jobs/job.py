@@ -13,6 +13,7 @@ from .._base.input_table import TableNote, note_of
 from .._core.bands import Tracked
 from .._core.details import details_of
 from .._core.extras import completed
+from .._core.fields import stamped
 from .._core.layout import Layout
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
@@ -30,7 +31,7 @@ from .._simulation.on_data import check_for_a_table, engine_for, without_spectru
 from .._simulation.segments import opening_ranks
 from .._user_code.admission import checked, checked_for_theory
 from .._user_code.contract import check_loss
-from .._user_code.reading import is_traced_call, read_anew
+from .._user_code.reading import code_number, is_traced_call, last_reading, read_anew
 from . import devices
 from .arguments import written
 
@@ -168,8 +169,10 @@ def _paused(model: AbstractModel, runs: Runs, seed: Any, first_run: Any) -> Paus
         return start
     pairs = zip(("seed", "first_run"), (seed, first_run), start.resume, strict=False)
     given = [(random.index(name, new), old) for name, new, old in pairs if new is not None]
-    (ours, structure), (theirs, other) = map(jax.tree.flatten, (model, runs.model))
+    given.append((code_number(model), carry.code.max()))
+    (ours, structure), (theirs, other) = map(jax.tree.flatten, (stamped(model, None), runs.model))
     is_same: Any = structure == other and list(map(np.shape, ours)) == list(map(np.shape, theirs))
+    is_same &= not last_reading(model).identities
     for new, old in [*given, *zip(ours, theirs, strict=True)] if is_same else ():
         is_same &= jnp.array_equal(new, old)
     carry = select(is_same, carry, Leaps.begun(carry.now))

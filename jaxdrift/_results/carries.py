@@ -64,14 +64,14 @@ class Leaps(NamedTuple):
     # Counts too short leaps in a row. Unlike floats, it outlasts a run's failure.
     streak: Int[Array, " runs"]
     tails: Float[Array, "runs 2"]  # fading sums of the sampled steps' second and fourth powers
+    code: Int[Array, " runs"]  # `code_number` of the model that began the leap
 
     @classmethod
     def begun(cls, state: Tracked) -> "Leaps":
         """Runs that take their first leap from this state."""
-        none = jnp.zeros(len(state.bands.Q))
-        probe = jax.tree.map(jnp.zeros_like, state)
-        tails = jnp.zeros((len(none), 2))
-        return cls(state, state, probe, none.astype(int) - 1, none, none.astype(int), tails)
+        none = jnp.zeros(len(state.bands.Q), int)
+        probe, tails = jax.tree.map(jnp.zeros_like, state), jnp.zeros((len(none), 2))
+        return cls(state, state, probe, none - 1, none.astype(float), none, tails, none)
 
     @property
     def extras(self) -> dict[str, Array]:

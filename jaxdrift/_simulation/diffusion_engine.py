@@ -28,6 +28,7 @@ from .._jax.products import diagonal
 from .._jax.trees import select
 from .._results.carries import Leaps
 from .._user_code.dependence import suspects
+from .._user_code.reading import code_number
 from .._user_code.scanner import first_change
 from . import leap, random
 from .engine import AbstractEngine
@@ -174,7 +175,10 @@ class DiffusionEngine(AbstractEngine):
         )
         found = jax.lax.while_loop(lambda x: ~x.has_arrived.all(), leap_all, begun)
         now, anchor, probe = map(jax.vmap(unravel, -1), found[:3])
-        return Leaps(now, anchor, probe, found.position, found.length, found.streak, found.tails.T)
+        code = jnp.full_like(carry.code, code_number(model))
+        return Leaps(
+            now, anchor, probe, found.position, found.length, found.streak, found.tails.T, code
+        )
 
     def _for_points(
         self, model: AbstractModel, as_state: Any, function: Callable[[Tracked, Array], Array]

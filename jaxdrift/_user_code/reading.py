@@ -96,6 +96,11 @@ def last_reading(model: Any) -> Reading:
     return model._reading or read_anew(model)._reading or Reading()
 
 
+def code_number(model: Any) -> int:
+    """The reading's digest as a number that a result can hold; 0 without user code."""
+    return int(last_reading(model).digest[:12] or "0", 16)
+
+
 def findings(model: Any) -> dict[Any, Any]:
     """A place for what checks have found out about this code, so that they need not run again."""
     leaves, structure = jax.tree.flatten(stamped(model, last_reading(model)))

@@ -100,7 +100,7 @@ def test_a_checkpoint_resumes_exactly_and_knows_the_hyperparameters(tmp_path, mo
 @pytest.mark.slow
 def test_each_run_has_its_own_random_keys():
     noisy = MODEL.replace(optimizer=optax.add_noise(1.0, 0, key=0))
-    first, second = simulate(noisy, [1]).resume.carry.optax_state[-1]
+    first, second = simulate(noisy, [1]).resume.carry.optax_state["1_random_key"]
     assert first.tolist() != second.tolist()
 
 
