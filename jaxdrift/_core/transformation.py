@@ -3,6 +3,7 @@
 It may treat each coordinate in its own way, so it has no flow and runs on real vectors only.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -141,10 +142,16 @@ def _with_finite_slopes(function: Any, *arguments: Any) -> Any:
     def rule(equation: Any, inputs: list[Any]) -> list[Any]:
         if operation(equation) == "jit":
             return interpret_call(equation, inputs, rule)
+        if operation(equation) == "cond":
+            branches = [functools.partial(call, x) for x in equation.params["branches"]]
+            return jax.lax.switch(inputs[0], branches, *inputs[1:])
         if operation(equation) == "sqrt":
             return [jnp.where(inputs[0] < 0, jnp.nan, root(*inputs))]
         return bind(equation, *inputs)
 
+    def call(trace: Any, *inputs: Any) -> list[Any]:
+        return interpret(trace.jaxpr, [*trace.consts, *inputs], rule)
+
     trace, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
-    found = interpret(trace.jaxpr, [*trace.consts, *jax.tree.leaves(arguments)], rule)
+    found = call(trace, *jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, found))

@@ -249,7 +249,10 @@ def _scan(code: Code, known: list[Any], order: int, lines: _Line) -> tuple[Array
 
     # The axes are the zoom, the line and the output.
     worst, median, change, size = (x.swapaxes(0, 1) for x in jax.lax.map(by_zooming, lines))
-    rounding = _ROUNDING * jnp.maximum(size[0], jnp.median(size[0], axis=0))
+    # An output may be rounded to float32 on purpose, as the state of `optax.MultiSteps` is.
+    is_single = np.array([x.aval.dtype == np.float32 for x in code.jaxpr.outvars])
+    rounding = np.where(is_single, np.finfo(np.float32).eps, _ROUNDING)
+    rounding = rounding * jnp.maximum(size[0], jnp.median(size[0], axis=0))
     stands_alone = worst[-3] > _ABOVE_NOISE * median[-3]
     height = jnp.where(stands_alone, _jump_height(worst[-1], worst[-3]), 0)
     if abrupt_operations(code.jaxpr):

@@ -105,12 +105,13 @@ def test_each_run_has_its_own_random_keys():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("verb", ["replay", rare("simulate")])
-def test_hyperparameters_have_the_derivatives_of_differences(verb):
+@pytest.mark.parametrize(("verb", "batch"), [("replay", 2), rare("replay", 1), rare("simulate", 1)])
+def test_hyperparameters_have_the_derivatives_of_differences(verb, batch):
     X = np.random.default_rng(0).normal(size=(50, 4)) * [1, 1, 1, 0]  # Adam's ν stays 0 in one
 
     def error(b1, eta=0.3):
         adam = optax.chain(optax.clip_by_global_norm(3), optax.adam(1.0, b1))
+        adam = optax.MultiSteps(adam, batch, accumulator_dtype=float) if batch > 1 else adam
         model = MODEL.replace(eta=eta, optimizer=adam)
         found = jd.replay(model, X, X[:, 0] + X[:, 1]) if verb == "replay" else simulate(model, [3])
         return found.error.mean()
