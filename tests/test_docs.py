@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import rare, slow
 from matplotlib import pyplot
 
 import jaxdrift as jd
@@ -17,11 +18,14 @@ ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
+# Pages whose examples compile for long. A notebook on the same subject runs in CI.
+COSTLY = "tuning", "learners", "worlds", "changing-worlds"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(TEXTS[p])], ids=lambda p: p.name
+    "page",
+    [(rare if p.stem in COSTLY else slow)(p) for p in PAGES if EXAMPLE.search(TEXTS[p])],
+    ids=lambda p: p.name,
 )
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -32,6 +36,7 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_the_docstrings_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     public = [getattr(jd, name) for name in jd.__all__]

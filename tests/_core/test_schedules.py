@@ -117,6 +117,7 @@ def test_sampled_data_switch_and_change_their_noise():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_model_that_settles_has_the_asymptote_of_its_last_values():
     model = LVQ.replace(eta=steps([3], [0.2, 1]), switches=[jd.Switch(5, 0.1)])
     assert jd.asymptote(model).error == approx(jd.asymptote(LVQ).error, rel=1e-9)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray
-from helpers import START, STORED, Perceptron, run
+from helpers import START, STORED, Perceptron, rare, run
 
 import jaxdrift as jd
 from jaxdrift._core.bands import Tracked
@@ -131,7 +131,7 @@ class ClosedHebb(Hebb):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "Q"), [(Hebb, 1.0), (ClosedHebb, 0.0)])
+@pytest.mark.parametrize(("kind", "Q"), [(Hebb, 1.0), rare(ClosedHebb, 0.0)])
 def test_a_users_learner_follows_a_rotating_teacher_as_the_exact_solution(kind, Q):
     """With z = R + iR″ for the unit teacher and its heading, dz/dα = √(2/π) − iδz."""
     model, alphas = kind(1, delta=0.3, drift="rotation", teacher_overlaps=[[4]]), np.array([1, 7])

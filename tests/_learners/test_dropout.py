@@ -82,6 +82,7 @@ def test_a_replay_repeats_the_masks_of_a_run_and_predicts_with_all_students():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_optimize_finds_the_best_rate():
     """Two linear students that begin far apart, for a noisy teacher."""
     model = jd.SCM(0.8, K=2, M=1, activation="linear", noise_std=0.5, delta=0.01, gamma=0.01)

@@ -80,7 +80,8 @@ def test_rslvq_is_its_definition():
     "rule",
     [
         "lfm",
-        *(slow(r) for r in (jd.RSLVQ(0.7), "lvq+", "lvq+-", Window(1))),
+        *(rare(r) for r in (jd.RSLVQ(0.7), "lvq+", "lvq+-")),
+        Window(1),
     ],
     ids=str,
 )
@@ -182,6 +183,7 @@ def test_closed_forms_must_be_those_of_the_step():
     ],
 )
 @pytest.mark.slow
+@pytest.mark.rare
 def test_plain_activations_match_their_closed_forms(name, function, delta, end, within):
     model, alphas = jd.SCM(0.5, delta=delta, activation=name), np.linspace(0, end, 41)
     found, exact = (jd.integrate(m, alphas) for m in (model.replace(activation=function), model))
@@ -206,6 +208,7 @@ FULL = jd.SCM(
 @pytest.mark.parametrize(
     ("engine", "N", "runs"), [("overlaps", 4000, 512), rare("weights", 1500, 1024)]
 )
+@pytest.mark.rare
 def test_readout_and_thresholds_agree_with_their_simulation(engine, N, runs):
     start = jd.State(START.R, START.Q, readout=[0.5, -1], thresholds=[0.4, -0.2])
     assert_runs_follow_the_flow(FULL, start, engine, N, runs)
@@ -221,6 +224,7 @@ def test_readout_and_thresholds_agree_with_their_simulation(engine, N, runs):
     ],
     ids=["gelu", "clipped", "relu-readout"],
 )
+@pytest.mark.rare
 def test_other_networks_agree_with_their_simulation(model):
     assert_runs_follow_the_flow(model, model.start(), N=50_000)
 

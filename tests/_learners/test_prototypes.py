@@ -87,6 +87,7 @@ def test_prototypes_that_merge_or_leave_count_as_one_or_none(seed, apart):
     [XOR, rare(THREE.replace(labels=(0, 1, 2, 0, 1), clusters=(0, 1, 2), variances=0.4))],
 )
 @pytest.mark.filterwarnings("ignore::jaxdrift.QuadratureWarning")
+@pytest.mark.rare
 def test_runs_follow_the_theory(model):
     K, M = model.shape
     start = random_state(1, K, 2 if model is XOR else M)

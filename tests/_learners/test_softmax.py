@@ -116,6 +116,7 @@ def test_the_linear_unit_has_its_exact_curve_and_observes_the_noise_too():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_linear_units_with_a_readout_and_thresholds_follow_their_theory():
     model = LMS.replace(
         K=2, M=2, eta=0.3, readout_eta=0.2, threshold_eta=0.4, teacher_thresholds=[0.5, 0.2]

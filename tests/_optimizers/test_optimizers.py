@@ -69,6 +69,7 @@ def test_momentum_of_a_linear_unit_is_a_damped_oscillator():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_spherical_keeps_the_starts_lengths_and_has_derivatives_in_them():
     def error(model, length):
         return jd.asymptote(model, start=jd.State(START.R, START.Q.at[0, 0].set(length))).error
@@ -87,6 +88,7 @@ def test_spherical_keeps_the_starts_lengths_and_has_derivatives_in_them():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_derivatives_in_the_optimisers_numbers():
     def error(model):
         return jd.integrate(model, [5, 30], start=START).error[0]

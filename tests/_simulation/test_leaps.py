@@ -70,7 +70,7 @@ def seldom(gap, label):
         slow(ERF, [10, 100, 200], 400, {"runs": 4096}),
         rare(ERF, [150, 250], 1000, {"runs": 8192}),
         slow(CHANGING, [0.9, 1, 2.1, 3], 400, {"runs": 8192}),
-        slow(UNIT.replace(eta=bump), [5, 6], 400, {}),
+        rare(UNIT.replace(eta=bump), [5, 6], 400, {}),
         rare(SURPLUS, [5, 30], 1000, {"runs": 8192}),
         rare(jd.LVQ(1, rule=seldom), [2, 10], 1000, {"start": START}),
         rare(BANDED.replace(switches=[jd.Switch(2, 0.5)]), [0.3, 3], 400, {}),
@@ -90,7 +90,7 @@ def test_so_they_have_through_an_escape_and_in_other_worlds(model, alphas, N, op
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("N", [2000, 10**8])
+@pytest.mark.parametrize("N", [rare(2000), 10**8])
 def test_a_falling_error_is_followed_while_part_of_the_students_rests(N):
     """Two linear students learn only their sum, and so keep a part outside the teachers' span."""
     model = jd.SCM(0.1, activation="linear")

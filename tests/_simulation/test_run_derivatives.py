@@ -85,7 +85,7 @@ TABLE = np.random.default_rng(0).normal(size=(50, 30))
     ("model", "paths", "options"),
     [
         (CHANGING, ["eta.times", "eta.values", "gamma.values", "switches.0.overlap"], {}),
-        (TASKS, ["tasks.similarity", "optimizer.memory", "readout_eta", "delta"], {"runs": 1}),
+        rare(TASKS, ["tasks.similarity", "optimizer.memory", "readout_eta", "delta"], {"runs": 1}),
         rare(
             SOFT.replace(drift="adversarial", teacher_overlaps=0.3, optimizer=jd.Averaging(1, 0.1)),
             ["rule.softness", "offset", "variances.0", "teacher_overlaps", "delta"],

@@ -118,6 +118,7 @@ def test_forward_mode_of_a_schedule_that_reads_the_number():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_second_derivatives():
     def error(x):
         return integrate(LVQ.replace(eta=x[0], delta=x[1]), [1, 5]).error.prod()

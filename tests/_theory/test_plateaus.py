@@ -37,6 +37,7 @@ def test_escape_time_is_infinite_zero_or_an_error_where_it_should_be():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_escape_time_gradient():
     gradient = jax.jit(jax.grad(jd.escape_time))
     assert_gradient(gradient(ERF), jd.escape_time, ERF)
@@ -94,6 +95,7 @@ def test_critical_says_when_there_is_no_crossing():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_critical_gradient():
     gradient = jax.jit(jax.grad(jd.critical))
     for path in "eta", "gamma", "noise_std":

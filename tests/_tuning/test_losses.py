@@ -42,6 +42,7 @@ def test_the_loss_of_runs_is_what_a_replay_observes(model):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_users_loss_is_averaged_when_it_is_asked_for():
     model = Noisy(0.5, delta=0.1)
     for result in jd.integrate(model, [1, 2]), jd.asymptote(model), jd.simulate(model, [1], N=20):

@@ -53,6 +53,7 @@ def test_lvq_keeps_its_bounds_and_simulation_confirms_the_gain():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_it_rediscovers_annealing_as_one_over_alpha():
     best = annealed(1, 200)
     assert_reaches(best, 0.00158791, 0.000645242)

@@ -42,6 +42,7 @@ def test_reference_optima(model, best, error):
 
 @pytest.mark.parametrize("delta", [1e-4, 1e-2, 1])
 @pytest.mark.slow
+@pytest.mark.rare
 def test_symmetric_lvq_has_a_line_of_optima(delta):
     found = jd.optimize(jd.LVQ(1, delta=delta), over=BOTH)
     ((d_eta, d_gamma),) = found.flat_directions()
@@ -93,6 +94,7 @@ def test_no_point_of_a_fine_grid_beats_the_optimum():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_hessian_and_derivatives_of_an_optimum():
     model = jd.LVQ(1, delta=0.1)
 

@@ -156,6 +156,7 @@ def test_sangers_flow_is_its_closed_form_and_needs_no_nodes_for_b():
 @pytest.mark.parametrize(
     "parts", [rare({}), {"optimizer": jd.Momentum(0.5), "tasks": jd.Tasks([2, 1], 0.5, heads=True)}]
 )
+@pytest.mark.rare
 def test_runs_with_a_matrix_c_and_any_extras_follow_the_theory(parts, tmp_path):
     model, N, count = Sanger(0.3, delta=0.1, gamma=0.05, **parts), 3000, 1024
     result = jd.simulate(model, [2], N=N, runs=count)

@@ -37,6 +37,7 @@ def test_a_linear_unit_has_its_exact_mean_error_with_bands_of_one_dimension(engi
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.rare
 def test_runs_have_the_mean_and_the_spread_of_the_theory(model):
     alphas, N, count = [0, 0.5, 2], 2000, 1024
     runs = all_numbers(jd.simulate(model, alphas, N=N, runs=count, start=START), 2)

@@ -9,6 +9,7 @@ from helpers import (
     Perceptron,
     assert_follow_the_theory,
     assert_one_law,
+    rare,
     slow,
 )
 from scipy import special
@@ -41,7 +42,7 @@ WORLDS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "start"), WORLDS)
+@pytest.mark.parametrize(("model", "start"), [WORLDS[0], *(rare(*x) for x in WORLDS[1:])])
 def test_runs_have_the_mean_and_the_spread_of_the_theory(model, start):
     assert_follow_the_theory(model, model.replace(delta=0.8 * model.delta), start)
 
@@ -110,6 +111,7 @@ def test_a_sample_tells_each_examples_task():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_runs_with_heads_go_on_align_and_come_back_from_a_file(tmp_path):
     options = {"N": 3000, "runs": 1024}
     whole = jd.simulate(HEADS, [0.1, 0.2], start=TWO_TASKS, **options)

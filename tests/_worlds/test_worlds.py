@@ -66,6 +66,7 @@ def test_reference_values_of_two_tasks_also_in_two_pieces():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_curve_goes_on_with_its_hidden_overlaps_and_only_under_its_layout():
     model = erf(0.02, drift="rotation")
     whole, first = (jd.integrate(model, alphas, start=START) for alphas in ([5, 30], [5]))
@@ -166,6 +167,7 @@ def test_derivatives_at_singular_overlaps_are_nan_in_those_alone():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_forgetting_ends_at_the_distance_between_the_tasks():
     tasks = jd.Tasks([steps([50], [1, 0]), steps([50], [0, 1])], similarity=0.6)
     end = jd.asymptote(jd.SCM(0.8, tasks=tasks))
