@@ -15,12 +15,9 @@ _SIZES = {
     "overlaps": [10**2, 10**3, 3 * 10**3],
     "diffusion": [10**3, 3 * 10**3, *(10**n for n in range(4, 9))],
 }
-_LAW_HOLDS_FROM = 10**4  # below this N the noise is too large for the plateau's linear flow
 
 
-def _escapes(engine: str, N: int) -> xarray.DataArray:
-    # Without any asymmetry in the start, the noise alone ends the plateau.
-    start = jd.State(np.full((2, 2), 0.01), _MODEL.start().Q)
+def _escapes(start: jd.State, engine: str, N: int) -> xarray.DataArray:
     runs = jd.simulate(_MODEL, _ALPHAS, N=N, runs=_RUNS, engine=engine, start=start, seed=N)
     return xarray.DataArray(np.asarray(runs.escape_time(_THRESHOLD)), dims="run").expand_dims(N=[N])
 
@@ -32,12 +29,14 @@ def _law(times: np.ndarray, mean: float, rate: float) -> np.ndarray:
 
 
 def plateau_length() -> Study:
-    rate = float(jd.plateau(_MODEL).escape_rate)
+    # The runs start on the plateau, so that noise alone ends it, at one rate from the first.
+    plateau = jd.plateau(_MODEL)
+    rate, start = float(plateau.escape_rate), jd.State(plateau.R, plateau.Q)
     times = {
-        engine: xarray.concat([_escapes(engine, N) for N in sizes], "N")
+        engine: xarray.concat([_escapes(start, engine, N) for N in sizes], "N")
         for engine, sizes in _SIZES.items()
     }
-    large = times["diffusion"].sel(N=slice(_LAW_HOLDS_FROM, None))
+    large = times["diffusion"]
     slope, deviation = 1 / (2 * rate), np.pi / (8**0.5 * rate)
     offset = float((large.mean("run") - slope * np.log(large.N)).mean())
 
@@ -67,7 +66,7 @@ def plateau_length() -> Study:
     claims = [
         claim(
             "The mean escape time grows like ln N/2λ",
-            f"by {fitted:.1f} for each e-fold of N from 10⁴ to 10⁸, against {slope:.1f}",
+            f"by {fitted:.1f} for each e-fold of N from 10³ to 10⁸, against {slope:.1f}",
             abs(fitted / slope - 1) < 0.05,
         ),
         claim(
