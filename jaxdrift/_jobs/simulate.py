@@ -14,7 +14,7 @@ from .._results.carries import Leaps
 from .._results.moments import Moments, Statistic
 from .._results.runs import Resume, Runs
 from .._results.status import Status, first_of
-from .._simulation.diffusion_engine import has_given_up
+from .._simulation.leap_lengths import has_given_up
 from .._simulation.segments import Records
 from .collectors import quantities
 from .differentiated import traced_runs

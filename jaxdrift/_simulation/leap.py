@@ -19,6 +19,7 @@ from jaxtyping import Array, Float
 Points = Float[Array, "n runs"]
 Each = Float[Array, " runs"]
 
+SAMPLES = 16  # exact steps for the noise of one leap
 _LONGEST = 1.5  # the longest leap, in units of the flow's fastest time
 # A leap's estimated miss may be a share of a quantity's size, plus a share of its noise. The
 # quantities are the whole state, and the model's error, which may be a tiny difference of its
