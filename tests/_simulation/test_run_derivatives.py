@@ -45,7 +45,10 @@ def of_model_and_start(both, engine="overlaps"):
     return summary(jd.simulate(model, [0, 1, 20], N=30, runs=4, start=start, engine=engine))
 
 
-@pytest.mark.parametrize("engine", ["overlaps", slow("weights")])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "engine", [pytest.param("overlaps", marks=pytest.mark.custom_rules), "weights"]
+)
 def test_derivatives_in_every_field_and_the_start(engine):
     function = functools.partial(of_model_and_start, engine=engine)
     assert_derivatives(function, (MODEL, START))

@@ -137,7 +137,7 @@ def test_the_asymptote_is_where_the_curve_ends(seed, exponent, eta, delta):
         (jd.SCM(5, delta=0.01), jd.Status.diverged),  # like a power of α
         (jd.SCM(1.3, delta=0.01, activation="relu"), jd.Status.diverged),
         (jd.SCM(1.2, delta=0.01, activation="relu"), jd.Status.ok),
-        (jd.SCM(0.5, delta=0.01, gamma=0.002, K=3), jd.Status.oscillates),
+        slow(jd.SCM(0.5, delta=0.01, gamma=0.002, K=3), jd.Status.oscillates),
     ],
 )
 def test_a_flow_without_an_end_says_so(model, status):

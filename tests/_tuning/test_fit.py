@@ -131,6 +131,7 @@ def test_a_fit_may_be_a_constant_inside_grad(errors):
         jax.grad(lambda eta: delta(GUESS.replace(eta=lambda alpha: eta + 0 * alpha)))(1.0)
 
 
+@pytest.mark.slow
 def test_fit_and_optimize_tune_a_learner_to_an_unknown_drift(errors):
     tuned = jd.optimize(jd.fit(GUESS, ALPHAS, errors, N=500).model, "eta")
     assert tuned.params["eta"] == approx(jd.optimize(TRUTH, "eta").params["eta"], rel=0.02)
