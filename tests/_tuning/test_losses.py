@@ -38,7 +38,9 @@ def test_the_loss_of_runs_is_what_a_replay_observes(model):
     runs = jd.simulate(model, alphas[4:], N=N, runs=64)
     misses = losses[4:] - runs.loss.mean(axis=0)
     bound = 4.5 * misses.std() / len(misses) ** 0.5
-    assert abs(misses.mean()) < bound < abs(runs.loss - runs.error).mean()
+    # The bound tells the loss from the error or, where those are the same, from 90% of it.
+    wrong = 0.9 * runs.error if model is LVQ else runs.error
+    assert abs(misses.mean()) < bound < abs(runs.loss - wrong).mean()
 
 
 @pytest.mark.slow
