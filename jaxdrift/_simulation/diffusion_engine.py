@@ -112,13 +112,12 @@ class DiffusionEngine(AbstractEngine):
             return ravel_pytree(state)[0], lift
 
         outside = jax.vmap(lambda x: _outside(as_state(x)), -1)
+        mend_all, has_memory = jax.vmap(mended, -1, (-1, 0)), len(example.Q) > model.shape[0]
 
         def leap_all(old: Loop) -> Loop:
             leap_keys = random.leap_keys(keys, old.position)
             noises = functools.partial(self._noises, model, as_state, leap_keys)
-            dynamics = Dynamics(
-                flow_at, noises, error_at, outside, jax.vmap(mended, -1, (-1, 0)), self.N
-            )
+            dynamics = Dynamics(flow_at, noises, error_at, outside, mend_all, self.N, has_memory)
             return select(old.has_arrived, old, tried(dynamics, ends, old, last))
 
         position = jnp.where(carry.position < 0, first, carry.position)

@@ -61,6 +61,7 @@ class Dynamics(NamedTuple):
     # Lengthens the rows until vectors can have their overlaps, and says by how much.
     mended: Callable[[Points], tuple[Points, Each]]
     N: Array
+    has_memory: bool  # whether an optimiser's rows stand between the noise and the error
 
 
 class Leap(NamedTuple):
@@ -115,13 +116,18 @@ def leap(
         excess_of(_norm(miss), _OF_STATE * _norm(new), _norm(push) + _norm(tilt)),
         excess_of(missed, _OF_ERROR * abs(error), pushed + tilted),
     )
+    variance = (pushed**2 + tilted**2) / 2
+    if dynamics.has_memory:  # the noise then reaches the error by way of the flow
+        nudged = x + _NUDGE * _norm(x) * _unit(push)
+        turned = dynamics.flow(nudged, alpha_at(jnp.asarray(0.0))) - slope
+        variance += (_norm(push) * slope_along(_unit(turned))) ** 2
     before, after = (abs(dynamics.outside(y)) + 10 * rounding for y in (x, new))
     growths = (
         0.8 * excess**-0.2,
         _SCALE_CHANGE / abs(jnp.log(after / before)),
         _SCALE_CHANGE * (abs(error) + 10 * rounding) / moved,
         # The low power steadies this ratio of single samples.
-        (_SAMPLING * ((pushed**2 + tilted**2) / 2 + rounding**2) / strayed**2) ** 0.15,
+        (_SAMPLING * (variance + rounding**2) / strayed**2) ** 0.15,
     )
     growth = jnp.nanmin(jnp.stack(growths), axis=0)
     # Beside a singular state a leap may pass the edge of what vectors can have, by the square of
