@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from .._base.checks import is_traced
 from .._base.targets import storable_label
 from .._core.fields import with_fields
+from .._core.transformation import OptaxState
 from .axes import quantity_dims
 from .base import AbstractResult, Variables, short
 
@@ -32,7 +33,7 @@ class Learnt(NamedTuple):
     extras: dict[str, Array]
     # The largest squared length of a row, a target or a first student, which judges divergence.
     size: Float[Array, ""]
-    optax_state: dict[str, Array] | None = None
+    optax_state: OptaxState | None = None
 
 
 class Bookmark(NamedTuple):

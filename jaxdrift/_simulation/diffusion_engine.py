@@ -30,7 +30,8 @@ from .leap_lengths import ENDLESS, Ends, Loop, tried
 from .overlaps import OverlapsEngine
 from .small_matrices import cholesky, symmetric
 
-# The signs with which they make two noises. Each row cancels their mean. They are orthogonal.
+# The signs with which the sampled steps make two noises. Each row cancels the steps' mean, and the
+# rows are orthogonal.
 _SIGNS = np.tile([[1, -1, 1, -1], [1, 1, -1, -1]], SAMPLES // 4)
 _ROUNDED = 1e-8  # the share of the longest row by which overlaps may miss what vectors can have
 _QUADRATURE_COST = 300  # of a flow, relative to one with closed forms

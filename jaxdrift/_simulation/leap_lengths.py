@@ -103,6 +103,11 @@ def _linear_length(new: leap.Leap, slope: Points, tails: Array, N: Array) -> Eac
     return SAMPLES * jnp.maximum(_LINEAR * N * (1 + jnp.sum(new.x**2, axis=0)) / large, 1 / N)
 
 
+def fastest_rates(model: AbstractModel, alphas: Array) -> Array:
+    """The flow's fastest rate at each of these times."""
+    return jnp.vectorize(lambda alpha: fastest_rate(model.at(alpha)))(alphas)
+
+
 def has_given_up(streak: Any) -> Any:
     """Whether a run's flow has been too fast for leaps at this N."""
     return streak > _PATIENCE
@@ -131,8 +136,7 @@ class Ends:
         )
 
     def first_length(self, alphas: Each) -> Each:
-        rates = jax.vmap(lambda alpha: fastest_rate(self._model.at(alpha)))(alphas)
-        return jnp.minimum(_FIRST / rates, _FIRST_AT_MOST)
+        return jnp.minimum(_FIRST / fastest_rates(self._model, alphas), _FIRST_AT_MOST)
 
     def longest(self, alphas: Each) -> Each:
         """The longest leap that misses no feature of a schedule, as far as the model can tell."""
@@ -143,7 +147,7 @@ class Ends:
         if not self._model.schedules():
             return True
         times = low + (high - low) * np.linspace(0, 1, 17)[:, None]
-        rates = jax.vmap(jax.vmap(lambda alpha: fastest_rate(self._model.at(alpha))))(times)
+        rates = fastest_rates(self._model, times)
         change = jnp.ptp(rates, axis=0)
         return (change <= _RATE_CHANGE * rates.max(axis=0)) | (change * (high - low) <= _RATE_SLACK)
 

@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
 from .._base.checks import choice, integer, is_traced, numbers, require_float64
 from .._core.bands import Tracked
-from .._core.flow import fastest_rate
 from .._core.model import AbstractModel
 from .._core.optimizer import check_spans, optimizer_of, spans_valid
 from .._core.state import RandomStart, realisable
@@ -23,6 +21,7 @@ from .banded import BandedEngine
 from .coordinates import Division
 from .diffusion_engine import DiffusionEngine
 from .engine import AbstractEngine
+from .leap_lengths import fastest_rates
 from .overlaps import OverlapsEngine
 from .weights import WeightsEngine
 
@@ -90,7 +89,7 @@ def _fastest(model: AbstractModel, t0: Any, t1: Any) -> Array:
     """The flow's fastest rate at the ends, the breaks and some other times."""
     breaks = jnp.clip(model.timeline.breaks()[0], t0, t1)
     times = jnp.concatenate([t0 + (t1 - t0) * np.linspace(0, 1, 65), breaks])
-    return jnp.max(jax.vmap(lambda alpha: fastest_rate(model.at(alpha)))(times))
+    return jnp.max(fastest_rates(model, times))
 
 
 def origin_valid(model: AbstractModel, N: int, origin: Any) -> Any:
