@@ -1,6 +1,7 @@
 """Independent checks that several test files use."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -142,6 +143,15 @@ def assert_one_law(model, start, N):
     short = features("overlaps", N)
     assert standard_errors_apart(short, features("weights", N)).max() < 4.5
     assert standard_errors_apart(short, features("overlaps", 2 * N)).max() > 10
+
+
+def computed_anew(study, file, folder):
+    """The study's result from a copy of that checkpoint, which must be kept aside unchanged."""
+    path = Path(shutil.copy(file, folder))
+    with pytest.warns(UserWarning, match=r"computed anew.*\.old-1"):
+        result = study(checkpoint=path)
+    assert Path(f"{path}.old-1").read_bytes() == file.read_bytes()
+    return result
 
 
 def python(code, *arguments, **environment):
