@@ -1,6 +1,7 @@
 """Digests of values and of traces, by which programs and checkpoints are recognised.
 
-Checkpoints on users' disks hold these digests, so the bytes that enter them must not change.
+Checkpoints and saved leaps hold these digests. If the bytes that enter one change, its checkpoint
+must repeat work to be recognised.
 """
 
 import functools
@@ -13,13 +14,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import numpy as np
 
 from .._base.checks import is_traced
-from .jaxprs import CALLS, called, interpret, operation
+from .jaxprs import called, interpret, is_call, operation, within
 
 # With our own source, these decide what a function traces to.
 LIBRARIES = "jax", "numpy", "scipy", "equinox", "diffrax", "optax", "optimistix", "lineax"
+# The parameters of an operation that a digest reads in full, beside traces and tuples of these.
+_COMMON, _NUMBERS = int | str | Enum | np.dtype, float | np.ndarray | np.generic
+# Operations whose other parameters decide no number: the layout of a loop's or a message's
+# arguments, and the functions of a random generator whose name stands beside them.
+_WITH_IDLE_OBJECTS = "scan", "debug_print", "random_seed", "random_wrap"
 
 
 def source_files() -> list[Path]:
@@ -41,7 +48,7 @@ def fingerprint(*trees: Any) -> str:
 class Digest(NamedTuple):
     """What a trace computes. Two traces with equal digests can share a compiled program."""
 
-    # A hash of the operations and of every number that they read, the same in every process.
+    # A hash of the operations and of the numbers that they read, the same in every process.
     text: str
     # What the text leaves out: the inputs' types, and the objects among the operations' parameters,
     # such as callbacks and rules for derivatives. These can be compared only within one process.
@@ -52,8 +59,36 @@ class Digest(NamedTuple):
 Cache = MutableMapping[Any, Digest]
 
 
+def code_digest(trace: Any) -> str:
+    """A hash of all that a trace computes, apart from its callbacks' functions.
+
+    An operation may hold numbers and code in an object of any class, as Lineax's solves do. A trace
+    with such an operation is also known by the program that JAX would hand to the compiler.
+    """
+    jaxpr, text = getattr(trace, "jaxpr", trace), jaxpr_digest(trace)
+    if not any(map(_is_opaque, within(*jaxpr.eqns))):
+        return text
+    inputs = ([x.aval for x in variables] for variables in (jaxpr.constvars, jaxpr.invars))
+    function = jax.jit(lambda consts, arguments: jax.core.eval_jaxpr(jaxpr, consts, *arguments))
+    return fingerprint(text, function.lower(*inputs).as_text())
+
+
+def _is_opaque(equation: Any) -> bool:
+    """Whether the text of a `Digest` may leave out something that decides an equation's results."""
+    is_callback = "callback" in equation.params  # see `callbacks`
+    if is_call(equation) or is_callback or operation(equation) in _WITH_IDLE_OBJECTS:
+        return False
+    return not all(map(_is_readable, equation.params.values()))
+
+
+def _is_readable(parameter: Any) -> bool:
+    if isinstance(parameter, tuple | list):
+        return all(map(_is_readable, parameter))
+    return hasattr(parameter, "eqns") or isinstance(parameter, _COMMON | _NUMBERS | None)
+
+
 def jaxpr_digest(trace: Any) -> str:
-    """The text of a trace's `Digest`, with its constants. A callback's function is not in it."""
+    """The text of a trace's `Digest`, with its constants."""
     return _parameter_digest(trace, {}).text
 
 
@@ -71,11 +106,11 @@ def operations_digest(jaxpr: Any, cache: Cache) -> Digest:
     def rule(equation: Any, inputs: list[bytes]) -> list[bytes]:
         params = [(key, _parameter_digest(x, cache)) for key, x in sorted(equation.params.items())]
         objects.append((equation.primitive, *params))
-        if (name := operation(equation)) in CALLS:
+        if is_call(equation):
             description = _function_digest(*called(equation), cache).text
         else:
             description = [(key, digest.text) for key, digest in params]
-        text.update(f"{name}{description}".encode() + b"".join(inputs))
+        text.update(f"{operation(equation)}{description}".encode() + b"".join(inputs))
         return [next(names) for _ in equation.outvars]
 
     outputs = interpret(jaxpr, [next(names) for _ in variables], rule, literal)
@@ -96,9 +131,9 @@ def _parameter_digest(value: Any, cache: Cache) -> Digest:
     if isinstance(value, tuple | list):
         parts = [_parameter_digest(x, cache) for x in value]
         return Digest(str([x.text for x in parts]), tuple(x.objects for x in parts))
-    if isinstance(value, int | str | Enum | np.dtype):
+    if isinstance(value, _COMMON):
         return _common_digest(value)
-    is_plain = isinstance(value, float | np.ndarray | np.generic)
+    is_plain = isinstance(value, _NUMBERS)
     return Digest(fingerprint(value) if is_plain else type(value).__name__, _hashable(value))
 
 

@@ -25,8 +25,17 @@ Constant = Callable[[Any, Any], Any]
 CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call"
 # Operations that only call a function.
 CALLS = "jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", *CUSTOM_RULES
-# Under `jax_custom_jvp3` and `jax_custom_vjp3`, one primitive holds an object of these classes.
-_NEW_STYLE = {"CustomJVPTraced": "custom_jvp_call", "CustomVJPTraced": "custom_vjp_call"}
+# JAX's high-level operations, such as `custom_root` and `searchsorted`, all are this one primitive.
+# Its parameter is an object that expands to a body of plain operations and has its own derivative.
+HIGH_LEVEL = "call_hi_primitive"
+# By the object's class, what some of them stand for under JAX's coming defaults. The body of
+# `Scan3` writes into arrays, which no interpretation here follows, so it stays a single operation.
+_HIGH_LEVEL_NAMES = {
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "checkpoint",
+    "Scan3": HIGH_LEVEL,
+}
 # An array of up to this many numbers counts as part of the code, and not as a user's data.
 _FEW = 8
 # So does a pattern of 0 and ±1, such as a mask or an identity matrix, up to this size.
@@ -34,15 +43,29 @@ _PATTERN = 64
 
 
 def operation(equation: Any) -> str:
-    """The name of an equation's operation, which is the same under all of JAX's settings."""
-    if (name := equation.primitive.name) != "call_hi_primitive":
+    """The name of an equation's operation, which is the same under all of JAX's settings.
+
+    A high-level operation counts as a call with a derivative of its own, so that one which is new
+    in JAX, or a user's, is looked into. One that gives only whole numbers is a single step.
+    """
+    if (name := equation.primitive.name) != HIGH_LEVEL:
         return name
-    return _NEW_STYLE.get(type(*equation.params.values()).__name__, name)
+    default = "custom_jvp_call" if any(map(is_real, equation.outvars)) else HIGH_LEVEL
+    return _HIGH_LEVEL_NAMES.get(type(*equation.params.values()).__name__, default)
+
+
+def is_real(variable: Any) -> bool:
+    return jax.numpy.issubdtype(getattr(variable.aval, "dtype", bool), np.inexact)
+
+
+def is_call(equation: Any) -> bool:
+    """Whether an equation's results are those of one function, which `called` gives."""
+    return operation(equation) in (*CALLS, HIGH_LEVEL)
 
 
 def called(equation: Any) -> tuple[Any, list[Any]]:
-    """The trace of the function that an equation in `CALLS` calls, and its constants."""
-    if equation.primitive.name == "call_hi_primitive":
+    """The trace of the function that an equation calls, and its constants."""
+    if equation.primitive.name == HIGH_LEVEL:
         inner = _expanded(equation)
     else:
         inner = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
@@ -58,7 +81,7 @@ def _expanded(equation: Any) -> Any:
 
 def bodies(equation: Any) -> list[Any]:
     """The traces of the functions, loops and branches that an equation calls."""
-    if operation(equation) in CALLS:
+    if is_call(equation):
         return [called(equation)[0]]
     return list(core.jaxprs_in_params(equation.params))
 
@@ -87,8 +110,9 @@ def callee(equation: Any) -> tuple[str, str]:
     if operation(equation) not in CALLS:
         return "", ""
     inner = called(equation)[0]
-    if equation.primitive.name == "call_hi_primitive" and len(inner.eqns) == 1:
-        return callee(inner.eqns[0])
+    if equation.primitive.name == HIGH_LEVEL:
+        # Its body was traced in this file, so only a single call within it can say whose it is.
+        return callee(inner.eqns[0]) if len(inner.eqns) == 1 else ("", "")
     name, _, file = inner.debug_info.func_src_info.partition(" at ")
     folders = {"jax": Path(jax.__file__).parent, "jaxdrift": Path(__file__).parents[1]}
     return next((k for k, x in folders.items() if Path(file).is_relative_to(x)), ""), name
@@ -148,7 +172,7 @@ def holds_data(trace: Any, own_constants: bool = True) -> bool:
     constants = zip(trace.jaxpr.constvars, trace.consts, strict=True)
     arrays = [x for variable, x in constants if own_constants and id(variable) in used]
     for equation in within(*equations, skipped=lambda x: callee(x)[0] == "jaxdrift"):
-        arrays += called(equation)[1] if operation(equation) in CALLS else []
+        arrays += called(equation)[1] if is_call(equation) else []
     return any(
         x.size > _PATTERN or (x.size > _FEW and not np.isin(x, (-1, 0, 1)).all())
         for x in arrays

@@ -6,9 +6,7 @@ that a new operation of JAX's is examined and not trusted.
 
 from typing import Any
 
-import jax.numpy as jnp
-
-from .jaxprs import CALLS, CUSTOM_RULES, callee, operation, within
+from .jaxprs import CALLS, CUSTOM_RULES, callee, is_real, operation, within
 
 # Smooth in their real inputs, as long as their outputs are real too.
 _SMOOTH = frozenset(
@@ -29,10 +27,6 @@ _POLES = "div", "rsqrt", "tan", "pow", "triangular_solve"
 # JAX's functions that are smooth although the operations in them could jump. The last one is part
 # of the derivative of erf.
 _SMOOTH_FUNCTIONS = "softplus", "log_sigmoid", "logaddexp", "ndtr", "exp_neg_sq"
-
-
-def is_real(variable: Any) -> bool:
-    return jnp.issubdtype(getattr(variable.aval, "dtype", bool), jnp.inexact)
 
 
 def is_smooth_function(equation: Any) -> bool:

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._jax.jaxprs import CALLS, bind, called, interpret, interpret_call, operation, within
-from .._jax.operations import is_real, is_smooth_function, may_bend, may_jump
+from .._jax.jaxprs import CALLS, bind, called, interpret, interpret_call, is_real, operation, within
+from .._jax.operations import is_smooth_function, may_bend, may_jump
 
 # The branch at a point of a line.
 Branch = Callable[[Any], Array]

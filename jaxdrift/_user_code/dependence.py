@@ -21,8 +21,8 @@ from .._core.step import inputs_of
 from .._core.timeline import value_at
 from .._core.world import World
 from .._jax.dataflow import Sources, sources_of
-from .._jax.jaxprs import operation, within
-from .._jax.operations import is_real, may_jump, may_step
+from .._jax.jaxprs import HIGH_LEVEL, is_real, operation, within
+from .._jax.operations import may_jump, may_step
 from .branches import branch_of, trends_of
 from .reading import dynamics
 
@@ -113,8 +113,8 @@ def suspects(model: Any, state: Tracked) -> tuple[Suspect | None, Suspect | None
 
 
 def _hides_steps(equation: Any) -> bool:
-    is_loop = operation(equation) in ("scan", "while") and any(map(is_real, equation.outvars))
-    return is_loop and any(map(may_step, within(equation)))
+    is_loop = operation(equation) in ("scan", "while", HIGH_LEVEL)
+    return is_loop and any(map(is_real, equation.outvars)) and any(map(may_step, within(equation)))
 
 
 def numbers_feeding(schedule: Any, is_selected: Callable[[Any], bool]) -> list[Any]:

@@ -30,11 +30,11 @@ from .._core.parts import Surroundings
 from .._core.settings import AbstractSettings
 from .._core.state import State
 from .._core.step import Example, inputs_of, loss_of, told
-from .._core.transformation import uses_optax
+from .._core.transformation import trial_steps, uses_optax
 from .._core.world import World, drift_of
-from .._jax.fingerprint import Identity, fingerprint, jaxpr_digest
-from .._jax.jaxprs import CUSTOM_RULES, bind, callbacks, holds_data, needed, operation
-from .._jax.operations import is_real, misleading
+from .._jax.fingerprint import Identity, code_digest, fingerprint
+from .._jax.jaxprs import CUSTOM_RULES, bind, callbacks, holds_data, is_real, needed, operation
+from .._jax.operations import misleading
 
 # The attributes in which a function declares where it is not smooth.
 _PLACES = "kinks", "jumps"
@@ -76,7 +76,7 @@ def read_anew[Model](model: Model, with_loss: bool = False) -> Model:
     start = jax.make_jaxpr(lambda model: model.start())(model)
     reads_traced = is_traced(trace.consts, start.consts)
     reading = Reading(
-        digest=fingerprint(list(map(jaxpr_digest, [trace, start, *rules]))),
+        digest=fingerprint(list(map(code_digest, [trace, start, *rules]))),
         identities=(*map(_behaviour, callbacks(jaxpr)), *[Identity(object())] * reads_traced),
         reads_alpha=any(variable is jaxpr.invars[-1] for variable in used),
         reads_traced=reads_traced,
@@ -173,7 +173,7 @@ def _trace_user_code(
         values.append(_moves(now, example.h))
     if uses_optax(now):
         W = example.h[:, None] * example.b
-        values.append(now.optimizer.updated(W, now.optimizer.first_state(W, jnp.uint32(0)), W))
+        values.append(trial_steps(now, W, W))
     if is_built_in(model):
         return values
     fields = jnp.zeros(sum(model.shape) + model.noises)
