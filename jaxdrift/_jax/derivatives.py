@@ -8,6 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool
 
@@ -15,6 +16,17 @@ from jaxtyping import Array, Bool
 def varying(tangents: Sequence[Any]) -> list[bool]:
     """Which of a rule's tangents are not known to be zero."""
     return [not isinstance(x, SymbolicZero) and eqx.is_inexact_array(x) for x in tangents]
+
+
+def stop_gradients[Tree](tree: Tree) -> Tree:
+    """`stop_gradient` for a pytree that may also have leaves that are no arrays."""
+    arrays, rest = eqx.partition(tree, eqx.is_array)
+    return eqx.combine(jax.lax.stop_gradient(arrays), rest)
+
+
+def generic_direction(like: Array, seed: int = 0) -> np.ndarray:
+    """Fixed numbers near 1 in that array's shape, with no symmetry or pattern among them."""
+    return np.random.default_rng(seed).uniform(0.5, 1.5, jnp.shape(like)).astype(like.dtype)
 
 
 def batched_alike(function: Callable[..., Any]) -> Callable[..., Any]:

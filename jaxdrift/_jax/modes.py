@@ -3,9 +3,11 @@
 A loop of unknown length needs checkpoints to run backwards, so it is a `custom_vjp`, and JAX has no
 forward mode for that. Without the `custom_vjp` it has only forward mode. Here a derivative is one
 linear operation, which runs the plain loop if it is evaluated and the checkpointed one if it is
-transposed. Higher derivatives come from whole Jacobians in forward mode.
+transposed. Higher derivatives come from whole Jacobians in forward mode, and so does that of a
+`probed` function in a single number.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,70 +17,122 @@ from jax.core import eval_jaxpr
 from jax.custom_derivatives import zero_from_primal
 from jax.flatten_util import ravel_pytree
 
-from .derivatives import batched_alike, varying
+from .derivatives import batched_alike, generic_direction, varying
 from .jaxprs import CALLS, bind, interpret, interpret_call, operation, within
 from .linear import linearly
 
 Arrays = list[Any]
 Function = Callable[[Arrays], Arrays]
+# A function in the form in which it is differentiated, given which of its inputs vary.
+Form = Callable[[list[bool]], Function]
 
 
-def in_both_modes(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_both_modes(function: Callable[..., Any], *arguments: Any, probed: bool = False) -> Any:
     """function(*arguments), differentiable in forward and in reverse mode and to any order.
 
-    The function must return a pytree of arrays. Call this within a `jit`.
+    The function must return a pytree of arrays. Call this within a `jit`. With `probed`, JAX
+    differentiates the values of the function's `jvp` in one generic direction of all inputs that
+    vary. A `custom_jvp` rule within can so adapt the work to the derivatives that are being taken.
     """
     trace, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
     real = [jnp.issubdtype(x.dtype, jnp.inexact) for x in jax.tree.leaves(shapes)]
 
-    def reverse(inputs: Arrays) -> Arrays:
+    def plain(inputs: Arrays) -> Arrays:
         return eval_jaxpr(trace.jaxpr, inputs)
 
-    def forward(inputs: Arrays) -> Arrays:
-        return interpret(trace.jaxpr, inputs, _without_custom_vjps)
+    @functools.cache
+    def traced(*moving: bool) -> Any:
+        def call(inputs: Arrays) -> Arrays:
+            if not probed:
+                return plain(inputs)
+            varied = _chosen(inputs, moving)
+            direction = [generic_direction(x, seed) for seed, x in enumerate(varied)]
+            return _jvp(plain, inputs, list(moving), direction)[0]
 
-    differentiable = _by_jacobians(lambda inputs: _chosen(forward(inputs), real))
+        return jax.make_jaxpr(call)([variable.aval for variable in trace.jaxpr.constvars])
+
+    def reverse(moving: list[bool]) -> Function:
+        form = traced(*moving)
+        return lambda inputs: eval_jaxpr(form.jaxpr, form.consts, *inputs)
+
+    def forward(moving: list[bool]) -> Function:
+        form = traced(*moving)
+        return lambda inputs: interpret(form.jaxpr, [*form.consts, *inputs], _without_custom_vjps)
 
     def derivative(primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Arrays, Arrays]:
-        inputs, fixed, moving = primals[0], jax.lax.stop_gradient(primals[0]), varying(tangents[0])
-
-        def solve(varied: Arrays) -> tuple[Arrays, Arrays]:
-            outputs = reverse(_placed(fixed, moving, varied))
-            return _chosen(outputs, real), outputs
-
-        values, pullback, outputs = jax.vjp(solve, _chosen(fixed, moving), has_aux=True)
-        residuals, structure = jax.tree.flatten(pullback)
-        count = len(inputs)
-
-        # In these two, `both` holds the inputs and then the tangents or cotangents.
-        def push_forward(both: Arrays) -> Arrays:
-            return _jvp(differentiable, both[:count], moving, both[count:])[1]
-
-        def pull_back(both: Arrays) -> Arrays:
-            restricted = _restricted(differentiable, both[:count], moving)
-            return jax.vjp(restricted, _chosen(both[:count], moving))[1](both[count:])[0]
-
-        def apply(known: Arrays, changes: Arrays) -> Arrays:
-            both = known[:count] + changes
-            stopped = jax.lax.stop_gradient(both)
-            again, found = _jvp(forward, stopped[:count], moving, stopped[count:])
-            return again + _derived_from(push_forward, both, _chosen(found, real))
-
-        def transpose(known: Arrays, weights: Arrays) -> Arrays:
-            (found,) = structure.unflatten(known[count:])(jax.lax.stop_gradient(weights))
-            return _derived_from(pull_back, known[:count] + weights, found)
-
-        outputs = _placed(outputs, real, _derived_from(differentiable, inputs, values))
+        inputs, moving = primals[0], varying(tangents[0])
         changes = _chosen(tangents[0], moving)
-        outputs, changes = linearly(
-            apply, transpose, [*inputs, *residuals], changes, outputs, values
-        )
+        if probed and sum(x.size for x in changes) == 1:
+            outputs, changes = _in_one_number(forward, real, inputs, moving, changes)
+        else:
+            outputs, changes = _in_many_numbers(forward, reverse, real, inputs, moving, changes)
         zeros = [zero_from_primal(x, symbolic_zeros=True) for x in outputs]
         return outputs, _placed(zeros, real, changes)
 
-    whole = jax.custom_jvp(batched_alike(reverse))
+    whole = jax.custom_jvp(batched_alike(plain))
     whole.defjvp(derivative, symbolic_zeros=True)
     return jax.tree.unflatten(jax.tree.structure(shapes), whole(list(trace.consts)))
+
+
+def _in_one_number(
+    forward: Form, real: list[bool], inputs: Arrays, moving: list[bool], changes: Arrays
+) -> tuple[Arrays, Arrays]:
+    """The outputs and the changes of the `real` ones, from their Jacobian in forward mode.
+
+    That serves reverse mode too, and is quicker to compile and to run than the checkpointed loop.
+    The other outputs must be flags, which pass through it as numbers.
+    """
+
+    def as_numbers(moving: list[bool]) -> Function:
+        return lambda inputs: [x.astype(float) for x in forward(moving)(inputs)]
+
+    outputs, changes = _jvp(_by_jacobians(as_numbers, moving), inputs, moving, changes)
+    outputs = [x if is_real else x != 0 for x, is_real in zip(outputs, real, strict=True)]
+    return outputs, _chosen(changes, real)
+
+
+def _in_many_numbers(
+    forward: Form,
+    reverse: Form,
+    real: list[bool],
+    inputs: Arrays,
+    moving: list[bool],
+    changes: Arrays,
+) -> tuple[Arrays, Arrays]:
+    """The outputs and the changes of the `real` ones, as a linear operation with both modes."""
+    fixed, count = jax.lax.stop_gradient(inputs), len(inputs)
+
+    def real_outputs(moving: list[bool]) -> Function:
+        return lambda inputs: _chosen(forward(moving)(inputs), real)
+
+    def solve(varied: Arrays) -> tuple[Arrays, Arrays]:
+        outputs = reverse(moving)(_placed(fixed, moving, varied))
+        return _chosen(outputs, real), outputs
+
+    differentiable = _by_jacobians(real_outputs, moving)
+    values, pullback, outputs = jax.vjp(solve, _chosen(fixed, moving), has_aux=True)
+    residuals, structure = jax.tree.flatten(pullback)
+
+    # In these two, `both` holds the inputs and then the tangents or cotangents.
+    def push_forward(both: Arrays) -> Arrays:
+        return _jvp(differentiable, both[:count], moving, both[count:])[1]
+
+    def pull_back(both: Arrays) -> Arrays:
+        restricted = _restricted(differentiable, both[:count], moving)
+        return jax.vjp(restricted, _chosen(both[:count], moving))[1](both[count:])[0]
+
+    def apply(known: Arrays, changes: Arrays) -> Arrays:
+        both = known[:count] + changes
+        stopped = jax.lax.stop_gradient(both)
+        again, found = _jvp(forward(moving), stopped[:count], moving, stopped[count:])
+        return again + _derived_from(push_forward, both, _chosen(found, real))
+
+    def transpose(known: Arrays, weights: Arrays) -> Arrays:
+        (found,) = structure.unflatten(known[count:])(jax.lax.stop_gradient(weights))
+        return _derived_from(pull_back, known[:count] + weights, found)
+
+    outputs = _placed(outputs, real, _derived_from(differentiable, inputs, values))
+    return linearly(apply, transpose, [*inputs, *residuals], changes, outputs, values)
 
 
 def _without_custom_vjps(equation: Any, inputs: Arrays) -> Arrays:
@@ -104,22 +158,28 @@ def _without_custom_vjps(equation: Any, inputs: Arrays) -> Arrays:
     return equation.primitive.bind(*inputs, **params)
 
 
-def _by_jacobians(function: Function) -> Function:
-    """Gives a function that has only forward mode both modes, to any order."""
-    whole = jax.custom_jvp(function)
+def _by_jacobians(form: Form, varied: list[bool]) -> Function:
+    """Gives a function that has only forward mode both modes, to any order.
+
+    `varied` marks the inputs that the derivatives so far have varied.
+    """
+    whole = jax.custom_jvp(lambda inputs: form(varied)(inputs))
 
     def derivative(primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Arrays, Arrays]:
         moving = varying(tangents[0])
 
-        def with_jacobians(inputs: Arrays) -> Arrays:
-            flat, rebuild = ravel_pytree(_chosen(inputs, moving))
-            restricted = _restricted(function, inputs, moving)
-            jacobians, values = jax.jacfwd(lambda x: (restricted(rebuild(x)),) * 2, has_aux=True)(
-                flat
-            )
-            return values + jacobians
+        def with_jacobians(all_varied: list[bool]) -> Function:
+            def function(inputs: Arrays) -> Arrays:
+                flat, rebuild = ravel_pytree(_chosen(inputs, moving))
+                restricted = _restricted(form(all_varied), inputs, moving)
+                twice = jax.jacfwd(lambda x: (restricted(rebuild(x)),) * 2, has_aux=True)
+                jacobians, values = twice(flat)
+                return values + jacobians
 
-        both = _by_jacobians(with_jacobians)(primals[0])
+            return function
+
+        either = [before or now for before, now in zip(varied, moving, strict=True)]
+        both = _by_jacobians(with_jacobians, either)(primals[0])
         change, half = ravel_pytree(_chosen(tangents[0], moving))[0], len(both) // 2
         return both[:half], [J @ change.astype(J.dtype) for J in both[half:]]
 

@@ -19,7 +19,6 @@ from .._core.state import State, StateAt
 from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
 from .._core.world import mixes_frame
-from .._jax.modes import in_both_modes
 from .._jax.program import HostProgram
 from .._results.curve import Curve
 from .._results.resolution import resolved
@@ -115,8 +114,7 @@ def at_times(
     to a length that is a power of two, so that one compilation serves similar numbers of times.
     """
     if may_be_traced(model, start, alphas):
-        found = _differentiable(program, model, start, alphas, *more)
-        return found | {"alpha": jnp.asarray(alphas)}
+        return program(model, start, alphas, *more) | {"alpha": jnp.asarray(alphas)}
     T = len(alphas)
     slots = max(LEAST_SLOTS, 1 << (T - 1).bit_length())
     found = program(model, start, alphas[np.minimum(np.arange(slots), T - 1)], *more)
@@ -124,15 +122,6 @@ def at_times(
     # NumPy cuts the padding off, since JAX would compile a program for each length.
     found = jax.tree.map(lambda x: np.asarray(x)[asked], found) | {"alpha": alphas}
     return jax.device_put(found) | {"code": code}
-
-
-@HostProgram
-def _differentiable(program: HostProgram, *arguments: Any) -> dict[str, Any]:
-    """Adds forward mode to Diffrax's checkpointed adjoint, which has only reverse mode."""
-    adjoint = getattr(arguments[-1], "adjoint", Solver.adjoint)
-    if isinstance(adjoint, diffrax.RecursiveCheckpointAdjoint):
-        return in_both_modes(program, *arguments)
-    return program(*arguments)
 
 
 @HostProgram

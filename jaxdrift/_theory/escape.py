@@ -4,10 +4,9 @@ import functools
 from typing import Any
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optimistix
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from .._base.checks import Range
@@ -91,16 +90,13 @@ def _escape_time(model: AbstractModel, start: StateAt, fraction: Array, solver: 
 
     problem = model, start, fraction * final
     end = begin + jnp.where(waits, located.horizon, 0)
-    crossing = diffrax.Event(
-        lambda t, y, args, **_: _excess(chart, y[0], jax.lax.stop_gradient(problem)),
-        optimistix.Newton(rtol=1e-13, atol=1e-13),
-    )
-    path = follow(*jax.lax.stop_gradient((model, start, end[None])), solver, crossing)
+    crossing = functools.partial(_excess, chart, problem=jax.lax.stop_gradient(problem))
+    outcome = follow(*jax.lax.stop_gradient((model, start, end[None])), solver, crossing).outcome
     # The root finder's own verdict is no guide: rounding can keep it from its tolerance.
-    crossed = waits & (abs(_excess(chart, path.last, problem)) < 1e-7 * final)
-    code = first_of((waits & ~crossed & ~path.solved, Status.not_converged), otherwise=code)
+    crossed = waits & (abs(crossing(outcome.last)) < 1e-7 * final)
+    code = first_of((waits & ~crossed & ~outcome.solved, Status.not_converged), otherwise=code)
 
-    time = _moving(chart, solver, problem, jnp.where(crossed, path.end, begin))
+    time = _moving(chart, solver, problem, jnp.where(crossed, outcome.end, begin))
     time = jnp.where(crossed, time, begin)
     inputs = model, start.state, fraction
     finite = nan_unless(crossed | (specialises & at_once), time, inputs)
@@ -123,27 +119,28 @@ def _excess(chart: Chart, x: Point, problem: Any) -> Array:
 def _moving(chart: Chart, solver: Solver, problem: Any, time: Array) -> Array:
     """`time`, with the implicit derivatives of the time at which `_excess` crosses zero."""
 
-    @jax.custom_jvp
+    @eqx.filter_custom_jvp
     @batched_alike
     def crossing(problem: Any, time: Array) -> Array:
         return time
 
-    @crossing.defjvp
+    @crossing.def_jvp
     def crossing_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         problem, time = primals[0], crossing(*primals)
 
         def excess(problem: Any) -> tuple[Array, Point]:
             model, start, _ = problem
-            x = follow(model, start, time[None], solver).points[0]
+            path = follow(model, start, time[None], solver)
+            x = nan_unless(path.code == Status.ok, path.points[0], problem)
             return _excess(chart, x, problem), x
 
-        gradient, x = jax.grad(excess, has_aux=True)(problem)
+        # Only the numbers that vary are differentiated, since those size the solver's steps.
+        (_, x), (change, _) = eqx.filter_jvp(excess, (problem,), (tangents[0],))
         along = functools.partial(_excess, chart, problem=problem)
         speed = jax.jvp(along, (x,), (chart.flow(problem[0], x, time),))[1]
-        later = time > problem[1].alpha
-        response = jnp.where(later, -ravel_pytree(gradient)[0] / speed, 0)
-        at_once = jnp.where(later, 0, tangents[0][1].alpha)
-        return time, response @ ravel_pytree(tangents[0])[0] + at_once
+        later, of_clock = time > problem[1].alpha, tangents[0][1].alpha
+        at_once = 0.0 if of_clock is None else jnp.where(later, 0, of_clock)
+        return time, jnp.where(later, -1 / speed, 0) * change + at_once
 
     return crossing(problem, time)
 

@@ -1,8 +1,8 @@
 """Follows the flow through time, landing on the model's jumps and switches."""
 
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,12 +13,14 @@ from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.state import RUNAWAY, StateAt
 from .._jax.derivatives import without_derivative
+from .._jax.modes import in_both_modes
 from .._jax.trees import select
 from .._user_code.dependence import suspects
 from .asymmetry import below_floor
 from .chart import Chart, Point
 from .solvers import Solver
-from .stretch import Path, Problem, Rider, solve_stretch
+from .step_control import Variables
+from .stretch import Outcome, Path, Problem, Rider, solve_stretch
 
 # Every stretch between two jumps has equally many slots for records: `_SPARE_SLOTS` times the mean
 # number of records, and at least `_LEAST_SLOTS`. A stretch that would overflow is cut in two.
@@ -30,15 +32,28 @@ def follow(
     start: StateAt,
     ts: Float[Array, " T"],
     solver: Solver,
-    event: diffrax.Event | None = None,
+    crossing: Callable[[Point], Array] | None = None,
     rider: Rider = Rider(),  # noqa: B008
     chart: Chart | None = None,
 ) -> Path:
-    """Integrates the flow until ts[-1] or the event. The default event is that the state diverges.
+    """Integrates the flow until ts[-1]. It stops where the state diverges, or, if `crossing` is
+    given, where that function of the point crosses zero.
 
-    The event's function receives y = (point, the rider's value).
+    The records have derivatives in both modes and to any order: see `ode.py`.
     """
     chart = chart or Chart.of(model, start)
+    return in_both_modes(_follow, model, start, ts, solver, crossing, rider, chart, probed=True)
+
+
+def _follow(
+    model: AbstractModel,
+    start: StateAt,
+    ts: Float[Array, " T"],
+    solver: Solver,
+    crossing: Callable[[Point], Array] | None,
+    rider: Rider,
+    chart: Chart,
+) -> Path:
     t0 = jnp.asarray(start.alpha)
     x0 = chart.start(model, start.state, t0)
     limit = RUNAWAY * jnp.maximum(chart.extent(jax.lax.stop_gradient(x0)), 1)
@@ -50,32 +65,41 @@ def follow(
         first = start.R
     first = first if details_of(model)._may_meet_saddles() else None
 
-    def stops(t: Any, y: Any, args: Any, **_: Any) -> Array:
-        runs_away = chart.extent(y[0]) > limit
+    def stops(x: Point) -> Array:
+        runs_away = chart.extent(x) > limit
         if first is None or solver.has_floor:
             return runs_away
         # The floor is left out only where the teachers are the frame, so any time will do.
-        return runs_away | jnp.any(below_floor(model.at(t1), chart, y[0], first) != 0)
+        return runs_away | jnp.any(below_floor(model.at(t1), chart, x, first) != 0)
 
-    event = event or diffrax.Event(stops)
-    suspected = suspects(model, chart.state(x0))
-    longest = timeline.longest_step(t1 - t0)
-    problem = Problem(model, chart, solver, event, rider, longest, suspected, first)
+    problem = Problem(
+        model=model,
+        chart=chart,
+        solver=solver,
+        stop=crossing or stops,
+        finds_crossing=crossing is not None,
+        rider=rider,
+        longest_step=timeline.longest_step(t1 - t0),
+        suspects=suspects(model, chart.state(x0)),
+        first=first,
+    )
     if len((breaks := timeline.breaks(t0, start.made))[0]):
         path = _across_breaks(problem, x0, t0, t1, ts, *breaks)
     else:
-        path = solve_stretch(problem, (x0, rider.first), t0, t1, ts)
+        path = solve_stretch(problem, Variables(x0, rider.first), t0, t1, ts)
 
+    is_swamped = path.are_swamped | path.outcome.has_lost_probe
+    marks = without_derivative(is_swamped, jnp.sum(path.points, axis=1))
     # The solver gets the curve right across a jump that the model does not declare. But a
     # derivative leaves out that the jump moves, and so must be NaN in whatever moves it. The ends
     # of a stretch move it too, in the solver's own time, and the start moves a jump in the state.
-    for suspect, jumped, more in zip(suspected, path.jumped, (0, jnp.sum(x0)), strict=True):
+    each = zip(problem.suspects, path.outcome.jumped, (0, jnp.sum(x0)), strict=True)
+    for suspect, jumped, more in each:
         if suspect:
             movers = suspect.movers + t0 + jnp.sum(breaks[0]) + more
-            zero = without_derivative(jumped | suspect.is_hidden, movers)
-            points, riders = jax.tree.map(lambda x, zero=zero: x + zero, path[:2])
-            path = path._replace(points=points, riders=riders)
-    return path
+            marks += without_derivative(jumped | suspect.is_hidden, movers)
+    points, riders = jax.tree.map(lambda x: (x.T + marks).T, (path.points, path.riders))
+    return path._replace(points=points, riders=riders)
 
 
 def _across_breaks(
@@ -97,24 +121,38 @@ def _across_breaks(
     firsts, begins, overlaps = firsts[order], begins[order], overlaps[order]
     are_breaks = order <= len(times)
 
-    def stretch(carry: tuple[Any, Path], each: Any) -> tuple[tuple[Any, Path], Any]:
-        ((x, value), before), (first, a, b, overlap, is_break) = carry, each
+    def stretch(carry: tuple[Variables, Outcome], each: Any) -> tuple[Any, Any]:
+        (y, before), (first, a, b, overlap, is_break) = carry, each
         move = Move.random_turn(1 - overlap)
-        y0 = jnp.where(chart.is_R, x + move.own * x, x), rider.switched(x, value, move)
-        b = jnp.where(before.solved, b, a)
-        records = ts[jnp.minimum(first + np.arange(slots), T - 1)]
-        path = solve_stretch(
-            problem, y0, a, b, jnp.append(jnp.where(records > b, b, records), b), is_break
+        switched = Variables(
+            jnp.where(chart.is_R, y.point + move.own * y.point, y.point),
+            rider.switched(y.point, y.rider, move),
         )
-        path = path._replace(jumped=path.jumped | before.jumped)
-        y1 = select(path.solved, jax.tree.map(lambda x: x[-1], path[:2]), (x, value))
-        outcome = select(before.solved, path._replace(points=None, riders=None), before)
-        return (y1, outcome), path[:2]
+        b = jnp.where(before.solved, b, a)
+        times = ts[jnp.minimum(first + np.arange(slots), T - 1)]
+        times = jnp.append(jnp.where(times > b, b, times), b)
+        path = solve_stretch(problem, switched, a, b, times, is_break)
+        outcome = path.outcome._replace(
+            jumped=path.outcome.jumped | before.jumped,
+            has_lost_probe=path.outcome.has_lost_probe | before.has_lost_probe,
+        )
+        at_end = jax.tree.map(lambda x: x[-1], Variables(path.points, path.riders))
+        carry = select(outcome.solved, at_end, y), select(before.solved, outcome, before)
+        return carry, (path.points, path.riders, path.are_swamped)
 
-    no, nothing = jnp.array(False), cast(Array, None)
-    going = Path(nothing, None, t0, x0, no, ~no, jnp.zeros(2, bool), no)
+    no = jnp.array(False)
+    going = Outcome(
+        end=t0,
+        last=x0,
+        stopped=no,
+        solved=~no,
+        lost=no,
+        jumped=jnp.zeros(2, bool),
+        has_lost_probe=no,
+    )
     each = firsts, begins, jnp.append(begins[1:], t1), overlaps, are_breaks
-    (_, outcome), found = jax.lax.scan(stretch, ((x0, rider.first), going), each)
+    (_, outcome), found = jax.lax.scan(stretch, (Variables(x0, rider.first), going), each)
     owner = jnp.searchsorted(firsts, np.arange(T), side="right") - 1
-    points, riders = jax.tree.map(lambda x: x[owner, np.arange(T) - firsts[owner]], found)
-    return outcome._replace(points=points, riders=riders)
+    place = np.arange(T) - firsts[owner]
+    points, riders, are_swamped = jax.tree.map(lambda x: x[owner, place], found)
+    return Path(points, riders, are_swamped, outcome)

@@ -79,7 +79,7 @@ def default_solver(
     variance = 1 if spectrum is None else _largest(spectrum.variances, 1)
     rate = _largest(model.eta, 1) * variance + _largest(model.delta, 0) + _largest(model.gamma, 0)
     rate += sum(_largest(getattr(optimizer, name), 0) for name in optimizer.rates)
-    rate += sum(1 / _largest(getattr(optimizer, name), 1) for name in optimizer.spans)
+    rate += sum(1 / _known_values(getattr(optimizer, name), 1).min() for name in optimizer.spans)
     steps = rate * (_largest(end, 100) - _largest(start.alpha, 0)) / _STABLE
     if steps < _FEW_STEPS or not _suits_stiff_solver(model):
         return settings
@@ -119,10 +119,16 @@ def _as_stiff(settings: Solver, max_steps: int) -> Solver:
 
 
 def _largest(value: Any, otherwise: float) -> float:
-    """The largest value of a field, as far as that is known before the solve."""
+    return float(_known_values(value, otherwise).max())
+
+
+def _known_values(value: Any, otherwise: float) -> np.ndarray:
+    """Values of a field that include its least and its largest, as far as they are known before
+    the solve.
+    """
     if isinstance(value, tuple):
-        return max(_largest(x, otherwise) for x in value)
+        return np.concatenate([_known_values(x, otherwise) for x in value])
     if is_traced(value) or (callable(value) and not hasattr(value, "extremes")):
-        return otherwise
+        return np.array([otherwise])
     values = extremes(value)
-    return otherwise if is_traced(values) else float(np.asarray(values).max())
+    return np.array([otherwise]) if is_traced(values) else np.ravel(values)

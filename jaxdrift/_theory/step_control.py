@@ -2,7 +2,7 @@
 
 That control can step over a jump or a pulse in a user's code, and can let the small difference
 between two overlaps decay. `Control` ends a step at each change of the code's branch, notes whether
-the flow has jumped, and counts the errors of differences too.
+the flow has jumped, and counts the errors of differences and of the probe of `probe.py` too.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+import optimistix
+from jaxtyping import Array, Bool, Float, PyTree
 
 from .._user_code.scanner import find_jumps, first_change
 from .chart import Point
@@ -31,6 +32,20 @@ _MOST_CHANGES = 32  # branch changes in the state that are examined in one step,
 # little further than rounding could put either point on the other side.
 _MARGIN = 1e-9
 _MIN_HEIGHT = 1e-7  # share of the flow's terms, up to which a change of the flow is no jump
+# The probe's tolerance is this many times the state's. A derivative is promised fewer digits.
+_PROBE_TOLERANCE = 10
+# A probe is held still at this size, before it can overflow. One that passes a saddle, from an
+# asymmetry as small as a rounding error, stays far below it and then shrinks again.
+_LARGEST_PROBE = 1e25
+
+
+class Variables(NamedTuple):
+    """What the solver integrates."""
+
+    point: Point
+    rider: PyTree = None
+    # A tangent of the point and of the rider, if the solve is being differentiated.
+    probe: PyTree = None
 
 
 class Watch(NamedTuple):
@@ -62,6 +77,7 @@ class Control(diffrax.PIDController):
     # The first step. Diffrax would check it in a callback to Python, and a program that has one
     # cannot be stored. This one is right by construction, so it goes straight to the solver's loop.
     first: Any = None
+    rider_norm: Callable[[PyTree], Scalar] = optimistix.rms_norm
     # Gives a point's overlaps, if small differences such as a growing asymmetry must be resolved.
     overlaps: Callable[[Point], Array] | None = None
     watch: Watch | None = None
@@ -70,17 +86,17 @@ class Control(diffrax.PIDController):
         end, inner = super().init(terms, t0, t1, y0, self.first, *rest)
         if self.watch is None:
             return end, inner
-        end, stop, resume = self._landing(t0, end, y0[0])
+        end, stop, resume = self.landing(t0, end, y0[0])
         return end, Memory(inner, stop, resume, jnp.zeros(2, bool))
 
     def adapt_step_size(  # pyright: ignore[reportIncompatibleMethodOverride]
         self, t0: Any, t1: Any, y0: Any, y1: Any, args: Any, error: Any, order: Any, memory: Any
     ) -> Any:
-        x0, x1 = jax.lax.stop_gradient((y0[0], y1[0]))
-        if self.overlaps:
-            error = self._with_differences(t1 - t0, x1, jax.lax.stop_gradient(error[0])), error[1]
+        x0, x1 = y0.point, y1.point
+        # Diffrax gets one number, which it divides by atol, as the error of a state that is zero.
+        error, zero = self.atol * self._excess(t1 - t0, y0, y1, error), jnp.zeros(())
         inner = memory if self.watch is None else memory.inner
-        found = super().adapt_step_size(t0, t1, y0, y1, args, error, order, inner)
+        found = super().adapt_step_size(t0, t1, zero, zero, args, error, order, inner)
         if self.watch is None:
             return found
         kept, begin, end, _, inner, result = found
@@ -88,11 +104,49 @@ class Control(diffrax.PIDController):
         # The step to a change may have been very short, which says nothing of the next.
         length = jnp.where(landed, jnp.maximum(end - begin, self.first), end - begin)
         begin = jnp.where(landed, memory.resume, begin)
-        end, stop, resume = self._landing(begin, begin + length, x1)
+        end, stop, resume = self.landing(begin, begin + length, x1)
         jumped = jnp.stack(
             [self._jumps_in_time(landed, memory, x1), kept & self._jumps_in_state(t1, x0, x1)]
         )
         return kept, begin, end, landed, Memory(inner, stop, resume, memory.jumped | jumped), result
+
+    def probe_tolerance(self, y: Variables) -> tuple[Point, PyTree]:
+        """The error that a step may make in each entry of the probe.
+
+        A tangent has no natural unit, so the absolute part grows with its largest entry.
+        """
+
+        def tolerance(value: Array, tangent: Array) -> Array:
+            size = 1 + jnp.max(abs(value)) + jnp.max(abs(tangent))
+            return _PROBE_TOLERANCE * (size * self.atol + abs(tangent) * self.rtol)
+
+        return jax.tree.map(tolerance, (y.point, y.rider), y.probe)
+
+    def probe_share(self, y: Variables) -> Scalar:
+        """The probe's size as a share of that at which it is held still."""
+        return jnp.max(abs(y.probe[0])) / _LARGEST_PROBE
+
+    def _excess(self, step: Scalar, y0: Variables, y1: Variables, error: Variables) -> Scalar:
+        """A step's error in units of its tolerance. A step that has failed has an infinite one."""
+
+        def tolerance(before: Array, after: Array) -> Array:
+            return jnp.fmax(abs(before), abs(after)) * self.rtol + self.atol
+
+        def norm(errors: tuple[Point, PyTree], tolerances: tuple[Point, PyTree]) -> Scalar:
+            of_point, of_rider = jax.tree.map(jnp.divide, errors, tolerances)
+            excess = optimistix.rms_norm(of_point)
+            return excess if of_rider is None else jnp.maximum(excess, self.rider_norm(of_rider))
+
+        of_point = error.point
+        if self.overlaps:
+            of_point = self._with_differences(step, y1.point, of_point)
+        excess = norm((of_point, error.rider), jax.tree.map(tolerance, y0[:2], y1[:2]))
+        if y0.probe is None:
+            return excess
+        # The probe's rate jumps to zero at its limit, which no step need resolve.
+        reaches_limit = (self.probe_share(y0) > 0.5) & (self.probe_share(y1) > 1)
+        of_probe = norm(error.probe, self.probe_tolerance(y0))
+        return jnp.where(reaches_limit, excess, jnp.maximum(excess, of_probe))
 
     def _with_differences(self, step: Scalar, x: Point, error: Point) -> Point:
         """The error estimate, raised if that of any difference between overlaps is too large.
@@ -107,7 +161,7 @@ class Control(diffrax.PIDController):
         # A step that has failed has an infinite error, whose differences are NaN.
         return jnp.fmax(abs(error), excess * (self.atol + self.rtol * abs(x)))
 
-    def _landing(self, begin: Scalar, end: Any, x: Point) -> tuple[Scalar, Scalar, Scalar]:
+    def landing(self, begin: Scalar, end: Any, x: Point) -> tuple[Scalar, Scalar, Scalar]:
         """A step's end, and `Memory`'s stop and resume, which are NaN if it meets no change."""
         watch, never = self.watch, jnp.full((), jnp.nan)
         if watch is None or (branch := watch.in_time) is None:

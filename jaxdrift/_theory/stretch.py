@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optimistix
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._core.bands import Tracked
 from .._core.flow import fastest_rate
@@ -17,20 +15,20 @@ from .._core.means import mean_signal
 from .._core.model import AbstractModel
 from .._core.optimizer import signal_of
 from .._core.world import World, shares_of
-from .._jax.derivatives import with_classic_custom_jvp
 from .._results.status import Status, first_of
 from .._user_code.dependence import Suspect
 from .asymmetry import Overlaps, floor_force, restoring_push
 from .chart import Chart, Point
+from .ode import Equation, solve
 from .solvers import Solver
-from .step_control import Control, Watch
+from .step_control import Control, Variables, Watch
+from .twins import find_twins
 
 Scalar = Float[Array, ""]
 
 # A stretch is solved for at least this long, in units of its fastest time. The solver's
 # interpolation then has the right slope at a record even if the stretch has no length.
 _SHORTEST = 1e-7
-_ROUNDED = 1e-14  # the relative difference up to which two coordinates began equal
 # A mean squared step is lost below `_VANISHED`. It is lost below `_FAINT` too, if it has fallen to
 # the share `_SUNK` of what the optimiser remembers.
 _VANISHED, _FAINT, _SUNK = 1e-13, 1e-7, 1e-2
@@ -49,34 +47,47 @@ class Rider(NamedTuple):
     norm: Callable[[Any], Any] = lambda error: optimistix.rms_norm(error)
 
 
-class Path(NamedTuple):
-    """The points and the rider's values at the times asked for, and how the solve ended."""
+class Outcome(NamedTuple):
+    """How a solve ended."""
 
-    points: Float[Array, "T n"]
-    riders: Any
-    # The time and the point at which the event stopped it, if it did.
+    # The time and the point at which the problem's `stop` ended it. They have no derivatives.
     end: Scalar
     last: Point
     stopped: Bool[Array, ""]
     solved: Bool[Array, ""]  # to the last time
-    # Whether the flow has made a jump that the model does not declare: in α, and in the state.
-    jumped: Bool[Array, "2"]
     # Whether it stopped since the gradient had all but vanished: see `gradient_is_lost`.
-    lost: Bool[Array, ""] | bool = False
+    lost: Bool[Array, ""]
+    # As in `Solution` of `ode.py`. Either leaves the values right, but not their derivatives.
+    jumped: Bool[Array, "2"]
+    has_lost_probe: Bool[Array, ""]
+
+
+class Path(NamedTuple):
+    """The points and the rider's values at the times asked for."""
+
+    points: Float[Array, "T n"]
+    riders: Any
+    are_swamped: Bool[Array, " T"]  # as in `Solution` of `ode.py`
+    outcome: Outcome
 
     @property
     def code(self) -> Int[Array, ""]:
-        """The status, if the event is the default one."""
-        solved = self.solved & jnp.isfinite(self.points).all()
-        cases = (self.lost, Status.inaccurate), (self.stopped, Status.diverged)
-        return first_of(*cases, (~solved, Status.not_converged))
+        """The status, if the solve was to stop only where the state diverges."""
+        solved = self.outcome.solved & jnp.isfinite(self.points).all()
+        return first_of(
+            (self.outcome.lost, Status.inaccurate),
+            (self.outcome.stopped, Status.diverged),
+            (~solved, Status.not_converged),
+        )
 
 
 class Problem(NamedTuple):
     model: AbstractModel
     chart: Chart
     solver: Solver
-    event: diffrax.Event
+    # A function of the point that ends the solve: by crossing zero, or else by being true.
+    stop: Callable[[Point], Array]
+    finds_crossing: bool
     rider: Rider
     longest_step: Any
     suspects: tuple[Suspect | None, Suspect | None]
@@ -84,135 +95,96 @@ class Problem(NamedTuple):
     first: Overlaps | None
 
 
-class _Unchecked(diffrax.AbstractAdjoint):
-    """Diffrax checks the times of the records in a callback to Python, and a program that has one
-    cannot be stored. Ours are right by construction, so this hands them to the solver's loop
-    directly. The check then has no effect, and JAX drops it.
+class _Clock(NamedTuple):
+    """The solver's own time u, with α = begin + u · speed.
+
+    It runs from 0 to a length that has no derivative, so that derivatives reach both ends of the
+    stretch. Its unit is the flow's fastest time, since an implicit solver's tolerance applies to
+    dy/du.
     """
 
-    adjoint: diffrax.AbstractAdjoint
-    times: Array
+    begin: Scalar
+    speed: Scalar
+    length: Scalar
+    # The rest has no derivatives: the first and the last α of the stretch, and the fastest rate.
+    low: Scalar
+    high: Scalar
+    rate: Scalar
+    is_stretched: Bool[Array, ""]  # to the shortest length that is solved
 
-    def loop(self, *, saveat: Any, **rest: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        saveat = eqx.tree_at(lambda x: x.subs[0].ts, saveat, self.times)
-        return self.adjoint.loop(saveat=saveat, **rest)
+    def alpha(self, u: Scalar) -> Scalar:
+        return _clipped(self.begin + u * self.speed, self.low, self.high)
 
 
 def solve_stretch(
-    problem: Problem, y0: Any, a: Scalar, b: Scalar, ts: Float[Array, " T"], is_break: Any = True
+    problem: Problem,
+    first: Variables,
+    a: Scalar,
+    b: Scalar,
+    ts: Float[Array, " T"],
+    is_break: Bool[Array, ""] | bool = True,
 ) -> Path:
-    """Integrates from y0 = (point, rider) at α = a to b. Times `ts` outside get the nearer end.
+    """Integrates from `first` at α = a to b. Times `ts` outside get the nearer end.
 
     `is_break` says that the model may change at a, where a lost asymmetry is then restored.
-
-    The solver's own time u runs from 0 to a fixed length, so that derivatives reach a and b. Its
-    unit is the flow's fastest time, since an implicit solver's tolerance applies to dy/du.
     """
-    model, chart, solver, event, rider, longest, suspects, first_R = problem
-    fixed, origin, low, high = jax.lax.stop_gradient((model, y0[0], a, b))
-    # A schedule has its next value at b already.
-    high = jnp.maximum(low, high * (1 - 4e-16))
-    rate = jnp.maximum(
-        *(fastest_rate(chart.paced(fixed.at(alpha), origin)) for alpha in (low, high))
-    )
-    rate, shortest = jax.lax.stop_gradient((rate, _SHORTEST / jnp.fmax(rate, 1)))
-    span = jnp.where(b - a > shortest, jnp.minimum(b - a, _LONGEST), shortest)
-    length = jax.lax.stop_gradient(jnp.fmin(jnp.fmax(span * rate, 1), _LONGEST))
-    speed = span / length
-    at_first = fixed.at(low)
-    first_slope = chart.flow(at_first, origin, low)
-    rests = jnp.all(abs(first_slope) <= 1e3 * chart.noise(at_first, origin))
-    first_R = first_R if solver.has_floor else None
+    model, chart, solver = problem.model, problem.chart, problem.solver
+    fixed, origin = jax.lax.stop_gradient((model, first.point))
+    clock = _make_clock(fixed, chart, origin, a, b)
+    first_slope = chart.flow(fixed.at(clock.low), origin, clock.low)
+    first_R = problem.first if solver.has_floor else None
     if first_R is not None:
-        push = restoring_push(model.at(_clipped(a, low, high)), chart, y0[0], first_slope, first_R)
-        y0 = y0[0] + is_break * push, y0[1]
-        origin, rests = jax.lax.stop_gradient(y0[0]), rests & ~jnp.any(is_break & (push != 0))
+        now = model.at(_clipped(a, clock.low, clock.high))
+        push = restoring_push(now, chart, first.point, first_slope, first_R)
+        first = first._replace(point=first.point + is_break * push)
+        origin = jax.lax.stop_gradient(first.point)
     has_floor = first_R is not None and model.timeline.is_gradual
-    # Overlaps with a frame are worked out from those with the teachers, and so are rounded.
-    rounding = _ROUNDED if chart.has_hidden else 0
-    twins = [abs(x[:, None] - x) <= rounding * abs(x) for x in chart.blocks(origin)]
 
-    def flow(u: Any, y: Any, model: AbstractModel) -> Any:
-        alpha = _clipped(a + u * speed, low, high)
+    def rates(u: Scalar, x: Point, rider: PyTree) -> tuple[Point, PyTree, Point]:
+        alpha = clock.alpha(u)
         now = model.at(alpha)
-        slope = chart.flow(now, y[0], alpha)
+        slope = chart.flow(now, x, alpha)
         if has_floor and first_R is not None:
-            slope += floor_force(now, chart, y[0], first_R)
-        # An exact symmetry of the start lasts for ever, but rounding would break it and so end a
-        # plateau at an arbitrary time. Coordinates that began equal share a rate that they have
-        # in common to within rounding.
-        value, noise = jax.lax.stop_gradient((slope, chart.noise(now, y[0])))
-        shared = map(_shared, twins, chart.blocks(value), chart.blocks(noise))
-        slope += jnp.concatenate([x.ravel() for x in shared]) - value
-        return jax.tree.map(lambda x: speed * x, (slope, rider.rate(now, y[0], y[1], alpha)))
+            slope += floor_force(now, chart, x, first_R)
+        per_alpha = slope, problem.rider.rate(now, x, rider, alpha), chart.noise(now, x)
+        return jax.tree.map(lambda rate: clock.speed * rate, per_alpha)
 
-    # Step sizes are controlled by the state and not by its derivatives, which move even from a
-    # start at rest. So steps grow slowly, and from such a start they stay small.
-    longest = jnp.minimum(longest, jnp.where(rests, 1 / (max(model.shape) * rate), jnp.inf))
-    first = jnp.minimum((0.1 if model.timeline else 0.01) / abs(rate), longest)
-    first, longest = jax.lax.stop_gradient(
-        [jnp.where(x > 0, x / speed, 1.0) for x in (first, longest)]
-    )
+    def is_lost(u: Scalar, x: Point) -> Array:
+        alpha, x = jax.lax.stop_gradient((clock.alpha(u), x))
+        return gradient_is_lost(fixed.at(alpha), chart.state(x), alpha)
 
-    finest = [jnp.min(jnp.asarray(chart.fineness(fixed.at(alpha)))) for alpha in (low, high)]
-    atol = solver.atol * jnp.minimum(*finest)
-
-    def norm(error: Any) -> Any:
-        of_point = optimistix.rms_norm(error[0])
-        return of_point if rider.first is None else jnp.maximum(of_point, rider.norm(error[1]))
+    stops = [lambda u, x: problem.stop(x)]
+    if signal_of(model) == "squares":
+        stops.append(is_lost)
 
     # From a flow that is NaN the solver would try ever smaller steps, until it has none left.
     can_begin = jnp.isfinite(first_slope).all()
-    length = jnp.where(can_begin, length, 0)
-    top = jnp.where(b - a > shortest, length, jnp.fmax(b - a, 0) / speed)
-    solver_times = _clipped((ts - a) / speed, 0, jnp.minimum(top, length))
-    is_delicate = has_floor or solver.is_stiff
-    control = Control(
-        solver.rtol,
-        atol,
-        dtmax=longest,
-        factormax=1.2,
-        norm=norm,
-        first=first,
-        overlaps=(lambda x: chart.state(x).R.ravel()) if is_delicate else None,
-        watch=_watch(problem, low, high, speed, length),
+    length = jnp.where(can_begin, clock.length, 0)
+    last_record = jnp.where(clock.is_stretched, jnp.fmax(b - a, 0) / clock.speed, length)
+    zero = jnp.zeros(())
+    equation = Equation(
+        rates=eqx.filter_closure_convert(rates, zero, first.point, first.rider),
+        chart=chart,
+        twins=find_twins(chart, origin),
+        length=length,
+        record_times=_clipped((ts - a) / clock.speed, 0, jnp.minimum(last_record, length)),
+        stops=tuple(eqx.filter_closure_convert(stop, zero, origin) for stop in stops),
+        finds_crossing=problem.finds_crossing,
+        control=_make_control(problem, clock, origin, has_floor or solver.is_stiff),
+        solver=solver,
     )
-    if is_adaptive := signal_of(model) == "squares":
-
-        def is_lost(t: Scalar, y: Any, args: Any, **_: Any) -> Array:
-            alpha = jnp.minimum(low + t * jax.lax.stop_gradient(speed), high)
-            return gradient_is_lost(
-                fixed.at(alpha), chart.state(jax.lax.stop_gradient(y[0])), alpha
-            )
-
-        event = diffrax.Event((event.cond_fn, is_lost), event.root_finder, (event.direction, None))
-    solution = with_classic_custom_jvp()(diffrax.diffeqsolve)(
-        diffrax.ODETerm(flow),
-        solver.method,
-        0.0,
-        length,
-        None,
-        y0,
-        model,
-        saveat=diffrax.SaveAt(
-            subs=[diffrax.SubSaveAt(ts=solver_times), diffrax.SubSaveAt(t1=True)],
-            controller_state=any(suspects),
-        ),
-        stepsize_controller=control,
-        event=event,
-        adjoint=_Unchecked(solver.adjoint, solver_times),
-        max_steps=solver.max_steps,
-        throw=False,
+    solution = solve(equation, first)
+    lost = jnp.any(solution.stopped_by[1:])
+    outcome = Outcome(
+        end=a + solution.end * clock.speed,
+        last=solution.last,
+        stopped=solution.stopped_by[0] & ~lost,
+        solved=solution.is_complete & (can_begin | (b <= a)),
+        lost=lost,
+        jumped=solution.jumped,
+        has_lost_probe=solution.has_lost_probe,
     )
-    assert solution.ts is not None and solution.ys is not None
-    (points, riders), (last, _) = solution.ys
-    outcomes = diffrax.RESULTS.event_occurred, diffrax.RESULTS.successful
-    stopped, solved = (jnp.asarray(solution.result == outcome) for outcome in outcomes)
-    solved &= can_begin | (b <= a)
-    jumped = getattr(solution.controller_state, "jumped", jnp.zeros(2, bool))
-    lost = solution.event_mask[1] if is_adaptive and solution.event_mask else jnp.array(False)
-    end = a + solution.ts[1][0] * speed
-    return Path(points, riders, end, last[0], stopped & ~lost, solved, jumped, lost)
+    return Path(solution.records.point, solution.records.rider, solution.are_swamped, outcome)
 
 
 def gradient_is_lost(now: AbstractModel, state: Tracked, alpha: Scalar) -> Bool[Array, ""]:
@@ -227,36 +199,59 @@ def gradient_is_lost(now: AbstractModel, state: Tracked, alpha: Scalar) -> Bool[
     return jnp.any((size < _VANISHED) | ((size < _FAINT) & (scaled < _SUNK)))
 
 
-def _watch(problem: Problem, low: Scalar, high: Scalar, speed: Scalar, end: Scalar) -> Watch | None:
-    if not any(problem.suspects):
-        return None
-    chart, (model, speed) = problem.chart, jax.lax.stop_gradient((problem.model, speed))
+def _make_clock(model: AbstractModel, chart: Chart, origin: Point, a: Scalar, b: Scalar) -> _Clock:
+    low, high = jax.lax.stop_gradient((a, b))
+    # A schedule has its next value at b already.
+    high = jnp.maximum(low, high * (1 - 4e-16))
+    rates = (fastest_rate(chart.paced(model.at(alpha), origin)) for alpha in (low, high))
+    rate = jax.lax.stop_gradient(jnp.maximum(*rates))
+    shortest = _SHORTEST / jnp.fmax(rate, 1)
+    is_stretched = ~(b - a > shortest)
+    span = jnp.where(is_stretched, shortest, jnp.minimum(b - a, _LONGEST))
+    length = jax.lax.stop_gradient(jnp.fmin(jnp.fmax(span * rate, 1), _LONGEST))
+    return _Clock(a, span / length, length, low, high, rate, is_stretched)
 
-    def alpha(u: Scalar) -> Scalar:
-        return jnp.minimum(low + u * speed, high)
+
+def _make_control(
+    problem: Problem, clock: _Clock, origin: Point, resolves_differences: bool
+) -> Control:
+    chart, solver = problem.chart, problem.solver
+    model, clock, longest = jax.lax.stop_gradient((problem.model, clock, problem.longest_step))
+    first = jnp.minimum((0.1 if model.timeline else 0.01) / abs(clock.rate), longest)
+    first, longest = (jnp.where(step > 0, step / clock.speed, 1.0) for step in (first, longest))
+    ends = clock.low, clock.high
+    finest = jnp.minimum(*(jnp.min(jnp.asarray(chart.fineness(model.at(t)))) for t in ends))
+    return Control(
+        solver.rtol,
+        solver.atol * finest,
+        dtmax=longest,
+        factormax=1.2,
+        first=first,
+        rider_norm=problem.rider.norm,
+        overlaps=(lambda x: chart.state(x).R.ravel()) if resolves_differences else None,
+        watch=_make_watch(problem, model, clock, origin) if any(problem.suspects) else None,
+    )
+
+
+def _make_watch(problem: Problem, model: AbstractModel, clock: _Clock, origin: Point) -> Watch:
+    chart = problem.chart
 
     def flow(u: Scalar, x: Point) -> Point:
         # In units of the terms at the stretch's ends, which do not jump with the flow.
-        found = chart.flow(model.at(alpha(u)), x, alpha(u))
-        terms = jnp.maximum(*(chart.terms(model.at(t), x) for t in (low, high)))
+        found = chart.flow(model.at(clock.alpha(u)), x, clock.alpha(u))
+        terms = jnp.maximum(*(chart.terms(model.at(t), x) for t in (clock.low, clock.high)))
         return jax.lax.stop_gradient(found / terms)
 
-    def branch(suspect: Suspect | None) -> Any:
-        return suspect and (lambda u, x: suspect.branch(chart.state(x), alpha(u)))
+    def convert(function: Callable[[Scalar, Point], Array]) -> Callable[[Scalar, Point], Array]:
+        return eqx.filter_closure_convert(function, jnp.zeros(()), origin)
+
+    def branch(suspect: Suspect | None) -> Callable[[Scalar, Point], Array] | None:
+        if suspect is None:
+            return None
+        return convert(lambda u, x: suspect.branch(chart.state(x), clock.alpha(u)))
 
     in_time, in_state = map(branch, problem.suspects)
-    return Watch(flow, in_time, in_state, low / speed, end)
-
-
-def _shared(twins: Bool[Array, "n n copies"], rates: Array, noise: Array) -> Array:
-    """Each coordinate's rate, copied from the first that began equal and agrees within noise."""
-    same = twins & (abs(rates[:, None] - rates) <= 10 * noise)
-    if rates.shape[1] == 1:
-        return rates[jnp.argmax(same[..., 0], axis=1)]
-    # A gather would not vectorise along the bands.
-    places = np.arange(len(rates))[:, None]
-    first = jnp.min(jnp.where(same, places, len(rates)), axis=1, keepdims=True)
-    return jnp.sum(jnp.where(places == first, rates, 0), axis=1)
+    return Watch(convert(flow), in_time, in_state, clock.low / clock.speed, clock.length)
 
 
 def _clipped(x: Array, low: Any, high: Any) -> Array:

@@ -17,6 +17,8 @@ from helpers import (
 from scipy.integrate import solve_ivp
 
 import jaxdrift as jd
+from jaxdrift._results.starts import start_of_flow
+from jaxdrift._theory.solvers import default_solver
 
 TIMES = np.array([0, 1, 10, 50.0])
 
@@ -145,6 +147,14 @@ def test_forward_derivative_from_a_start_at_rest():
 
     slope = jax.jit(jax.jacfwd(lambda delta: errors(delta, adjoint=diffrax.ForwardMode())))(0.0)
     np.testing.assert_allclose(slope, (4 * errors(1e-6) - errors(2e-6)) / 2e-6, rtol=1e-4)
+
+
+def test_the_shortest_memory_of_a_schedule_decides_on_the_solver():
+    def is_stiff(memories):
+        model = jd.LVQ(1, optimizer=jd.Momentum(jd.schedules.steps([10], memories)))
+        return default_solver(model, start_of_flow(model, None), 1000).is_stiff
+
+    assert is_stiff([5, 1e-4]) and is_stiff([1e-4, 5]) and not is_stiff([5, 1])
 
 
 def test_a_curve_goes_on_from_an_earlier_one():
