@@ -46,6 +46,8 @@ class Report:
     holds_data: bool = False
     # For each verb, how many cells of a sweep one core should compute at once.
     lanes: list[int] = field(default_factory=list)
+    # Arrays of their models, each with the least and the largest value that the verb allows.
+    limits: list[tuple[jax.Array, float, float]] = field(default_factory=list)
 
     def add(self, result: Any) -> None:
         self.lanes.append(result.lanes)
@@ -74,6 +76,7 @@ def reporting(is_a_verb: bool = False) -> Iterator[Report]:
             outer.was_limited |= report.was_limited
             outer.holds_data |= report.holds_data
             outer.lanes += report.lanes
+            outer.limits += report.limits
             outer.names_order |= report.names_order and not is_a_verb
 
 
@@ -81,6 +84,12 @@ def note_limited_means() -> None:
     """Tells a sweep that this verb, which failed under a trace, might succeed without one."""
     if report := _REPORT.get():
         report.was_limited = True
+
+
+def note_limits(numbers: jax.Array, low: float, high: float) -> None:
+    """Tells a search around this verb which values it allows for an array of its model."""
+    if report := _REPORT.get():
+        report.limits.append((numbers, low, high))
 
 
 _PREPARATIONS: dict[Any, Callable[..., Prepared[Any]]] = {}
@@ -98,7 +107,7 @@ def verb[**P, T](prepare: Callable[P, Prepared[T]]) -> Callable[P, T]:
     def whole(*args: P.args, **kwargs: P.kwargs) -> T:
         with reporting(is_a_verb=True):
             result: Any = checked(*args, **kwargs).run()
-        if not hasattr(result, "code"):  # a sweep's Dataset
+        if not hasattr(type(result), "ok"):  # a sweep's Dataset, whose variables are attributes
             return result
         if report := _REPORT.get():
             report.add(result)

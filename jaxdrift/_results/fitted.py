@@ -8,6 +8,7 @@ import scipy.special
 from jaxtyping import Array, Float
 
 from .._base.checks import Range
+from .._core.fields import range_at
 from .base import Judged, Variables, short
 from .optimum import AbstractSearchResult, Search
 
@@ -48,14 +49,19 @@ class Fit(AbstractSearchResult):
         return tuple(path for path in self.over if np.isinf(np.asarray(self.stderr[path])))
 
     def interval(self, level: float = 0.95) -> dict[str, tuple[float, float]]:
-        """Confidence intervals by field, from Student's t, which allows for few runs."""
+        """Confidence intervals by field, from Student's t, which allows for few runs. They are cut
+        at the ends of the field's range.
+        """
         level = Range(0, 1, open_low=True, open_high=True).scalar("level", level)
         t = scipy.special.stdtrit(max(int(self.freedom), 1), (1 + level) / 2)
-        ends = {
-            k: float(x) + t * float(self.stderr[k]) * np.array([-1, 1])
-            for k, x in self.params.items()
-        }
-        return {path: (float(low), float(high)) for path, (low, high) in ends.items()}
+
+        def interval_of(path: str) -> tuple[float, float]:
+            ends = float(self.params[path]) + t * float(self.stderr[path]) * np.array([-1, 1])
+            allowed = range_at(self.model, path)
+            low, high = np.clip(ends, allowed.low, allowed.high)
+            return float(low), float(high)
+
+        return {path: interval_of(path) for path in self.over}
 
     def variables(self) -> Variables:
         return {

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._base.checks import is_traced
 from .._core import fields
@@ -59,7 +59,7 @@ class Optimum(AbstractSearchResult):
     """The best `model`, its objective `value`, and `params` and `at_bound` by field.
 
     `hessian` is the objective's, in the numbers of `over` and in that order. For many numbers it is
-    None, and only `value` has derivatives.
+    None, and only `value` has derivatives. It is NaN if the optimum is `derivative_free`.
     """
 
     value: Float[Array, ""]
@@ -72,6 +72,15 @@ class Optimum(AbstractSearchResult):
     over: tuple[str, ...] = eqx.field(static=True)
 
     answers: ClassVar = "value", "hessian"
+
+    @property
+    def derivative_free(self) -> Bool[Array, "*batch"]:
+        """Whether the objective is not smooth at this optimum, which was found as a point that has
+        no lower neighbour. The Hessian and all derivatives are then NaN.
+        """
+        if self.hessian is None:
+            return jnp.zeros_like(self.ok)
+        return self.ok & jnp.isnan(self.hessian).all(axis=(-2, -1))
 
     def trimmed(self) -> Self:
         """A copy without the NaN that pad the history. Under a JAX transformation they stay."""
@@ -89,6 +98,11 @@ class Optimum(AbstractSearchResult):
             raise ValueError(
                 "the number of flat directions can differ within a batch; take one member first, "
                 "as in jax.tree.map(lambda x: x[0], result)"
+            )
+        if self.derivative_free:
+            raise ValueError(
+                "this optimum was found without derivatives, so its flat directions are not known; "
+                "look around it with sweep"
             )
         flat = np.asarray(self.flat)
         return flat[np.linalg.norm(flat, axis=1) > 0]
@@ -109,6 +123,7 @@ class Optimum(AbstractSearchResult):
                 "at_bound": (("field",), at_bound),
                 "hessian": (("field", "other_field"), self.hessian),
                 "flat_directions": ((), (abs(self.flat).sum(axis=-1) > 0).sum(axis=-1)),
+                "derivative_free": ((), self.derivative_free),
             }
         return {"value": ((), self.value), **best, **details, "status": ((), self.code)}
 
@@ -136,9 +151,11 @@ class Optimum(AbstractSearchResult):
         found = f"{short(self.value)} at {', '.join(map(place, self.over))}"
         if self.hessian is None:
             return f"{found}, after {len(self.history.value) - 1} steps"
-        return found + "; others are as good (see flat_directions)" * bool(
-            len(self.flat_directions())
-        )
+        if self.derivative_free:
+            return f"{found}; found without derivatives, as the objective is not smooth there"
+        if len(self.flat_directions()):
+            return f"{found}; others are as good (see flat_directions)"
+        return found
 
     def _arrays(self) -> dict[str, Array]:
         return {k: x for path in self.over for k, x in fields.arrays_at(self.model, path).items()}

@@ -1,5 +1,6 @@
 """Chooses the engine, and checks that a model can be simulated with a given N and dtype."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .._base.checks import choice, integer, is_traced, numbers, require_float64
+from .._base.checks import choice, integer, is_traced, require_float64
 from .._core.bands import Tracked
 from .._core.model import AbstractModel
 from .._core.optimizer import check_spans, optimizer_of, spans_valid
 from .._core.state import RandomStart, realisable
 from .._core.tracking import has_lengths
 from .._core.transformation import check_has_flow, uses_optax
+from .._core.verbs import note_limits
 from .._core.world import diffusing_rows, has_spectrum, layout_of
 from .._jax.program import HostProgram
 from .._results.carries import BandFactors
@@ -36,9 +38,10 @@ _FLOAT32_LEAST_STEADY = 1e-5  # for a drift without noise
 # The diffusion engine samples steps at no larger N than this, where they would be lost in rounding.
 _SAMPLED_AT = 10**6
 _COARSER = 16  # the ratio of that N to the one of its second sampler
-# The least N for leaps is a base plus a number for each tracked vector, and a multiple of the
-# fastest rate. A band needs coordinates for each tracked vector, in both samplers.
-_BASE, _PER_VECTOR, _PER_RATE, _PER_BAND = 200, 50, 70, 2 * _COARSER
+# Leaps have only the first term in 1/N, which is enough from this N on: a base plus a number for
+# each tracked vector. A band also needs coordinates for each tracked vector, in both samplers.
+_BASE, _PER_VECTOR, _PER_BAND = 200, 50, 2 * _COARSER
+_MOST_EXACT = 10**6  # the largest N at which exact steps stand in for all of a run's leaps
 _MOST_NORMALS = 130_000  # for one example, whose counter has 16 bits for their pairs
 
 
@@ -51,7 +54,10 @@ def choose_engine(model: AbstractModel, name: Any, N: Any, dtype: Any) -> Abstra
     if name != "weights":
         check_has_flow(model, f"engine={name!r}")
     if name == "diffusion":
-        return _for_leaps(model, N, float_type(dtype))
+        least = _least_for_leaps(model)
+        if is_traced(least) or min(least, _MOST_EXACT) <= N:  # `_conditions` checks the rest
+            return _for_leaps(model, N, float_type(dtype))
+        name = "overlaps"
     least = held + _fresh_rows(model) * (name == "overlaps")
     if least > N:
         formula = {K + M: "K + M = ", K + 2 * M: "K + 2M = "}.get(least, "") * (held == K + M)
@@ -79,17 +85,14 @@ def _for_leaps(model: AbstractModel, N: int, dtype: np.dtype) -> DiffusionEngine
     # `_noises` stacks the two samplers. Only in the CPU's form have their arrays the same shapes.
     samplers = tuple(kind(x, np.dtype(float), False) for x in (fine, max(fine // _COARSER, 1)))
     exact = choose_engine(model, "overlaps", max(N, _PER_VECTOR * layout_of(model).tracked), float)
-    rate = _fastest(model, np.float64(0), np.float64(0))
+    rate = _first_rate(model)
     rate = np.float64(1) if is_traced(rate) else np.asarray(rate)
     return DiffusionEngine(N, dtype, exact=exact, samplers=samplers, rate=rate)  # pyright: ignore[reportArgumentType]
 
 
 @HostProgram
-def _fastest(model: AbstractModel, t0: Any, t1: Any) -> Array:
-    """The flow's fastest rate at the ends, the breaks and some other times."""
-    breaks = jnp.clip(model.timeline.breaks()[0], t0, t1)
-    times = jnp.concatenate([t0 + (t1 - t0) * np.linspace(0, 1, 65), breaks])
-    return jnp.max(fastest_rates(model, times))
+def _first_rate(model: AbstractModel) -> Array:
+    return fastest_rates(model, jnp.zeros(()))
 
 
 def origin_valid(model: AbstractModel, N: int, origin: Any) -> Any:
@@ -131,6 +134,22 @@ def check_rates(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) 
     for name, values, holds, requirement in _conditions(model, engine, t0, t1):
         if not is_traced(holds) and not holds.all():
             raise ValueError(f"{name} = {values[~holds][0].item()!r} {requirement}")
+    if is_traced(model):
+        _note_limits(model, engine.N)
+
+
+def _note_limits(model: AbstractModel, N: int) -> None:
+    """Tells a search around this call that no rate may exceed N, and no span fall below 1/N."""
+    limits = dict.fromkeys(_rates_per_example(model), (0.0, float(N)))
+    limits |= {f"optimizer.{name}": (1 / N, math.inf) for name in optimizer_of(model).spans}
+    for path, numbers in model.parameters().items():
+        if ends := limits.get(path.removesuffix(".values")):
+            note_limits(numbers, *ends)
+
+
+def _rates_per_example(model: AbstractModel) -> list[str]:
+    """The paths of the rates r that enter a step as the factor 1 − r/N."""
+    return ["delta", "gamma", *(f"optimizer.{name}" for name in optimizer_of(model).rates)]
 
 
 def rates_valid(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) -> Bool[Array, ""]:
@@ -151,12 +170,14 @@ def _conditions(
         [f"optimizer.{x}" for x in names] for names in (optimizer.rates, optimizer.spans)
     )
     if isinstance(engine, DiffusionEngine):
-        yield from _conditions_for_leaps(model, N, t0, t1)
+        least = _least_for_leaps(model)[None]
+        why = f"is the least at which the bands are wide enough for leaps, got {N}; use fewer bands"
+        yield "N", least, least <= N, f"{why}, or engine='overlaps'"
     is_rounded = engine.dtype == np.float32 and not isinstance(engine, DiffusionEngine)
     for name in spans if is_rounded else ():
         why = f"is too long for float32's rounding at N = {N}; use dtype=float64"
         yield name, rates[name], rates[name] * N * _FLOAT32_LEAST_STEADY <= 1, why
-    for name in "delta", "gamma", *optimizer_rates:
+    for name in _rates_per_example(model):
         why = f"needs N >= {name}, as 1 - {name}/N must not be negative; got N = {N}"
         yield name, rates[name], rates[name] <= float(N), why
     formula = "2M = " * (room == 2 * model.shape[1])
@@ -183,15 +204,13 @@ def _conditions(
             yield name, rates[name], (rates[name] == 0) | (rates[name] >= least * N), why
 
 
-def _conditions_for_leaps(
-    model: AbstractModel, N: int, t0: Any, t1: Any
-) -> Iterator[tuple[str, Any, Any, str]]:
-    """Leaps leave out terms of the order 1/N, which must be small beside the runs' deviation."""
-    tracked, rate = layout_of(model).tracked, _fastest(model, *map(numbers, ("t0", "t1"), (t0, t1)))
-    xp: Any = jnp if is_traced(rate, model.spectrum) else np
-    least = xp.maximum(_BASE + _PER_VECTOR * tracked, _PER_RATE * xp.asarray(rate))
-    if has_spectrum(model):
-        fractions = xp.asarray(model.spectrum.fractions)
-        least = xp.maximum(least, _PER_BAND * tracked * fractions.sum() / fractions.min())
-    why = f"is the least at which leaps are right for this model, got {N}; use engine='overlaps'"
-    yield "N", xp.ceil(least).astype(int)[None], (least <= N)[None], why
+def _least_for_leaps(model: AbstractModel) -> Array | np.ndarray:
+    """The least N at which a run may leap. It is traced if the bands' fractions are."""
+    tracked = layout_of(model).tracked
+    least = np.asarray(_BASE + _PER_VECTOR * tracked)
+    if not has_spectrum(model):
+        return least
+    xp: Any = jnp if is_traced(model.spectrum.fractions) else np
+    fractions = xp.asarray(model.spectrum.fractions)
+    for_bands = xp.ceil(_PER_BAND * tracked * fractions.sum() / fractions.min()).astype(int)
+    return xp.asarray(xp.maximum(least, for_bands))

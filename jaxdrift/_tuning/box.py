@@ -1,5 +1,6 @@
 """The fields to be optimised, their bounds, and coordinates in which a step of 1 is a fair size."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,8 @@ from .._core.model import AbstractModel
 from .._jax.trees import on_device
 
 Vector = Float[Array, " n"]
+# By a field's path, the least and the largest value that the verbs in an objective allow.
+Limits = tuple[tuple[str, tuple[float, float]], ...]
 
 SMALLEST = 1e-6  # the default lower bound of eta, and of fields that cannot be zero
 LARGEST = 1e8  # a search that gets this far has run away
@@ -30,6 +33,8 @@ class Box(eqx.Module):
     low: Vector
     high: Vector
     unit: Vector
+    # Whether `high` was asked for or ends the field's range, so that a scan should reach it.
+    is_bounded: Bool[Array, " n"]
     over: tuple[str, ...] = eqx.field(static=True)
     # The path and shape of each number or array that `over` stands for.
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True)
@@ -45,10 +50,24 @@ class Box(eqx.Module):
         model = self.write(model, values)
         return {path: fields.part_at(model, path) for path in self.over}
 
+    def _paths(self) -> list[str]:
+        """For each number, the path of its array."""
+        return [path for path, shape in self.shapes for _ in np.ndindex(shape)]
+
     def _arrays(self, values: Vector) -> dict[str, Array]:
         ends = np.cumsum([math.prod(shape) for _, shape in self.shapes])
         pieces = zip(self.shapes, jnp.split(values, ends[:-1]), strict=True)
         return {path: x.reshape(shape) for (path, shape), x in pieces}
+
+    def within(self, limits: Limits) -> "Box":
+        """The part of the box that keeps to the limits. Those of a schedule hold for its field."""
+        allowed = {path.removesuffix(".values"): ends for path, ends in limits}
+        paths = [path.partition(".values")[0] for path in self._paths()]
+        if allowed.keys().isdisjoint(paths):
+            return self
+        low, high = np.array([allowed.get(path, (-math.inf, math.inf)) for path in paths]).T
+        low, high = jnp.maximum(self.low, low), jnp.minimum(self.high, high)
+        return dataclasses.replace(self, low=low, high=high)
 
     def coordinates(self, values: Vector) -> Vector:
         return jnp.arcsinh(values / self.unit)
@@ -72,15 +91,20 @@ class Box(eqx.Module):
         """Which bounds are active: the value lies on one, and the objective falls beyond it."""
         return ((values <= self.low) & (gradient > 0)) | ((values >= self._top) & (gradient < 0))
 
-    def grid(self, points: int = 64) -> Float[Array, "points n"]:
-        """Coordinates for a coarse scan: over the bounds, or where rates usually lie."""
-        n, (low, high) = len(self.low), self.ends
-        is_eta = np.array([_is_eta(path) for path, shape in self.shapes for _ in np.ndindex(shape)])
+    def scanned_ends(self) -> tuple[Vector, Vector]:
+        """The coordinates between which to scan: the bounds, or where rates usually lie."""
+        low, high = self.ends
+        is_eta = np.array([_is_eta(path) for path in self._paths()])
         usual = jnp.maximum(
             self.coordinates(jnp.where(is_eta, 30, 100 * self.unit)), jnp.maximum(low, 0) + 5
         )
-        high = jnp.where(jnp.isfinite(self.high), high, usual)
+        high = jnp.where(self.is_bounded, high, jnp.minimum(high, usual))
         low = jnp.where(is_eta, jnp.maximum(low, high - 10), jnp.maximum(low, -abs(high) - 1))
+        return low, high
+
+    def grid(self, points: int = 64) -> Float[Array, "points n"]:
+        """Coordinates for a coarse scan."""
+        n, (low, high) = len(self.low), self.scanned_ends()
         side = min(16, max(2, round(points ** (1 / n))))
         return low + (high - low) * np.indices((side,) * n).reshape(n, -1).T / (side - 1)
 
@@ -147,7 +171,7 @@ def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any, whole: bo
         xp.array(x, float).repeat(np.array([x.size for *_, x in arrays])) for x in each
     )
     shapes = tuple((path, x.shape) for _, path, x in arrays)
-    return on_device(Box(low, high, units, over, shapes))  # pyright: ignore[reportArgumentType]
+    return on_device(Box(low, high, units, high < math.inf, over, shapes))  # pyright: ignore[reportArgumentType]
 
 
 def _bounds(model: AbstractModel, name: str, path: str, requested: Any) -> tuple[Any, Any]:

@@ -18,6 +18,7 @@ from .box import Box, Vector
 _LONGEST = 2.0  # the longest step, in the box's coordinates
 _IDLE = 5  # steps in a row without progress that end a descent
 _NOTHING = 1e-5  # a gain below this share of the value is negligible
+_STEEP = 0.03  # the largest slope at a minimum, as a share of the objective per unit of u
 
 
 class Effort(NamedTuple):
@@ -42,6 +43,13 @@ class Descent(NamedTuple):
         """The path, with the fields in place of their coordinates."""
         return self.path.at[:, :-1].set(jax.vmap(box.values)(self.path[:, :-1]))
 
+    def moved_to(self, u: Vector, value: Array) -> "Descent":
+        """The descent after a step that was found without a gradient. If the path is full, this
+        step takes the place of its last.
+        """
+        row = jnp.minimum(jnp.sum(jnp.isfinite(self.path[:, -1])), len(self.path) - 1)
+        return Descent(u, value, u * jnp.nan, self.path.at[row].set(jnp.append(u, value)))
+
 
 class Progress(NamedTuple):
     """A descent under way."""
@@ -56,7 +64,13 @@ class Progress(NamedTuple):
     trials: Int[Array, ""]
     # The number of steps that had been taken when a trial was last NaN.
     failed_after: Int[Array, ""]
+    tried: Float[Array, ""]  # the value at the last trial, even if its gradient was NaN
     goes_on: Bool[Array, ""]
+
+    @property
+    def slopes(self) -> Vector:
+        """The size of the gradient in each coordinate that no bound holds."""
+        return abs(self.gradient * self.free)
 
     @property
     def is_at_an_edge(self) -> Bool[Array, ""]:
@@ -81,24 +95,36 @@ def is_falling(descent: Descent, share: float) -> Bool[Array, ""]:
     return values[-1 - len(values) // 10] - values[-1] > share * abs(descent.value)
 
 
+def is_steep(descent: Descent, slope: Array) -> Bool[Array, ""]:
+    """Whether that slope at a descent's end shows that it has stalled, as it does before a jump."""
+    size = jnp.maximum(abs(descent.value), descent.path[0, -1] - descent.value)
+    return slope > _STEEP * size
+
+
 def descend(
-    objective: Callable[[Vector], Array],
-    box: Box,
-    u0: Vector,
-    stay: Array,
-    effort: Effort = Effort(),  # noqa: B008
-    allowed: Callable[[Vector], Vector] = lambda gradient: gradient,
-) -> Descent:
+    objective: Callable[[Vector], Array], box: Box, u0: Vector, stay: Array, effort: Effort
+) -> Progress:
     """Descends from u0, or with `stay` only evaluates there. A NaN at u0 gives the value `inf`."""
     trials = jnp.where(stay, 1, 3 * effort.steps)
-    return continued(objective, box, begun(box, u0, effort), effort, trials, allowed).at
+    return continued(objective, box, begun(box, u0, effort), effort, trials)
 
 
 def begun(box: Box, u0: Vector, effort: Effort) -> Progress:
     zero, count, at = jnp.zeros_like(u0), jnp.zeros((), int), jnp.clip(u0, *box.ends)
     memory = optax.scale_by_lbfgs(memory_size=effort.memory).init(u0)
-    counts = count, count, count, count - _IDLE
-    return Progress(nowhere(at, effort.steps), zero, zero == 0, memory, zero, *counts, count == 0)
+    return Progress(
+        at=nowhere(at, effort.steps),
+        gradient=zero,
+        free=zero == 0,
+        memory=memory,
+        step=zero,
+        steps=count,
+        idle=count,
+        trials=count,
+        failed_after=count - _IDLE,
+        tried=jnp.full((), jnp.nan),
+        goes_on=jnp.array(True),
+    )
 
 
 def continued(
@@ -140,7 +166,15 @@ def continued(
 
         idle = jnp.where(-gradient @ step < effort.tolerance * abs(value), old.idle + 1, 0)
         at = Descent(u, value, slope, None)
-        ahead = Progress(at, gradient, free, memory, step, old.steps + 1, idle, *old[-3:])
+        ahead = old._replace(
+            at=at,
+            gradient=gradient,
+            free=free,
+            memory=memory,
+            step=step,
+            steps=old.steps + 1,
+            idle=idle,
+        )
         new = select(accepted, ahead, old._replace(step=old.step / 3))
         path = path.at[old.steps].set(jnp.where(accepted, jnp.append(u, value), jnp.nan))
         goes_on = -new.gradient @ new.step > rounding(new.at.value, effort.floor)
@@ -152,6 +186,7 @@ def continued(
             at=new.at._replace(path=path),
             trials=old.trials + 1,
             failed_after=jnp.where(finite, old.failed_after, old.steps),
+            tried=value,
             goes_on=goes_on & (new.steps < effort.steps) & (old.trials + 1 < 3 * effort.steps),
         )
 

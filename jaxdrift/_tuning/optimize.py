@@ -1,7 +1,7 @@
 """The verb that finds the best constant values of a model's fields."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -11,13 +11,14 @@ from jaxtyping import Array
 from .._base.checks import flag, integer, require_float64
 from .._base.host import check_memory
 from .._core.configured import exposing
-from .._core.fields import stamped, with_fields
+from .._core.fields import with_fields
 from .._core.functions import name_of
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.orders import quadrature_order
 from .._core.state import StateAt
 from .._core.verbs import Prepared, verb
+from .._jax.derivatives import stop_gradients
 from .._jax.program import HostProgram
 from .._results.optimum import History, Optimum, Search
 from .._results.resolution import resolved
@@ -26,13 +27,12 @@ from .._results.status import Status, nan_unless
 from .._theory.fixed_points import at_asymptote
 from .._theory.size import check_size
 from .._user_code.admission import checked_for_any_verb, checked_for_theory
-from .._user_code.traced import Traced
-from .box import Box, make_box, names
-from .search import Found, Objective, search
+from .box import Box, Limits, make_box, names
+from .objective import UserObjective
+from .search import MOST_SCANNED, Found, Objective, search
 from .sensitivity import differentiable
 from .training import train
 
-_MOST_SCANNED = 10  # numbers, of which the scan takes 2ⁿ combinations
 # The most numbers that get a Hessian, if `over` names each singly and if it names whole arrays.
 _MOST_SINGLE, _MOST_WHOLE = 64, 8
 
@@ -44,9 +44,9 @@ _ADVICE = {
         "replay's share of wrong labels has no derivative, so take its .loss, or use sweep"
     ),
     Status.not_converged: (
-        "the search ended where the gradient does not vanish, as at a kink, a jump or the edge of "
-        "divergence, so the objective has no smooth minimum there. Look at it with sweep. Runs "
-        "have no derivative at delta = 0, so give that a lower bound"
+        "the search found no minimum: the objective falls up to the edge of where it is finite, "
+        "or was still falling after max_steps steps. Look at it with sweep, and set bounds inside "
+        "that edge, or raise max_steps"
     ),
 }
 
@@ -66,6 +66,7 @@ _ADVICE_FOR_MANY = {
 
 class _AsymptoticError(eqx.Module):
     start: StateAt
+    limits: ClassVar[Limits] = ()
 
     def __call__(self, model: AbstractModel) -> Array:
         return at_asymptote(lambda now, x: measure(now, x)["error"], model, self.start)[0]
@@ -89,7 +90,9 @@ def optimize(
     The objective defaults to the error of the asymptote from `start`. `bounds` maps fields to
     (low, high); by default eta ≥ 10⁻⁶ and the others keep to their ranges. The search begins at
     the model's own values, at the best point of a coarse scan, and to each side of the best
-    minimum. With `scan=False` it only descends from the model's values to the nearest minimum.
+    minimum. With `scan=False` it only descends from the model's values to the nearest minimum. If
+    the descents stall, as on a rough objective, it goes on without derivatives until no neighbour
+    is lower, and the result is `derivative_free`.
 
     A path that names an array or a module, such as a network in a rule, stands for all its numbers.
     For many numbers there is no scan and no Hessian: one descent from the model's values takes up
@@ -107,7 +110,7 @@ def optimize(
     model = exposing(model, over)
     box = make_box(model, over, bounds, whole=True)
     count, is_many = len(box.low), _is_many(box)
-    scan = scan and not is_many and count <= _MOST_SCANNED
+    scan = scan and not is_many and count <= MOST_SCANNED
     steps = (2000 if is_many else 100) if max_steps is None else integer("max_steps", max_steps, 1)
     options = {"scan": scan} | ({} if max_steps is None else {"max_steps": steps})
     check_memory(f"the history of max_steps = {steps:,}", 8 * 8 * steps * count, "lower max_steps")
@@ -117,16 +120,16 @@ def optimize(
         raise ValueError("start is for the default objective; pass it on within your own")
     start = single_start(model, start) if objective is None else start
 
-    def function_of(model: AbstractModel) -> Objective:
-        return _AsymptoticError(start) if start else as_objective(objective, model)
+    def function_of(model: AbstractModel) -> _AsymptoticError | UserObjective:
+        return _AsymptoticError(start) if objective is None else UserObjective(objective, model)
 
-    def solve(function: Objective, trial: AbstractModel) -> Optimum:
-        arrays, static = eqx.partition((function, trial, box), eqx.is_array)
-        function_now, now, within = eqx.combine(jax.lax.stop_gradient(arrays), static)
-        fixed = function_now, now, within
+    def solve(function: _AsymptoticError | UserObjective, trial: AbstractModel) -> Optimum:
+        allowed = box.within(function.limits)
+        fixed = stop_gradients((function, trial, allowed))
         found = train(*fixed, steps, progress) if is_many else search(*fixed, scan, steps)
         goal = "asymptote" if objective is None else name_of(objective)
-        return _describe(function, trial, box, found, start, goal, tuple(options.items())).trimmed()
+        settings = tuple(options.items())
+        return _describe(function, trial, allowed, found, start, goal, settings).trimmed()
 
     run = resolved_search(solve, function_of, model, start)
     advice = _ADVICE_FOR_MANY if is_many else _ADVICE
@@ -172,22 +175,6 @@ def _is_many(box: Box) -> bool:
     are_single = [(path, ()) for path in box.over] == list(box.shapes)
     most = _MOST_SINGLE if are_single else _MOST_WHOLE
     return len(box.low) > most or any(len(shape) > 1 for _, shape in box.shapes)
-
-
-def as_objective(objective: Any, *example: Any) -> Objective:
-    """The objective as a pytree of the arrays that it closes over."""
-    if not callable(objective):
-        raise TypeError(f"objective must be a function of the model, got {objective!r}")
-
-    def scalar(model: AbstractModel, *more: Any) -> Array:
-        value = objective(stamped(model, None), *more)
-        if not isinstance(value, float | Array) or jnp.ndim(value):
-            raise TypeError(
-                f"objective must return one real number, such as .error.mean(), got {value!r}"
-            )
-        return jnp.asarray(value, float)
-
-    return Traced(scalar, *example)
 
 
 @HostProgram

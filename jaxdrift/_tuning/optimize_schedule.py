@@ -3,31 +3,29 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from .._base.checks import POSITIVE, choice, integer, is_traced
 from .._base.host import check_memory
-from .._core.configured import exposing, is_valid
-from .._core.fields import scalar_paths, stamped, with_values
+from .._core.configured import exposing
+from .._core.fields import scalar_paths, stamped
 from .._core.functions import name_of
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.state import StateAt
-from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
+from .._jax.derivatives import stop_gradients
 from .._jax.program import HostProgram
-from .._jax.trees import select
 from .._results.curve import Curve
 from .._results.optimum import History, Search
 from .._results.schedule_optimum import ScheduleOptimum
 from .._results.starts import single_start
-from .._results.status import Status, first_of, nan_unless
+from .._results.status import Status, nan_unless
 from .._theory.chart import Chart
 from .._theory.curves import curves
 from .._theory.path import follow
@@ -35,10 +33,10 @@ from .._theory.size import check_size
 from .._theory.solvers import Solver, default_solver
 from .._theory.stretch import Rider
 from .._user_code.admission import checked_for_theory
-from ..schedules import Linear
-from .box import Box, make_box, names
-from .descent import Descent, Effort, descend, is_falling, nowhere
-from .optimize import as_objective, resolved_search
+from .box import Limits, make_box, names
+from .objective import UserObjective
+from .optimize import resolved_search
+from .schedule_search import FoundSchedules, Task, search_schedules, with_schedules
 from .sensitivity import enveloped
 
 _RECORDS = 500  # intervals of the curve that a user's objective gets
@@ -47,8 +45,9 @@ _HISTORIES = 8  # copies of the steps taken that the search holds at once
 _ADVICE = {
     Status.diverged: "the objective is NaN for every constant that was tried; set other bounds",
     Status.not_converged: (
-        "the objective was still falling after max_steps steps; raise max_steps, narrow the "
-        "bounds or use fewer knots"
+        "the objective was still falling after max_steps steps, or the descent has stalled on a "
+        "slope, as at a jump or the edge of divergence; raise max_steps, narrow the bounds or use "
+        "fewer knots"
     ),
 }
 
@@ -69,8 +68,9 @@ def optimize_schedule(
     """The piecewise-linear schedules for the fields `over` that are best up to α = `horizon`.
 
     The objective is the "mean" error, the "final" error, or a function of the `Curve` at 501 even
-    times, which may also simulate `curve.model`. The knots are evenly spaced. The descent begins at
-    the best constants, so the result is never worse than those, and it is a local minimum.
+    times, which may also simulate `curve.model`. The knots are evenly spaced. Descents begin at the
+    best constants and at several shapes that fall, and the best goes on to a local minimum. So the
+    result is never worse than the best constants.
 
     >>> best = optimize_schedule(jd.LVQ(eta=1, delta=0.1), "eta", horizon=50, knots=10)
     >>> bool(best.value < best.constant_value)
@@ -94,7 +94,7 @@ def optimize_schedule(
         choice("each of over", path, [p for p in scalar_paths(first) if first.is_schedulable(p)])
     box = make_box(first, over, bounds)
     times = jnp.linspace(start.alpha, horizon, knots)
-    model = _scheduled(model, over, times, box.read(first)[:, None] * jnp.ones(knots))
+    model = with_schedules(model, over, times, box.read(first)[:, None] * jnp.ones(knots))
     model.timeline.check(begin, horizon)
     if not callable(objective):
         choice("objective", objective, ["mean", "final"])
@@ -103,25 +103,20 @@ def optimize_schedule(
         if not callable(objective):
             return _Error(objective == "mean", solver)
         of_curve = functools.partial(_of_curve, objective, solver, model._reading)
-        return as_objective(of_curve, model, start, horizon)
+        return UserObjective(of_curve, model, start, horizon)
 
     solver = default_solver(model, start, horizon)
 
     def solve(goal: Any, trial: AbstractModel) -> ScheduleOptimum:
-        task = _Task(goal, trial, start, times, box)
-        numbers, rest = eqx.partition(task, eqx.is_inexact_array)
-        found = _search(eqx.combine(jax.lax.stop_gradient(numbers), rest), max_steps)
+        task = Task(goal, trial, start, times, box.within(goal.limits))
+        found = search_schedules(stop_gradients(task), max_steps)
         options = ("knots", knots), ("max_steps", max_steps)
         name = objective if isinstance(objective, str) else name_of(objective)
-        search = Search(box.read(first), box.low, box.high, start, name, options)
+        search = Search(box.read(first), task.box.low, task.box.high, start, name, options)
         return _describe(task, found, search).trimmed()
 
     run = resolved_search(solve, goal_of, model, start, start, horizon)
     return Prepared(lambda: run().raise_if_failed(throw, _ADVICE, first))
-
-
-def _scheduled(model: Any, over: tuple[str, ...], times: Array, values: Array) -> Any:
-    return with_values(model, {k: Linear(times, row) for k, row in zip(over, values, strict=True)})
 
 
 def _of_curve(
@@ -135,6 +130,7 @@ def _of_curve(
 class _Error(eqx.Module):
     mean: bool = eqx.field(static=True)
     solver: Solver
+    limits: ClassVar[Limits] = ()
 
     def __call__(self, model: AbstractModel, start: StateAt, horizon: Array) -> Array:
         chart = Chart.of(model, start)
@@ -149,76 +145,8 @@ class _Error(eqx.Module):
         return nan_unless(path.code == Status.ok, value, model)
 
 
-class _Task(NamedTuple):
-    goal: Any
-    model: AbstractModel
-    start: StateAt
-    times: Float[Array, " knots"]
-    box: Box
-
-    def scheduled(self, values: Array) -> AbstractModel:
-        return _scheduled(self.model, self.box.over, self.times, self.rows(values))
-
-    def __call__(self, values: Array) -> Array:
-        return self.goal(self.scheduled(values), self.start, self.times[-1])
-
-    def rows(self, values: Array) -> Float[Array, "*batch fields knots"]:
-        return values.reshape(*values.shape[:-1], -1, len(self.times))
-
-    def spread(self, each: Array) -> Array:
-        """A value for every knot, from one for each field."""
-        return jnp.repeat(each, len(self.times), axis=-1)
-
-
-class _Found(NamedTuple):
-    values: Array
-    value: Array
-    constants: Array
-    constant_value: Array
-    path: Array
-    code: Array
-
-
 @HostProgram
-def _search(task: _Task, max_steps: int) -> _Found:
-    model, start, times = task.model, task.start, task.times
-    valid = is_valid(model, start.alpha, times[-1]) & (times[-1] > start.alpha)
-    valid &= can_start(model, start.state, start.alpha)
-    valid &= task.box.valid(model.at(start.alpha)) & jnp.isfinite(times[-1])
-    task = task._replace(times=jnp.where(valid, times, start.alpha + np.arange(len(times))))
-    box = jax.tree.map(task.spread, task.box)
-    guess = box.coordinates(task.spread(task.box.read(model.at(start.alpha))))
-    grid = task.spread(task.box.grid(36))
-    effort = Effort(max_steps, memory=60, tolerance=1e-8)
-
-    # One loop scans constants, descends among them twice, and then frees the knots. So the curve
-    # and its derivative are compiled once.
-    def job(carry: tuple[Descent, Descent], index: Array) -> tuple[Any, None]:
-        (best, _), turn = carry, index - len(grid)
-        starts = jnp.vstack([grid, best.u, guess, best.u])
-
-        def allowed(gradient: Array) -> Array:
-            return jnp.where(turn < 2, task.spread(task.rows(gradient).mean(axis=1)), gradient)
-
-        new = descend(task, box, starts[index], turn < 0, effort, allowed)
-        return (select((turn < 2) & (new.value < best.value), new, best), new), None
-
-    first = (nowhere(guess, max_steps),) * 2
-    (constant, free), _ = jax.lax.scan(job, first, jnp.arange(len(grid) + 3))
-    best = select(free.value <= constant.value, free, constant)
-    code = first_of(
-        (~valid, Status.invalid_input),
-        (~jnp.isfinite(best.value), Status.diverged),
-        (is_falling(best, 1e-4), Status.not_converged),
-    )
-    constants = task.rows(box.values(constant.u))[:, 0]
-    return _Found(
-        box.values(best.u), best.value, constants, constant.value, best.history(box), code
-    )
-
-
-@HostProgram
-def _describe(task: _Task, found: _Found, search: Search) -> ScheduleOptimum:
+def _describe(task: Task, found: FoundSchedules, search: Search) -> ScheduleOptimum:
     box, inputs = task.box, eqx.filter(task._replace(box=None), eqx.is_inexact_array)
     rest, bounds = (
         (found.values, found.constants, found.constant_value),
@@ -226,7 +154,7 @@ def _describe(task: _Task, found: _Found, search: Search) -> ScheduleOptimum:
     )
     value, (values, constants, constant_value) = nan_unless(
         found.code == Status.ok,
-        enveloped(_Task.__call__, task, bounds, found.values, found.value, rest),
+        enveloped(Task.__call__, task, bounds, found.values, found.value, rest),
         inputs,
     )
 

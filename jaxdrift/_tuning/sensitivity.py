@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from .._core.model import AbstractModel
-from .._jax.derivatives import batched_alike
+from .._jax.derivatives import batched_alike, without_derivative
 from .box import Box, Vector
 from .curvature import Stencil
 from .search import Found, Objective
@@ -29,7 +29,11 @@ def differentiable(
     """The optimum's location and value with derivatives, and (hessian, path) with NaN ones."""
     task, rest = (objective, model, box), (found.hessian, found.path)
     if found.hessian is not None:
-        return _optimum(task, box, found)
+        at, value, rest = _optimum(task, box, found)
+        # A minimum that was found by polling may lie on a kink or a jump.
+        numbers = jax.tree.leaves(eqx.filter(task, eqx.is_inexact_array))
+        mark = without_derivative(jnp.isnan(found.hessian).all(), sum(map(jnp.sum, numbers)))
+        return at + mark, value + mark, rest
     value, (at, rest) = enveloped(_value, task, box, found.at, found.value, (found.at, rest))
     return at, value, rest
 

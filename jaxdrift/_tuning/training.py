@@ -11,11 +11,9 @@ from .._jax.program import HostProgram
 from .._jobs.progress import progress_bar
 from .._results.status import Status, first_of
 from .box import LARGEST, Box
-from .descent import Effort, Progress, begun, continued, is_falling
+from .descent import Effort, Progress, begun, continued, is_falling, is_steep
 from .search import Found, Objective
 
-# A descent has not converged if it ends on a steeper slope, as a share of the objective per unit u.
-_STEEP = 0.03
 _TRIALS = 10  # trials between updates of the progress bar and checks for Ctrl-C
 _UNFINISHED = 1e-3  # share of the objective, by which it may fall in the last tenth of the steps
 
@@ -59,9 +57,8 @@ def _found(model: AbstractModel, box: Box, progress: Progress) -> Found:
     # The descent may also have spent its trials on steps that were too long.
     is_spent = progress.trials >= 3 * len(best.path)
     unfinished = is_falling(best, _UNFINISHED) | progress.is_at_an_edge | is_spent
-    # A jump stops a descent on a slope. A start without any slope may as well be a maximum.
-    size = jnp.maximum(abs(best.value), best.path[0, -1] - best.value)
-    unfinished |= jnp.max(abs(progress.gradient * progress.free)) > _STEEP * size
+    unfinished |= is_steep(best, jnp.max(progress.slopes))
+    # A start without any slope may as well be a maximum.
     unfinished |= (progress.steps == 1) & jnp.all(progress.gradient == 0)
     code = first_of(
         (~is_valid(model) | ~box.valid(model), Status.invalid_input),

@@ -70,6 +70,15 @@ def test_a_misfit_is_told_with_few_runs(runs):
         jd.fit(GUESS, ALPHAS, errors, scan=False)
 
 
+def test_an_interval_ends_at_the_range_of_its_field():
+    still = jd.simulate(GUESS, ALPHAS, N=500, runs=4, seed=1).error
+    found = jd.fit(GUESS, ALPHAS, still)
+    low, high = found.interval(0.99)["delta"]
+    assert found.params["delta"] < 5 * found.stderr["delta"], "so a symmetric one would pass 0"
+    assert low == 0
+    assert high == approx(found.params["delta"] + 5.840909 * found.stderr["delta"], rel=1e-6)
+
+
 def test_masked_and_empty_cells_are_left_out(errors):
     gaps = np.random.default_rng(0).random((64, 16)) < 0.3
     masked = np.ma.masked_array(np.where(gaps, 0, errors[:64]), gaps)

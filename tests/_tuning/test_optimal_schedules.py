@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import approx
@@ -50,6 +51,52 @@ def test_lvq_keeps_its_bounds_and_simulation_confirms_the_gain():
     stderr = gains.std() / 256**0.5
     assert gains.mean() > 6 * stderr
     assert gains.mean() == approx(best.constant_value - best.value, abs=4.5 * stderr)
+
+
+@pytest.mark.slow
+def test_it_finds_the_narrow_range_of_rates_that_leave_a_plateau_in_time():
+    def search(delta, horizon, bounds):
+        model, options = jd.SCM(0.5, delta=delta), {"knots": 8, "objective": "final"}
+        return jd.optimize_schedule(model, "eta", horizon=horizon, bounds=bounds, **options)
+
+    def final_error(delta, horizon, rates):
+        eta = jd.schedules.linear(np.linspace(0, horizon, 8), rates)
+        return jd.integrate(jd.SCM(eta, delta=delta), [horizon]).error[0]
+
+    for delta, horizon, bounds in (0.005, 140, {"eta": (0.01, 3)}), (0.002, 130, None):
+        best = search(delta, horizon, bounds)
+        assert best.value < final_error(delta, horizon, 7 * [1.6] + [0.6]) < best.constant_value
+        assert best.value == approx(final_error(delta, horizon, best.params["eta"]), rel=1e-6)
+    # Here some constants leave it too, and lie between two points of the first scan.
+    assert search(0.01, 170, None).constant_value <= final_error(0.01, 170, 8 * [1.45])
+
+
+@pytest.mark.slow
+def test_it_anneals_in_a_stiff_world():
+    spectrum = jd.Spectrum.power_law(1.0, 1000)
+    unit = jd.SCM(0.1, K=1, M=1, activation="linear", noise_std=0.5, spectrum=spectrum)
+    best = jd.optimize_schedule(unit, "eta", horizon=100, objective="final", knots=16)
+    assert best.constant_value == approx(0.00869, rel=1e-3)
+    assert best.value < 0.00219
+
+
+@pytest.mark.slow
+def test_a_descent_that_stalls_on_a_slope_has_not_converged():
+    """The slope at each of so many knots is slight."""
+
+    def before_a_jump(curve):
+        mean = curve.model.eta.values.mean()
+        return jnp.where(mean < 2, 10 - mean, 100)
+
+    options = {"horizon": 1, "knots": 100, "objective": before_a_jump}
+    with pytest.raises(jd.SolveError, match="stalled on a slope"):
+        jd.optimize_schedule(jd.LVQ(1), "eta", **options)
+
+
+@pytest.mark.slow
+def test_an_error_that_vanishes_is_no_stall():
+    unit = jd.SCM(0.5, K=1, M=1, activation="linear")
+    assert jd.optimize_schedule(unit, "eta", horizon=30, objective="final", knots=8).value < 1e-10
 
 
 @pytest.mark.slow

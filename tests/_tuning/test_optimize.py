@@ -152,8 +152,85 @@ def test_an_objective_through_integrate():
     ids=["unbounded", "saturating", "edge-of-nan"],
 )
 def test_an_objective_without_a_minimum_says_so(objective):
-    with pytest.raises(jd.SolveError, match=r"no (smooth )?minimum"):
+    with pytest.raises(jd.SolveError, match="no minimum"):
         jd.optimize(jd.LVQ(1), "eta", objective=objective)
+
+
+@pytest.mark.slow
+def test_a_stalled_search_goes_on_without_derivatives():
+    """The minimum lies in a sharp valley that runs across both fields."""
+
+    def solve(centre):
+        def objective(model):
+            return 1 + 3 * abs(model.eta - 2 * model.gamma) + abs(model.eta + model.gamma - centre)
+
+        return jd.optimize(jd.LVQ(1), BOTH, objective=objective)
+
+    found = solve(jnp.array(3.0))
+    assert found.derivative_free and "without derivatives" in repr(found)
+    assert found.params == {"eta": approx(2, rel=1e-4), "gamma": approx(1, rel=1e-4)}
+    assert found.history.value[-1] == found.value == approx(1, abs=1e-4)
+    assert np.isnan(found.hessian).all()
+    assert np.isnan(jax.grad(lambda centre: solve(centre).value)(jnp.array(3.0)))
+
+
+@pytest.mark.slow
+def test_the_search_follows_a_narrow_valley_between_two_kinks_or_says_that_it_could_not():
+    def search(steepness, power):
+        shape = jnp.array([steepness, power], float)
+
+        def objective(model):
+            floor = 2 * (model.gamma + 1e-9) ** shape[1]
+            walls = abs(model.eta - floor) + abs(model.delta - 0.3 * model.gamma)
+            return 1 + shape[0] * walls + abs(model.gamma - 0.7)
+
+        model = jd.LVQ(1, delta=0.1, gamma=0.1)
+        return jd.optimize(model, ("eta", "gamma", "delta"), objective=objective, throw=False)
+
+    for found in search(30, 1), search(100, 1), search(3, 2):
+        assert found.params["gamma"] == approx(0.7, rel=1e-3)
+        assert found.value == approx(1, abs=1e-3)
+    with pytest.raises(ValueError, match="flat directions are not known"):
+        found.flat_directions()
+    # Along a valley that is both steep and curved the steps are short, and may run out.
+    for found in search(30, 2), search(100, 2), search(1000, 2):
+        assert found.status is jd.Status.not_converged or found.value == approx(1, abs=1e-2)
+
+
+@pytest.mark.slow
+def test_ripples_that_mislead_the_gradient_do_not_stop_the_search_under_jit():
+    def objective(model):
+        ripples = 1e-7 * jnp.sin(1e9 * model.eta) + 1e-7 * jnp.sin(1e9 * model.gamma)
+        return 1 + jnp.log(model.eta / 0.3) ** 2 + (model.gamma - 0.7) ** 2 + ripples
+
+    found = jax.jit(lambda model: jd.optimize(model, BOTH, objective=objective))(jd.LVQ(1))
+    assert found.ok and found.derivative_free
+    assert found.params == {"eta": approx(0.3, rel=2e-3), "gamma": approx(0.7, rel=2e-3)}
+
+
+@pytest.mark.slow
+def test_the_limits_of_a_replay_are_bounds():
+    """A target of zero asks for all the decay there is, and the objective for the least memory."""
+    X = np.random.default_rng(0).normal(size=(50, 3))
+    unit = jd.SCM(0.01, K=1, M=1, activation="linear", optimizer=jd.Momentum(2))
+
+    def objective(model):
+        loss = jd.replay(model, X, np.zeros(50), start=np.ones((1, 3)), scale=False).loss
+        return loss - model.gamma + model.optimizer.memory
+
+    found = jd.optimize(unit, ("gamma", "optimizer.memory"), objective=objective)
+    assert found.params == {"gamma": 3, "optimizer.memory": approx(1 / 3, rel=1e-12)}
+    assert all(found.at_bound.values()) and not found.derivative_free
+
+
+@pytest.mark.slow
+def test_the_best_rate_for_a_late_error_is_that_for_the_asymptote():
+    def late_error(model):
+        return jd.integrate(model, [1000.0]).error[0]
+
+    found = jd.optimize(jd.LVQ(1, delta=0.1), "eta", objective=late_error)
+    assert not found.derivative_free
+    assert (found.params["eta"], found.value) == (approx(1.5886, rel=1e-4), approx(0.21154027))
 
 
 @pytest.mark.slow
