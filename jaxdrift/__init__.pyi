@@ -25,6 +25,7 @@ from ._learners.scm import SCM as SCM
 from ._learners.softmax import Softmax as Softmax
 from ._optimizers.averaging import Averaging as Averaging
 from ._optimizers.feedback import Feedback as Feedback
+from ._optimizers.from_optax import Optax as Optax
 from ._optimizers.momentum import Momentum as Momentum
 from ._optimizers.rmsprop import RMSprop as RMSprop
 from ._optimizers.spherical import Spherical as Spherical

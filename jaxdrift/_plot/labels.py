@@ -8,7 +8,8 @@ import numpy as np
 from .._core.fields import PARTS, declared
 from .._core.model import AbstractModel
 from .._core.settings import AbstractSettings, is_left_out
-from .._results.placeholders import MissingModel
+from .._optimizers.from_optax import Optax
+from .._results.placeholders import MissingFunction, MissingModel
 
 
 def described(model: AbstractModel) -> dict[str, Any]:
@@ -18,9 +19,13 @@ def described(model: AbstractModel) -> dict[str, Any]:
     for name in PARTS:
         if isinstance(part := getattr(model, name), AbstractSettings):
             whole.discard(name)
-            settings[name] = type(part).__name__.lower()  # its numbers have their own paths
+            settings[name] = _name(part)  # its numbers have their own paths
             static = (k for k, x in declared(type(part)).items() if x.metadata.get("static"))
             settings |= {f"{name}.{key}": getattr(part, key) for key in static}
+        elif isinstance(part, MissingFunction):
+            whole.discard(name)
+            settings[name] = _name(part)
+            settings |= {f"{name}.{key}": x for key, x in part.texts().items()}
     schedules = {path: schedule for path, (schedule, _) in model.schedules().items()}
     of_schedules = tuple(f"{path}." for path in schedules)
     numbers = {
@@ -29,6 +34,10 @@ def described(model: AbstractModel) -> dict[str, Any]:
         if path.partition(".")[0] not in whole and not path.startswith(of_schedules)
     }
     return numbers | settings | schedules
+
+
+def _name(part: AbstractSettings | MissingFunction) -> str:
+    return (part.name if isinstance(part, Optax | MissingFunction) else type(part).__name__).lower()
 
 
 def _settings(model: AbstractModel) -> dict[str, Any]:

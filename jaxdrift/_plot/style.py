@@ -43,6 +43,8 @@ _SYMBOLS = {
     "optimizer.memory": "memory $m$",
     "optimizer.pull": "pull",
     "optimizer.power": "power",
+    "optimizer.b1": r"$\beta_1$",
+    "optimizer.b2": r"$\beta_2$",
     "running_loss": r"running loss $\ell$",
     "second_moment": r"second moment $\nu$",
     "dropout": "dropout $p$",

@@ -35,8 +35,13 @@ class MissingFunction(eqx.Module, Missing):
     def __getattr__(self, name: str) -> Any:
         return _number(self, name)
 
+    def texts(self) -> dict[str, str]:
+        """The settings that are no numbers, such as the flags of `Optax`."""
+        return {name: x for name, x in self._numbers.items() if isinstance(x, str)}
+
     def __repr__(self) -> str:
-        numbers = ", ".join(f"{name}={show(x)}" for name, x in self._numbers.items())
+        texts = {name: show(x) for name, x in self._numbers.items()} | self.texts()
+        numbers = ", ".join(f"{name}={text}" for name, text in texts.items())
         return f"<{self.name}({numbers})>" if numbers else f"<{self.name}>"
 
 

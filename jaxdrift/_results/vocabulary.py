@@ -10,6 +10,7 @@ import jaxdrift
 from .._core.model import AbstractModel
 from .._core.optimizer import AbstractOptimizer
 from .._core.parts import NAMED_DRIFTS, AbstractDrift, AbstractSpectrum, AbstractTasks
+from .._core.transformation import AbstractTransformation
 
 # Upper bounds on keys whose large values would exhaust the machine before any other check.
 LIMITS = {"K": 64, "M": 64, "num": 10**6, "runs": 10**9}
@@ -46,6 +47,7 @@ def modules() -> dict[str, Any]:
         for name, kind in _public().items()
         if inspect.isclass(kind)
         and not name.startswith("Abstract")
+        and not issubclass(kind, AbstractTransformation)  # which holds code
         and (
             "__call__" in vars(kind)
             or issubclass(

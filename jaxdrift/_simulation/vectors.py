@@ -14,14 +14,15 @@ from jaxtyping import Array, Float, Int
 
 from .._core.authorship import is_built_in, keeps_default
 from .._core.bands import Tracked
-from .._core.learning import Learning, followed, respond
+from .._core.learning import Learning, followed, followed_on_a_stream, respond
 from .._core.means import surroundings
 from .._core.model import AbstractModel
 from .._core.moves import Move, applied, nan_unless_orthonormal
+from .._core.optax_steps import OptaxState
 from .._core.optimizer import optimizer_of, signal_of
 from .._core.state import State, with_covariance
-from .._core.step import Example
-from .._core.transformation import OptaxState
+from .._core.step import Example, loss_of
+from .._core.transformation import optax_steps
 from .._core.world import World, diffusing_rows, drift_of
 from .._jax.derivatives import without_derivative
 from .._jax.products import overlaps
@@ -143,24 +144,45 @@ def present(
 
 
 def learn(
-    space: Space, constants: Constants, vectors: Vectors, stimulus: Stimulus
+    space: Space,
+    constants: Constants,
+    vectors: Vectors,
+    stimulus: Stimulus,
+    on_stream: bool = False,
 ) -> tuple[Rows, dict[str, Array], OptaxState | None]:
     """The change of the learner's rows, the new extras, and any new state of Optax's."""
     (V, E, extras, optax_state), (model, world, _, alpha, unit, *_) = vectors, constants
     W, task = V[world.layout.learning], world.task(stimulus.task, stimulus.A)
+    steps = None if optax_state is None else optax_steps(model, V)
+    if steps and optax_state and steps.is_schedule_free:
+        W = steps.gradient_point(optax_state, V)
     C = space.covariance and space.covariance(jnp.concatenate([W, E]))
     state = State(space.overlaps(W, E), space.overlaps(W, W), **extras)
     view = world.view(with_covariance(state, C), task)
     example = stimulus.example._replace(h=space.overlaps(W, stimulus.xi[None])[:, 0])
     a, c, changes = space.store(respond(model, example, view, alpha))
     Y, new = a[:, None] * stimulus.xi, gained(extras, world.for_head(task, changes), unit)
-    if optax_state is not None:
-        update, optax_state = model.optimizer.updated(applied(c, W) - Y, optax_state, W)
-        return unit * (model.eta * update - model.gamma * W), new, optax_state
+    if steps and optax_state is not None:
+        update, optax_state = steps.updated(applied(c, W) - Y, optax_state, W)
+        change = model.optimizer.factor(unit * model.eta) * update - unit * model.gamma * W
+        if steps.is_schedule_free:
+            change = steps.predicting_point(optax_state, W + change) - V
+        return change, new, optax_state
     if signal_of(model) == "squares":
         squares, banding = (Y - applied(c, W)) ** 2, space.banding
         means = banding.means(squares) if banding else unit * jnp.sum(squares, 1, keepdims=True)
-        extras = new = followed(model, new, space.store(means), unit)
+        means = space.store(means)
+        if on_stream:
+            new |= followed_on_a_stream(model.optimizer, extras, means, alpha, unit)[1]
+            # A student with no gradient has no step at any pace, but while it has never had one,
+            # its pace may be infinite.
+            extras = {name: jnp.where(means == 0, 1, new[name]) for name in model.optimizer.numbers}
+        else:
+            extras = new = followed(model, new, means, unit)
+    elif signal_of(model) == "loss" and on_stream:
+        loss = jnp.asarray(loss_of(model, example, view, alpha), float)
+        extras, numbers = followed_on_a_stream(model.optimizer, extras, loss, alpha, unit)
+        new |= numbers
     move = Learning.of(model, c, extras, unit)
     if jnp.ndim(move.eta):
         index = space.banding and space.banding.band
