@@ -87,6 +87,10 @@ class Details:
         """
         return False
 
+    def _learns_from_zero(self) -> bool:
+        """Whether the loss is convex in the students, so that no start is better than W = 0."""
+        return False
+
     def _target_noise_std(self) -> Any:
         """σ or its schedule, if the mean of `loss` is the error plus σ²/2, and else None."""
         return None

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .fields import with_fields
 from .moves import applied
-from .optimizer import AbstractOptimizer, optimizer_of, signal_of
+from .optimizer import AbstractOptimizer, Numbers, optimizer_of, signal_of
 from .state import State
 from .step import Example, Step, loss_of, step_of
 
@@ -108,6 +109,22 @@ def followed(now: Any, extras: dict[str, Array], squares: Array, unit: Array) ->
     return extras | {
         name: extras[name] + (unit * x).astype(unit.dtype) for name, x in gains.items()
     }
+
+
+def followed_on_a_stream(
+    optimizer: AbstractOptimizer, extras: dict[str, Array], signal: Array, alpha: Array, unit: Array
+) -> tuple[Numbers, Numbers]:
+    """The optimiser's numbers before and after they follow the signal of the example at that α.
+
+    A stream has no expected signal to begin from, so they begin from its first one. Then no span
+    reaches back before the stream, which makes a running mean the plain mean of all signals so far
+    until one memory has passed.
+    """
+    first = optimizer.first_numbers(signal)
+    before = {name: jnp.where(alpha == 0, x, extras[name]) for name, x in first.items()}
+    spans = {name: jnp.minimum(getattr(optimizer, name), alpha + unit) for name in optimizer.spans}
+    gains = with_fields(optimizer, **spans).gains(extras | before, signal)
+    return before, {name: x + unit * gains[name] for name, x in before.items()}
 
 
 def respond(now: Any, example: Example, view: State, alpha: Any) -> Step:

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from .._averages.quadrature import factor
+from .._averages.guards import ratio, root
 from .._base.checks import (
     FINITE,
     flag,
@@ -19,15 +19,16 @@ from .._base.checks import (
     warn,
 )
 from .._base.host import compiler_options
+from .._core.authorship import overrides
 from .._core.configured import is_valid
 from .._core.details import details_of
 from .._core.extras import of_learner
 from .._core.fields import with_fields, without_parts
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of, signal_shape
-from .._core.state import RUNAWAY, State
-from .._core.tracking import from_frame, has_lengths
-from .._core.transformation import check_same_state, first_optax_state
+from .._core.state import RUNAWAY
+from .._core.tracking import has_lengths
+from .._core.transformation import check_same_state, first_optax_state, optax_steps, uses_optax
 from .._core.verbs import Prepared, verb
 from .._core.world import layout_of
 from .._jax.derivatives import without_derivative
@@ -42,7 +43,6 @@ from .._simulation.limits import check_rates, rates_valid
 from .._simulation.prequential import Rows, prequential
 from .._simulation.smoothness import refusals
 from .._simulation.standardise import scaled, standardised
-from .._simulation.vectors import orthonormal
 from .._simulation.weights import WeightsEngine
 from .._user_code.admission import checked
 from .._user_code.reading import read_for_replay
@@ -51,6 +51,7 @@ from .enclosure import ENCLOSURE
 from .stream_data import checked_data
 
 _ANEW = "pass start.W to begin anew from its students"
+_JITTER = 1e-14  # added to correlations, so that those of equal students have a Cholesky factor
 
 
 @verb
@@ -79,7 +80,8 @@ def replay(
     `test` is a pair (X, y) of held-out rows. `keep_rows=False` keeps only the means over the rows.
 
     `start` is the students, of shape (K, columns), or an earlier `Replay`, which goes on exactly,
-    with its own scale, delay, seed and labels. By default the students have random directions.
+    with its own scale, delay, seed and labels. By default `Softmax` and a single linear unit start
+    at zero, unless their optimiser needs a length, and other students have random directions.
 
     `.losses` and `.loss` have derivatives if the step and the loss are continuous, as for runs.
 
@@ -114,9 +116,9 @@ def replay(
         with jax.ensure_compile_time_eval():
             rows, test, scaling = on_device(data.rows), data.test, bookmark.scaling
             if scale:
-                scaling, inputs = standardised(scaling, rows.inputs)
+                scaling, inputs = standardised(scaling, rows.inputs, data.rounding)
                 rows = rows._replace(inputs=inputs)
-                test = test and test._replace(inputs=scaled(scaling, test.inputs))
+                test = test and test._replace(inputs=scaled(scaling, test.inputs, data.rounding))
         arguments = learner, data.targets, bookmark._replace(scaling=None, seed=seed), rows, delay
         total: Any = sum(jnp.sum(x) for x in jax.tree.leaves(arguments) if is_traced(x))
         is_deferred = keep_rows and is_eagerly_batched(total)
@@ -194,23 +196,39 @@ def _report_failure(code: Any) -> None:
 def _begun(model: AbstractModel, N: int, W: Array | None, seed: Array) -> Bookmark:
     """The bookmark before the first row."""
     now, default = model.at(0.0), model.start()
-    K, root = len(default.Q), factor(default.Q)
     if W is None:
-        key = random.subkey(random.run_keys(seed, jnp.array(0)), random.DIRECTIONS)
-        Z = random.table(key, 0, K, N, np.dtype(float))
-        if K <= N:
-            W = root @ orthonormal(Z, Z[:0], 2)
-        else:  # too few columns for all of Q, so only the lengths are the start's
-            W = Z * jnp.sqrt(jnp.diagonal(default.Q) / jnp.sum(Z**2, axis=1))[:, None]
-    # An optimiser's numbers begin from the loss that these students expect at the default start.
-    R = factor(gram(W)) @ jnp.linalg.solve(root, default.R)
-    extras = from_frame(now, State(R, gram(W), **default.extras), 0.0).extras
+        W = jnp.zeros((len(default.Q), N))
+        W = W if _starts_at_zero(now, W) else _random_students(default.Q, N, seed)
+    # The first row that is learnt gives an optimiser's numbers their true first values.
+    extras = default.extras | optimizer_of(now).first_numbers(jnp.zeros(signal_shape(now)))
     vectors = jnp.concatenate([multiple * W for multiple in optimizer_of(now).vectors.values()])
     vectors *= jnp.where(has_lengths(model, gram(W)), 1, jnp.nan)
     size = jnp.maximum(1, jax.lax.stop_gradient(jnp.max(gram(W))))
     waiting = jnp.full((), jnp.nan), jnp.zeros((0, N)), jnp.zeros(0)
     learnt = Learnt(vectors, extras, size, first_optax_state(model, W, seed.astype(np.uint32)))
     return Bookmark(learnt, None, jnp.zeros((), int), seed, *waiting)
+
+
+def _starts_at_zero(now: AbstractModel, W: Float[Array, "K N"]) -> bool:
+    """Whether the default students are zero. Any other length would presume a unit for y."""
+    if not details_of(now)._learns_from_zero() or overrides(now, "start"):
+        return False
+    if uses_optax(now):
+        return not optax_steps(now, W).reads_length()
+    return not optimizer_of(now).keeps_lengths
+
+
+def _random_students(Q: Float[Array, "K K"], N: int, seed: Array) -> Float[Array, "K N"]:
+    """Students with the overlaps Q in random directions."""
+    K, lengths = len(Q), root(jnp.diagonal(Q))[:, None]
+    key = random.subkey(random.run_keys(seed, jnp.array(0)), random.DIRECTIONS)
+    Z = random.table(key, 0, K, N, np.dtype(float))
+    if K > N:  # too few columns for all of Q, so only the lengths are kept
+        return lengths * Z / jnp.linalg.norm(Z, axis=1, keepdims=True)
+    basis, triangle = jnp.linalg.qr(Z.T)
+    directions = (basis * jnp.sign(jnp.diagonal(triangle))).T  # the signs of Gram–Schmidt
+    correlations = ratio(Q, lengths * lengths.T) + K * _JITTER * np.eye(K)
+    return lengths * jnp.matmul(jnp.linalg.cholesky(correlations), directions, precision="highest")
 
 
 @functools.partial(Program, options=compiler_options)

@@ -24,6 +24,10 @@ from .._simulation.prequential import Rows
 from .._user_code.streams import Targets, targets_of
 
 _MANY_LABELS = 100  # more distinct targets are hardly meant as labels
+# The standard deviation, as a share of the mean, up to which a column holds rounding errors alone,
+# by the bytes of its floats. For float64 that covers long sums, and files with 15 digits. Shorter
+# floats have no digits to spare, and get four units in the last place, or one.
+_ROUNDING = {8: 1e-14, 4: 4 * 2.0**-23, 2: 2.0**-10}
 
 
 class Data(NamedTuple):
@@ -32,6 +36,7 @@ class Data(NamedTuple):
     targets: Targets
     labels: tuple[Any, ...] | None  # the user's own
     columns: tuple[str, ...] | None
+    rounding: np.ndarray  # each column's entry of `_ROUNDING`
 
 
 def checked_data(
@@ -69,7 +74,15 @@ def checked_data(
             _rows("test[0]", test[0], "test[1]", test[1], targets, labels)[0],
         )
         check_same_columns("test[0]", test.inputs, names, "X", N, columns)
-    return Data(rows if order is None else _visited(rows, order), test, targets, labels, columns)
+    rows = rows if order is None else _visited(rows, order)
+    return Data(rows, test, targets, labels, columns, _rounding_of(X, N))
+
+
+def _rounding_of(X: object, N: int) -> np.ndarray:
+    """Each column's entry of `_ROUNDING`. A column of any other type is read as float64."""
+    dtypes = getattr(X, "dtypes", [getattr(X, "dtype", None)])
+    sizes = [min(x.itemsize, 8) if getattr(x, "kind", None) == "f" else 8 for x in dtypes]
+    return np.resize([_ROUNDING[size] for size in sizes], N)
 
 
 def _rows(

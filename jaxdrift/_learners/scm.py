@@ -186,6 +186,9 @@ class SCM(Details, AbstractModel):
         """Linear students count only by their sum."""
         return self._is_linear and isinstance(self.readout_eta, Zero) and not self._drops
 
+    def _learns_from_zero(self) -> bool:
+        return self._is_linear and self.K == 1
+
     def _target_noise_std(self) -> Any:
         return self.noise_std
 

@@ -199,6 +199,9 @@ class Softmax(AbstractClassifier):
         """The sum of the students gets no step."""
         return True
 
+    def _learns_from_zero(self) -> bool:
+        return True
+
     def _is_smooth(self) -> bool:
         return True
 

@@ -16,7 +16,8 @@ class Feedback(AbstractOptimizer):
     """The plain step at the rate η ℓ^power, where ℓ is the running mean of the learner's `loss`.
 
     After each step ℓ ← ℓ + (loss − ℓ)/mN, with the `memory` m. It starts from the expected loss,
-    and results have it as `.running_loss`. With `power=0` it records ℓ and leaves the rate alone.
+    or in a replay as the mean so far. Results have it as `.running_loss`. With `power=0` it
+    records ℓ and leaves the rate alone.
 
     >>> watched = jd.SCM(eta=0.5, delta=0.015, noise_std=0.2, optimizer=Feedback(2, power=0))
     >>> end = jd.asymptote(watched)

@@ -17,9 +17,9 @@ class RMSprop(AbstractOptimizer):
     """Each student learns in each band of the inputs at the rate η/(√ν + epsilon).
 
     ν is the mean square of aξ − cW over that band's coordinates, averaged over a `memory` of m·N
-    examples, this one included. It starts from its expected value, and results have it as
-    `.second_moment`, of shape (K, bands). For N → ∞ the flow is also that of RMSprop and Adam with
-    a moment for each coordinate, β₂ = 1 − 1/mN and any fixed β₁.
+    examples, this one included. It starts from its expected value, or in a replay as the mean so
+    far. Results have it as `.second_moment`, of shape (K, bands). For N → ∞ the flow is also that
+    of RMSprop and Adam with a moment for each coordinate, β₂ = 1 − 1/mN and any fixed β₁.
 
     >>> model = jd.LVQ(eta=0.5, delta=0.1, gamma=0.02, optimizer=RMSprop(2))
     >>> round(float(jd.asymptote(model).error), 4)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from .._base.checks import is_traced
 from .._base.targets import storable_label
 from .._core.fields import with_fields
-from .._core.transformation import OptaxState
+from .._core.optax_steps import OptaxState
 from .axes import quantity_dims
 from .base import AbstractResult, Variables, short
 

@@ -146,7 +146,7 @@ def _turn(
         stimulus = Stimulus(old.inputs, example(old), np.int32(0), world.A[0])  # pyright: ignore[reportArgumentType]
         no_teachers: Any = np.zeros((M, V.shape[1]))
         before = Vectors(V, no_teachers, extras, state)
-        change, gained, later = vectors.learn(space, constants, before, stimulus)
+        change, gained, later = vectors.learn(space, constants, before, stimulus, on_stream=True)
         V, extras, state = select(learns, (V + change, gained, later), (V, extras, state))
     return (Learnt(V, extras, size, state), sums), answers
 

@@ -35,7 +35,7 @@ def by_river(learner, stream):
 def test_logistic_regression_is_rivers():
     peer = linear_model.LogisticRegression(optim.SGD(0.1), intercept_lr=0.01)
     X, y, answers, weights = by_river(peer, datasets.Phishing())
-    found = jd.replay(jd.Softmax(0.45, threshold_eta=0.045), X, y, start=np.zeros((2, 9)))
+    found = jd.replay(jd.Softmax(0.45, threshold_eta=0.045), X, y)
     assert found.predictions.tolist() == answers
     assert 1 - found.error == approx(0.8896, abs=1e-12)
     np.testing.assert_allclose(found.W[1] - found.W[0], weights, atol=1e-13)
@@ -48,7 +48,7 @@ def test_least_mean_squares_is_rivers():
     """River descends (y − ŷ)², which is twice our loss."""
     peer = linear_model.LinearRegression(optim.SGD(0.005), intercept_lr=0.1)
     X, y, answers, weights = by_river(peer, datasets.TrumpApproval())
-    found = jd.replay(LMS.replace(eta=0.06, gamma=0, threshold_eta=1.2), X, y, start=[[0] * 6])
+    found = jd.replay(LMS.replace(eta=0.06, gamma=0, threshold_eta=1.2), X, y)
     np.testing.assert_allclose(found.predictions, answers, atol=1e-9)
     np.testing.assert_allclose(found.W[0], weights, atol=1e-9)
     assert found.error == approx(np.mean((np.array(y) - answers) ** 2) / 2)
@@ -71,7 +71,7 @@ def plain_lms(X, y, delay, eta=lambda alpha: 0.2):
 @pytest.mark.parametrize("delay", [7, slow(0), rare(1000)])
 def test_a_delay_a_schedule_and_held_out_rows_are_those_of_a_plain_loop(delay):
     model, test = LMS.replace(eta=jd.schedules.linear([0, 40], [0.4, 0.1])), (X[:9] + 1, VALUES[:9])
-    found = jd.replay(model, X, VALUES, delay=delay, start=np.zeros((1, N)), test=test)
+    found = jd.replay(model, X, VALUES, delay=delay, test=test)
     answers, last = plain_lms(X, VALUES, delay, lambda t: np.interp(t, [0, 40], [0.4, 0.1]))
     np.testing.assert_allclose(found.predictions, answers, atol=1e-12)
     np.testing.assert_allclose(found.losses, (VALUES - answers) ** 2 / 2, atol=1e-12)
@@ -149,6 +149,80 @@ def test_constant_columns_and_huge_offsets_change_nothing():
     plain[:, 2] = 0
     found = jd.replay(SOFTMAX, plain + np.array([1e12, 0, 0.1, -1e9, 0, 0]), LABELS)
     np.testing.assert_array_equal(found.losses, jd.replay(SOFTMAX, plain, LABELS).losses)
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(np.float64, 300), (np.float32, 10)])
+def test_a_column_that_varies_by_rounding_alone_is_constant(dtype, count):
+    shares = np.random.default_rng(3).dirichlet(np.ones(count), ROWS).astype(dtype)
+    sums = 37 * shares.cumsum(axis=1)[:, -1]
+    assert np.ptp(sums) > 0
+
+    def replay(column):
+        table = pandas.DataFrame(X).assign(sums=column).drop(columns=2)
+        return jd.replay(LMS, table, VALUES, test=(table[:9].astype(float) + 1e-4, VALUES[:9]))
+
+    found, expected = replay(sums), replay(0.0)
+    assert (found.error, found.test_error) == (expected.error, expected.test_error)
+    assert replay(1e-30 * X[:, 2]).error == approx(replay(X[:, 2]).error, rel=1e-12)
+
+
+# Each optimiser with the power of y's unit that its η has.
+WITH_UNITS = [
+    (None, 0),
+    (jd.RMSprop(2, epsilon=0), 1),
+    slow(jd.Feedback(2, power=0.25), -0.5),
+    slow(jd.Averaging(2), 0),
+]
+
+
+@pytest.mark.parametrize(("optimizer", "power"), WITH_UNITS)
+def test_a_linear_unit_depends_on_neither_the_unit_of_y_nor_its_world(optimizer, power):
+    model, rng = LMS.replace(eta=0.1, optimizer=optimizer), np.random.default_rng(4)
+    expected = jd.replay(model, X, VALUES).predictions
+    for unit in 10 ** rng.uniform(-9, 9, 5):
+        other = model.replace(eta=0.1 * unit**power, noise_std=rng.uniform(), delta=rng.uniform())
+        found = jd.replay(other, X, unit * VALUES, seed=rng.integers(99))
+        np.testing.assert_allclose(found.predictions / unit, expected, atol=1e-10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "targets", "world"),
+    [
+        (SOFTMAX.replace(optimizer=jd.RMSprop(2)), LABELS, {"offset": 3, "priors": [0.1, 0.9]}),
+        (jd.LVQ(1, optimizer=jd.Feedback(2, 0.5)), LABELS, {"offset": 3, "variances": [2, 1]}),
+        (jd.SCM(0.1, optimizer=jd.RMSprop(2)), VALUES, {"M": 3, "teacher_readout": [3, 2, 1]}),
+    ],
+    ids=["Softmax", "LVQ", "SCM"],
+)
+def test_an_optimisers_numbers_come_from_the_stream_alone_also_in_pieces(model, targets, world):
+    whole, found = jd.replay(model, X[:20], targets[:20], delay=6), None
+    for piece in np.arange(20).reshape(4, 5):  # the first learns nothing, and a memory is 12 rows
+        options = {"start": found, "delay": 6, "labels": whole.labels}
+        found = jd.replay(model.replace(**world), X[piece], targets[piece], **options)
+    np.testing.assert_allclose(found.W, whole.W, atol=1e-13)
+
+
+def test_feedback_follows_the_mean_loss_until_a_memory_has_passed():
+    model = LMS.replace(eta=0.002, gamma=0, threshold_eta=0, optimizer=jd.Feedback(2.1, 0.5))
+    found, w, running = jd.replay(model, X, VALUES, scale=False), np.zeros(N), VALUES[0] ** 2 / 2
+    for count, (x, y) in enumerate(zip(X, VALUES, strict=True), 1):
+        miss = y - w @ x
+        w = w + 0.002 / N * running**0.5 * miss * x
+        running += (miss**2 / 2 - running) / min(count, 2.1 * N)
+    np.testing.assert_allclose(found.W[0], w, atol=1e-12)
+    assert found.running_loss == approx(running, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [jd.SCM(0, K=3), slow(jd.SCM(0, K=1, M=1, activation="linear", optimizer=jd.Spherical()))],
+    ids=["committee", "spherical"],
+)
+def test_students_that_need_a_length_have_the_overlaps_of_the_models_start(model):
+    W, other = (jd.replay(model, X, VALUES, seed=seed).W for seed in (0, 1))
+    np.testing.assert_allclose(W @ W.T, model.start().Q, atol=1e-12)
+    assert not np.allclose(W, other)
 
 
 def test_a_sweep_equals_single_calls_and_marks_what_diverges():

@@ -57,10 +57,10 @@ def test_a_replay_takes_the_stated_step():
     rng = np.random.default_rng(0)
     X, y, w = rng.normal(size=(40, 6)), rng.normal(size=40), np.eye(6)[0]
     model = jd.SCM(0.3, K=1, M=1, activation="linear", gamma=0.1, optimizer=jd.RMSprop(2, 0.01))
-    found, nu = jd.replay(model, X, y, scale=False, start=[w]), 2 - 2 * 0.01001 / 0.5**0.5
-    for x, target in zip(X, y, strict=True):
+    found, nu = jd.replay(model, X, y, scale=False, start=[w]), 0
+    for count, (x, target) in enumerate(zip(X, y, strict=True), 1):
         g = (target - w @ x) * x
-        nu += (np.mean(g**2) - nu) / 12
+        nu += (np.mean(g**2) - nu) / min(count, 12)
         w = (1 - 0.1 / 6) * w + 0.3 / 6 * g / (nu**0.5 + 0.01)
     np.testing.assert_allclose(found.W[0], w, atol=1e-12)
     assert found.second_moment[0, 0] == approx(nu)
