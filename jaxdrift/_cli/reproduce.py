@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from .._base.host import cores
+from .._io.result_tables import write_csv
 from .._jobs.progress import progress_bar
 from .._jobs.threads import in_parallel
 from .._studies import STUDIES, load
@@ -60,4 +61,4 @@ def _report(rows: list[tuple[str, ...]], path: Path) -> None:
     for row in rows:
         table.add_row(*row)
     Console().print(table)
-    pandas.DataFrame(rows, columns=columns).to_csv(path, index=False)
+    write_csv(pandas.DataFrame(rows, columns=columns), path)

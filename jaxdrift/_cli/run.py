@@ -19,7 +19,7 @@ from .._base.targets import note_of_column
 from .._base.version import __version__
 from .._io.experiment import Experiment
 from .._io.netcdf import save
-from .._io.result_tables import tidy
+from .._io.result_tables import tidy, write_csv
 from .._io.values import Mistake
 from .._jax.fingerprint import fingerprint
 from .._results import vocabulary
@@ -83,7 +83,7 @@ def _run(experiment: Experiment, identity: str, out: Path, destination: Path) ->
             summary["results"][verb] = _gist(results[verb]) | {"seconds": time.monotonic() - began}
             save(results[verb], out / f"{verb}.nc")
             with replacing(out / f"{verb}.csv") as draft:
-                tidy(results[verb]).to_csv(draft, index=False)
+                write_csv(tidy(results[verb]), draft)
             typer.echo(f"{destination / verb}.nc  {summary['results'][verb]['summary']}")
         _write_summary(out, summary)
     if results:

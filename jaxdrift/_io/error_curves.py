@@ -1,6 +1,7 @@
 """Times and observed errors out of a CSV file. docs/files.md shows the layouts."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ _COLUMNS = {name: ("observed_mean", name, f"{name}_mean") for name in ("error", 
 _SYNONYMS = {"α": "alpha", "alphas": "alpha", "errors": "error", "losses": "loss", "runs": "run"}
 
 
-def read_times(path: Path, column: Any = None) -> np.ndarray:
+def read_times(path: Path, column: Any = None, encoding: str | None = None) -> np.ndarray:
     """The times, in the order in which `read_errors` gives the errors."""
-    sheet, wanted = Sheet(path), _wanted(column)
+    sheet, wanted = Sheet(path, encoding), _wanted(column)
     if not _find_header(sheet, wanted):
         times = _bare_numbers(sheet)
         if times.ndim > 1:
@@ -28,9 +29,11 @@ def read_times(path: Path, column: Any = None) -> np.ndarray:
     return np.unique(times) if "alpha" in rows else times
 
 
-def read_errors(path: Path, column: Any = None, quantity: str = "error") -> Any:
+def read_errors(
+    path: Path, column: Any = None, quantity: str = "error", encoding: str | None = None
+) -> Any:
     """A table with a row for each run and a column for each time, masked where a cell is empty."""
-    sheet, wanted = Sheet(path), _wanted(column)
+    sheet, wanted = Sheet(path, encoding), _wanted(column)
     if not _find_header(sheet, wanted):
         return _bare_numbers(sheet)
     rows = _named_rows(sheet, quantity)
@@ -140,7 +143,7 @@ def _by_run_and_time(runs: Any, times: np.ndarray, errors: np.ndarray) -> pandas
 
 def _name(text: str) -> str:
     """A column's standard name: lower case, without a unit in brackets, and with no synonyms."""
-    name = re.sub(r"\s*[(\[].*[)\]]$", "", text.strip()).lower()
+    name = re.sub(r"\s*[(\[].*[)\]]$", "", unicodedata.normalize("NFKC", text).strip()).lower()
     return _SYNONYMS.get(name, name)
 
 

@@ -45,7 +45,8 @@ def read(path: Path, overrides: Sequence[str] = ()) -> Experiment:
 
 def _tables(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path, _MOST_BYTES))
+        # A comment may be in any code page. A garbled name is refused where it is looked up.
+        return tomllib.loads(read_text(path, _MOST_BYTES, errors="replace"))
     except OSError as error:
         raise Mistake(error.strerror) from None
     except tomllib.TOMLDecodeError as error:
@@ -108,7 +109,7 @@ def _experiment(tables: dict[str, Any], reader: Reader) -> Experiment:
 
 def _completed(verb: str, arguments: dict[str, Any], model: AbstractModel, stream: Any) -> Any:
     """A verb's arguments as Python takes them. `stream` has those of [replay], if there is one."""
-    arguments = with_stream(verb, arguments)
+    arguments = with_stream(verb, arguments, model)
     if verb == "optimize":
         objective = arguments.get("objective", "replay" if stream else "asymptote")
         on_stream = choice("objective", objective, ["asymptote", "replay"]) == "replay"
@@ -144,9 +145,9 @@ def _sweep(table: Any, model: AbstractModel, reader: Reader, stream: Any) -> Cal
     verb, inside = fn.func.__name__, fn.keywords
     with at("sweep"):
         if verb == "replay":
-            inherited = (stream or {}) | {"keep_rows": False} | with_stream(verb, inside)
+            inherited = (stream or {}) | {"keep_rows": False} | with_stream(verb, inside, model)
             inherited = {k: x for k, x in inherited.items() if k not in axes}
-            arguments, inside = inherited | with_stream(verb, arguments), {}
+            arguments, inside = inherited | with_stream(verb, arguments, model), {}
             if "X" not in arguments:
                 raise ValueError("needs the key 'data', or a table [replay] that has it")
         elif verb == "optimize":
@@ -154,6 +155,6 @@ def _sweep(table: Any, model: AbstractModel, reader: Reader, stream: Any) -> Cal
             inside = _completed(verb, inside | objective, model, stream)
             inside = {k: x for k, x in inside.items() if x is not None}
         else:
-            with_stream(verb, inside | arguments)
+            with_stream(verb, inside | arguments, model)
     arguments["fn"] = functools.partial(fn.func, **inside) if inside else fn.func
     return functools.partial(sweep, model=model, **arguments)

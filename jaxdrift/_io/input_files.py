@@ -1,6 +1,7 @@
 """A table of inputs, and any targets, out of a CSV or .npy file. docs/files.md has the layouts."""
 
 import itertools
+import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,10 +24,14 @@ class Labelled(NamedTuple):
 
     X: pandas.DataFrame
     y: pandas.Series
+    # If y is numbers, each as the file spells it. As labels, 1.1 and 1.10 are not the same.
+    spelled: pandas.Series | None
 
 
-def read_inputs(path: Path, header: Any = None, drop: Any = (), target: Any = None) -> Any:
-    """A row for each example, or with the name of a `target` column a `Labelled` pair.
+def read_inputs(
+    path: Path, header: Any = None, drop: Any = (), target: Any = None, encoding: str | None = None
+) -> Any:
+    """A row for each example, or with the name of a `target` column those as `Labelled`.
 
     `drop` names the other columns that are no inputs.
     """
@@ -36,9 +41,9 @@ def read_inputs(path: Path, header: Any = None, drop: Any = (), target: Any = No
     if type(target) not in (str, int, type(None)):
         raise TypeError(f"target must be a column's name, or its number from 1, got {target!r}")
     if path.suffix.lower() != ".npy":
-        return _from_sheet(Sheet(path), header, list(drop), target)
-    if header is not None or drop or target is not None:
-        raise ValueError("header, drop and target are for a CSV file")
+        return _from_sheet(Sheet(path, encoding), header, list(drop), target)
+    if header is not None or drop or target is not None or encoding is not None:
+        raise ValueError("header, drop, target and encoding are for a CSV file")
     table = np.lib.format.open_memmap(path, mode="r")
     check_size(table.shape, np.float64().itemsize)
     return table
@@ -72,8 +77,10 @@ def _from_sheet(sheet: Sheet, header: Any, drop: list[str], target: str | int | 
         return pandas.DataFrame(table, columns=list(kept.values()), copy=False) if header else table
     if column == 0:
         sheet.check_no_row_is_a_comment()
-    y = _targets(sheet, rows[column], names[column]).rename(names[column]).rename_axis("line")
-    return Labelled(pandas.DataFrame(table, y.index, list(kept.values()), copy=False), y)
+    cells = pandas.Series(rows[column], name=names[column]).rename_axis("line")
+    y = _targets(sheet, cells, names[column])
+    X = pandas.DataFrame(table, y.index, list(kept.values()), copy=False)
+    return Labelled(X, y, cells if y.dtype.kind in "if" else None)
 
 
 def _target_column(target: str | int, names: list[str]) -> int:
@@ -114,8 +121,12 @@ def _title_rows(top: list[Row], drop: Any) -> int:
 
 
 def _as_spelled(name: str, names: list[str]) -> str:
-    """The header's spelling of a name, if just one differs from it by case alone."""
-    matches = {x for x in names if x.casefold() == name.casefold()}
+    """The header's spelling of a name, if just one differs from it by case or typography."""
+
+    def folded(text: str) -> str:
+        return unicodedata.normalize("NFKC", text).casefold()
+
+    matches = {x for x in names if folded(x) == folded(name)}
     return matches.pop() if len(matches) == 1 else name
 
 

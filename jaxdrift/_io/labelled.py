@@ -4,14 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import pandas
 from jaxtyping import Array
 
+from .._core.details import details_of
 from .._core.model import AbstractModel
 from .._jobs.replay import replay
 from .input_files import Labelled
 
 
-def with_stream(verb: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def with_stream(verb: str, arguments: dict[str, Any], model: AbstractModel) -> dict[str, Any]:
     """The arguments, with X and y in place of `data` for `replay`. Only that verb takes targets."""
     arguments = dict(arguments)
     for key in sorted(arguments.keys() & {"data", "test"}):
@@ -24,9 +26,34 @@ def with_stream(verb: str, arguments: dict[str, Any]) -> dict[str, Any]:
                 f"{key} has a target, but {verb} takes its targets from random teachers. Use "
                 "[replay] to learn from yours, or leave that column out with drop"
             )
-    if verb == "replay" and "data" in arguments:
+    if verb != "replay":
+        return arguments
+    tables = {key: arguments[key] for key in arguments.keys() & {"data", "test"}}
+    is_classifier = details_of(model)._labels() is not None
+    as_text = is_classifier and (_names_text(arguments) or any(map(_merges, tables.values())))
+    arguments |= {key: (x.X, _as_spelled(x) if as_text else x.y) for key, x in tables.items()}
+    if "data" in arguments:
         arguments["X"], arguments["y"] = arguments.pop("data")
     return arguments
+
+
+def _names_text(arguments: dict[str, Any]) -> bool:
+    """Whether the labels that the arguments list, or that their start has learnt, are text."""
+    labels = arguments.get("labels", getattr(arguments.get("start"), "labels", None))
+    return isinstance(labels, list | tuple) and any(isinstance(x, str) for x in labels)
+
+
+def _merges(table: Labelled) -> bool:
+    """Whether two spellings among the targets stand for one number."""
+    return table.spelled is not None and table.spelled.nunique() > table.y.nunique()
+
+
+def _as_spelled(table: Labelled) -> pandas.Series:
+    """The targets as text, ordered by the numbers that they spell."""
+    if table.spelled is None:
+        return table.y
+    order = [text for _, text in sorted(set(zip(table.y, table.spelled, strict=True)))]
+    return table.spelled.astype(pandas.CategoricalDtype(order, ordered=True))
 
 
 def as_objective(model: AbstractModel, stream: dict[str, Any] | None) -> Callable[[Any], Array]:

@@ -1,16 +1,35 @@
 """Results as tidy tables: a row for each point, and a column for each number of that point."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas
 import xarray
 
+from .spreadsheet import is_number
 from .storable import split_complex, unused
 
 # Entries along these dimensions belong to one point, and become columns such as R_1_2.
 WITHIN = "task", "student", "other_student", "teacher", "label", "mode", "component"
 WITHIN += "field", "other_field", "band"
+# How text begins that a spreadsheet would evaluate; a lone sign it leaves alone. Text that already
+# has apostrophes before such a beginning gets one more, so that different texts stay different.
+_FORMULA = re.compile(r"'*\s*(?:[=@]|[+-].)", re.DOTALL)
+
+
+def write_csv(table: pandas.DataFrame, path: Path) -> None:
+    """Writes the table, with an apostrophe before any text that would pass for a formula."""
+
+    def as_text(cell: object) -> object:
+        is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not is_number(cell)
+        return f"'{cell}" if is_formula else cell
+
+    table = table.rename(columns=as_text)
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        table[name] = table[name].map(as_text)
+    table.to_csv(path, index=False)
 
 
 def tidy(result: Any) -> pandas.DataFrame:

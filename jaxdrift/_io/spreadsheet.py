@@ -29,6 +29,9 @@ _NUMBERS = {
     )
     for mark, thousands in (".,", ",.")
 }
+# What else a number may be typed with: a true minus, no-break and thin spaces, full-width forms.
+_TO_ASCII = str.maketrans("−\u00a0\u2007\u2009\u202f", "-    ")
+_TO_ASCII |= {ord("！") + i: ord("!") + i for i in range(ord("~") - ord("!") + 1)}
 # Before 3.1, pandas may get a float's last digit wrong without this option, which 3.1 deprecates.
 _IS_OLD_PANDAS = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
 _EXACT: dict[str, Any] = {"float_precision": "round_trip"} if _IS_OLD_PANDAS else {}
@@ -42,8 +45,9 @@ class Row(NamedTuple):
 class Sheet:
     """A reader finds the header among the `top` rows, calls `begin_at`, and asks for the `rows`."""
 
-    def __init__(self, path: Path) -> None:
-        text = unicodedata.normalize("NFKC", read_text(path, _MOST_BYTES)).replace("−", "-")
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        # NFC joins only the spellings of one letter, and so keeps labels such as m² and m2 apart.
+        text = unicodedata.normalize("NFC", read_text(path, _MOST_BYTES, encoding))
         if "\0" in text:
             raise ValueError("it is no text file; save the table as CSV")
         lines = text.split("\n")
@@ -160,10 +164,12 @@ def is_number(text: str) -> bool:
 
 def _decimal_marks(text: str) -> list[str]:
     """The decimal marks with which the text is a number."""
+    text = text.translate(_TO_ASCII)
     return [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(text)]
 
 
 def _value(text: str, mark: str) -> float:
+    text = text.translate(_TO_ASCII)
     plain = re.sub(f"[^0-9eE{mark}+-]", "", text).replace(",", ".")
     return float(plain) / (100 if text.endswith("%") else 1)
 

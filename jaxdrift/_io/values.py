@@ -107,7 +107,8 @@ class Reader:
             optional = dict.fromkeys(vocabulary.keys(verb), False)
             return functools.partial(verb, **self.arguments(place, rest, optional))
         if "file" in table:
-            return self._file(key, **self.arguments(place, table, {"file": True, "column": False}))
+            keys = {"file": True, "column": False, "encoding": False}
+            return self._file(key, **self.arguments(place, table, keys))
         if key in ("start", "guess") and table.keys() & {"R", "Q"}:
             return self.build(place, table, State if table.keys() - {"Q"} else RandomStart)
         if key in ("start", "guess"):
@@ -139,12 +140,19 @@ class Reader:
         self.spectra += [note_of(arguments["data"])] if "data" in arguments else []
         return spectrum
 
-    def _data(self, file: Any, header: Any = None, drop: Any = (), target: Any = None) -> Any:
+    def _data(
+        self,
+        file: Any,
+        header: Any = None,
+        drop: Any = (),
+        target: Any = None,
+        encoding: str | None = None,
+    ) -> Any:
         path = self._path(file)
         if path.suffix.lower() not in (*_SHEETS, ".npy"):
             raise ValueError(f"{file} must be a .npy file or a table of text: {', '.join(_SHEETS)}")
         try:
-            return read_inputs(path, header, drop, target)
+            return read_inputs(path, header, drop, target, encoding)
         except ValueError as error:
             raise ValueError(f"{file}: {error}") from None
 
@@ -157,20 +165,20 @@ class Reader:
             raise ValueError(f"{file} is a workbook; save its table as CSV")
         return path
 
-    def _file(self, key: str, file: Any, column: Any = None) -> Any:
+    def _file(self, key: str, file: Any, column: Any = None, encoding: str | None = None) -> Any:
         """Times and errors are taken from a table or a result; a start is the result itself."""
         path, errors = self._path(file), functools.partial(read_errors, quantity=self._quantity)
         sources = {"alphas": ("alpha", read_times), "errors": (self._quantity, errors)}
         field, read = sources.get(key, (None, None))
         if path.suffix.lower() not in _SHEETS or h5py.is_hdf5(path):
-            if column is not None:
-                raise ValueError(f"column is for a CSV file, got {file}")
+            if column is not None or encoding is not None:
+                raise ValueError(f"column and encoding are for a CSV file, got {file}")
             result = load(path)
             return np.asarray(getattr(result, field, None)) if field else result
         if read is None:
             raise ValueError(f"{file} is a table, which can give only alphas and errors; use .nc")
         try:
-            return read(path, column)
+            return read(path, column, encoding=encoding)
         except ValueError as error:
             raise ValueError(f"{file}: {error}") from None
 

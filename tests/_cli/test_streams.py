@@ -1,5 +1,6 @@
 """Experiments on a user's labelled table."""
 
+import csv
 import re
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from helpers import approx, run
 import jaxdrift as jd
 from jaxdrift._io.experiment import read
 from jaxdrift._io.input_files import read_inputs
+from jaxdrift._io.result_tables import write_csv
+from jaxdrift._jobs.stream_data import checked_data
 
 RNG = np.random.default_rng(0)
 X = pandas.DataFrame(RNG.normal(size=(300, 6)).round(3), columns=list("abcdef"))
@@ -64,8 +67,85 @@ def test_the_templates_sweep_and_optimum_tune_on_its_stream(template):
 )
 def test_a_target_is_read_as_people_write_it(text, labels):
     Path("x.csv").write_text(text)
-    inputs, y = read_inputs(Path("x.csv"), target="label")
+    inputs, y, _ = read_inputs(Path("x.csv"), target="label")
     assert (inputs.to_numpy().tolist(), y.tolist()) == ([[1, 2.5], [3, 4]], labels)
+
+
+def write_stream(labels, file="stream.csv", encoding="utf-8"):
+    cells = np.resize(labels, len(X))
+    X.assign(label=cells).to_csv(file, index=False, encoding=encoding)
+    return cells.tolist()
+
+
+def labels_of(*overrides):
+    """The experiment's data as `replay` reads it."""
+    call = read(Path("mine.toml"), overrides).calls["replay"]
+    X, y, test, labels = map(call.keywords.get, ["X", "y", "test", "labels"])
+    return checked_data(call.args[0], X, y, None, test, labels, None)
+
+
+@pytest.mark.parametrize(
+    ("written", "encoding"),
+    [
+        (["1.1", "1.10", "2", "10"], "utf-8"),
+        (["-1", "007", "7", "10"], "utf-8"),
+        (["0.5", "50%", "9007199254740992", "9007199254740993"], "utf-8"),
+        (["a-b", "a−b", "m2", "m²"], "utf-16"),
+        (["дом", "кит", "кот", "лес"], "cp1251"),
+    ],
+)
+def test_distinct_labels_stay_distinct_and_numbers_keep_their_order(written, encoding):
+    write_stream(written[::-1], encoding=encoding)
+    key = [f"replay.data.encoding={encoding}"] * encoding.startswith("cp")
+    data = labels_of("model.clusters=[0,1,2,3]", *key)
+    assert list(data.labels) == written
+    assert data.rows.targets[:4].tolist() == [3, 2, 1, 0]
+
+
+def test_spellings_count_for_labels_alone_and_hold_for_a_test_file(template):
+    write_stream(["1.1", "1.10"])
+    write_stream(["1.10"], "held-out.csv")
+    assert labels_of('replay.test={file="held-out.csv", target="label"}').test.targets.min() == 1
+    assert labels_of("replay.data.file=held-out.csv", 'replay.labels=["1.1", "1.10"]').labels
+    write_stream(["0", "1"])
+    write_stream(["1.0", "0.0"], "held-out.csv")
+    assert labels_of('replay.test={file="held-out.csv", target="label"}').labels == (0, 1)
+
+    write_stream(["1.1", "1.10", "2"])
+    Path("mine.toml").write_text(re.sub("clusters.*", "", template))
+    assert labels_of("model.kind=scm").rows.targets[:3].tolist() == [1.1, 1.1, 2]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([], 'stream.csv: line 3 is not written in utf-8.*encoding = "cp1252"'),
+        (["replay.data.encoding=ascii"], "line 3 is not written in ascii"),
+        (["replay.data.encoding=russian"], "encoding must name a code page.*'russian'"),
+        (["replay.data.encoding=hex"], "encoding must name a code page"),
+        (["replay.data.encoding=true"], "encoding must name a code page"),
+    ],
+)
+def test_a_code_page_must_be_named(overrides, message):
+    write_stream(["cat", "кот"], encoding="cp1251")
+    with pytest.raises(ValueError, match=message):
+        labels_of(*overrides)
+
+
+def test_a_label_is_written_as_text_and_never_as_a_formula():
+    write_stream(["=1+1", "-1", "=1+1"])
+    assert run("run", "mine.toml").exit_code == 0
+    with open("mine/replay.csv") as file:
+        rows = list(csv.DictReader(file))
+    for column in "targets", "predictions":
+        assert {row[column] for row in rows} == {"'=1+1", "-1"}
+    assert jd.load("mine/replay.nc").labels == ("-1", "=1+1")
+
+    formulas, others = ["+a", "-1+1", "@a", "\t=a", "'=a"], ["-", "-1e-3", "a=b", "'a"]
+    write_csv(pandas.DataFrame({"=x": formulas + others, "y": -1.5}), Path("x.csv"))
+    table = pandas.read_csv("x.csv")
+    assert table["'=x"].tolist() == [f"'{x}" for x in formulas] + others
+    assert (table.y == -1.5).all()
 
 
 def test_without_a_header_a_target_has_a_number():

@@ -46,6 +46,14 @@ def test_every_way_to_write_a_table_gives_the_same_numbers(text, saved):
         assert read_errors(path).to_numpy(float).tolist() == ERRORS
 
 
+def test_a_code_page_is_named(saved):
+    path = saved("Läufe\n" + GERMAN.replace("1500", "1\u00a0500"), "cp1252")
+    assert read_times(path, encoding="cp1252").tolist() == [0.5, 1500]
+    assert read_errors(path, encoding="cp1252").to_numpy(float).tolist() == ERRORS
+    with pytest.raises(ValueError, match="line 1 is not written in utf-8"):
+        read_errors(path)
+
+
 def test_a_bare_matrix_a_chosen_column_and_gaps(saved):
     np.savetxt(path := saved(""), ERRORS, header="my runs")
     np.testing.assert_array_equal(read_errors(path), ERRORS)
@@ -84,6 +92,7 @@ def test_a_number_is_read_exactly(tmp_path_factory, value, mark):
         (LONG.replace(".", ","), "line 2 has 5 cells and line 1 has 3"),
         ("alpha;error\n1.500;1", "may be 1.5 or 1500"),
         ("alpha;error\n0,5;1.2.2026", "line 2, column error: '1.2.2026' is no number"),
+        ("alpha,error\n10²,0.1", "line 2, column alpha: '10²' is no number"),
         ("alpha,error\n1,inf", "line 2, column error: it is infinite"),
         ("run,1,2\na,0.5,0.4\nb,0.3,x", "line 3, column 2: 'x' is no number"),
         ("alpha,error\n1,0.2\n1,0.3", "line 3 gives a second error for α = 1"),
