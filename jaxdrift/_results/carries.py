@@ -1,13 +1,13 @@
 """Each engine's own form of its runs' state. A result keeps it, so that runs continue exactly."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._core.bands import Tracked
-from .._core.transformation import KEY, OptaxState
+from .._core.optax_steps import KEY, OptaxState
 from .axes import Dims, in_order
 
 
@@ -53,6 +53,10 @@ class BandFactors(NamedTuple):
         return self._replace(learner=learner, extras=extras)
 
 
+# The keys of `Leaps.tails` that hold a number for each entry of the state.
+TAIL_SUMS = "scale", "means", "sizes", "squares", "fourths"
+
+
 class Leaps(NamedTuple):
     """The diffusion engine's runs. A record may fall within a leap, which began at the `anchor`."""
 
@@ -61,17 +65,22 @@ class Leaps(NamedTuple):
     probe: Tracked  # a unit vector that tends to the flow's fastest mode
     position: Int[Array, " runs"]  # of the anchor, in examples; −1 stands for the present
     length: Float[Array, " runs"]  # of the next leap, in α; 0 stands for a first one
-    # Counts too short leaps in a row. Unlike floats, it outlasts a run's failure.
+    # The sampled steps beyond what its progress allows. Unlike a float, it outlasts a failure.
     streak: Int[Array, " runs"]
-    tails: Float[Array, "runs 2"]  # fading sums of the sampled steps' second and fourth powers
+    tails: dict[str, Any]  # the fields of `Tails`: a `Tracked` for each of `TAIL_SUMS`, and "leaps"
     code: Int[Array, " runs"]  # `code_number` of the model that began the leap
 
     @classmethod
     def begun(cls, state: Tracked) -> "Leaps":
         """Runs that take their first leap from this state."""
         none = jnp.zeros(len(state.bands.Q), int)
-        probe, tails = jax.tree.map(jnp.zeros_like, state), jnp.zeros((len(none), 2))
-        return cls(state, state, probe, none - 1, none.astype(float), none, tails, none)
+        zeros = jax.tree.map(jnp.zeros_like, state)
+        tails = dict.fromkeys(TAIL_SUMS, zeros) | {"leaps": none.astype(float)}
+        return cls(state, state, zeros, none - 1, none.astype(float), none, tails, none)
+
+    def upgraded(self) -> "Leaps":
+        """Files of format 3 have other `tails`. Their runs begin a new leap at the last record."""
+        return self if isinstance(self.tails, dict) else Leaps.begun(self.now)
 
     @property
     def extras(self) -> dict[str, Array]:
@@ -83,7 +92,10 @@ class Leaps(NamedTuple):
             Q = in_order(state.bands.Q, ("student", "other_student", "band"), order)
             return Tracked(state.bands._replace(R=R, Q=Q), _renumbered(state.extras, order, dims))
 
-        return self._replace(now=one(self.now), anchor=one(self.anchor), probe=one(self.probe))
+        carry = self.upgraded()
+        now, anchor, probe = map(one, carry[:3])
+        tails = carry.tails | {name: one(carry.tails[name]) for name in TAIL_SUMS}
+        return carry._replace(now=now, anchor=anchor, probe=probe, tails=tails)
 
 
 def _renumbered(extras: dict[str, Array], order: Array, dims: Dims) -> dict[str, Array]:

@@ -24,6 +24,7 @@ from .._core.model import AbstractModel
 from .._core.settings import AbstractSettings
 from .._core.state import Hidden, RandomStart, State, StateAt, recast
 from .._core.timeline import Switch
+from .._optimizers.from_optax import Optax
 from .._user_code.symmetry import extra_dims
 from . import vocabulary
 from .axes import observable_dims
@@ -40,11 +41,12 @@ from .runs import Paused, Resume, Runs, Stream
 from .schedule_optimum import ScheduleOptimum
 from .spread import Fluctuations
 
-FORMAT = 3
+FORMAT = 4
 # The models of format 1. Other models, and all their parts, came with format 2.
 _FIRST_KINDS = "LVQ", "SCM", "MissingModel"
 # The types, and the one name of an activation, that came with format 3.
-_SINCE_FORMAT_3 = "Softmax", "Replay", "RMSprop", "Leaps", "linear"
+_SINCE_FORMAT_3 = "Softmax", "Replay", "RMSprop", "linear"
+_SINCE_FORMAT_4 = ("Leaps",)
 _NUMERIC = "bool", "int", "uint", "float", "complex"
 
 
@@ -111,6 +113,7 @@ def least_format(data: Any) -> int:
     formats.append(
         3 if data.get("type", data.get("name")) in _SINCE_FORMAT_3 or "optax_state" in data else 1
     )
+    formats.append(4 if data.get("type") in _SINCE_FORMAT_4 else 1)
     return max([*formats, *map(least_format, data.values())])
 
 
@@ -172,6 +175,9 @@ def _field_names(value: Any) -> list[str]:
 def _placeholder(value: Any) -> Any:
     if isinstance(value, Function) or jax.tree_util.all_leaves([value]):
         return MissingFunction({}, name_of(getattr(value, "fn", value)))
+    if isinstance(value, Optax):
+        statics = {name: Name(describe(x)) for name, x in value.static_keywords().items()}
+        return MissingFunction(leaves_by_path(value) | statics, value.name)
     if not isinstance(value, AbstractModel):
         return MissingFunction(leaves_by_path(value), type(value).__name__)
     shared = {field.name: getattr(value, field.name) for field in dataclasses.fields(AbstractModel)}

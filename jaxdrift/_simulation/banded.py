@@ -201,6 +201,11 @@ class BandedEngine(OverlapsEngine):
     def one_example(self, model: AbstractModel, keys: Any, carry: Any, alphas: Array) -> Any:
         return _joined(super().one_example(model, keys, self._split(model, carry), alphas))
 
+    def advance_each(
+        self, model: AbstractModel, keys: random.Words, carry: Any, first: Array, last: Array
+    ) -> Any:
+        return _joined(super().advance_each(model, keys, self._split(model, carry), first, last))
+
     def _split(self, model: AbstractModel, carry: BandFactors) -> Any:
         split = self.kernel(model).split
         return BandFactors(split(carry.learner, 1), split(carry.frame, 1), carry.extras)

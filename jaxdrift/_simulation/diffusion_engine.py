@@ -1,4 +1,4 @@
-"""The diffusion engine, which takes leaps of many examples, at a cost that does not depend on N."""
+"""The diffusion engine, which takes leaps of many examples, and exact steps where it must."""
 
 import dataclasses
 import functools
@@ -19,28 +19,41 @@ from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.orders import quadrature_order
 from .._core.state import RUNAWAY
+from .._jax.jaxprs import operation, within
 from .._jax.products import diagonal
 from .._jax.trees import select
-from .._results.carries import Leaps
+from .._results.carries import TAIL_SUMS, Leaps
 from .._user_code.reading import code_number
 from . import leap, random
 from .engine import AbstractEngine
-from .leap import SAMPLES, Dynamics, Each, Points
-from .leap_lengths import ENDLESS, Ends, Loop, tried
+from .forms import ScalarForm
+from .leap import Dynamics, Each, Points
+from .leap_lengths import ENDLESS, Ends, Loop, has_given_up, tried
 from .overlaps import OverlapsEngine
 from .small_matrices import cholesky, symmetric
+from .tails import Residuals, Tails
 
+# The steps that a leap samples, and the number of exact steps that cost about as much as that leap.
+# A flow that takes a quadrature costs far more than closed forms, so more samples are cheap there.
+_SAMPLES, _SAMPLES_WITH_QUADRATURE = 16, 256
+_FEWEST, _FEWEST_WITH_QUADRATURE = 64, 4096
 # The signs with which the sampled steps make two noises. Each row cancels the steps' mean, and the
 # rows are orthogonal.
-_SIGNS = np.tile([[1, -1, 1, -1], [1, 1, -1, -1]], SAMPLES // 4)
+_SIGNS = [[1, -1, 1, -1], [1, 1, -1, -1]]
 _ROUNDED = 1e-8  # the share of the longest row by which overlaps may miss what vectors can have
+# A sampled step is rounded to the first share of an entry's size, times the sampler's N. The flow
+# is rounded to the second share of the overlaps' size.
+_STEP_ROUNDING, _FLOW_ROUNDING = 2e-15, 1e-13
+# A function is unrolled into scalars if its trace has up to this many numbers, in all and in one
+# array. That is several times as fast. A longer one would compile too slowly.
+_UNROLL, _LONGEST_UNROLLED = 6000, 64
 _QUADRATURE_COST = 300  # of a flow, relative to one with closed forms
 
 
 class DiffusionEngine(AbstractEngine):
     name = "diffusion"
 
-    # The overlaps engine at this N, for starts and switches.
+    # The overlaps engine at this N, for starts, switches and exact steps.
     exact: OverlapsEngine = eqx.field(kw_only=True)
     # Two engines whose steps are sampled. The first has this N, up to a limit beyond which a step
     # is lost in rounding. The second has a much smaller N, and so shows how a step depends on N.
@@ -66,7 +79,15 @@ class DiffusionEngine(AbstractEngine):
 
     def turn(self, keys: random.Words, carry: Leaps, move: Move) -> Leaps:
         turned = self.exact.turn(keys, self.exact.carry_of(carry.now), move)
-        return Leaps.begun(self.exact.state(turned))._replace(streak=carry.streak)
+        begun = Leaps.begun(self.exact.state(turned))
+        tails = carry.tails | {"scale": begun.tails["scale"]}
+        return begun._replace(streak=carry.streak, tails=tails)
+
+    def least_segment(self) -> float:
+        return self.N / float(self.rate)
+
+    def is_too_slow(self, carry: Leaps) -> Array:
+        return has_given_up(carry.streak).any()
 
     def narrowest(self, model: AbstractModel) -> int:
         return 1 if self._takes_quadrature(model) else 16
@@ -84,7 +105,10 @@ class DiffusionEngine(AbstractEngine):
         )
 
     def footprint(self, model: AbstractModel) -> int:
-        return 2 * self.exact.footprint(model) * (SAMPLES if self.accelerator else 1)
+        return 2 * self.exact.footprint(model) * (self._samples(model) if self.accelerator else 1)
+
+    def _samples(self, model: AbstractModel) -> int:
+        return _SAMPLES_WITH_QUADRATURE if self._takes_quadrature(model) else _SAMPLES
 
     def _takes_quadrature(self, model: AbstractModel) -> bool:
         return quadrature_order(model, model.start()) is not None
@@ -93,7 +117,7 @@ class DiffusionEngine(AbstractEngine):
         self, model: AbstractModel, keys: random.Words, carry: Leaps, first: Array, last: Array
     ) -> Leaps:
         example = jax.tree.map(lambda x: x[0], carry.now)
-        unravel, ends = ravel_pytree(example)[1], Ends(model, self.N, example)
+        (point, unravel), ends = ravel_pytree(example), Ends(model, self.N, example)
 
         def as_state(x: Array) -> Tracked:
             """The flow may magnify a rounding error that makes Q asymmetric, so that is dropped."""
@@ -104,7 +128,7 @@ class DiffusionEngine(AbstractEngine):
             return ravel_pytree(flow(model.at(alpha), state, alpha))[0]
 
         flow_at, error_at = (
-            self._for_points(model, as_state, function)
+            self._for_points(model, as_state, function, len(point))
             for function in (slope, lambda *at: measure(model, *at)["error"])
         )
 
@@ -112,18 +136,32 @@ class DiffusionEngine(AbstractEngine):
             state, lift = _mended(as_state(x))
             return ravel_pytree(state)[0], lift
 
-        outside = jax.vmap(lambda x: _outside(as_state(x)), -1)
-        mend_all, has_memory = jax.vmap(mended, -1, (-1, 0)), len(example.Q) > model.shape[0]
+        def stepped(x: Points, first: Array, last: Array) -> Points:
+            def step() -> Points:
+                carry = self.exact.carry_of(jax.vmap(as_state, -1)(x))
+                carry = self.exact.advance_each(model, keys, carry, first, last)
+                return _as_points(self.exact.state(carry))
 
-        def leap_all(old: Loop) -> Loop:
+            return jax.lax.cond(jnp.any(last > first), step, lambda: x)
+
+        outside = jax.vmap(lambda x: _outside(as_state(x)), -1)
+        mend_all = jax.vmap(mended, -1, (-1, 0))
+        overlaps = sum(x.size for x in jax.tree.leaves(example.bands))
+        fewest = _FEWEST_WITH_QUADRATURE if self._takes_quadrature(model) else _FEWEST
+
+        def move_all(old: Loop) -> Loop:
             leap_keys = random.leap_keys(keys, old.position)
             noises = functools.partial(self._noises, model, as_state, leap_keys)
-            dynamics = Dynamics(flow_at, noises, error_at, outside, mend_all, self.N, has_memory)
+            functions = flow_at, noises, error_at, outside, mend_all, stepped
+            dynamics = Dynamics(*functions, self.N, overlaps, self._samples(model), fewest)
             return select(old.has_arrived, old, tried(dynamics, ends, old, last))
+
+        def goes_on(loop: Loop) -> Array:
+            return ~loop.has_arrived.all() & ~has_given_up(loop.streak).any()
 
         position = jnp.where(carry.position < 0, first, carry.position)
         now, anchor, probe = map(_as_points, carry[:3])
-        has_arrived = (last <= first) | jnp.isnan(now).any(axis=0)
+        sums = {name: _as_points(carry.tails[name]) for name in TAIL_SUMS}
         begun = Loop(
             now,
             anchor,
@@ -131,40 +169,63 @@ class DiffusionEngine(AbstractEngine):
             position,
             carry.length,
             carry.streak,
-            carry.tails.T,
-            has_arrived,
-            position < first,
+            Tails(**sums, leaps=carry.tails["leaps"]),
+            has_arrived=(last <= first) | jnp.isnan(now).any(axis=0),
+            is_approved=position < first,
         )
-        found = jax.lax.while_loop(lambda x: ~x.has_arrived.all(), leap_all, begun)
-        now, anchor, probe = map(jax.vmap(unravel, -1), found[:3])
+        found = jax.lax.while_loop(goes_on, move_all, begun)
+        # If one run is too slow, all give up. The others alone would be a biased sample.
+        gives_up = has_given_up(found.streak).any()
+        streak = jnp.where(gives_up, found.streak.max(), found.streak)
+        found = found._replace(now=jnp.where(gives_up, jnp.nan, found.now))
+        as_states = jax.vmap(unravel, -1)
+        tails: dict[str, Any] = {name: as_states(getattr(found.tails, name)) for name in TAIL_SUMS}
+        tails["leaps"] = found.tails.leaps
         code = jnp.full_like(carry.code, code_number(model))
-        return Leaps(
-            now, anchor, probe, found.position, found.length, found.streak, found.tails.T, code
-        )
+        now, anchor, probe = map(as_states, found[:3])
+        return Leaps(now, anchor, probe, found.position, found.length, streak, tails, code)
 
     def _for_points(
-        self, model: AbstractModel, as_state: Any, function: Callable[[Tracked, Array], Array]
+        self,
+        model: AbstractModel,
+        as_state: Callable[[Array], Tracked],
+        function: Callable[[Tracked, Array], Array],
+        size: int,
     ) -> Callable[[Points, Each], Array]:
+        """Maps a function of a state and a time over the runs, whose points have that size."""
+
         def one(x: Array, alpha: Array) -> Array:
             return function(as_state(x), alpha)
 
         if self._takes_quadrature(model):  # the nodes of one run fill the cache
             return lambda x, alphas: jax.lax.map(lambda run: one(*run), (x.T, alphas)).T
-        return jax.vmap(one, -1, -1)
+        if self.accelerator or not _is_short(one, size):
+            return jax.vmap(one, -1, -1)
+        form = ScalarForm()
+        rows = form.each_run(lambda x, alpha: form.split(one(x, alpha)), self.store)
+        return jax.jit(lambda x, alphas: form.join(self.store(rows(x, alphas))))  # traced once
 
     def _noises(
-        self, model: AbstractModel, as_state: Any, keys: random.Words, x: Points, alphas: Each
+        self,
+        model: AbstractModel,
+        as_state: Callable[[Array], Tracked],
+        keys: random.Words,
+        x: Points,
+        alphas: Each,
+        slope: Points,
     ) -> leap.Noises:
         """`Dynamics.noises`, from exact steps at each point."""
+        count = self._samples(model)
+        signs = np.tile(_SIGNS, count // 4)
         carry = self.exact.carry_of(jax.vmap(as_state, -1)(x))
-        copies = jax.tree.map(lambda x: jnp.tile(x, (SAMPLES, *[1] * (x.ndim - 1))), carry)
-        numbers: Any = np.arange(SAMPLES, dtype=np.uint32)[:, None]
+        copies = jax.tree.map(lambda x: jnp.tile(x, (count, *[1] * (x.ndim - 1))), carry)
+        numbers: Any = np.arange(count, dtype=np.uint32)[:, None]
         keys = self.store(random.threefry(self.store(keys), (numbers, 0 * numbers)))
         keys = keys[0].ravel(), keys[1].ravel()
 
         def steps_of(sampler: OverlapsEngine) -> Array:
-            stepped = sampler.one_example(model, keys, copies, jnp.tile(alphas, SAMPLES))
-            return _as_points(sampler.state(stepped)).reshape(len(x), SAMPLES, -1)
+            stepped = sampler.one_example(model, keys, copies, jnp.tile(alphas, count))
+            return _as_points(sampler.state(stepped)).reshape(len(x), count, -1)
 
         # Both take the same random numbers, so that most of the noise cancels in their difference.
         # What would be left is the scatter of the input's length, which the second does without.
@@ -172,12 +233,34 @@ class DiffusionEngine(AbstractEngine):
         both = jax.tree.map(lambda *x: jnp.stack(x), self.samplers[0], steady)
         before = _as_points(self.exact.state(carry))[:, None]
         fine, coarse = (jax.lax.map(steps_of, both) - before) * both.N[:, None, None, None]
-        first, second = (jnp.sum(row[:, None] * fine, axis=1) / SAMPLES**0.5 for row in _SIGNS)
+        first, second = (jnp.sum(row[:, None] * fine, axis=1) / count**0.5 for row in signs)
         beyond = (coarse - fine) / (self.N / both.N[1] - self.N / both.N[0])
-        scatter = jnp.mean(_SIGNS.prod(0)[:, None] * beyond, axis=1)
-        squares = jnp.sum((fine - fine.mean(axis=1, keepdims=True)) ** 2, axis=0)
-        tails = jnp.stack([squares.sum(axis=0), jnp.sum(squares**2, axis=0)])
-        return leap.Noises(first, second, beyond.mean(axis=1), scatter, fine.mean(axis=1), tails)
+        scatter = jnp.mean(signs.prod(0)[:, None] * beyond, axis=1)
+        beyond = beyond.mean(axis=1)
+        sizes = _as_points(jax.vmap(lambda x: _sizes(as_state(x)), -1)(x))
+        rounding = _STEP_ROUNDING * both.N[0] * sizes + _FLOW_ROUNDING * sizes[0]
+        # The mean step differs from the flow by the term of the order 1/N, at the sampler's N.
+        explained = 2 * abs(beyond) * self.N / both.N[0] + rounding
+        expected = slope + jnp.clip(fine.mean(axis=1) - slope, -explained, explained)
+        residuals = Residuals.of(fine - expected[:, None], rounding)
+        return leap.Noises(first, second, beyond, scatter, residuals)
+
+
+def _is_short(function: Callable[[Array, Array], Array], size: int) -> bool:
+    """Whether a function of a point of that size and a time gains from being unrolled."""
+    trace = jax.make_jaxpr(function)(jnp.zeros(size), jnp.zeros(()))
+    equations = list(within(*trace.eqns))
+    if any(operation(x) in ("while", "scan", "cond") for x in equations):
+        return False
+    sizes = [getattr(x.aval, "size", 0) for equation in equations for x in equation.outvars]
+    return sum(sizes) <= _UNROLL and max(sizes, default=0) <= _LONGEST_UNROLLED
+
+
+def _sizes(state: Tracked) -> Tracked:
+    """The size to which each entry is rounded. The overlaps come first, and all have one size."""
+    size = 1 + jnp.max(state.Q)
+    bands = jax.tree.map(lambda x: jnp.full_like(x, size), state.bands)
+    return Tracked(bands, jax.tree.map(jnp.abs, state.extras))
 
 
 def _outside(state: Tracked) -> Array:

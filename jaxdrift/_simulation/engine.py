@@ -54,6 +54,14 @@ class AbstractEngine(eqx.Module):
     def most_examples(self) -> int:
         return most_examples()
 
+    def least_segment(self) -> float:
+        """The fewest examples worth a call, if they may take far longer than `cost` says."""
+        return np.inf
+
+    def is_too_slow(self, carry: Any) -> Array | bool:
+        """Whether the runs have been abandoned, since they would take too long."""
+        return False
+
     @abc.abstractmethod
     def factor(self, model: AbstractModel, start: Tracked) -> Any:
         """Factors a batch of starts for `realise`. This may need an eigendecomposition."""

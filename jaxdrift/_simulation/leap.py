@@ -14,13 +14,14 @@ from typing import NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
+
+from .tails import Residuals
 
 Points = Float[Array, "n runs"]
 Each = Float[Array, " runs"]
 
-SAMPLES = 16  # exact steps for the noise of one leap
-_LONGEST = 1.5  # the longest leap, in units of the flow's fastest time
 # A leap's estimated miss may be a share of a quantity's size, plus a share of its noise. The
 # quantities are the whole state, and the model's error, which may be a tiny difference of its
 # entries. Their shares are divided by √N, as the runs' spread is.
@@ -47,21 +48,24 @@ class Noises(NamedTuple):
     second: Points
     beyond: Points  # a sample of what the mean step has beyond the flow, of the order 1/N
     scatter: Points  # a vector with the mean 0 and the scatter of that sample
-    mean: Points
-    tails: Float[Array, "2 runs"]  # the sums of the steps' second and fourth powers, about the mean
+    residuals: Residuals
 
 
 class Dynamics(NamedTuple):
     flow: Callable[[Points, Each], Points]  # at those times
-    noises: Callable[[Points, Each], Noises]
+    noises: Callable[[Points, Each, Points], Noises]  # at those times, given the flow there
     # The model's error, and the squared length of the rows outside the frame. That covariance may
     # vanish with either.
     error: Callable[[Points, Each], Each]
     outside: Callable[[Points], Each]
     # Lengthens the rows until vectors can have their overlaps, and says by how much.
     mended: Callable[[Points], tuple[Points, Each]]
+    # Takes exact steps, from each run's first example up to its last.
+    stepped: Callable[[Points, Array, Array], Points]
     N: Array
-    has_memory: bool  # whether an optimiser's rows stand between the noise and the error
+    overlaps: int  # the entries of a point that are overlaps; the extras follow them
+    samples: int  # the exact steps that give the noise of one leap
+    fewest: int  # the examples whose exact steps cost about as much as one leap
 
 
 class Leap(NamedTuple):
@@ -71,42 +75,45 @@ class Leap(NamedTuple):
     noises: Noises
 
 
-def longest(
+def fastest_time(
     dynamics: Dynamics, x: Points, probe: Points, alpha: Each
 ) -> tuple[Each, Points, Points]:
-    """The longest leap that the flow's fastest rate allows, the flow, and the next probe.
+    """The inverse of the flow's fastest rate, the flow, and the next probe.
 
     The rate comes from the power method, with one iteration in each leap.
     """
     step = _NUDGE * (_norm(x) + _NUDGE)
     slope, moved = jax.lax.map(lambda y: dynamics.flow(y, alpha), jnp.stack([x, x + step * probe]))
     turned = (moved - slope) / step
-    return _LONGEST / _norm(turned), slope, _unit(turned)
+    return 1 / _norm(turned), slope, _unit(turned)
 
 
 def leap(
     dynamics: Dynamics, x: Points, slope: Points, span: Each, alpha_at: Callable[[Array], Each]
 ) -> Leap:
     """alpha_at(u) is the time after the share u of the leap."""
-    noises = dynamics.noises(x + span / 2 * slope, alpha_at(jnp.asarray(0.5)))
+    middle, halfway = x + span / 2 * slope, alpha_at(jnp.asarray(0.5))
+    slope_at_middle = dynamics.flow(middle, halfway)
+    noises = dynamics.noises(middle, halfway, slope_at_middle)
     push, tilt = (jnp.sqrt(span / dynamics.N) * noise for noise in noises[:2])
     shift, stray = (jnp.minimum(span, _MOST_CORRECTED) * y for y in (noises.beyond, noises.scatter))
 
-    def rate(u: Array, x: Points, _: None) -> Points:
-        now = dynamics.flow(x, alpha_at(u))
+    def forced(u: Array, flow: Points) -> Points:
         # Real steps are those of Euler's method, and so lag behind the flow by half an example.
-        lag = (now - slope) / dynamics.N
-        return span * now - lag + shift + push + 3**0.5 * (2 * u - 1) * tilt
+        lag = (flow - slope) / dynamics.N
+        return span * flow - lag + shift + push + 3**0.5 * (2 * u - 1) * tilt
 
-    term, solver = diffrax.ODETerm(rate), diffrax.Tsit5()  # pyright: ignore[reportArgumentType]
-    state = solver.init(term, 0.0, 1.0, x, None)
-    new, miss, *_ = solver.step(term, 0.0, 1.0, x, None, state, False)
+    new, miss = _runge_kutta(
+        lambda u, y: forced(u, dynamics.flow(y, alpha_at(u))), x, forced(jnp.zeros(()), slope)
+    )
 
     rounding = _ROUNDING * _norm(new) + _TINY
     error, slope_along = jax.linearize(lambda y: dynamics.error(y, alpha_at(jnp.asarray(1.0))), new)
-    moved, missed, pushed, tilted, strayed = abs(
-        jax.vmap(slope_along)(jnp.stack([new - x, miss, push, tilt, stray]))
-    )
+    # The noise may reach the error only by way of the flow, as it does through a momentum.
+    nudged = middle + _NUDGE * _norm(middle) * _unit(push)
+    passed_on = _norm(push) * _unit(dynamics.flow(nudged, halfway) - slope_at_middle)
+    changes = jnp.stack([span * slope_at_middle, miss, push, tilt, passed_on, stray])
+    moved, missed, pushed, tilted, passed, strayed = abs(jax.vmap(slope_along)(changes))
 
     def excess_of(miss: Each, share: Each, noise: Each) -> Each:
         return miss / (share / jnp.sqrt(dynamics.N) + _OF_NOISE * noise + rounding)
@@ -116,11 +123,7 @@ def leap(
         excess_of(_norm(miss), _OF_STATE * _norm(new), _norm(push) + _norm(tilt)),
         excess_of(missed, _OF_ERROR * abs(error), pushed + tilted),
     )
-    variance = (pushed**2 + tilted**2) / 2
-    if dynamics.has_memory:  # the noise then reaches the error by way of the flow
-        nudged = x + _NUDGE * _norm(x) * _unit(push)
-        turned = dynamics.flow(nudged, alpha_at(jnp.asarray(0.0))) - slope
-        variance += (_norm(push) * slope_along(_unit(turned))) ** 2
+    variance = (pushed**2 + tilted**2) / 2 + passed**2
     before, after = (abs(dynamics.outside(y)) + 10 * rounding for y in (x, new))
     growths = (
         0.8 * excess**-0.2,
@@ -135,6 +138,30 @@ def leap(
     new, lift = dynamics.mended(new)
     is_accurate = (excess <= 1) & (lift * _norm(new) <= _norm(push) ** 2)
     return Leap(new, is_accurate, jnp.clip(growth, 0.5, _GROWTH), noises)
+
+
+def _runge_kutta(
+    rate: Callable[[Array, Points], Points], x: Points, first_rate: Points
+) -> tuple[Points, Points]:
+    """One step of Tsitouras's method from u = 0 to 1, and its estimated error.
+
+    Diffrax's own step would evaluate the first rate again, and keep all stages for interpolation.
+    """
+    tableau = diffrax.Tsit5.tableau
+    stages = len(tableau.b_sol)
+    # Row i weighs the earlier rates for the stage i + 1. The last of those is the result.
+    weights = np.array([np.pad(row, (0, stages - len(row))) for row in tableau.a_lower])
+
+    def combined(row: Array | np.ndarray, rates: Array) -> Points:
+        return sum((row[i] * rates[i] for i in range(1, stages)), row[0] * rates[0])
+
+    def stage(i: Array, rates: Array) -> Array:
+        y = x + combined(jnp.asarray(weights)[i], rates)
+        return rates.at[i + 1].set(rate(jnp.asarray(tableau.c)[i], y))
+
+    rates = jnp.zeros((stages, *x.shape)).at[0].set(first_rate)
+    rates = jax.lax.fori_loop(0, stages - 1, stage, rates)
+    return x + combined(tableau.b_sol, rates), combined(tableau.b_error, rates)
 
 
 def mixed(probe: Points, noise: Points) -> Points:

@@ -1,7 +1,7 @@
-"""Chooses the length of each leap, and keeps or repeats it.
+"""Chooses each move of a run: a leap of some length, or exact steps where no leap can be trusted.
 
-Each run chooses its own leaps, from the model and from its own state. A record in the middle of a
-leap takes a shorter one from the same start, which the run then forgets. So a run depends neither
+Each run chooses its own moves, from the model and from its own past. A record in the middle of a
+move takes a shorter one from the same start, which the run then forgets. So a run depends neither
 on the recorded times nor on the other runs.
 """
 
@@ -20,19 +20,21 @@ from .._jax.trees import select
 from .._user_code.dependence import suspects
 from .._user_code.scanner import first_change
 from . import leap
-from .leap import SAMPLES, Dynamics, Each, Points
+from .leap import Dynamics, Each, Points
+from .tails import Tails
 
 # The first leap after a start or a break: in units of the fastest time, and at most in α.
 _FIRST, _FIRST_AT_MOST = 0.02, 0.05
-# A leap is too short if the flow's fastest rate allows it fewer than `_FEW` examples, or if its
-# accuracy allows fewer than `_STUCK`. A run gives up after 30 of those in a row, or after 300 that
-# have less than the share `_CRAWL` of their usual length.
-_PATIENCE, _FEW, _STUCK, _CRAWL = 300, 20, 3, 1e-4
-# A sampled step stands for many, and is magnified by the root of their number. Leaps are so short
-# that a typical large step then has at most this share of the state's squared size, where the
-# model is still linear. That binds if the learner seldom does much. The estimate of that step
-# forgets the second share in each leap.
-_LINEAR, _FORGETS = 3e-4, 0.005
+_LONGEST = 1.5  # the longest leap, in units of the flow's fastest time
+# The two limits of `_most_examples`: on the added kurtosis, and on an event's squared share. With
+# these the runs agree with exact ones, and an ordinary learner's leaps are seldom shortened.
+_ADDED_KURTOSIS, _EVENT_SIZE = 0.5, 0.004
+# Exact steps between two tries cost at most as much as this many leaps.
+_STRETCH = 8
+_BOLDER = 4  # how much longer than its accuracy suggests a leap may be, if it is only a try
+# A run may sample this many steps in each of the model's fastest times, and as many in advance
+# while it looks for a rare step. With more it is too slow: a fastest time would take it seconds.
+_MOST_SAMPLES = 200_000
 # Within a leap a scheduled rate may change by this share, or by so much times the leap's length.
 _RATE_CHANGE, _RATE_SLACK = 0.25, 0.01
 _HORIZON = 16  # times 1 + α: the span for which a leap takes the timeline's longest step
@@ -49,58 +51,95 @@ class Loop(NamedTuple):
     position: Array
     length: Each
     streak: Array
-    tails: Array
+    tails: Tails
     has_arrived: Bool[Array, " runs"]
     # Whether the next leap has been tried whole, and found accurate.
     is_approved: Bool[Array, " runs"]
 
 
 def tried(dynamics: Dynamics, ends: "Ends", old: Loop, last: Array) -> Loop:
-    """The runs after each has tried its next leap.
+    """The runs after each has tried its next move.
 
     A leap that passes the example `last` is first tried whole, as it would be without a record
     there. If it is accurate, the next call takes its part up to `last`.
     """
-    low, high, next_break = ends.of(old.position)
-    allowed, slope, probe = leap.longest(dynamics, old.anchor, old.probe, low)
-    length = jnp.where(old.length > 0, old.length, ends.first_length(low))
-    length = jnp.minimum(jnp.fmin(length, allowed), ends.longest(low))
-    examples = jnp.clip(jnp.round(length * dynamics.N), 1, ENDLESS).astype(int)
+    N, (low, high, next_break) = dynamics.N, ends.of(old.position)
+    fastest, slope, probe = leap.fastest_time(dynamics, old.anchor, old.probe, low)
+    first_length = ends.first_length(low)
+    length = jnp.where(old.length > 0, old.length, first_length)
+    length = jnp.minimum(jnp.fmin(length, _LONGEST * fastest), ends.longest(low))
+    # However slow the flow is, its noise has added up for no longer than the run has lasted.
+    usual_time = first_length / _FIRST
+    fastest = jnp.fmin(fastest, low + usual_time)
+    trusted = _most_examples(dynamics, old.tails, fastest * N)
+    examples = jnp.minimum(length * N, trusted)
+    is_exact = examples < dynamics.fewest
+    steps = _exact_steps(dynamics, examples, old.position, usual_time * N)
+
+    # A run that takes exact steps still tries a short leap, to learn when it can leap again.
+    trial = jnp.minimum(_BOLDER * length * N, dynamics.fewest)
+    examples = jnp.where(is_exact, trial, examples)
+    examples = jnp.clip(jnp.round(examples), 1, ENDLESS).astype(int)
     end = old.position + jnp.minimum(examples, next_break - old.position)
     end, high = ends.landed(low, high, end)
-    is_part = old.is_approved & (end > last)
-    taken = jnp.where(is_part, last, end) - old.position
-    span = taken / dynamics.N
+    is_whole = end == old.position + examples
+    is_part = old.is_approved & (end > last) & ~is_exact
+    span = (jnp.where(is_part, last, end) - old.position) / N
     new = leap.leap(dynamics, old.anchor, slope, span, lambda u: jnp.minimum(low + u * span, high))
-
-    # After a leap that a break has cut short, the next one starts afresh.
-    is_whole = (end == old.position + examples) & (end < next_break)
-    is_hurried = (allowed * dynamics.N < _FEW) | (is_whole & (examples < _STUCK))
-    crawls = is_whole & (length < _CRAWL * jnp.fmin(allowed, 1))
-    streak = jnp.where(is_hurried | crawls, old.streak + jnp.where(is_hurried, 10, 1), 0)
-    tails = (1 - _FORGETS) * old.tails + new.noises.tails
-    following = jnp.where(is_whole, new.growth * length, ends.first_length(ends.of(end)[0]))
-    following = jnp.fmin(following, _linear_length(new, slope, tails, dynamics.N))
-    probe = leap.mixed(probe, new.noises.first)
-    yes = jnp.ones_like(is_part)
-    moved = Loop(new.x, new.x, probe, end, following, streak, tails, end == last, ~yes)
-    found = select(end <= last, moved, old._replace(is_approved=yes))
     is_accurate = new.is_accurate & ends.is_steady(low, jnp.minimum(low + span, high))
-    found = select(is_accurate | (taken <= 1), found, old._replace(length=length / 2))
-    found = select(is_part, old._replace(now=new.x, has_arrived=yes), found)
-    is_lost = ~(jnp.max(abs(found.now), axis=0) <= RUNAWAY) | ~jnp.isfinite(slope).all(axis=0)
-    is_lost |= has_given_up(found.streak)
+    following = jnp.where(is_accurate, new.growth, 0.5) * span
+    following = jnp.where(is_exact & is_accurate, jnp.maximum(following, length), following)
+
+    end = jnp.where(is_exact, jnp.minimum(old.position + steps, next_break), end)
+    stop = jnp.where(is_exact & ~old.has_arrived, jnp.minimum(end, last), old.position)
+    x = jnp.where(is_exact, dynamics.stepped(old.anchor, old.position, stop), new.x)
+    is_part |= is_exact & (end > last)
+
+    # Exact steps age the samples only as much as the try, or too few would be left to judge by.
+    tails = old.tails.with_leap(new.noises.residuals, span / fastest)
+    tails = select(jnp.isfinite(tails.fourths).all(axis=0), tails, old.tails)
+    # After a break the steps may be of another size, and the next leap starts afresh.
+    is_whole &= end < next_break
+    following = jnp.where(is_whole, following, 0)
+    tails = tails._replace(scale=jnp.where(is_whole, tails.scale, 0))
+    overdrawn = (
+        old.streak + dynamics.samples - _MOST_SAMPLES * (end - old.position) / (usual_time * N)
+    )
+    streak = jnp.maximum(overdrawn, 0).astype(int)
+    probe = jnp.nan_to_num(leap.mixed(probe, new.noises.first))
+
+    yes = jnp.ones_like(is_part)
+    moved = Loop(x, x, probe, end, following, streak, tails, end == last, ~yes)
+    found = select(end <= last, moved, old._replace(is_approved=yes))
+    shorter = old._replace(length=jnp.minimum(span, length) / 2)
+    found = select(is_accurate | is_exact, found, shorter)
+    found = select(is_part, old._replace(now=x, has_arrived=yes), found)
+    is_lost = ~(jnp.max(abs(found.now), axis=0) <= RUNAWAY)
     now = jnp.where(is_lost, jnp.nan, found.now)
     return found._replace(now=now, has_arrived=found.has_arrived | is_lost)
 
 
-def _linear_length(new: leap.Leap, slope: Points, tails: Array, N: Array) -> Each:
-    """The longest next leap that magnifies no large step beyond `_LINEAR`."""
-    # If the samples' mean misses the flow by more than their scatter explains, then they have
-    # missed a rare step, which is larger than that gap by its rarity.
-    gap = jnp.sum((new.noises.mean - slope) ** 2, axis=0) - 4 * new.noises.tails[0] / SAMPLES**2
-    large = jnp.fmax(tails[1] / tails[0], (2 * SAMPLES) ** 2 * jnp.maximum(gap, 0))
-    return SAMPLES * jnp.maximum(_LINEAR * N * (1 + jnp.sum(new.x**2, axis=0)) / large, 1 / N)
+def _most_examples(dynamics: Dynamics, tails: Tails, in_fastest_time: Each) -> Each:
+    """The most examples that a leap's samples can stand for, given those in a fastest time.
+
+    Let the latter hold E effective events. If a sample stands for s examples, then E/s events are
+    sampled in that time, and each is magnified by √s. So sampling adds about s/E to the kurtosis of
+    the noise. And an event changes a running mean, such as an optimiser's, by about the share √s/E
+    of itself, which must be small for the flow to be linear across it.
+    """
+    events = in_fastest_time / tails.rarity(dynamics.samples, dynamics.overlaps)
+    return dynamics.samples * jnp.minimum(_ADDED_KURTOSIS * events, _EVENT_SIZE * events**2)
+
+
+def _exact_steps(dynamics: Dynamics, in_leap: Each, position: Array, in_usual_time: Each) -> Array:
+    """The number of exact steps that a run takes before it tries to leap again."""
+    # The other runs wait meanwhile, so a run that can nearly leap takes few steps. So does one that
+    # has just begun.
+    steps = dynamics.fewest * jnp.clip(dynamics.fewest / (in_leap + 1), 1, _STRETCH).astype(int)
+    steps = jnp.minimum(steps, position + dynamics.samples)
+    # Where N is too large for exact steps to make headway, the run only gathers samples.
+    makes_headway = steps * _MOST_SAMPLES >= dynamics.samples * in_usual_time
+    return jnp.where(makes_headway, steps, 1)
 
 
 def fastest_rates(model: AbstractModel, alphas: Array) -> Array:
@@ -109,8 +148,8 @@ def fastest_rates(model: AbstractModel, alphas: Array) -> Array:
 
 
 def has_given_up(streak: Any) -> Any:
-    """Whether a run's flow has been too fast for leaps at this N."""
-    return streak > _PATIENCE
+    """Whether a run's moves have been so short that it would take too long."""
+    return streak > _MOST_SAMPLES
 
 
 class Ends:

@@ -16,6 +16,7 @@ from .._core.moves import Move
 from .._core.orders import quadrature_order
 from .._core.world import drift_of, is_plain, layout_of
 from .._jax.products import Matrix, gram
+from .._jax.trees import select
 from .._results.carries import Overlaps
 from . import random
 from .chi import Chi
@@ -184,6 +185,8 @@ class OverlapsEngine(AbstractEngine):
             return form.split(kernel.draw(*numbers))
 
         def numbers_from(first: Array) -> Any:
+            if first.ndim:  # each run is at an example of its own
+                first = jnp.broadcast_to(first, shape).ravel()
             words = random.threefry(flat_keys, random.counter(first, slot, offset), store)
             x, y = random.normals((words[0][: pairs * size], words[1][: pairs * size]), self.dtype)
             x, y = (z.reshape(pairs, size) for z in store((x, y)))
@@ -195,16 +198,37 @@ class OverlapsEngine(AbstractEngine):
 
     def one_example(self, model: AbstractModel, keys: Any, carry: Any, alphas: Array) -> Any:
         """The carry after the first example of each key, which each run meets at its own time."""
-        kernel, form = self.kernel(model), self.form(model)
+        form = self.form(model)
         state = form.split(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry), runs=True)
-        both = state, self._numbers(kernel, form, keys, 1)(jnp.zeros((), int))
+        numbers = self._numbers(self.kernel(model), form, keys, 1)(jnp.zeros((), int))
+        state = self._at_own_times(model, form, (state, numbers), alphas)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), form.join(state))
+
+    def advance_each(
+        self, model: AbstractModel, keys: random.Words, carry: Any, first: Array, last: Array
+    ) -> Any:
+        """`advance`, with a first and a last example for each run."""
+        form = self.form(model)
+        numbers_from = self._numbers(self.kernel(model), form, keys, 1)
+
+        def learn(offset: Array, state: Any) -> Any:
+            examples = first + offset
+            both = state, numbers_from(examples)
+            stepped = self._at_own_times(model, form, both, self.alpha(examples))
+            return select(examples < last, stepped, state)
+
+        state = form.split(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry), runs=True)
+        state = self.loop(jnp.zeros((), int), jnp.max(last - first), learn, state)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), form.join(state))
+
+    def _at_own_times(self, model: AbstractModel, form: Any, both: Any, alphas: Array) -> Any:
+        """One step at each run's own time. `both` has the state and the draw, in that form."""
+        kernel = self.kernel(model)
 
         def step(constants: Any, both: Any) -> Any:
             return form.split(kernel.learnt(constants, *form.join(both)))
 
         if model.schedules() or model.timeline.is_gradual:
             constants = jax.vmap(functools.partial(self.constants_at, model), 0, -1)(alphas)
-            state = form.each_run(step, self.store)(constants, both)
-        else:
-            state = form.over_runs(step, self.store)(self.constants_at(model, alphas[0]), both)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), form.join(state))
+            return form.each_run(step, self.store)(constants, both)
+        return form.over_runs(step, self.store)(self.constants_at(model, alphas[0]), both)

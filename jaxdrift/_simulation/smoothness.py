@@ -22,7 +22,7 @@ from .._core.optimizer import signal_of
 from .._core.state import RandomStart, State
 from .._core.step import Example, inputs_of, loss_of, step_of, told
 from .._core.timeline import value_at
-from .._core.transformation import uses_optax
+from .._core.transformation import optax_steps, trial_steps, uses_optax
 from .._core.world import drift_of, has_spectrum
 from .._jax.dataflow import sources_of
 from .._jax.derivatives import checked_derivative, without_derivative
@@ -131,7 +131,7 @@ def _check_step(model: AbstractModel, everything: Any, use: str) -> Array:
             "schedule": schedule_values(model, alpha),
         }
         if uses_optax(now):
-            found["optimizer"] = _optax_steps(now.optimizer, example, state)
+            found["optimizer"] = _optax_steps(now, example, state)
         if (use != "runs" or signal_of(now) == "loss") and hasattr(now, "loss"):
             found["loss"] = loss_of(now, example, state, alpha)
         if use == "replay":
@@ -162,14 +162,13 @@ def _check_step(model: AbstractModel, everything: Any, use: str) -> Array:
     return checked_derivative(is_biased, (numbers, everything))
 
 
-def _optax_steps(optimizer: Any, example: Example, state: State) -> Any:
+def _optax_steps(now: AbstractModel, example: Example, state: State) -> Any:
     """Two of Optax's steps, on students and gradients that are made of the scanned numbers."""
     W, gradient = (
         jnp.hstack([state.R, state.Q]),
         example.h[:, None] * jnp.append(example.b, example.h),
     )
-    first = optimizer.first_state(W, jnp.uint32(0))
-    return optimizer.updated(gradient, optimizer.updated(jnp.ones_like(W), first, W)[1], W)
+    return trial_steps(now, W, jnp.ones_like(W), gradient)
 
 
 def _takes_signs(now: Any) -> bool:
@@ -179,8 +178,9 @@ def _takes_signs(now: Any) -> bool:
     if not uses_optax(now):
         return False
     W, found = jnp.ones((2, 3)), []
-    state = jax.eval_shape(now.optimizer.first_state, W, jnp.uint32(0))
-    jaxpr = jax.make_jaxpr(lambda *x: now.optimizer.updated(*x))(W, state, W).jaxpr
+    steps = optax_steps(now, W)
+    state = jax.eval_shape(steps.first_state, W, 0)
+    jaxpr = jax.make_jaxpr(steps.updated)(W, state, W).jaxpr
     sources = [()] * len(jaxpr.constvars) + [["W"], *[()] * len(state), ["W"]]
     sources_of(jaxpr, list(map(frozenset, sources)), found, lambda x: operation(x) in _ROUNDINGS)
     return any(read for _, read in found)

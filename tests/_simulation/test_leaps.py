@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 from helpers import IDENTICAL, START, rare, slow
 
 import jaxdrift as jd
-from jaxdrift._jobs import tile, tiles
+from jaxdrift._base import host
+from jaxdrift._jobs import devices, tile, tiles
+from jaxdrift._simulation import limits
+from jaxdrift._simulation.tails import Residuals, Tails
 from jaxdrift.schedules import linear, periodic
 
 UNIT = jd.SCM(0.5, K=1, M=1, activation="linear", delta=0.1, noise_std=0.2)
@@ -26,8 +30,10 @@ def assert_near_exact(model, alphas, N, runs=16_384, **options):
         np.asarray(jd.simulate(model, alphas, N=N, runs=runs, engine=engine, **options).error)
         for engine in ("diffusion", "overlaps")
     )
+    assert np.isfinite(ours).all()
     assert np.all(abs(ours.mean(axis=0) - exact.mean(axis=0)) < 0.1 * exact.std(axis=0))
     np.testing.assert_allclose(ours.std(axis=0), exact.std(axis=0), rtol=0.05)
+    return ours, exact
 
 
 @pytest.mark.parametrize(
@@ -43,6 +49,130 @@ def assert_near_exact(model, alphas, N, runs=16_384, **options):
 )
 def test_leaps_have_the_exact_mean_and_deviation(fields, alphas, N):
     assert_near_exact(UNIT.replace(**fields), alphas, N)
+
+
+def test_below_the_least_N_for_leaps_the_runs_are_exact_and_go_on():
+    first = leaps(UNIT, [1], N=100, runs=128)
+    exact = jd.simulate(UNIT, [1, 2], N=100, runs=128, engine="overlaps")
+    np.testing.assert_array_equal(leaps(UNIT, [2], N=100, start=first).Q[:, 0], exact.Q[:, 1])
+
+
+def test_a_run_that_is_too_fast_for_any_leap_is_the_exact_run():
+    fast, alphas = UNIT.replace(eta=1, delta=100), [0.01, 0.37, 3]
+    ours, exact = (
+        jd.simulate(fast, alphas, N=300, runs=128, engine=engine)
+        for engine in ("diffusion", "overlaps")
+    )
+    assert ours.engine == "diffusion"
+    np.testing.assert_allclose(ours.R, exact.R, atol=1e-10)
+    np.testing.assert_allclose(ours.Q, exact.Q, atol=1e-10)
+
+
+def rarity_of(draw, leaps=3000):
+    """The estimate from that many leaps' samples, for 32 runs."""
+    rng, none = np.random.default_rng(0), np.zeros((1, 32))
+
+    def add(tails, samples):
+        return tails.with_leap(Residuals.of(samples, none + 1e-12), 1 / leaps), None
+
+    empty = Tails(none, none, none, none, none, none[0])
+    return jax.lax.scan(add, empty, draw(rng, (leaps, 1, 16, 32)))[0].rarity(16, overlaps=0)
+
+
+def test_the_rarity_counts_the_steps_for_each_one_that_matters():
+    gaussian = rarity_of(lambda rng, shape: rng.normal(size=shape))
+    np.testing.assert_allclose(gaussian, np.pi / 2, rtol=0.05)
+    shrinking = np.exp(-np.arange(3000) / 300)[:, None, None, None]
+    assert rarity_of(lambda rng, shape: shrinking * rng.normal(size=shape)).max() < 1.7
+    rare_events = rarity_of(lambda rng, shape: (rng.random(shape) < 0.002) - 0.002)
+    assert 500 < np.median(rare_events) < 2000
+    assert np.isinf(rarity_of(lambda rng, shape: np.full(shape, -1e-6))).all()
+
+
+def with_feedback(offset):
+    return jd.LVQ(1, delta=0.01, offset=offset, optimizer=jd.Feedback(2, 0.5))
+
+
+class Normalised(jd.AbstractModel):
+    """Divides its steps by their own running size, which it keeps in an extra. It learns only where
+    the teacher's field is beyond 3, from one example in 370.
+    """
+
+    def start(self):
+        return jd.State([[0]], [[1]], size=0.03)
+
+    def step(self, example, state, alpha=0):
+        signal = (example.b - example.h) * (abs(example.b) > 3)
+        size = state.extras["size"]
+        return jd.Step(a=signal / jnp.sqrt(size), extras={"size": signal[0] ** 2 - size})
+
+    def borders(self, state):
+        return [(), (-3, 3)]
+
+    def error(self, state, alpha=0):
+        return (state.Q[0, 0] - 2 * state.R[0, 0] + 1) / 2
+
+
+SOFTMAX = jd.Softmax(0.5, delta=0.01, offset=5, optimizer=jd.RMSprop(2))
+THRESHOLD = jd.SCM(0.01, K=1, M=1, activation="linear", threshold_eta=1, noise_std=0.5)
+AT_THE_TEACHER = jd.State([[1]], [[1]], thresholds=[0])
+
+
+@pytest.mark.parametrize(
+    ("model", "alphas", "N", "options"),
+    [
+        slow(SOFTMAX, [25, 30], 2000, {"runs": 4096}),
+        slow(with_feedback(4), [3, 30], 400, {"runs": 4096}),
+        rare(with_feedback(3), [3, 10], 20_000, {"runs": 4096}),
+        rare(Normalised(0.5, delta=0.05), [2, 10], 1000, {"runs": 4096}),
+    ],
+)
+def test_so_they_have_where_a_rare_signal_sets_the_rate(model, alphas, N, options):
+    assert_near_exact(model, alphas, N, **options)
+
+
+@pytest.mark.slow
+def test_so_they_have_where_the_error_is_the_square_of_a_noisy_extra():
+    assert_near_exact(THRESHOLD, [1, 10], 300, runs=2**16, start=AT_THE_TEACHER)
+    # Without learning, θ is Gaussian with the variance σ²/2N, and the error is θ²/2.
+    N, count = 10**9, 2**14
+    errors = leaps(THRESHOLD.replace(eta=0), [10], N=N, runs=count, start=AT_THE_TEACHER).error
+    assert abs(errors.mean() * 4 * N / 0.5**2 - 1) < 4 * (2 / count) ** 0.5
+
+
+@pytest.mark.slow
+def test_a_rare_signal_leaves_no_heavy_tails_at_large_N():
+    """One example in 300 is a mistake. Sampling may add about 0.5 to the excess kurtosis."""
+    model, N = with_feedback(3), 10**9
+    losses = np.asarray(leaps(model, [4], N=N, runs=2048).running_loss[:, 0])
+    assert abs(scipy.stats.kurtosis(losses)) < 1.2
+    assert abs(losses.mean() - jd.integrate(model, [4]).running_loss[0]) < 0.1 * losses.std()
+
+
+@pytest.mark.slow
+def test_runs_that_would_take_too_long_are_refused_all_together():
+    model = with_feedback(7)
+    with pytest.raises(jd.SolveError, match="would take too long at N = 1,000,000,000,000"):
+        leaps(model, [10], N=10**12, runs=256)
+    found = jax.vmap(lambda x: leaps(with_feedback(x), [10], N=10**12, runs=4))(np.array([1.0, 7]))
+    assert found.ok[0].all() and np.isfinite(found.error[0]).all()
+    assert (found.status[1] == jd.Status.inaccurate).all() and np.isnan(found.error[1]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "N"), [(UNIT, 10**6), (with_feedback(3), 2000)])
+def test_the_form_for_an_accelerator_gives_the_same_runs(model, N, monkeypatch):
+    """The first model leaps, and the second one also takes exact steps."""
+    on_a_cpu = leaps(model, [0.5, 5], N=N, runs=256)
+    monkeypatch.setattr(host, "backend", lambda: "gpu")
+    for module in host, devices:
+        monkeypatch.setattr(module, "local_devices", jax.local_devices)
+    monkeypatch.setattr(host, "memory_limit", lambda: 2**34)
+    assert limits.choose_engine(model, "diffusion", N, float).exact.accelerator
+    accelerated = leaps(model, [0.5, 5], N=N, runs=256)
+    # Rounding may change a leap's length by an example, and with it the later random numbers.
+    is_same = np.isclose(accelerated.Q, on_a_cpu.Q, rtol=1e-7, atol=1e-9).all(axis=(1, 2, 3))
+    assert is_same.mean() > 0.9
 
 
 def pulse(alpha):
@@ -95,7 +225,8 @@ def test_a_falling_error_is_followed_while_part_of_the_students_rests(N):
     """Two linear students learn only their sum, and so keep a part outside the teachers' span."""
     model = jd.SCM(0.1, activation="linear")
     if N == 2000:
-        return assert_near_exact(model, [20, 40], N)
+        assert_near_exact(model, [20, 40], N)
+        return
     errors, curve = leaps(model, [20, 40], N=N, runs=4096).error, jd.integrate(model, [20, 40])
     assert np.all(abs(errors.mean(axis=0) - curve.error) < 0.1 * errors.std(axis=0))
 
@@ -188,17 +319,15 @@ class Steep(jd.AbstractModel):
 
 
 @pytest.mark.slow
-def test_a_flow_that_turns_out_too_fast_is_NaN_with_a_status():
-    with pytest.warns(RuntimeWarning, match="too fast for leaps"):
-        runs = leaps(Steep(1), [2], N=300, runs=4)
-    assert (runs.status == jd.Status.inaccurate).all() and np.isnan(runs.error).all()
+def test_a_flow_that_turns_out_too_fast_takes_exact_steps():
+    assert_near_exact(Steep(1), [0.02, 2], 300, runs=4096)
 
 
 @pytest.mark.slow
 @pytest.mark.rare
 def test_under_vmap_a_member_is_its_plain_call_or_has_a_status():
     found = jax.vmap(lambda eta: leaps(UNIT.replace(eta=eta), [3], N=300, runs=4))(
-        np.array([0.5, 5])
+        np.array([0.5, -1])
     )
     np.testing.assert_allclose(found.error[0], leaps(UNIT, [3], N=300, runs=4).error, rtol=1e-8)
     assert (found.status[1] == jd.Status.invalid_input).all()
@@ -207,9 +336,10 @@ def test_under_vmap_a_member_is_its_plain_call_or_has_a_status():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: leaps(UNIT, [1], N=299), "N = 300 is the least at which leaps are right"),
-        (lambda: leaps(UNIT.replace(delta=100), [1], N=5000), "least at which leaps"),
-        (lambda: leaps(BANDED, [1], N=310), "N = 320"),
+        (
+            lambda: leaps(UNIT.replace(spectrum=jd.Spectrum([2, 1], [1e-6, 1])), [1], N=10**7),
+            "bands are wide enough for leaps",
+        ),
         (lambda: leaps(UNIT, [1], data=np.eye(4)[:3]), "needs engine='weights'"),
         (lambda: leaps(UNIT, [1], N=1000, keep_weights=True), "needs engine='weights'"),
         (
