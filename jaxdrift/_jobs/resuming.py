@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import platform
 import tempfile
@@ -12,20 +13,25 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .._base.checks import warn
 from .._base.host import backend, processor
 from .._core.fields import PARTS
 from .._core.model import AbstractModel
 from .._jax.fingerprint import LIBRARIES, fingerprint, source_files
 from .arguments import differences
 from .checkpoint import Checkpoint, CheckpointError, connected
+from .devices import count
+from .numbers import FIRST
 
-_CODE, _SOFTWARE = "(code)", "(software)"
+_NUMBERS, _CODE, _SOFTWARE = "(numbers)", "(code)", "(software)"
 
 
 class Study(NamedTuple):
     """Identifies one call of `simulate` or `sweep`, for comparison with a checkpoint."""
 
     arguments: Callable[[], dict[str, str]]
+    # The version of its numbers: see `numbers.py`.
+    numbers: int
     # A digest of what the user's code computes, or None if that cannot be told from the code. Other
     # versions of the libraries may give another digest.
     code: Callable[[], str | None]
@@ -53,14 +59,23 @@ def check_checkpoint(path: Any, arguments: Callable[[], dict[str, str]]) -> None
 
 @contextlib.contextmanager
 def opened(path: Any, study: Study) -> Iterator[Checkpoint]:
-    """The checkpoint at `path`, which is created if need be. Another study's is refused."""
+    """The checkpoint at `path`, which is created if need be.
+
+    Another study's is refused. One with another version of the numbers is kept aside.
+    """
     if path is None:
         yield Checkpoint()
         return
     (file := _file_of_process(path)).parent.mkdir(parents=True, exist_ok=True)
+    arguments, code = study.arguments(), study.code()
+    if file.exists() and file.stat().st_size:
+        with connected(file) as checkpoint:
+            _compare_arguments(checkpoint, arguments)
+            numbers = checkpoint.study.get(_NUMBERS, str(FIRST))
+        if numbers != str(study.numbers):
+            _keep_aside(file)
     with connected(file) as checkpoint:
-        saved, arguments, code = checkpoint.study, study.arguments(), study.code()
-        _compare_arguments(checkpoint, arguments)
+        saved = checkpoint.study
         if code is None or saved.get(_CODE) != code or _renamed(saved, arguments):
             if code and saved.get(_SOFTWARE) == _software():
                 raise _another_study(checkpoint, "a function of yours computes something else now")
@@ -69,8 +84,20 @@ def opened(path: Any, study: Study) -> Iterator[Checkpoint]:
                 if saved.get(_SOFTWARE) != _software():
                     cause += " (or an upgrade has corrected its numbers: see the changelog)"
                 raise _another_study(checkpoint, cause)
-            checkpoint.label(arguments | {_CODE: code or "", _SOFTWARE: _software()}, outdated)
+            header = {_NUMBERS: str(study.numbers), _CODE: code or "", _SOFTWARE: _software()}
+            checkpoint.label(arguments | header, outdated)
         yield checkpoint
+
+
+def _keep_aside(file: Path) -> None:
+    """Moves a checkpoint with another version of the numbers to a name that is still free."""
+    names = (file.with_name(f"{file.name}.old-{i}") for i in itertools.count(1))
+    aside = file.rename(next(name for name in names if not os.path.lexists(name)))
+    warn(
+        f"checkpoint {str(file)!r} is from a version of jaxdrift whose numbers for this call may "
+        f"differ (see the changelog), so the call is computed anew. The old file is kept as "
+        f"{str(aside)!r}"
+    )
 
 
 def _another_study(checkpoint: Checkpoint, difference: str) -> CheckpointError:
@@ -84,7 +111,7 @@ def _another_study(checkpoint: Checkpoint, difference: str) -> CheckpointError:
 def _compare_arguments(checkpoint: Checkpoint, arguments: dict[str, str]) -> None:
     renamed = _renamed(checkpoint.study, arguments)
     saved = {renamed.get(name, name): x for name, x in checkpoint.study.items()}
-    saved = {name: x for name, x in saved.items() if name not in (_CODE, _SOFTWARE)}
+    saved = {name: x for name, x in saved.items() if name not in (_NUMBERS, _CODE, _SOFTWARE)}
     if saved and (found := differences(saved, arguments)):
         more = f", and {len(found) - 4} more differ" if len(found) > 4 else ""
         raise _another_study(checkpoint, ", ".join(found[:4]) + more)
@@ -124,7 +151,7 @@ def our_code() -> str:
 @functools.cache
 def _software() -> str:
     """All that a trace depends on, beside the user's code. Our constants vary with the machine."""
-    ours = fingerprint(our_code(), platform.node(), processor(), backend())[:16]
+    ours = fingerprint(our_code(), platform.node(), processor(), backend(), count())[:16]
     return ", ".join([f"Python {platform.python_version()}", *_versions(), f"jaxdrift {ours}"])
 
 

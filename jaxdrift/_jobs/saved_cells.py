@@ -13,12 +13,9 @@ from .plain_cells import PlainCells
 
 # The relative accuracy to which other versions of the software reproduce a curve.
 _TOLERANCE = 1e-7
-# Stands for a variable that results have gained since the checkpoint was written.
-_ADDED = "added since"
 # These variables may differ within one study. The order and the last digits of eigenvalues
-# depend on rounding, as does an optimum's place in a flat valley; and earlier releases gave most
-# sweeps no status.
-_UNSTEADY = "eigenvalues", "hessian", "best_", "status", _ADDED
+# depend on rounding, as does an optimum's place in a flat valley.
+_UNSTEADY = "eigenvalues", "hessian", "best_"
 
 
 class _Piece(NamedTuple):
@@ -33,12 +30,10 @@ class _Piece(NamedTuple):
 
 def outdated(blocks: list[Cells | PlainCells], checkpoint: Checkpoint) -> list[str] | None:
     """The keys of the pieces whose results have changed, or None if they are another study's."""
-    keys = set(checkpoint.keys()) - {"study"}
+    keys = set(checkpoint.keys())
     pieces = [_Piece(block, *piece) for block in blocks for piece in block.saved(checkpoint)]
     # Without user code, equal arguments prove that any difference comes from an upgrade.
-    is_known = bool(checkpoint.format) and not any(
-        not x.block.verb or has_user_code(x.block.model) for x in blocks
-    )
+    is_known = not any(not x.block.verb or has_user_code(x.block.model) for x in blocks)
     if len(pieces) != len(keys) and not is_known:
         return None
     for piece in pieces:
@@ -63,8 +58,6 @@ def _differing(saved: Arrays | Status, again: Arrays | Status) -> list[str]:
         relative = max(_TOLERANCE, np.finfo(x.dtype).eps ** 0.5)
         return np.allclose(x, y, relative, 1e-3 * relative, equal_nan=True)
 
-    old, new = ({"status": ((), Status.ok)} | x[0] | x[1] for x in (saved, again))
+    old, new = (x[0] | x[1] for x in (saved, again))
     both = old.keys() & new.keys()
-    names = [x for x in old | new if x not in both or not alike(old[x][1], new[x][1])]
-    # Earlier releases gave results no loss.
-    return [_ADDED if x not in old and "loss" in x else x for x in names]
+    return [x for x in old | new if x not in both or not alike(old[x][1], new[x][1])]

@@ -65,7 +65,7 @@ def _first_record(marks: np.ndarray, saved: Progress) -> Progress:
 
 def _repeats(job: Job, marks: np.ndarray, size: int, runs: range, saved: Progress) -> bool:
     marks = np.append(marks[: saved.done + 1], saved.position)
-    tile = Tile(Plan(job, marks, size, collector_for(job.keep_runs, runs[:0], 0)), runs)
+    tile = Tile(Plan(job, marks, size, collector_for(job, runs[:0])), runs)
     while not tile.finished:
         tile.advance()
     again = tile.progress(with_carry=bool(saved.carry))

@@ -1,4 +1,4 @@
-"""Release 0.1.0's seeds give the same runs, and its checkpoints resume."""
+"""Release 0.1.0's seeds give the same runs, and its checkpoints lead to the right result."""
 
 import shutil
 from pathlib import Path
@@ -7,8 +7,8 @@ from unittest.mock import patch
 import jax
 import pytest
 import xarray
-from helpers import STORED
-from released import GRID, PLAIN, RATES, RESULTS, STUDIES, simulate, traced, untraceable
+from helpers import STORED, computed_anew
+from released import PLAIN, RESULTS, STUDIES, simulate
 
 import jaxdrift as jd
 from jaxdrift._jobs.checkpoint import FORMAT, Checkpoint, connected
@@ -70,15 +70,24 @@ def assert_resumes(study, path):
         assert_same(study(checkpoint=path), expected)
 
 
+# Sweeps have another version of the numbers by now, and the others have kept theirs.
+SWEEPS = [name for name in STUDIES if name.startswith("sweep")]
+
+
 @pytest.mark.parametrize("state", ["finished", "unfinished"])
-@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_released_sweep_is_computed_anew_and_its_file_is_kept(name, state, tmp_path):
+    found = computed_anew(STUDIES[name], DATA / f"{name}.{state}", tmp_path)
+    assert_same(found, STUDIES[name]())
+
+
+@pytest.mark.parametrize("state", ["finished", "unfinished"])
+@pytest.mark.parametrize("name", [name for name in STUDIES if name not in SWEEPS])
 def test_a_released_checkpoint_resumes(name, state, tmp_path):
     path = shutil.copy(DATA / f"{name}.{state}", tmp_path)
     with patch.object(Checkpoint, "put", autospec=True, side_effect=Checkpoint.put) as put:
         STUDIES[name](checkpoint=path)
-    # Cells that are saved by their variables' names are done again, and gain the loss.
-    has_work = state == "unfinished" or name == "sweep-seeds"
-    assert any(call.args[0].path for call in put.call_args_list) == has_work
+    assert any(call.args[0].path for call in put.call_args_list) == (state == "unfinished")
     assert pieces(path).keys() >= pieces(DATA / f"{name}.{state}").keys()
     assert_resumes(STUDIES[name], path)
 
@@ -96,14 +105,9 @@ def test_a_checkpoint_written_under_numpy_2_0_resumes(tmp_path):
         ("runs", lambda **file: simulate(PLAIN, runs=300, alphas=[0, 1, 4], **file)),
         ("runs", lambda **file: simulate(PLAIN.replace(delta=0.2001), runs=300, **file)),
         ("runs", STUDIES["moments"]),
-        ("runs", STUDIES["sweep-traced"]),
         ("moments", lambda **file: simulate(PLAIN, runs=299, keep_runs=False, **file)),
         ("starts", STUDIES["runs"]),
         ("sweep-traced", STUDIES["runs"]),
-        ("sweep-traced", STUDIES["sweep-untraceable"]),
-        ("sweep-traced", lambda **file: jd.sweep(traced, PLAIN, GRID | {"eta": [1, 5, 3]}, **file)),
-        ("sweep-untraceable", lambda **file: jd.sweep(untraceable, PLAIN, RATES, **file)),
-        ("sweep-simulate", lambda **file: STUDIES["sweep-simulate"](seed=8, **file)),
     ],
 )
 def test_a_released_checkpoint_of_another_study_is_refused_and_left_alone(name, other, tmp_path):
@@ -116,5 +120,9 @@ def test_a_released_checkpoint_of_another_study_is_refused_and_left_alone(name, 
 @pytest.mark.parametrize(
     "file", sorted(DATA.parent.glob("checkpoint-1/*.unfinished")), ids=lambda x: x.name
 )
-def test_a_checkpoint_of_format_1_resumes(file, tmp_path):
-    assert_resumes(STUDIES[file.stem], shutil.copy(file, tmp_path))
+def test_a_checkpoint_of_format_1_leads_to_the_unbroken_result(file, tmp_path):
+    study = STUDIES[file.stem]
+    if file.stem in SWEEPS:
+        assert_same(computed_anew(study, file, tmp_path), study())
+    else:
+        assert_resumes(study, shutil.copy(file, tmp_path))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray
-from helpers import STORED, slow
+from helpers import STORED, computed_anew, slow
 from stored import BANDED, MOMENTUM, PLAIN, RESULTS, STUDIES, TABLE, THREE, WORLD
 
 import jaxdrift as jd
@@ -95,7 +95,13 @@ def test_saved_runs_go_on_as_they_did_in_the_release(name, options, last):
     assert float(later.error[-1, -1]) == pytest.approx(last, rel=1e-9)
 
 
-@pytest.mark.parametrize("file", sorted(DATA.glob("*finished")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", sorted(DATA.glob("sweep*finished")), ids=lambda file: file.name)
+def test_a_sweep_is_computed_anew_and_its_checkpoint_is_kept(file, tmp_path):
+    study = STUDIES[file.stem]
+    xarray.testing.assert_allclose(computed_anew(study, file, tmp_path), study(), 1e-10, 1e-10)
+
+
+@pytest.mark.parametrize("file", sorted(DATA.glob("world*finished")), ids=lambda file: file.name)
 def test_a_checkpoint_resumes_to_the_unbroken_result(file, tmp_path):
     study, path = STUDIES[file.stem], Path(shutil.copy(file, tmp_path))
     # From the default start of WORLD, runs differ by 10⁻⁹ between versions of the libraries.

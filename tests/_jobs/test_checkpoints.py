@@ -11,7 +11,8 @@ import time
 import jax
 import numpy as np
 import pytest
-from helpers import LVQ, python
+import stored_3
+from helpers import LVQ, STORED, computed_anew, python
 
 import jaxdrift as jd
 from jaxdrift._jobs import checkpoint as store
@@ -19,7 +20,7 @@ from jaxdrift._jobs import resuming as study
 from jaxdrift._jobs import tile, tiles
 from jaxdrift._jobs.checkpoint import Checkpoint
 
-simulate = functools.partial(jd.simulate, LVQ, [0, 1, 3], N=20, runs=300)
+simulate = functools.partial(jd.simulate, model=LVQ, alphas=[0, 1, 3], N=20, runs=300)
 GRID = {"eta": [1, 2, 3], "delta": [0.1, 0.2, 0.3, 0.4, 0.5]}
 
 
@@ -213,7 +214,7 @@ def test_an_untraceable_function_is_called_again_but_its_runs_are_not(monkeypatc
     assert jd.sweep(fn, LVQ, {"eta": [1, 2]}, checkpoint=tmp_path / "file").identical(first)
 
 
-def test_cells_that_an_upgrade_has_corrected_are_replaced(tmp_path):
+def test_cells_that_other_libraries_give_otherwise_are_replaced(tmp_path):
     sweep = functools.partial(jd.sweep, jd.asymptote, LVQ, GRID, checkpoint=tmp_path / "file")
     first = sweep()
     with store.connected(tmp_path / "file") as checkpoint:
@@ -221,6 +222,42 @@ def test_cells_that_an_upgrade_has_corrected_are_replaced(tmp_path):
         checkpoint.put(key, [2 * x if x.dtype.kind == "f" else x for x in arrays])
         checkpoint.label(checkpoint.study | {"(code)": "old", "(software)": "old"})
     assert sweep().identical(first)
+
+
+def sweep_of_simulations(**file):
+    return jd.sweep(lambda model: float(simulate(model=model).Q.sum()), LVQ, {"eta": [1]}, **file)
+
+
+@pytest.mark.parametrize("call", [simulate, sweep_of_simulations])
+def test_another_version_of_the_numbers_is_computed_anew_and_nothing_is_lost(call, tmp_path):
+    def result(**file):
+        found = call(**file)
+        return found.value if call is sweep_of_simulations else found.Q
+
+    expected, kept = result(checkpoint=(path := tmp_path / "file")), {}
+    for count, version in enumerate(["0", "99"], 1):
+        with store.connected(path) as checkpoint:
+            for (key,) in checkpoint._rows("SELECT DISTINCT key FROM parts"):
+                arrays = checkpoint.get(key)
+                checkpoint.put(key, [2 * x if x.dtype.kind == "f" else x for x in arrays])
+            checkpoint.label(checkpoint.study | {"(numbers)": version})
+        kept[f"file.old-{count}"] = path.read_bytes()
+        with pytest.raises(ValueError, match="another study"):
+            simulate(checkpoint=path, seed=1)
+        with pytest.warns(UserWarning, match=rf"computed anew.*file\.old-{count}"):
+            np.testing.assert_array_equal(result(checkpoint=path), expected)
+    np.testing.assert_array_equal(result(checkpoint=path), expected)
+    assert {file.name: file.read_bytes() for file in tmp_path.glob("file.*")} == kept
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["leaps", "optax"])
+def test_no_tile_of_an_engine_that_was_corrected_is_kept(name, tmp_path):
+    files = list((STORED / "release-0.3.0").glob(f"{name}.*finished"))
+    assert files
+    for file in files:
+        found = computed_anew(stored_3.STUDIES[name], file, tmp_path)
+        np.testing.assert_array_equal(found.Q, stored_3.STUDIES[name]().Q)
 
 
 def test_a_finished_sweep_over_seeds_simulates_nothing_again(monkeypatch, tmp_path):
