@@ -13,22 +13,20 @@ import jax
 import numpy as np
 
 from .._base.host import check_memory
-from .._jax.fingerprint import fingerprint, jaxpr_digest
+from .._jax.fingerprint import code_digest, fingerprint
 from .._jax.jaxprs import callbacks
 from .._results.status import SolveError, Status
 from . import devices
 from .checkpoint import Checkpoint, CheckpointError
 from .chunks import Programs
 from .enclosure import Enclosure, within
-from .grid import UNKNOWN, Arrays, Block, Grid, has_nan, known_status, named
+from .grid import UNKNOWN, Arrays, Block, Grid, has_nan, known_status
 from .job import tile_size
+from .naming import named
 from .threads import in_parallel
 
 _CHUNK_BYTES = 2**25
 _CHUNK_SECONDS = 0.2
-# Fields that results have gained since release 0.1.0, whose checkpoints hold a result's leaves by
-# their position. A sweep's Dataset has none of them, so no checkpoint holds them.
-_UNSAVED = ".made", ".first_R"
 # Failures that a plain call may be able to avoid.
 _MENDABLE = Status.inaccurate, Status.not_converged
 
@@ -51,9 +49,7 @@ class Cells:
             raise Untraceable from error
         # The most tiles in one of its simulations, or 0 if it has none.
         self._tiles = max((-(-job.runs // tile_size(job)) for job in enclosure.jobs), default=0)
-        leaves, self._structure = jax.tree.flatten_with_path(self._programs.shapes)
-        self._shapes = [shape for _, shape in leaves]
-        self._is_saved = [not jax.tree_util.keystr(x).endswith(_UNSAVED) for x, _ in leaves]
+        self._shapes, self._structure = jax.tree.flatten(self._programs.shapes)
         self._share = devices.own_share(block.cells)
 
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in self._shapes)
@@ -71,7 +67,7 @@ class Cells:
         modules = (getattr(x, "__module__", None) for x in callbacks(traced.operations.jaxpr))
         if any(not str(name).startswith(("jaxdrift.", "equinox.")) for name in modules):
             return None
-        return fingerprint(traced.closed_over, jaxpr_digest(traced.operations.jaxpr))
+        return fingerprint(traced.closed_over, code_digest(traced.operations.jaxpr))
 
     def fill(self, grid: Grid, tick: Callable[[float], None], checkpoint: Checkpoint) -> None:
         block, share = self.block, self._share
@@ -80,7 +76,7 @@ class Cells:
         missing = np.ones(len(share), bool)
 
         def keep(index: np.ndarray, found: Leaves) -> None:
-            for whole, part in zip(self._saved_of(results), found, strict=True):
+            for whole, part in zip(results, found, strict=True):
                 whole[index] = part
             missing[index] = False
             tick(len(index) * block.cells / len(share))
@@ -100,7 +96,7 @@ class Cells:
     def saved(self, checkpoint: Checkpoint) -> Iterator[tuple[np.ndarray, Arrays]]:
         """The cells and arrays of each saved piece. Stops at one that does not fit this block."""
         for index, *found in self._pieces(checkpoint):
-            shapes = [(len(np.atleast_1d(index)), *x.shape) for x in self._saved_of(self._shapes)]
+            shapes = [(len(np.atleast_1d(index)), *x.shape) for x in self._shapes]
             fits = index.ndim == 1 and [x.shape for x in found] == shapes
             if not fits or index.max() >= len(self._share):
                 return
@@ -141,14 +137,14 @@ class Cells:
             in_parallel(work, range(workers), workers)
 
     def _evaluate(self, index: np.ndarray, enclosure: Enclosure) -> Leaves:
-        """Evaluates those cells of this process's share, and stacks the leaves that get saved."""
+        """Evaluates those cells of this process's share, and stacks their leaves."""
         if self._tiles:
             cell = self._share[index[0]]
             if isinstance(found := self._plainly(cell, enclosure), Status):
                 # Under a trace a failure is NaN with a status.
                 output, _ = self._programs.one(self._programs.model_of(cell))
                 found = self._as_leaves(output, found)
-            return self._saved_of(found)
+            return found
         leaves = self._programs.chunk(self._share.start + index, self._width)
         status = leaves[-1]
         again = np.isin(status, _MENDABLE) & self._programs.report.was_limited
@@ -160,7 +156,7 @@ class Cells:
                 continue
             for whole, part in zip(leaves, found, strict=True):
                 whole[i] = part[0]
-        return self._saved_of(leaves)
+        return leaves
 
     def _plainly(self, cell: int, enclosure: Enclosure) -> Leaves | Status:
         """One cell's leaves from a plain call, or the status of the error that it raised.
@@ -189,15 +185,8 @@ class Cells:
     def _pieces(self, checkpoint: Checkpoint) -> Iterator[Leaves]:
         """The saved pieces. Each has its cells' indices in the share, their leaves and statuses."""
         for key in checkpoint.keys(self.block.key()):
-            piece = checkpoint.get(key) or []
-            is_old = len(piece) == sum(self._is_saved)  # earlier releases saved no status
-            yield piece + [np.zeros(np.shape(piece[0]), np.int32)] * is_old
+            yield checkpoint.get(key) or []
 
-    def _saved_of(self, leaves: list[Any]) -> list[Any]:
-        return [x for x, saved in zip(leaves, self._is_saved, strict=True) if saved]
-
-    def _named(self, saved: Leaves) -> Arrays:
-        remaining = iter(saved)
-        leaves = [next(remaining) if is_saved else None for is_saved in self._is_saved]
+    def _named(self, leaves: Leaves) -> Arrays:
         output, status = jax.tree.unflatten(self._structure, leaves)
         return named(output, 1, status)

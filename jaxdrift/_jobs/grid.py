@@ -14,7 +14,7 @@ from .._core.functions import describe
 from .._core.model import AbstractModel
 from .._core.parts import AbstractSpectrum
 from .._core.verbs import reporting
-from .._results.base import AbstractResult, Variables
+from .._results.base import Variables
 from .._results.status import Status, first_of
 from .._user_code.reading import last_reading, read_anew, read_for_replay
 from .resuming import our_code
@@ -86,36 +86,6 @@ def has_nan(leaves: list[Any]) -> bool:
     return any(np.asarray(x).dtype.kind in "fc" and np.isnan(x).any() for x in leaves)
 
 
-def named(output: Any, batch: int, status: Any) -> Arrays:
-    """Names the arrays in a function's output, whose leaves begin with `batch` axes of the grid.
-
-    `status` is added as a variable, unless the output already has one.
-    """
-    variables, coordinates = {}, {}
-    parts = jax.tree.leaves_with_path(output, is_leaf=lambda x: isinstance(x, AbstractResult))
-    for path, part in parts:
-        name = jax.tree_util.keystr(path, simple=True, separator="_")
-        name = f"value_{name}" if name[:1].isdigit() else name
-        if isinstance(part, AbstractResult):
-            prefix = f"{name}_" if name else ""
-            part_coordinates = part.coordinates()
-            # Results share a dimension, such as alpha, only if they agree on its values.
-            apart = {
-                key: prefix + key
-                for key, (_, values) in part_coordinates.items()
-                if key in coordinates and not np.array_equal(values, coordinates[key][1])
-            }
-            for key, (dims, values) in part_coordinates.items():
-                coordinates[apart.get(key, key)] = tuple(apart.get(d, d) for d in dims), values
-            for key, (dims, values) in part.variables().items():
-                variables[prefix + key] = tuple(apart.get(d, d) for d in dims), values
-        else:
-            name = name or "value"
-            variables[name] = tuple(f"{name}_{i}" for i in range(np.ndim(part) - batch)), part
-    variables.setdefault("status", ((), status))
-    return variables, coordinates
-
-
 class Grid:
     def __init__(self, shape: Index) -> None:
         self._shape = shape
@@ -132,8 +102,7 @@ class Grid:
     def arrays(self) -> tuple[Variables, Variables]:
         """The variables and their coordinates."""
         variables, coordinates = self._merge(1), self._merge(2)
-        # Cells from an earlier release's checkpoint may have no status.
-        if self._failures or not all("status" in found for _, found, _ in self._blocks):
+        if self._failures:
             dims, status = variables.get("status", ((), np.zeros(self._shape)))
             for index, failure in self._failures.items():
                 status[index] = failure

@@ -9,7 +9,8 @@ import numpy as np
 from .._results.status import SolveError, Status
 from .checkpoint import Checkpoint
 from .enclosure import Enclosure, within
-from .grid import Arrays, Block, Grid, known_status, named
+from .grid import Arrays, Block, Grid, known_status
+from .naming import named
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ from .._jax.fingerprint import fingerprint
 from .._jobs.arguments import written
 from .._jobs.cells import Cells, Untraceable
 from .._jobs.grid import Block, Grid, axis_labels
+from .._jobs.naming import apart_from_axes
+from .._jobs.numbers import LATEST
 from .._jobs.plain_cells import PlainCells
 from .._jobs.progress import progress_bar
 from .._jobs.replay import replay
@@ -100,15 +102,13 @@ def sweep(
             each = [block.code() for block in blocks]
             return None if None in each else fingerprint(each)
 
-        study = Study(arguments, code, functools.partial(outdated, blocks))
+        study = Study(arguments, LATEST, code, functools.partial(outdated, blocks))
         grid = Grid((*map(len, static.values()), *map(len, real.values())))
         with opened(checkpoint, study) as saved, progress_bar("sweeping", cells, progress) as tick:
             for block in blocks:
                 block.fill(grid, tick, saved)
 
-        variables, coordinates = grid.arrays()
-        for name in axes.keys() & variables.keys():
-            variables[f"{name}_value"] = variables.pop(name)
+        variables, coordinates = apart_from_axes(grid.arrays(), axes)
         result = dataset(variables, coordinates, (*static, *real), attributes)
         return result.assign_coords(
             {name: axis_labels(call["over"].get(name, values)) for name, values in axes.items()}

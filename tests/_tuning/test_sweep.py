@@ -126,3 +126,55 @@ def test_a_failed_cell_has_a_status_whatever_the_function_returns(wrapped):
     failure = jd.Status.not_converged if wrapped is jax.jit else jd.Status.diverged
     assert grid.status.values.tolist() == [jd.Status.ok, failure]
     assert next(iter(grid.values())).isnull().values.tolist() == [False, True]
+
+
+@pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "plain"])
+def test_a_variable_may_have_any_name(convert, tmp_path):
+    kept = ["code", "model", "ok", "lanes", "dims", "attrs", "eta_value", "a_b", "pair", "x/y"]
+    renamed = {"status": "status_value", "eta": "eta_value_value", "pair_0": "pair_0_value"}
+    factors = {name: 2.0 + i for i, name in enumerate([*kept, *renamed])}
+
+    def fn(model):
+        eta = convert(model.eta)
+        found = {name: factor * eta for name, factor in factors.items()}
+        return found | {"a": {"b": -eta}, "pair": found["pair"] * jax.numpy.ones(2)}
+
+    jd.save(jd.sweep(fn, LVQ, {"eta": [1, 2.5]}), tmp_path / "grid.nc")
+    grid = jd.load(tmp_path / "grid.nc")
+    for name, factor in factors.items():
+        values = grid[(renamed | {"a_b": "a_b_value"}).get(name, name)].values
+        assert values.reshape(2, -1)[:, 0].tolist() == [factor, 2.5 * factor], name
+    assert grid.a_b.values.tolist() == [-1, -2.5]
+    assert grid.eta.values.tolist() == [1, 2.5]
+    assert grid.status.values.tolist() == [jd.Status.ok] * 2
+
+
+def test_a_variable_called_status_hides_no_failure():
+    def fn(model):
+        return {"status": float(jd.asymptote(model).error)}
+
+    grid = jd.sweep(fn, jd.LVQ(1, delta=0.1), {"prior": [0.5, 0.85]})
+    assert grid.status.values.tolist() == [jd.Status.ok, jd.Status.diverged]
+    assert grid.status_value[0] == pytest.approx(0.21540498)
+
+
+@pytest.mark.parametrize("axis", ["code", "status", "alpha", "run", "student", "error"])
+def test_an_axis_may_have_any_name(axis):
+    def fn(model, **seed):
+        return jd.simulate(model, [0, 1, 3], N=20, runs=300, seed=int(seed[axis]))
+
+    grid = jd.sweep(lambda model, **seed: float(model.eta) and fn(model, **seed), LVQ, {axis: [3]})
+    single = fn(LVQ, **{axis: 3}).to_xarray()
+    expected = single if axis == "code" else single.rename({axis: f"{axis}_value"})
+    assert grid.sel({axis: 3}, drop=True).equals(expected)
+
+
+def test_results_share_only_the_dimensions_that_they_agree_on():
+    def fn(model):
+        few, many = (jd.simulate(model, [float(model.eta)], N=20, runs=n) for n in (299, 300))
+        return {"few": few, "many": many, "alpha": 7.0, "many_error": 8.0}
+
+    grid = jd.sweep(fn, LVQ, {"eta": [1]})
+    assert grid.few_error.dims == ("eta", "run", "alpha")
+    assert grid.many_error.dims == ("eta", "many_run", "alpha")
+    assert (grid.alpha.item(), grid.alpha_value.item(), grid.many_error_value.item()) == (1, 7, 8)
