@@ -8,12 +8,18 @@ import numpy as np
 from .._core.state import heaviest, specialization
 from .._simulation.segments import Records
 from . import devices
+from .job import Job
+from .recorded_errors import needs_witnesses
+from .witnesses import witnesses
 
 Arrays = list[np.ndarray]
 
 
-def collector_for(keep_runs: bool, share: range, runs: int) -> "EveryRun | RunningMoments":
-    return EveryRun(share, runs) if keep_runs else RunningMoments()
+def collector_for(job: Job, share: range) -> "EveryRun | RunningMoments | WitnessedMoments":
+    """The collector for `share`, which is this process's part of the job's runs."""
+    if job.keep_runs:
+        return EveryRun(share, job.runs)
+    return WitnessedMoments() if needs_witnesses(job) else RunningMoments()
 
 
 class EveryRun:
@@ -67,21 +73,57 @@ class RunningMoments:
         return [np.stack([x.mean(axis=1), x.var(axis=1) * x.shape[1]], axis=1) for x in values]
 
     def add(self, tile: range, digest: Arrays) -> None:
-        total = self._count + len(tile)
+        self._merge(len(tile), digest)
+
+    def _merge(self, count: int, digest: Arrays) -> None:
+        total = self._count + count
         for ours, theirs in zip(self._sums, digest, strict=True):
-            gap, weight = theirs[:, 0] - ours[:, 0], len(tile) / max(total, 1)
+            gap, weight = theirs[:, 0] - ours[:, 0], count / max(total, 1)
             ours[:, 0] += weight * gap
             ours[:, 1] += theirs[:, 1] + self._count * weight * gap**2
         self._count = total
 
     def result(self) -> Any:
-        """The means and the deviations, by name."""
+        """The means and the deviations, by name, and no witnesses."""
         counts = devices.gathered(np.array(self._count))
         parts = [devices.gathered(sums) for sums in self._sums]
         self._count, self._sums = 0, [np.zeros_like(sums) for sums in self._sums]
         for process, count in enumerate(counts):
-            self.add(range(count), [part[process] for part in parts])
+            self._merge(count, [part[process] for part in parts])
         sums = dict(zip(self._names, self._sums, strict=True))
         freedom = self._count - 1 or np.nan
         means = {name: x[:, 0] for name, x in sums.items()}
-        return means, {name: np.sqrt(x[:, 1] / freedom) for name, x in sums.items()}
+        return means, {name: np.sqrt(x[:, 1] / freedom) for name, x in sums.items()}, None
+
+
+class WitnessedMoments:
+    """`RunningMoments`, and the `witnesses` of all runs. A digest begins with the witnesses."""
+
+    def prepare(self, shapes: Records, T: int) -> None:
+        self._moments = RunningMoments()
+        self._moments.prepare(shapes, T)
+        none = jax.tree.map(lambda s: np.zeros((T, 1, *s.shape[2:]), s.dtype), shapes)
+        # These only give the shapes, in a process that has no runs.
+        self._arrays, self._structure = jax.tree.flatten(witnesses(none, np))
+        self._has_runs = False
+
+    def digest(self, records: Records) -> Arrays:
+        return [*jax.tree.leaves(witnesses(records, np)), *self._moments.digest(records)]
+
+    def add(self, tile: range, digest: Arrays) -> None:
+        found, sums = digest[: len(self._arrays)], digest[len(self._arrays) :]
+        self._moments.add(tile, sums)
+        if self._has_runs:
+            found = jax.tree.leaves(self._joined([self._arrays, found]))
+        self._arrays, self._has_runs = found, True
+
+    def result(self) -> Any:
+        """The means and the deviations, by name, and the witnesses."""
+        mean, std, _ = self._moments.result()
+        have_runs = devices.gathered(np.array(self._has_runs))
+        parts = zip(*(devices.gathered(x)[have_runs] for x in self._arrays), strict=True)
+        return mean, std, self._joined(list(map(list, parts)))
+
+    def _joined(self, parts: list[Arrays]) -> Records:
+        arrays = [np.concatenate(each, axis=1) for each in zip(*parts, strict=True)]
+        return witnesses(jax.tree.unflatten(self._structure, arrays), np)

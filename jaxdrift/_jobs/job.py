@@ -123,6 +123,8 @@ def make_job(
         check_same_shares("start", model, start.hidden_overlaps)
         start = _paused(model, start, seed, first_run)
     if isinstance(start, Paused):
+        if engine == "diffusion":  # which at a small N is the overlaps engine
+            engine = choose_engine(model, engine, start.N, float).name
         _check_continuation(model, start, N, engine, dtype)
         engine, dtype, clock = start.engine, start.dtype, start.alpha
         (old_seed, old_first, origin), batch = start.resume, start.runs
@@ -167,6 +169,7 @@ def _paused(model: AbstractModel, runs: Runs, seed: Any, first_run: Any) -> Paus
     start = dataclasses.replace(runs.paused, made=runs.made if model.switches else None)
     if not isinstance(carry := start.resume.carry, Leaps):
         return start
+    carry = carry.upgraded()
     pairs = zip(("seed", "first_run"), (seed, first_run), start.resume, strict=False)
     given = [(random.index(name, new), old) for name, new, old in pairs if new is not None]
     given.append((code_number(model), carry.code.max()))

@@ -14,35 +14,67 @@ from .._core.fields import with_fields
 from .._core.flow import fastest_rate, flow
 from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.state import State
+from .._core.orders import quadrature_order
+from .._core.state import State, with_hidden
 from .._core.tracking import tracked
 from .._jax.program import HostProgram
 from .._results.moments import Moments, Statistic
 from .._results.resolution import QuadratureWarning, allowed_difference, excess_of, resolved
 from .._results.runs import Runs
 from .._results.status import Status, nan_unless
+from .._simulation.segments import Records
 from .enclosure import ENCLOSURE
 from .job import Job
+from .rounding import rounds_steps
 
 _LOOKS = 12  # records, beside the extreme ones, at which the error's quadrature is checked
 
 
-def with_resolved_errors(solve: Callable[[Any], Runs | Moments], job: Job) -> Runs | Moments:
+# Gives a model's result, and records of real runs with the axes (runs, times, …): all of them, or
+# the `witnesses` of moments. The mean of the runs' states is no state of any run.
+Solve = Callable[[AbstractModel], tuple[Runs | Moments, Records | None]]
+
+
+def needs_witnesses(job: Job) -> bool:
+    """Whether the job keeps no runs, although it has a quadrature or rounding to check on them."""
+    if job.keep_runs:
+        return False
+    if rounds_steps(job):
+        return True
+    if job.data:
+        return False
+    return quadrature_order(job.model, _state_like_the_runs(job)) is not None
+
+
+def with_resolved_errors(solve: Solve, job: Job) -> Runs | Moments:
     """solve(model), at a quadrature order that a finer one confirms on a sample of the records."""
-    # The extras that the runs have decide whether the error is a quadrature.
-    like = job.model.start()
-    like = with_fields(like, extras=like.extras | getattr(job.origin, "extras", {}))
+    records = None
+
+    def result_of(model: AbstractModel) -> Runs | Moments:
+        nonlocal records
+        result, records = solve(model)
+        return result
+
+    def compare(result: Runs | Moments, *models: AbstractModel) -> tuple[Any, Any]:
+        assert records is not None
+        return _errors_at_both_orders(result, records, *models)
+
+    like = _state_like_the_runs(job)
     fail = functools.partial(_without_coarse_errors, like)
-    return resolved(solve, job.model, like, _errors_at_both_orders, fail)
+    return resolved(result_of, job.model, like, compare, fail)
 
 
-def _errors_at_both_orders(result: Runs | Moments, *models: AbstractModel) -> tuple[Any, Any]:
-    if isinstance(result, Runs):
-        error, states = result.error, result._states()
-    else:
-        mean = result.mean.values
-        names = mean.keys() & {*models[0].start().extras, "readout", "thresholds"}
-        error, states = mean["error"], State(mean["R"], mean["Q"], **{k: mean[k] for k in names})
+def _state_like_the_runs(job: Job) -> State:
+    """A state with the runs' extras, which decide whether the error is a quadrature."""
+    start = job.model.start()
+    return with_fields(start, extras=start.extras | getattr(job.origin, "extras", {}))
+
+
+def _errors_at_both_orders(
+    result: Runs | Moments, records: Records, *models: AbstractModel
+) -> tuple[Any, Any]:
+    error = records.error
+    states = with_hidden(State(records.R, records.Q, **records.extras), records.hidden_overlaps)
     xp: Any = jnp if is_traced(error, states) else np
     sizes = xp.trace(xp.asarray(states.Q), axis1=-2, axis2=-1).ravel()
     # Long students are the hardest to average, and a small error needs the most digits.

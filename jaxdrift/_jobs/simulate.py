@@ -3,26 +3,31 @@
 import os
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from .._base.checks import is_traced, warn
 from .._core.model import AbstractModel
 from .._core.verbs import Prepared, verb
 from .._jax.trees import on_device
-from .._results.carries import Leaps
 from .._results.moments import Moments, Statistic
 from .._results.runs import Resume, Runs
 from .._results.status import Status, first_of
-from .._simulation.leap_lengths import has_given_up
 from .._simulation.segments import Records
 from .collectors import quantities
 from .differentiated import traced_runs
 from .enclosure import ENCLOSURE
 from .job import Job, make_job
-from .recorded_errors import with_resolved_errors
+from .recorded_errors import needs_witnesses, with_resolved_errors
 from .resuming import check_checkpoint
+from .rounding import rounds_steps, unless_rounded
 from .tiles import run_tiles
+from .witnesses import witnesses
+
+# Conditions for each run or for all of them, each with the status that it gives.
+Failures = list[tuple[Array | bool, Status]]
 
 
 @verb
@@ -54,7 +59,7 @@ def simulate(
     on unbroken with their own runs, seed, engine and dtype. `engine` is "overlaps", whose cost
     does not depend on N, or "weights", which holds real vectors and can return them
     (`keep_weights=True`). Both sample the same law. "diffusion" takes leaps of many examples, in a
-    time that does not depend on N, and refuses an N too small for that.
+    time that does not depend on N, and exact steps wherever a leap would be wrong.
     A run that diverges is NaN from there on.
 
     With `data`, a table with a row for each example, the inputs are its rows, drawn at random.
@@ -93,9 +98,9 @@ def simulate(
     def run() -> Any:
         if enclosure := ENCLOSURE.get():
             enclosure.jobs.append(job)
-        return solve(job.model) if job.data else with_resolved_errors(solve, job)
+        return solve(job.model)[0] if job.data else with_resolved_errors(solve, job)
 
-    def solve(model: AbstractModel) -> Runs | Moments:
+    def solve(model: AbstractModel) -> tuple[Runs | Moments, Records | None]:
         if job.traced:
             marks, valid, carry, found = _traced(job._replace(model=model))
         else:
@@ -112,30 +117,41 @@ def simulate(
             "input_table": job.data,
         }
         shared |= on_device({"alpha": job.alphas, "examples": marks[1:]})
+        # Runs that are too slow have raised an error already, unless the call is traced.
+        is_too_slow = job.traced and job.engine.is_too_slow(carry)
+        failures = [(~valid, Status.invalid_input), (is_too_slow, Status.inaccurate)]
         if job.keep_runs:
-            return _runs(xp, job, valid, carry, found, shared)
-        return _moments(xp, job, valid, found[0], found[1], shared)
+            result, by_run = _runs(xp, job, failures, carry, found, shared), found
+        else:
+            mean, std, witnessed = found
+            by_run = jax.tree.map(lambda x: x.swapaxes(0, 1), witnessed)
+            result = _moments(xp, job, failures, mean, std, shared)
+        return unless_rounded(job, result, by_run) if rounds_steps(job) else result, by_run
 
     return Prepared(run)
 
 
 def _runs(
-    xp: Any, job: Job, valid: Any, carry: Any, found: Records, shared: dict[str, Any]
+    xp: Any, job: Job, failures: Failures, carry: Any, found: Records, shared: dict[str, Any]
 ) -> Runs:
     dead = xp.isnan(found.error[:, -1])
-    gave_up = has_given_up(carry.streak) if isinstance(carry, Leaps) else False
-    cases = (~valid, Status.invalid_input), (gave_up, Status.inaccurate), (dead, Status.diverged)
-    code = first_of(*cases, xp=xp)
+    code = first_of(*failures, (dead, Status.diverged), xp=xp)
     _warn_of(dead.sum(), job, "are NaN from there on (see .ok)")
     resume = Resume(job.seed, job.first_run, carry if job.keep_carry else None)
     return Runs(**shared, **on_device({"code": code, "resume": resume, **found._asdict()}))
 
 
 def _moments(
-    xp: Any, job: Job, valid: Any, mean: dict[str, Any], std: dict[str, Any], shared: dict[str, Any]
+    xp: Any,
+    job: Job,
+    failures: Failures,
+    mean: dict[str, Any],
+    std: dict[str, Any],
+    shared: dict[str, Any],
 ) -> Moments:
     dead, _ = xp.round(job.runs * mean.pop("diverged")).astype(int), std.pop("diverged")
-    code = first_of((~valid.all(), Status.invalid_input), (dead[-1] > 0, Status.diverged), xp=xp)
+    of_any_run = [(xp.any(holds), status) for holds, status in failures]
+    code = first_of(*of_any_run, (dead[-1] > 0, Status.diverged), xp=xp)
     _warn_of(dead[-1], job, "make the moments NaN from there on (see .diverged)")
     fields = {"_mean": Statistic(mean), "_std": Statistic(std), "diverged": dead, "code": code}
     fields |= {"seed": job.seed, "first_run": job.first_run}
@@ -147,17 +163,14 @@ def _traced(job: Job) -> tuple[Any, Any, Any, Any]:
     if not job.keep_runs:
         values = {name: x.astype(float) for name, x in quantities(found, jnp).items()}
         means = {name: x.mean(axis=0) for name, x in values.items()}
-        found = means, {name: x.std(axis=0, ddof=1) for name, x in values.items()}
+        deviations = {name: x.std(axis=0, ddof=1) for name, x in values.items()}
+        by_time = jax.tree.map(lambda x: x.swapaxes(0, 1), found)
+        found = means, deviations, witnesses(by_time, jnp) if needs_witnesses(job) else None
     return marks, valid, carry, found
 
 
 def _warn_of(diverged: Any, job: Job, consequence: str) -> None:
     # A sweep reports its failures through their status instead.
     if not is_traced(diverged) and diverged and not ENCLOSURE.get():
-        what, advice = "diverged", "lower eta or add weight decay (gamma)"
-        if job.engine.name == "diffusion":
-            what, advice = (
-                f"{what}, or moved too fast for leaps,",
-                f"{advice}, or use engine='overlaps'",
-            )
-        warn(f"{diverged} of {job.runs} runs {what} and {consequence}; {advice}", RuntimeWarning)
+        advice = "lower eta or add weight decay (gamma)"
+        warn(f"{diverged} of {job.runs} runs diverged and {consequence}; {advice}", RuntimeWarning)

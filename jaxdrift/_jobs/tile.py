@@ -1,6 +1,7 @@
 """Advances one tile, a batch of runs, in segments that take a fraction of a second each."""
 
 import functools
+import time
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from .._core.bands import Tracked
 from .._core.model import AbstractModel
 from .._core.state import RandomStart
 from .._jax.program import HostProgram, Program
+from .._results.status import SolveError, Status
 from .._simulation import random
 from .._simulation.chi import Chi
 from .._simulation.engine import AbstractEngine
@@ -23,6 +25,14 @@ from .job import Job
 
 _SLOTS = 32  # records in a segment
 _SEGMENT_NANOSECONDS = 2e8
+# Leaps may take far longer than their usual cost. So their first segment is this much shorter, and
+# each later one is sized by the time that the last one took, within this factor of growth.
+_FIRST_SHORTER, _GROWTH = 16, 16
+_TOO_SLOW = (
+    "the runs would take too long at N = {N:,}: this model learns from too few of its examples, or "
+    "moves too fast, for long leaps to be right, and there are too many examples for exact steps. "
+    "Lower N, use `integrate` and `fluctuations`, or wait for engine='overlaps'"
+)
 
 
 class Progress(NamedTuple):
@@ -51,6 +61,8 @@ class Plan:
         self._slots = np.arange(width * devices.local_count())
         examples = _SEGMENT_NANOSECONDS / job.engine.tile_cost(job.model, width)
         self.stride = max(1, int(min(examples, marks[-1])))
+        self.least_stride = max(1, int(min(job.engine.least_segment(), self.stride)))
+        self.first_stride = max(self.least_stride, int(min(examples / _FIRST_SHORTER, self.stride)))
         self.parts = job.engine.for_any_N(job.model), job.model
         alike = isinstance(job.origin, Tracked) and len(job.origin.Q) == 1
         self._common = self._start_of(range(1)) if alike else None
@@ -94,6 +106,7 @@ class Tile:
         self._plan, self._runs = plan, runs
         self._keys, self._carry = _begin(*plan.first_arguments(runs))
         self._position, self._done, self._digests = int(plan.marks[0]), 0, []
+        self._stride = plan.first_stride
         if saved:
             self._position, self._done, self._digests = saved.position, saved.done, [saved.digest]
             structure = jax.tree.structure(self._carry)
@@ -107,15 +120,20 @@ class Tile:
         """Takes one segment, and returns the number of its examples."""
         plan, job, first = self._plan, self._plan.job, self._position
         ahead = plan.marks[self._done + 1 : self._done + 1 + _SLOTS]
-        new = int(np.searchsorted(ahead, first + plan.stride, side="right"))
-        stops = np.concatenate([[first], ahead[:new] if new else [first + plan.stride]])
+        new = int(np.searchsorted(ahead, first + self._stride, side="right"))
+        stops = np.concatenate([[first], ahead[:new] if new else [first + self._stride]])
         padded = np.pad(stops, (0, _SLOTS + 1 - len(stops)), mode="edge")
         at_start = first == plan.marks[0] and not self._done
         ranks = job.switch_ranks if at_start else np.full_like(job.switch_ranks, -1)
+        began = time.monotonic()
         self._carry, records = plan.segment(
             *plan.parts, self._keys, self._carry, padded, np.int64(new), ranks
         )
+        if job.engine.is_too_slow(self._carry):
+            raise SolveError(_TOO_SLOW.format(N=job.engine.N), Status.inaccurate)
         records = jax.tree.map(lambda x: self._fetched(x, new), records)
+        factor = min(_SEGMENT_NANOSECONDS / (1e9 * (time.monotonic() - began) + 1), _GROWTH)
+        self._stride = max(plan.least_stride, min(int(factor * self._stride), plan.stride))
         if new or not self._digests:
             self._digests.append(plan.collector.digest(records))
         self._position, self._done = int(stops[-1]), self._done + new

@@ -21,6 +21,7 @@ from .checkpoint import Checkpoint
 from .collectors import collector_for
 from .enclosure import ENCLOSURE, Enclosure
 from .job import Job, tile_size
+from .numbers import version_of
 from .progress import progress_bar
 from .resuming import Study, opened
 from .saved_tiles import SIZE_KEY, reproduces, tile_key
@@ -41,7 +42,7 @@ def run_tiles(
     job, enclosure = job._replace(origin=origin, switch_ranks=ranks), ENCLOSURE.get() or Enclosure()
     devices.agree_on(job._replace(start=None))
     share = devices.own_share(job.runs)
-    collector = collector_for(job.keep_runs, share, job.runs)
+    collector = collector_for(job, share)
     with (
         _checkpoint(job, marks, share, path, enclosure) as checkpoint,
         progress_bar("simulating", len(share) * int(marks[-1] - marks[0]), progress) as tick,
@@ -82,8 +83,10 @@ def _checkpoint(
     if path is None and enclosure.checkpoint and code() is not None:
         yield enclosure.checkpoint.within(fingerprint(job.arguments(), code()))
         return
-    study = Study(job.arguments, code, outdated)
-    with opened(path, study) as checkpoint:
+    if path is None:
+        yield Checkpoint()
+        return
+    with opened(path, Study(job.arguments, version_of(job), code, outdated)) as checkpoint:
         yield checkpoint
 
 
