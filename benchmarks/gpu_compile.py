@@ -47,7 +47,7 @@ def cases() -> dict[str, Case]:
         "LVQ1": Case(jd.LVQ(1, delta=1), 4, 150),
         "erf, K = M = 4": Case(erf.replace(K=4, M=4), 27, 6000),
         "erf, weights engine": Case(erf, 25, 300_000, "weights", 2**12),
-        "erf, a leap": Case(erf, 62, 28_000, "diffusion", 2**14),
+        "erf, a leap": Case(erf, 102, 38_000, "diffusion", 2**14),
         "Softmax, a replayed row": Case(None, 5, 350, "replay", 2**14),
     }
 

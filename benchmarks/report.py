@@ -7,7 +7,6 @@ import platform
 import sys
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +78,7 @@ def report(rows: list[dict[str, Any]], args: argparse.Namespace) -> None:
         "cpu": names[0] if names else platform.processor(),
         "devices": [device.device_kind for device in jax.devices()],
         "python": platform.python_version(),
-        **{package: version(package) for package in packages if package in sys.modules},
+        **{name: sys.modules[name].__version__ for name in packages if name in sys.modules},
         **{name: value for name, value in vars(args).items() if name != "out"},
     }
     columns = list({name: None for row in rows for name in row})

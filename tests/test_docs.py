@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import rare, slow
+from helpers import approx, rare, run, slow
 from matplotlib import pyplot
+from scipy.optimize import minimize_scalar
 
 import jaxdrift as jd
 from jaxdrift._io.experiment import read
@@ -48,6 +49,21 @@ def test_the_docstrings_examples(tmp_path, monkeypatch):
         runner.run(parser.get_doctest(item.__doc__ or "", names, item.__name__, None, 0))
     assert runner.tries > 20
     assert not runner.failures
+
+
+@pytest.mark.slow
+def test_the_first_experiment_finds_the_optimum_that_a_search_without_gradients_finds(tmp_path):
+    (tmp_path / "first.toml").write_text(run("init", "lvq").stdout)
+    settings = re.findall(r"jaxdrift run first.toml --set (\S+)", TEXTS[ROOT / "README.md"])
+    experiment = read(tmp_path / "first.toml", settings)
+    best = experiment.calls["optimize"]()
+
+    def late_error(eta):
+        return float(jd.integrate(experiment.model.replace(eta=eta), [1000]).error[0])
+
+    expected = minimize_scalar(late_error, bounds=(0.1, 10))
+    assert best.params["eta"] == approx(expected.x, rel=1e-3)
+    assert best.value == approx(expected.fun, rel=1e-6)
 
 
 def test_links_lead_to_files():
