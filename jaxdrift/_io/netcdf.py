@@ -16,7 +16,9 @@ from .._base.containers import in_standard_order
 from .._base.version import __version__
 from .._core.model import AbstractModel
 from .._results.base import AbstractResult
-from .._results.codec import FORMAT, decode, encode, inline, least_format
+from .._results.codec import Numbers, decode, encode, inline
+from .._results.kinds import FORMAT
+from .._results.migrations import Json, migrate
 from .storable import CHANGES, restored, storable
 
 if TYPE_CHECKING:
@@ -52,8 +54,10 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     versions = {name: version(name) for name in ("jax", "jaxlib", "numpy", "diffrax")}
     versions |= {"jaxdrift": __version__, "python": platform.python_version()}
     data.attrs = {"jaxdrift_versions": json.dumps(versions)} | data.attrs
-    descriptions = [data.attrs.get(f"jaxdrift_{kind}", "{}") for kind in ("result", "sweep")]
-    data.attrs["jaxdrift_format"] = least_format(list(map(json.loads, descriptions)))
+    # A Dataset may come from a file of an earlier format.
+    for name in data.attrs.keys() & {"jaxdrift_result", "jaxdrift_sweep"}:
+        data.attrs[name] = json.dumps(migrate(json.loads(data.attrs[name])))
+    data.attrs["jaxdrift_format"] = FORMAT
     data = storable(data)
     with replacing(Path(path).expanduser()) as draft:
         _write(data, draft)
@@ -111,7 +115,7 @@ def _with_description(result: AbstractResult) -> "xarray.Dataset":
     data = result.to_xarray()
     public = {id(value): name for name, (_, value) in result.variables().items()}
 
-    def store(array: Any) -> Any:
+    def store(array: Numbers) -> Json:
         if id(array) not in public and np.size(array) <= _INLINE and np.size(array):
             return inline(array)
         name = public.setdefault(id(array), f"jaxdrift_{len(public)}")
@@ -155,8 +159,9 @@ def _changed(path: Any, error: Exception) -> ValueError:
 
 def _decoded(path: Any, data: "xarray.Dataset", attribute: str) -> Any:
     try:
-        description = json.loads(data.attrs[attribute])
-        model = decode(description.get("model"), lambda name: data[name].values)
+        description = migrate(json.loads(data.attrs[attribute]))
+        model = description.get("model") if isinstance(description, dict) else None
+        model = decode(model, lambda name: data[name].values)
         declared = getattr(model, "observable_dims", {})
 
         def fetch(name: str) -> np.ndarray:

@@ -9,10 +9,10 @@ import numpy as np
 
 from .._core.configured import exposing
 from .._core.fields import declared, with_fields, write
-from .._core.functions import as_pytree, describe
+from .._core.functions import as_pytree
 from .._core.model import AbstractModel
 from .._jobs.grid import axis_labels
-from .._results.placeholders import MissingFunction, MissingModel
+from .._results.placeholders import MissingFunction, MissingModel, as_setting
 
 if TYPE_CHECKING:
     import xarray
@@ -52,7 +52,7 @@ def selected_model(sweep: dict[str, Any], data: "xarray.Dataset") -> AbstractMod
 
 def _field_names(model: AbstractModel) -> set[str]:
     if isinstance(model, MissingModel):
-        return {*declared(AbstractModel), *model._numbers, *dict(model.traits[2])}
+        return {*declared(AbstractModel), *model._numbers, *dict(model._settings)}
     return set(declared(type(model)))
 
 
@@ -101,17 +101,15 @@ def _with_user_fields(
 ) -> tuple[MissingModel, dict[str, Any]]:
     """Sets the fields that a user's learner has added, and returns the values that remain.
 
-    The learner's placeholder keeps static fields among its `traits`, and the others in `_numbers`.
+    The learner's placeholder keeps static fields in `_settings`, and the others in `_numbers`.
     """
-    settings, numbers = dict(model.traits[2]), dict(model._numbers)
+    settings, numbers = dict(model._settings), dict(model._numbers)
     for name in listed.keys() & settings.keys():
-        value = listed[name]
-        settings[name] = value if isinstance(value, int | float | str) else describe(value)
+        settings[name] = as_setting(listed[name])
     for name in listed.keys() & numbers.keys():
         numbers[name] = as_pytree(name, listed[name])
     sizes = tuple(listed.get(name, size) for name, size in zip("KM", model.sizes, strict=True))
-    traits = (*model.traits[:2], tuple(settings.items()))
     return (
-        with_fields(model, _numbers=numbers, traits=traits, sizes=sizes),
+        with_fields(model, _numbers=numbers, _settings=tuple(settings.items()), sizes=sizes),
         {k: x for k, x in listed.items() if k not in settings | numbers},
     )

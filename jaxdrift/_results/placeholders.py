@@ -1,14 +1,19 @@
 """Placeholders for a user's code in a loaded result, so that loading a file imports nothing."""
 
+import dataclasses
 from typing import Any, NoReturn
 
 import equinox as eqx
+import jax
 
-from .._core.fields import PARTS, declared, static
-from .._core.functions import Missing
+from .._core.fields import PARTS, declared, leaves_by_path, static
+from .._core.functions import Function, Missing, Name, describe, name_of
 from .._core.model import AbstractModel
 from .._core.settings import is_left_out
 from .._core.state import show
+from .._optimizers.from_optax import Optax
+from .._user_code.symmetry import extra_dims
+from .axes import observable_dims
 
 
 def _explanation(name: str) -> str:
@@ -29,7 +34,7 @@ class MissingFunction(eqx.Module, Missing):
     _numbers: dict[str, Any]
     name: str = static()
 
-    def __call__(self, *args: Any) -> NoReturn:
+    def __call__(self, *args: object) -> NoReturn:
         _missing(self.name)
 
     def __getattr__(self, name: str) -> Any:
@@ -50,8 +55,10 @@ class MissingModel(AbstractModel, Missing):
 
     name: str = static(kw_only=True)
     sizes: tuple[int, int] = static(kw_only=True)
-    # The class's own `exchangeable` and `observable_dims`, and its static fields as text.
-    traits: tuple[Any, ...] = static(kw_only=True)
+    _exchangeable: bool = static(kw_only=True)
+    _observable_dims: tuple[tuple[str, tuple[str, ...]], ...] = static(kw_only=True)
+    # The static fields that the user's class adds. What is no number is kept as text.
+    _settings: tuple[tuple[str, int | float | str], ...] = static(kw_only=True)
     _numbers: dict[str, Any] = eqx.field(kw_only=True)
 
     @property
@@ -60,31 +67,31 @@ class MissingModel(AbstractModel, Missing):
 
     @property
     def exchangeable(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.traits[0]
+        return self._exchangeable
 
     @property
     def observable_dims(self) -> dict[str, tuple[str, ...]]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return dict(self.traits[1])
+        return dict(self._observable_dims)
 
     def start(self) -> NoReturn:
         _missing(self.name)
 
-    def step(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def step(self, *args: object, **kwargs: object) -> NoReturn:
         _missing(self.name)
 
-    def error(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def error(self, *args: object, **kwargs: object) -> NoReturn:
         _missing(self.name)
 
     def settings(self) -> dict[str, Any]:
         parts = {name: x for name, x in self._chosen_parts().items() if not eqx.is_array(x)}
-        return {"switches": self.switches, **parts, **dict(self.traits[2])}
+        return {"switches": self.switches, **parts, **dict(self._settings)}
 
     def _chosen_parts(self) -> dict[str, Any]:
         fields, parts = declared(type(self)), {name: getattr(self, name) for name in PARTS}
         return {name: x for name, x in parts.items() if not is_left_out(fields[name], x)}
 
     def __getattr__(self, name: str) -> Any:
-        settings = dict(object.__getattribute__(self, "traits")[2])
+        settings = dict(object.__getattribute__(self, "_settings"))
         return settings[name] if name in settings else _number(self, name)
 
     def __repr__(self) -> str:
@@ -94,8 +101,44 @@ class MissingModel(AbstractModel, Missing):
         return f"<{self.name}({', '.join(f'{name}={show(x)}' for name, x in fields.items())})>"
 
 
-def _number(placeholder: Any, name: str) -> Any:
+def _number(placeholder: MissingFunction | MissingModel, name: str) -> Any:
     try:
         return object.__getattribute__(placeholder, "_numbers")[name]
     except KeyError:
         raise AttributeError(f"there is no {name!r}, as {_explanation('this')}") from None
+
+
+def placeholder_for(value: object) -> MissingFunction | MissingModel:
+    """What a file holds in place of a user's function, module or learner."""
+    if isinstance(value, Function) or jax.tree_util.all_leaves([value]):
+        return MissingFunction({}, name_of(getattr(value, "fn", value)))
+    if isinstance(value, Optax):
+        statics = {name: Name(describe(x)) for name, x in value.static_keywords().items()}
+        return MissingFunction(leaves_by_path(value) | statics, value.name)
+    if isinstance(value, AbstractModel):
+        return _missing_model(value)
+    return MissingFunction(leaves_by_path(value), type(value).__name__)
+
+
+def as_setting(value: object) -> int | float | str:
+    """A static field's value as a `MissingModel` keeps it."""
+    return value if isinstance(value, int | float | str) else describe(value)
+
+
+def _missing_model(model: AbstractModel) -> MissingModel:
+    shared = {field.name: getattr(model, field.name) for field in dataclasses.fields(AbstractModel)}
+    added = [field for field in dataclasses.fields(model) if field.name not in shared]
+    settings = {f.name: getattr(model, f.name) for f in added if f.metadata.get("static")}
+    attributes = shared | {
+        "name": type(model).__name__,
+        "sizes": model.shape,
+        "_exchangeable": model.exchangeable,
+        "_observable_dims": tuple((extra_dims(model) | observable_dims(model)).items()),
+        "_settings": tuple((name, as_setting(x)) for name, x in settings.items()),
+        "_numbers": {f.name: getattr(model, f.name) for f in added if f.name not in settings},
+    }
+    # No constructor runs, since a batch of models would not pass it.
+    placeholder = object.__new__(MissingModel)
+    for name, x in attributes.items():
+        object.__setattr__(placeholder, name, x)
+    return placeholder

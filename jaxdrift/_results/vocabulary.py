@@ -57,6 +57,12 @@ def modules() -> dict[str, Any]:
     }
 
 
+def model_classes() -> dict[str, type]:
+    """The classes of the `models` and the `modules`, by their public names."""
+    classes = {*models().values(), *modules().values()}
+    return {name: x for name, x in _public().items() if inspect.isclass(x) and x in classes}
+
+
 def drifts() -> dict[str, Callable[..., Any]]:
     """A constructor of `drift=` for each kind. For a drift without numbers it returns the name."""
     classes = {name: x for name, x in modules().items() if issubclass(x, AbstractDrift)}

@@ -37,7 +37,7 @@ def test_the_template_writes_the_predictions_and_a_figure():
     table = pandas.read_csv("mine/replay.csv")
     assert list(table) == ["row", "targets", "predictions", "losses"]
     assert table.predictions.tolist() == expected.predictions.tolist()
-    assert xarray.load_dataset("mine/replay.nc").attrs["jaxdrift_format"] == 3
+    assert xarray.load_dataset("mine/replay.nc").attrs["jaxdrift_format"] == 4
     assert Path("mine/figure.png").stat().st_size
 
     X.assign(label=Y[::-1].to_numpy()).to_csv("stream.csv")

@@ -240,10 +240,10 @@ def test_the_command_line_writes_and_draws_each_tasks_error(tmp_path):
 FORMAT_2 = STORED / "results-2" / "curve.nc"
 
 
-def test_a_file_of_format_2_opens_whole_and_keeps_its_format(tmp_path):
+def test_a_file_of_format_2_opens_whole_and_is_saved_in_the_present_one(tmp_path):
     curve = jd.load(shutil.copy(FORMAT_2, tmp_path))
     assert eqx.tree_equal(curve.model, IN_THE_FILE)
     assert curve.final._hidden.frame.shape == (2, 8)
     assert curve.model.error(curve.final, 10) == pytest.approx(float(curve.error[-1]), rel=1e-12)
     jd.save(curve, tmp_path / "again.nc")
-    assert xarray.load_dataset(tmp_path / "again.nc").jaxdrift_format == 2
+    assert xarray.load_dataset(tmp_path / "again.nc").jaxdrift_format == 4

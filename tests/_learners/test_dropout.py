@@ -14,12 +14,12 @@ import jaxdrift as jd
 MODEL = jd.SCM(0.8, delta=0.01, noise_std=0.2, dropout=0.3)
 
 
-def test_the_curve_has_its_reference_values_and_is_saved_as_format_3(tmp_path):
+def test_the_curve_has_its_reference_values_and_is_saved(tmp_path):
     curve = jd.integrate(MODEL, [5, 30], start=START)
     np.testing.assert_allclose(curve.error, [0.061834115, 0.041783096], rtol=1e-7)
     jd.save(curve, tmp_path / "curve.nc")
     assert jd.load_model(tmp_path / "curve.nc").dropout == 0.3
-    assert xarray.load_dataset(tmp_path / "curve.nc").attrs["jaxdrift_format"] == 3
+    assert xarray.load_dataset(tmp_path / "curve.nc").attrs["jaxdrift_format"] == 4
 
 
 @pytest.mark.parametrize(
