@@ -39,7 +39,7 @@ def by_source(call: Any) -> str | None:
 
     The call consists of the function and of its arguments' structure.
     """
-    if (source := _source()) is None:
+    if (source := source_digest()) is None:
         return None
     try:
         return _program_name(source, known_bytes(call))
@@ -92,7 +92,7 @@ def _is_known(part: Any) -> bool:
     )
 
 
-def _source() -> str | None:
+def source_digest() -> str | None:
     """A digest of our files, or None if they are no longer those that this process has loaded."""
     try:
         digest, files = _first_reading()

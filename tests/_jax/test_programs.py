@@ -160,11 +160,11 @@ def test_jaxs_settings_decide_where_programs_go(tmp_path):
 
 
 def test_a_name_changes_with_all_that_a_program_depends_on(monkeypatch):
-    monkeypatch.setattr(names, "_source", lambda: "source")
+    monkeypatch.setattr(names, "source_digest", lambda: "source")
     found = [names.by_source(jax.tree.structure(x)) for x in (LVQ, LVQ.replace(rule="vq"))]
     assert names.by_source(jax.tree.structure(LVQ.replace(eta=3))) == found[0]
     for change in (
-        lambda: monkeypatch.setattr(names, "_source", lambda: "upgraded"),
+        lambda: monkeypatch.setattr(names, "source_digest", lambda: "upgraded"),
         lambda: monkeypatch.setattr(names, "_version", lambda library: "upgraded"),
         lambda: monkeypatch.setattr(names, "processor", lambda: "another"),
         lambda: monkeypatch.setenv("XLA_FLAGS", "--another"),
@@ -195,7 +195,7 @@ def test_code_that_is_not_ours_has_no_name_without_a_trace(monkeypatch):
     class Own(jd.LVQ):
         pass
 
-    monkeypatch.setattr(names, "_source", lambda: "source")
+    monkeypatch.setattr(names, "source_digest", lambda: "source")
     assert names.by_source(jax.tree.structure(Own(1))) is None
     for function in lambda alpha: 1.0, vectorized, slope, remembered, jax.jit(slope):
         assert names.by_source(Function(function)) is None
@@ -206,7 +206,7 @@ def test_code_that_is_not_ours_has_no_name_without_a_trace(monkeypatch):
 
 def test_files_that_changed_since_the_import_name_nothing(monkeypatch):
     monkeypatch.setattr(names, "IMPORTED_AT", 0)
-    assert names._source() is None
+    assert names.source_digest() is None
 
 
 def test_a_terminal_is_told_of_a_compilation(folder, monkeypatch):
