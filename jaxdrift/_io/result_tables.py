@@ -8,8 +8,9 @@ import numpy as np
 import pandas
 import xarray
 
+from .._base.names import unused_name
 from .spreadsheet import is_number
-from .storable import split_complex, unused
+from .storable import split_complex
 
 # Entries along these dimensions belong to one point, and become columns such as R_1_2.
 WITHIN = "task", "student", "other_student", "teacher", "label", "mode", "component"
@@ -51,7 +52,7 @@ def tidy(result: Any) -> pandas.DataFrame:
             ]
             column = "_".join(map(str, [name, *words]))
             # A user's own variable may have the name of an entry, such as R_1_2.
-            column = unused(column, {*columns, *data.variables}) if inner else column
+            column = unused_name(column, {*columns, *data.variables}) if inner else column
             columns[column] = values.isel(place, drop=True)
     table = xarray.Dataset(columns)
     if not table.dims:

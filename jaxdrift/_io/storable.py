@@ -6,11 +6,11 @@ replaces those and records what it did in an attribute, by which `restored` undo
 
 import json
 import re
-from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._base.names import unused_name
 from .attributes import from_json, is_plain_text, packed, to_json, unpacked
 
 if TYPE_CHECKING:
@@ -95,13 +95,6 @@ def split_complex(data: "xarray.Dataset") -> tuple["xarray.Dataset", dict[Any, t
     return data.drop_vars(list(parts)), parts
 
 
-def unused(name: str, taken: Container[Any]) -> str:
-    """The name, with as many underscores after it as make it a new one."""
-    while name in taken:
-        name += "_"
-    return name
-
-
 def _joined(real: "xarray.Variable", imag: "xarray.Variable") -> "xarray.Variable":
     # With real + 1j * imag, a NaN or an infinity in one part would spoil the other.
     values = real.values.astype(np.result_type(real.dtype, np.complex64))
@@ -157,5 +150,5 @@ def _legal_names(data: "xarray.Dataset") -> dict[str, str]:
         spaces = r"|\s" if name in data.coords and name not in data.dims else ""
         legal = re.sub(r"[/\0\ud800-\udfff]|^\.?\Z" + spaces, "_", name)
         if legal != name:
-            names[name] = unused(legal, {*taken, *names.values()})
+            names[name] = unused_name(legal, {*taken, *names.values()})
     return names
