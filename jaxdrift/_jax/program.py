@@ -3,22 +3,100 @@
 import collections
 import contextlib
 import functools
+import itertools
+import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import numpy as np
+from jax.stages import Compiled, CompilerOptions
+from jax.tree_util import PyTreeDef
 
 from .._base.checks import may_be_traced
 from .._base.host import notice, on_cpu
-from . import program_names as names
 from . import program_store as store
-from .executable import Executable, Frame
 
 # Programs in memory. Each takes over 100 memory mappings, and beyond Linux's 65,530 XLA crashes.
 _KEPT = 256
+
+# A leaf that a program traces.
+ArrayLeaf = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Skeleton:
+    """A pytree without its arrays."""
+
+    structure: PyTreeDef
+    # For each leaf None if it is an array, and else its type and value, since 1 == 1.0 == True.
+    leaves: tuple[tuple[type, Hashable] | None, ...]
+
+    @classmethod
+    def split(cls, tree: object) -> tuple["Skeleton", list[Any]]:
+        leaves, structure = jax.tree.flatten(tree)
+        static = tuple(None if isinstance(x, ArrayLeaf) else (type(x), x) for x in leaves)
+        arrays = [x for x, known in zip(leaves, static, strict=True) if not known]
+        return cls(structure, static), arrays
+
+    def join(self, arrays: Iterable[ArrayLeaf]) -> Any:
+        remaining = iter(arrays)
+        return self.structure.unflatten([x[1] if x else next(remaining) for x in self.leaves])
+
+    def to_bytes(self) -> bytes | None:
+        """The skeleton as bytes, or None if they would not restore it, as with a user's code. A
+        trace then gives the skeleton.
+        """
+        with contextlib.suppress(store.UnknownCode):
+            data = store.known_bytes(self.join(itertools.repeat(np.zeros(()))))
+            if Skeleton.from_bytes(data) == self:
+                return data
+        return None
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Skeleton":
+        return cls.split(pickle.loads(data))[0]
+
+
+Frame = Skeleton
+
+
+class Executable(NamedTuple):
+    """A program that has been compiled for one kind of arguments."""
+
+    compiled: Compiled  # maps arrays to a list of arrays
+    result: Skeleton
+
+    def __call__(self, arrays: list[ArrayLeaf]) -> Any:
+        return self.result.join(self.compiled(*arrays))
+
+    def shapes(self) -> Any:
+        """The result's shapes, with their shardings if they lie on several devices."""
+
+        def shape(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            spread = x.sharding and len(x.sharding.device_set) > 1
+            return x if spread else jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
+
+        return self.result.join(map(shape, self.compiled.out_info))
+
+    def save(self, name: str) -> None:
+        if store.folder() is not None:
+            store.save(name, self.compiled, self.result.to_bytes())
+
+    @classmethod
+    def load(cls, name: str, result: Skeleton | None = None) -> "Executable | None":
+        """The stored program of that name, if there is one and its result's skeleton is known."""
+        if (found := store.load(name)) is None:
+            return None
+        compiled, saved = found
+        if result is None and saved is not None:
+            with contextlib.suppress(Exception):  # it is then compiled again, and replaced
+                result = Skeleton.from_bytes(saved)
+        return None if result is None else cls(compiled, result)
 
 
 class Program:
@@ -28,53 +106,55 @@ class Program:
     `options` gives the compiler's options.
     """
 
-    def __init__(self, function: Callable[..., Any], options: Callable[[], Any] = dict) -> None:
+    def __init__(
+        self, function: Callable[..., object], options: Callable[[], CompilerOptions] = dict
+    ) -> None:
         self._function, self._options, self._lock = function, options, threading.Lock()
 
-        def flat(frame: Frame, arrays: list[Any]) -> tuple[Frame, list[Any]]:
-            return Frame.split(function(*frame.join(arrays)))
+        def flat(skeleton: Skeleton, arrays: list[ArrayLeaf]) -> tuple[Skeleton, list[Any]]:
+            return Skeleton.split(function(*skeleton.join(arrays)))
 
         flat.__name__ = function.__name__
         self._jitted = jax.jit(flat, static_argnums=0)
         functools.update_wrapper(self, function)
 
-    def __call__(self, *args: Any) -> Any:
-        frame, arrays = Frame.split(args)
+    def __call__(self, *args: object) -> Any:
+        skeleton, arrays = Skeleton.split(args)
         if may_be_traced(arrays) or _is_debugging():
-            frame, arrays = self._jitted(frame, arrays)
-            return frame.join(arrays)
-        with self._placed():
-            return self._executable(frame, arrays)(arrays)
+            skeleton, arrays = self._jitted(skeleton, arrays)
+            return skeleton.join(arrays)
+        with self._on_its_device():
+            return self._executable(skeleton, arrays)(arrays)
 
-    def shapes(self, *args: Any) -> Any:
+    def shapes(self, *args: object) -> Any:
         """The result's shapes. This compiles or loads the program, and runs nothing."""
-        with self._placed():
-            return self._executable(*Frame.split(args)).shapes()
+        with self._on_its_device():
+            return self._executable(*Skeleton.split(args)).shapes()
 
-    def _placed(self) -> contextlib.AbstractContextManager[Any]:
+    def _on_its_device(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def _executable(self, frame: Frame, arrays: list[Any]) -> Executable:
-        table, key = _table.eval_shape().programs, (self, frame, tuple(map(_kind, arrays)))
+    def _executable(self, skeleton: Skeleton, arrays: list[ArrayLeaf]) -> Executable:
+        table, key = _table.eval_shape().programs, (self, skeleton, tuple(map(_kind, arrays)))
         if (found := table.get(key)) is None:
             with self._lock:  # threads that need the same program wait for the first
-                found = table[key] = table.get(key) or self._made(frame, arrays)
+                found = table[key] = table.get(key) or self._load_or_compile(skeleton, arrays)
                 for oldest in list(table)[:-_KEPT]:
                     table.pop(oldest, None)
         return found
 
-    def _made(self, frame: Frame, arrays: list[Any]) -> Executable:
+    def _load_or_compile(self, skeleton: Skeleton, arrays: list[ArrayLeaf]) -> Executable:
         options, kinds = self._options(), [repr(_kind(x)) for x in arrays]
         function_id = self._function.__module__, self._function.__qualname__
-        is_private = _holds_data(frame.join(arrays))
-        name = None if is_private else names.by_source((function_id, frame, kinds, options))
+        is_private = _holds_data(skeleton.join(arrays))
+        name = None if is_private else store.name_by_source((function_id, skeleton, kinds, options))
         if name and (found := Executable.load(name)):
             return found
         with notice("compiling, once for each kind of model"):
-            result = self._jitted.eval_shape(frame, arrays)[0]
+            result = self._jitted.eval_shape(skeleton, arrays)[0]
 
-            def whole(*arrays: Any) -> list[Any]:
-                return self._jitted(frame, list(arrays))[1]
+            def whole(*arrays: ArrayLeaf) -> list[Any]:
+                return self._jitted(skeleton, list(arrays))[1]
 
             whole.__name__ = self._function.__name__
             traced = jax.jit(whole, compiler_options=options).trace(*arrays)
@@ -83,7 +163,7 @@ class Program:
                 with store.withheld_from_jax():
                     return Executable(lowered.compile(), result)
             text = lowered.as_text()
-            name = name or names.by_trace(traced, text, (kinds, options))
+            name = name or store.name_by_trace(traced, text, (kinds, options))
             if found := Executable.load(name, result):
                 return found
             fetched = _fetched_by_jax().get(threading.get_ident())
@@ -98,7 +178,7 @@ class Program:
 class HostProgram(Program):
     """A small, sequential program. Outside a transformation it runs on the CPU, even with a GPU."""
 
-    def _placed(self) -> contextlib.AbstractContextManager[Any]:
+    def _on_its_device(self) -> contextlib.AbstractContextManager[object]:
         return on_cpu()
 
 
@@ -107,7 +187,7 @@ def _fetched_by_jax() -> dict[int, int]:
     """For each thread, how many programs JAX has taken from its own persistent cache."""
     counts = collections.Counter()
 
-    def listen(event: str, **_: Any) -> None:
+    def listen(event: str, **_: object) -> None:
         if event == "/jax/compilation_cache/cache_hits":
             counts[threading.get_ident()] += 1
 
@@ -118,7 +198,7 @@ def _fetched_by_jax() -> dict[int, int]:
 @jax.tree_util.register_static
 @dataclass(eq=False)
 class _Table:
-    programs: dict[Any, Executable] = field(default_factory=dict)
+    programs: dict[Hashable, Executable] = field(default_factory=dict)
 
 
 @jax.jit
@@ -129,17 +209,18 @@ def _table() -> _Table:
     return _Table()
 
 
-def _holds_data(arguments: Any) -> bool:
+def _holds_data(arguments: object) -> bool:
     """Whether a user's function in the arguments closes over an array, which a program embeds."""
 
-    def is_marked(node: Any) -> bool:
+    def is_marked(node: object) -> bool:
         reading = vars(node).get("_reading", node) if isinstance(node, eqx.Module) else None
         return reading is not None and vars(reading).get("holds_data", False)
 
     return any(map(is_marked, jax.tree.leaves(arguments, is_leaf=is_marked)))
 
 
-def _kind(array: Any) -> tuple[Any, ...]:
+def _kind(array: ArrayLeaf) -> tuple[Hashable, ...]:
+    """All of an argument that a compiled program depends on."""
     placed = getattr(array, "sharding", None) if getattr(array, "committed", True) else None
     return array.shape, array.dtype, getattr(array, "weak_type", False), placed
 

@@ -21,7 +21,6 @@ from helpers import LVQ, approx
 import jaxdrift as jd
 from jaxdrift._base.host import is_accelerated
 from jaxdrift._core.functions import Function
-from jaxdrift._jax import program_names as names
 from jaxdrift._jax import program_store as store
 from jaxdrift._jax.program import HostProgram, Program
 from jaxdrift._jobs.threads import in_parallel
@@ -160,19 +159,19 @@ def test_jaxs_settings_decide_where_programs_go(tmp_path):
 
 
 def test_a_name_changes_with_all_that_a_program_depends_on(monkeypatch):
-    monkeypatch.setattr(names, "source_digest", lambda: "source")
-    found = [names.by_source(jax.tree.structure(x)) for x in (LVQ, LVQ.replace(rule="vq"))]
-    assert names.by_source(jax.tree.structure(LVQ.replace(eta=3))) == found[0]
+    monkeypatch.setattr(store, "source_digest", lambda: "source")
+    found = [store.name_by_source(jax.tree.structure(x)) for x in (LVQ, LVQ.replace(rule="vq"))]
+    assert store.name_by_source(jax.tree.structure(LVQ.replace(eta=3))) == found[0]
     for change in (
-        lambda: monkeypatch.setattr(names, "source_digest", lambda: "upgraded"),
-        lambda: monkeypatch.setattr(names, "_version", lambda library: "upgraded"),
-        lambda: monkeypatch.setattr(names, "processor", lambda: "another"),
+        lambda: monkeypatch.setattr(store, "source_digest", lambda: "upgraded"),
+        lambda: monkeypatch.setattr(store, "_version", lambda library: "upgraded"),
+        lambda: monkeypatch.setattr(store, "processor", lambda: "another"),
         lambda: monkeypatch.setenv("XLA_FLAGS", "--another"),
     ):
         change()
-        found.append(names.by_source(jax.tree.structure(LVQ)))
+        found.append(store.name_by_source(jax.tree.structure(LVQ)))
     with jax.default_matmul_precision("bfloat16"):
-        found.append(names.by_source(jax.tree.structure(LVQ)))
+        found.append(store.name_by_source(jax.tree.structure(LVQ)))
     assert len(set(found) - {None}) == len(found)
 
 
@@ -195,18 +194,18 @@ def test_code_that_is_not_ours_has_no_name_without_a_trace(monkeypatch):
     class Own(jd.LVQ):
         pass
 
-    monkeypatch.setattr(names, "source_digest", lambda: "source")
-    assert names.by_source(jax.tree.structure(Own(1))) is None
+    monkeypatch.setattr(store, "source_digest", lambda: "source")
+    assert store.name_by_source(jax.tree.structure(Own(1))) is None
     for function in lambda alpha: 1.0, vectorized, slope, remembered, jax.jit(slope):
-        assert names.by_source(Function(function)) is None
-    assert names.by_source(Function(jnp.vectorize)) is not None
+        assert store.name_by_source(Function(function)) is None
+    assert store.name_by_source(Function(jnp.vectorize)) is not None
     monkeypatch.setattr(jd.LVQ, "error", lambda *_: 0.0)
-    assert names.by_source(jax.tree.structure(LVQ)) is None
+    assert store.name_by_source(jax.tree.structure(LVQ)) is None
 
 
 def test_files_that_changed_since_the_import_name_nothing(monkeypatch):
-    monkeypatch.setattr(names, "IMPORTED_AT", 0)
-    assert names.source_digest() is None
+    monkeypatch.setattr(store, "IMPORTED_AT", 0)
+    assert store.source_digest() is None
 
 
 def test_a_terminal_is_told_of_a_compilation(folder, monkeypatch):
