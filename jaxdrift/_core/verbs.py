@@ -1,6 +1,6 @@
 """A *verb* is a public function such as `simulate`. It checks its input, and then runs a job.
 
-The two stages are separate, so that a whole experiment can be checked before any of it runs.
+The two stages are separate, so that a run experiment can be checked before any of it runs.
 """
 
 import contextlib
@@ -10,14 +10,19 @@ import inspect
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jaxtyping import Array, Int
 
 from .._base.checks import is_traced, known_any
 from .fields import stamped, with_fields
+from .model import AbstractModel
+
+# A status code is below this.
+_STATUS_CODES = 256
 
 
 @dataclass(frozen=True)
@@ -26,20 +31,33 @@ class Prepared[T]:
 
     run: Callable[[], T]
     # Calls of other verbs that it will make, such as those of a sweep.
-    calls: Sequence[functools.partial[Any]] = ()
+    calls: Sequence[functools.partial[object]] = ()
+
+
+class _Result(Protocol):
+    """What a report reads of a verb's result."""
+
+    @property
+    def model(self) -> AbstractModel: ...
+    @property
+    def code(self) -> Int[Array, "..."]: ...
+    @property
+    def lanes(self) -> int: ...
 
 
 @dataclass
 class Report:
-    """What became of the verbs that a user's function has called."""
+    """What a sweep or a search must know of the verbs that a user's function has called.
 
-    trace: Any = field(default_factory=get_opaque_trace_state)
+    Such a function may return a bare number, so none of this can be read from its output.
+    """
+
+    # The JAX transformations that were at work when the function began.
+    trace: object = field(default_factory=get_opaque_trace_state)
     # The verbs' status codes.
-    codes: list[Any] = field(default_factory=list)
+    codes: list[Int[Array, "..."] | int] = field(default_factory=list)
     # Whether some ran under a further JAX transformation, out of which no status can be taken.
     has_gaps: bool = False
-    # Whether an untraced call could have done more to avoid a failure, such as use more nodes.
-    was_limited: bool = False
     # Whether the user has named the order of a quadrature, which only an untraced call checks.
     names_order: bool = False
     # Whether their models close over arrays.
@@ -49,14 +67,15 @@ class Report:
     # Arrays of their models, each with the least and the largest value that the verb allows.
     limits: list[tuple[jax.Array, float, float]] = field(default_factory=list)
 
-    def add(self, result: Any) -> None:
+    def add(self, result: _Result) -> None:
         self.lanes.append(result.lanes)
         if not is_traced(result.code) or get_opaque_trace_state() == self.trace:
             self.codes.append(result.code)
         elif (failed := known_any(result.code > 0)) is None:
             self.has_gaps = True
-        elif failed:
-            self.codes.append(next(x for x in range(1, 256) if known_any(result.code == x)))
+        elif failed:  # under an eager `vmap` or `grad`, of which only yes or no can be asked
+            codes = range(1, _STATUS_CODES)
+            self.codes.append(next(code for code in codes if known_any(result.code == code)))
         self.names_order |= result.model.order is not None
         self.holds_data |= getattr(result.model._reading, "holds_data", False)
 
@@ -66,14 +85,17 @@ _REPORT: contextvars.ContextVar[Report | None] = contextvars.ContextVar("report"
 
 @contextlib.contextmanager
 def reporting(is_a_verb: bool = False) -> Iterator[Report]:
-    """Yields the report of the verbs that are called within it."""
+    """Yields the report of the verbs that are called within it.
+
+    A report around this one gets all of it but the codes. A verb raises the orders of the verbs
+    within it by itself, so around a verb those do not count as named by the user.
+    """
     outer, token = _REPORT.get(), _REPORT.set(report := Report())
     try:
         yield report
     finally:
         _REPORT.reset(token)
         if outer:
-            outer.was_limited |= report.was_limited
             outer.holds_data |= report.holds_data
             outer.lanes += report.lanes
             outer.limits += report.limits
@@ -81,9 +103,7 @@ def reporting(is_a_verb: bool = False) -> Iterator[Report]:
 
 
 def note_limited_means() -> None:
-    """Tells a sweep that this verb, which failed under a trace, might succeed without one."""
-    if report := _REPORT.get():
-        report.was_limited = True
+    """Does nothing: a sweep tells by the status alone which cells a plain call may finish."""
 
 
 def note_limits(numbers: jax.Array, low: float, high: float) -> None:
@@ -92,21 +112,24 @@ def note_limits(numbers: jax.Array, low: float, high: float) -> None:
         report.limits.append((numbers, low, high))
 
 
-_PREPARATIONS: dict[Any, Callable[..., Prepared[Any]]] = {}
+# For each verb, the function that checks its input.
+_PREPARATIONS: dict[Callable[..., object], Callable[..., Prepared[Any]]] = {}
 _TRUTH_VALUES = int | np.integer | np.bool_ | jax.Array | None
 
 
 def verb[**P, T](prepare: Callable[P, Prepared[T]]) -> Callable[P, T]:
-    def checked(*args: P.args, **kwargs: P.kwargs) -> Prepared[T]:
+    """Makes a verb of a function that checks its input and returns the work as `Prepared`."""
+
+    def check_and_prepare(*args: P.args, **kwargs: P.kwargs) -> Prepared[T]:
         for name in "throw", "progress":
             if not isinstance(value := kwargs.get(name), _TRUTH_VALUES):
                 raise TypeError(f"{name} must be True or False, got {value!r}")
         return prepare(*args, **kwargs)
 
     @functools.wraps(prepare)
-    def whole(*args: P.args, **kwargs: P.kwargs) -> T:
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
         with reporting(is_a_verb=True):
-            result: Any = checked(*args, **kwargs).run()
+            result: Any = check_and_prepare(*args, **kwargs).run()
         if not hasattr(type(result), "ok"):  # a sweep's Dataset, whose variables are attributes
             return result
         if report := _REPORT.get():
@@ -117,13 +140,17 @@ def verb[**P, T](prepare: Callable[P, Prepared[T]]) -> Callable[P, T]:
 
     signature = inspect.signature(prepare)
     (result,) = typing.get_args(signature.return_annotation)
-    whole.__annotations__ = prepare.__annotations__ | {"return": result}
-    vars(whole)["__signature__"] = signature.replace(return_annotation=result)
-    _PREPARATIONS[whole] = checked
-    return whole
+    run.__annotations__ = prepare.__annotations__ | {"return": result}
+    vars(run)["__signature__"] = signature.replace(return_annotation=result)
+    _PREPARATIONS[run] = check_and_prepare
+    return run
 
 
-def check(call: functools.partial[Any]) -> None:
+def is_verb(function: object) -> bool:
+    return any(function is known for known in _PREPARATIONS)
+
+
+def check(call: functools.partial[object]) -> None:
     """Raises what this call of a verb would raise for bad input, without doing its work."""
     for inner in _PREPARATIONS[call.func](*call.args, **call.keywords).calls:
         check(inner)

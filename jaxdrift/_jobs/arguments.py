@@ -1,4 +1,8 @@
-"""A call's arguments as readable text, which a checkpoint stores and compares on resuming."""
+"""A call's arguments as readable text, by which a checkpoint tells its own call from another.
+
+Released checkpoints hold these names and texts. If the spelling of an argument changes, they are
+refused as another call's.
+"""
 
 import dataclasses
 import functools
@@ -6,7 +10,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from numbers import Real
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,82 +20,112 @@ from .._core.model import AbstractModel
 from .._core.settings import is_left_out
 from .._jax.fingerprint import fingerprint
 
-_SPELT_OUT = 10**4  # numbers; a larger array is replaced by its digest
-# Relative tolerances: NumPy versions round a grid differently, and a start may come from a solver.
-_ROUNDING, _SOLVED = 1e-14, 1e-8
+# Each argument as JSON, by its dotted name.
+type Arguments = dict[str, str]
+
+# A larger array is replaced by its digest, to keep the header small.
+_MOST_NUMBERS = 10**4
+# A message gives only the shape of a larger array.
+_MOST_NUMBERS_SHOWN = 6
+# Versions of NumPy round a grid differently, by this share of each value.
+_GRID_TOLERANCE = 1e-14
+# A start may come from a solver, and so differ by this share of its largest value.
+_START_TOLERANCE = 1e-8
 
 
-def written(**arguments: Any) -> dict[str, str]:
-    """The arguments as JSON, by dotted name. None is left out, so new options change nothing."""
+def spell_out(**arguments: object) -> Arguments:
+    """The arguments as text. None is left out, so that a new option changes nothing."""
     return {
-        name: json.dumps(x) for key, value in arguments.items() for name, x in _flat(key, value)
+        name: json.dumps(leaf)
+        for key, value in arguments.items()
+        for name, leaf in _flatten(key, value)
     }
 
 
-def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
-    found = []
-    for name in {**current, **saved}:
+written = spell_out
+
+
+def follow_renaming(saved: Arguments, current: Arguments) -> Arguments:
+    """`saved` with the current names, if the names that only one side has hold the same values.
+
+    An upgrade may force a user to rename a field of a learner, as when `spectrum` became ours.
+    """
+    gone = {name: text for name, text in saved.items() if name not in current}
+    new = {name: text for name, text in current.items() if name not in saved}
+    if sorted(gone.values()) != sorted(new.values()):
+        return saved
+    return {name: text for name, text in saved.items() if name not in gone} | new
+
+
+def list_differences(saved: Arguments, current: Arguments) -> list[str]:
+    """A phrase for each argument that differs by more than rounding."""
+    differences = []
+    for name in current | saved:
         old, new = (json.loads(side.get(name, '"not given"')) for side in (saved, current))
-        if saved.get(name) != current.get(name) and (difference := _difference(name, old, new)):
-            found.append(difference)
-    return found
+        if saved.get(name) != current.get(name) and (phrase := _difference(name, old, new)):
+            differences.append(phrase)
+    return differences
 
 
-def _difference(name: str, old: Any, new: Any) -> str | None:
+def _difference(name: str, old: object, new: object) -> str | None:
     before, after = np.asarray(old), np.asarray(new)
-    if before.shape == after.shape and {before.dtype.kind, after.dtype.kind} <= {"i", "f"}:
-        same = before == after
-        if "f" in (before.dtype.kind, after.dtype.kind):
-            tolerance = _SOLVED if name.startswith("start.") else _ROUNDING
-            size = abs(after).max(initial=0) if name.startswith("start.") else abs(after)
-            same |= abs(before - after) <= tolerance * size
+    kinds = {before.dtype.kind, after.dtype.kind}
+    if before.shape == after.shape and kinds <= {"i", "f"}:
+        if "f" not in kinds:
+            allowed = 0
+        elif name.startswith("start."):
+            allowed = _START_TOLERANCE * abs(after).max(initial=0)
+        else:
+            allowed = _GRID_TOLERANCE * abs(after)
+        same = (before == after) | (abs(before - after) <= allowed)
         if same.all():
             return None
         index = tuple(np.argwhere(~same)[0].tolist())
         name, old, new = f"{name}{list(index) or ''}", before[index].item(), after[index].item()
-    return f"{name} is {_brief(new)} here and {_brief(old)} there"
+    return f"{name} is {_abbreviate(new)} here and {_abbreviate(old)} there"
 
 
-def _brief(value: Any) -> str:
-    return f"an array of shape {np.shape(value)}" if np.size(value) > 6 else str(value)
+def _abbreviate(value: object) -> str:
+    array = np.asarray(value)
+    return f"an array of shape {array.shape}" if array.size > _MOST_NUMBERS_SHOWN else str(value)
 
 
-def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _flatten(name: str, value: object) -> Iterator[tuple[str, object]]:
+    """The texts and numbers within a value, each with its dotted name."""
     if value is None:
         return
     if isinstance(value, str | bool):
         yield name, value
     elif isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
-        yield from _flat(name, jax.random.key_data(value))
+        yield from _flatten(name, jax.random.key_data(value))
     elif _is_numbers(value):
         array = np.asarray(value)
-        large = array.size > _SPELT_OUT or array.dtype.kind not in "biuf"
-        yield name, f"{array.shape}, digest {fingerprint(array)[:32]}" if large else array.tolist()
+        if array.size > _MOST_NUMBERS or array.dtype.kind not in "biuf":
+            yield name, f"{array.shape}, digest {fingerprint(array)[:32]}"
+        else:
+            yield name, array.tolist()
     elif isinstance(value, functools.partial):
-        yield from _flat(name, value.func)
-        yield from _parts(name, {**dict(enumerate(value.args)), **value.keywords})
+        yield from _flatten(name, value.func)
+        yield from _flatten(name, {**dict(enumerate(value.args)), **value.keywords})
     elif isinstance(value, Mapping):
-        yield from _parts(name, value)
+        for key, part in value.items():
+            yield from _flatten(f"{name}.{key}", part)
     elif isinstance(value, list | tuple):
         keys = getattr(value, "_fields", range(len(value)))
-        yield from _parts(name, dict(zip(keys, value, strict=True)))
+        yield from _flatten(name, dict(zip(keys, value, strict=True)))
     elif isinstance(value, Function):
         yield name, name_of(value.fn)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         if callable(value) or isinstance(value, AbstractModel):
             yield name, type(value).__name__
-        parts = {key: (f, getattr(value, f.name)) for key, f in declared(type(value)).items()}
-        yield from _parts(name, {key: x for key, (f, x) in parts.items() if not is_left_out(f, x)})
+        for key, field in declared(type(value)).items():
+            if not is_left_out(field, part := getattr(value, field.name)):
+                yield from _flatten(f"{name}.{key}", part)
     else:
         yield name, name_of(value) if callable(value) else re.sub(r" at 0x\w+", "", repr(value))
 
 
-def _parts(name: str, parts: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in parts.items():
-        yield from _flat(f"{name}.{key}", value)
-
-
-def _is_numbers(value: Any) -> bool:
-    if type(value) in (list, tuple, range):
+def _is_numbers(value: object) -> bool:
+    if isinstance(value, list | tuple | range) and type(value) in (list, tuple, range):
         return len(value) > 0 and all(isinstance(x, Real) for x in value)
     return isinstance(value, Real) or (hasattr(value, "__array__") and not isinstance(value, type))

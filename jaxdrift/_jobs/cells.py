@@ -1,192 +1,222 @@
-"""Evaluates the cells (grid points) of a sweep whose function JAX can trace.
+"""Evaluates the cells of one block of a sweep.
 
-Every core takes the next chunk of cells when it is free. A function that simulates gets a plain
-call for each cell instead, which is a call outside any JAX transformation.
+A cell is the *plain call* of the function on that cell's model, outside any JAX transformation.
+If JAX can trace the function, compiled chunks give the same faster. The plain call then remains for
+the cells that a chunk could not finish, and for a function that simulates.
 """
 
+import contextlib
+import functools
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import jax
 import numpy as np
 
 from .._base.host import check_memory
-from .._jax.fingerprint import code_digest, fingerprint
-from .._jax.jaxprs import callbacks
 from .._results.status import SolveError, Status
 from . import devices
+from .block import Block
 from .checkpoint import Checkpoint, CheckpointError
-from .chunks import Programs
-from .enclosure import Enclosure, within
-from .grid import UNKNOWN, Arrays, Block, Grid, has_nan, known_status
-from .job import tile_size
-from .naming import named
-from .threads import in_parallel
+from .chunks import Chunks
+from .enclosure import Enclosure, enclose
+from .pieces import Piece, concatenate, label_output
+from .simulate import simulate
 
-_CHUNK_BYTES = 2**25
-_CHUNK_SECONDS = 0.2
-# Failures that a plain call may be able to avoid.
-_MENDABLE = Status.inaccurate, Status.not_converged
-
-Leaves = list[np.ndarray]
-
-
-class Untraceable(Exception):
-    """The function needs concrete numbers."""
+# A chunk should take about this long, so that Ctrl-C is heard and the cores finish together. From
+# one chunk to the next, the number of cells grows by at most this factor.
+_CHUNK_SECONDS, _CHUNK_GROWTH = 0.2, 4
+# Results are held this many times over while they are joined.
+_COPIES = 3
+# The failures that a plain call may avoid, since it can go on to more nodes or to another solver.
+_UNFINISHED = Status.inaccurate, Status.not_converged
 
 
-class Cells:
-    """A block whose function JAX can trace. Each process takes its share of the cells."""
-
+class Evaluator:
     def __init__(self, block: Block) -> None:
-        self.block = block
-        try:
-            with within(Enclosure()) as enclosure:
-                self._programs = Programs(block)
-        except Exception as error:  # a real fault comes again when fn is called plainly
-            raise Untraceable from error
-        # The most tiles in one of its simulations, or 0 if it has none.
-        self._tiles = max((-(-job.runs // tile_size(job)) for job in enclosure.jobs), default=0)
-        self._shapes, self._structure = jax.tree.flatten(self._programs.shapes)
-        self._share = devices.own_share(block.cells)
+        self._block, self._chunks = block, _trace(block)
+        if self._chunks:
+            size = _COPIES * block.size * self._chunks.cell_bytes
+            advice = "return less, or use fewer values"
+            check_memory(f"the results of {block.size:,} cells", size, advice)
 
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in self._shapes)
-        what = f"the results of {block.cells:,} cells"
-        check_memory(what, 3 * block.cells * size, "return less, or use fewer values")
-        each = -(-block.cells // (devices.count() * devices.threads()))
-        widest = min(each, self._programs.lanes) if self._programs.lockstep else 256
-        self._width = int(np.clip(_CHUNK_BYTES // max(size, 1), 1, widest))
+    @functools.cached_property
+    def digest(self) -> str | None:
+        """A digest of the user's code behind a cell, or None if that cannot be identified.
 
-    def code(self) -> str | None:
-        """A digest of what a cell computes, constants included; None if it calls user callbacks."""
-        if self.block.verb:
-            return self.block.code()
-        traced = self._programs.traced
-        modules = (getattr(x, "__module__", None) for x in callbacks(traced.operations.jaxpr))
-        if any(not str(name).startswith(("jaxdrift.", "equinox.")) for name in modules):
-            return None
-        return fingerprint(traced.closed_over, code_digest(traced.operations.jaxpr))
-
-    def fill(self, grid: Grid, tick: Callable[[float], None], checkpoint: Checkpoint) -> None:
-        block, share = self.block, self._share
-        devices.agree_on(block.cells, block.model, block.columns)
-        results = [np.zeros((len(share), *leaf.shape), leaf.dtype) for leaf in self._shapes]
-        missing = np.ones(len(share), bool)
-
-        def keep(index: np.ndarray, found: Leaves) -> None:
-            for whole, part in zip(results, found, strict=True):
-                whole[index] = part
-            missing[index] = False
-            tick(len(index) * block.cells / len(share))
-
-        for index, *found in self._pieces(checkpoint):
-            keep(index, found)
-        self._solve(np.flatnonzero(missing), checkpoint, keep)
-        whole = jax.tree.unflatten(
-            self._structure, [devices.joined(x, block.cells) for x in results]
-        )
-        output, status = jax.tree.map(lambda x: x.reshape(block.shape + x.shape[1:]), whole)
-        grid.add(block.place, named(output, len(block.shape), status))
-        if self._programs.report.names_order and not self._tiles:
-            for cell in {0, block.cells // 2, block.cells - 1}:  # these warn of a coarse order
-                self._plainly(cell, Enclosure())
-
-    def saved(self, checkpoint: Checkpoint) -> Iterator[tuple[np.ndarray, Arrays]]:
-        """The cells and arrays of each saved piece. Stops at one that does not fit this block."""
-        for index, *found in self._pieces(checkpoint):
-            shapes = [(len(np.atleast_1d(index)), *x.shape) for x in self._shapes]
-            fits = index.ndim == 1 and [x.shape for x in found] == shapes
-            if not fits or index.max() >= len(self._share):
-                return
-            yield index, self._named(found)
-
-    def again(self, index: np.ndarray, _: Checkpoint) -> Arrays:
-        step = 1 if self._tiles else self._width * devices.local_count()
-        chunks = [
-            self._evaluate(index[i : i + step], Enclosure()) for i in range(0, len(index), step)
-        ]
-        return self._named([np.concatenate(parts) for parts in zip(*chunks, strict=True)])
-
-    def _solve(self, todo: np.ndarray, checkpoint: Checkpoint, keep: Any) -> None:
-        lock, lanes = threading.Lock(), devices.local_count()
-
-        def work(_: int, cancelled: threading.Event) -> None:
-            nonlocal todo
-            wanted = self._width if self._programs.lockstep else 1
-            while not cancelled.is_set():
-                with lock:
-                    index, todo = np.split(todo, [1 if self._tiles else wanted * lanes])
-                if not len(index):
-                    return
-                key, began = self.block.key(index[0]), time.perf_counter()
-                enclosure = Enclosure(checkpoint.within(key), cancelled)
-                checkpoint.put(key, [index, *(found := self._evaluate(index, enclosure))])
-                enclosure.checkpoint.clear()
-                keep(index, found)
-                if not self._programs.lockstep:
-                    fitting = wanted * _CHUNK_SECONDS / (time.perf_counter() - began)
-                    wanted = int(np.clip(fitting, 1, min(self._width, 4 * wanted)))
-
-        if len(todo):
-            if not self._tiles:
-                # Compiles once for all threads, and here, where Ctrl-C can interrupt.
-                self._programs.compile(self._width)
-            workers = -(-devices.threads() // max(self._tiles, 1))
-            in_parallel(work, range(workers), workers)
-
-    def _evaluate(self, index: np.ndarray, enclosure: Enclosure) -> Leaves:
-        """Evaluates those cells of this process's share, and stacks their leaves."""
-        if self._tiles:
-            cell = self._share[index[0]]
-            if isinstance(found := self._plainly(cell, enclosure), Status):
-                # Under a trace a failure is NaN with a status.
-                output, _ = self._programs.one(self._programs.model_of(cell))
-                found = self._as_leaves(output, found)
-            return found
-        leaves = self._programs.chunk(self._share.start + index, self._width)
-        status = leaves[-1]
-        again = np.isin(status, _MENDABLE) & self._programs.report.was_limited
-        for i in np.flatnonzero(status == UNKNOWN):
-            again[i], status[i] = has_nan([x[i] for x in leaves]), Status.ok
-        for i in np.flatnonzero(again):
-            if isinstance(found := self._plainly(self._share[index[i]], enclosure), Status):
-                status[i] = found
-                continue
-            for whole, part in zip(leaves, found, strict=True):
-                whole[i] = part[0]
-        return leaves
-
-    def _plainly(self, cell: int, enclosure: Enclosure) -> Leaves | Status:
-        """One cell's leaves from a plain call, or the status of the error that it raised.
-
-        In a plain call a simulation is faster, can be interrupted and saves as it goes, and the
-        theory can try again with more nodes or another solver.
+        A function without a trace may read anything. Its cells are never saved, but the simulations
+        within them are, since those identify themselves.
         """
+        if not self._block.verb:
+            return self._chunks.digest() if self._chunks else None
+        # A verb is known by our source, which unlike its trace is the same on every machine.
+        if (digest := self._block.model_digest()) is None:
+            return None
+        return f"traced {digest}" if self._chunks else f"plain {digest}"
+
+    def evaluate(self, checkpoint: Checkpoint | None, tick: Callable[[float], None]) -> list[Piece]:
+        """Labelled pieces that hold every cell once, by its place in the flattened grid."""
+        block, chunks = self._block, self._chunks
+        if chunks is None:
+            # Every process does all cells, since the function may itself share work between them.
+            pieces = self._evaluate_share(range(block.size), checkpoint, tick)
+        else:
+            devices.agree_on(block.size, block.model, block.columns)
+            share = devices.own_share(block.size)
+            pieces = devices.gather_lists(self._evaluate_share(share, checkpoint, tick))
+            pieces = _label_chunks(pieces, chunks)
+            if chunks.names_order and not chunks.tiles:
+                for cell in block.probes:  # only a plain call warns that an order is too coarse
+                    self._call_plainly(cell, Enclosure())
+        return [piece._replace(cells=block.offset + piece.cells) for piece in pieces]
+
+    def _evaluate_share(
+        self, share: range, checkpoint: Checkpoint | None, tick: Callable[[float], None]
+    ) -> list[Piece]:
+        pieces, is_missing = [], np.zeros(self._block.size, bool)
+        is_missing[share.start : share.stop] = True
+
+        def keep(piece: Piece) -> None:
+            pieces.append(piece)
+            is_missing[piece.cells] = False
+            tick(len(piece.cells) * self._block.size / len(share))
+
+        def work(cells: np.ndarray, cancelled: threading.Event) -> None:
+            simulations = checkpoint and checkpoint.section(f"cell {cells[0]}")
+            for piece in self._evaluate_cells(cells, Enclosure(simulations, cancelled)):
+                holds_objects = any(array.dtype.hasobject for array in piece.arrays)
+                if checkpoint and simulations and self.digest is not None and not holds_objects:
+                    checkpoint.put(f"cells from {piece.cells[0]}", piece.pack())
+                    simulations.clear()
+                keep(piece)
+
+        for packed in checkpoint.pieces() if checkpoint else ():
+            keep(Piece.unpack(packed))
+        _hand_out(np.flatnonzero(is_missing), work, self._chunks)
+        return pieces
+
+    def _evaluate_cells(self, cells: np.ndarray, enclosure: Enclosure) -> Iterator[Piece]:
+        """Pieces that hold each of the cells once."""
+        chunks, compiled, unfinished = self._chunks, None, np.ones(len(cells), bool)
+        # A plain simulation is faster than a traced one, hears Ctrl-C, and saves as it goes.
+        if chunks and not chunks.tiles:
+            compiled = _run_chunk(chunks, cells)
+            unfinished = np.isin(compiled.codes, _UNFINISHED)
+            if not unfinished.all():
+                yield compiled.select(~unfinished) if unfinished.any() else compiled
+        for row in np.flatnonzero(unfinished):
+            cell = cells[row : row + 1]
+            outcome = self._call_plainly(cell.item(), enclosure)
+            if isinstance(outcome, Piece):
+                yield outcome
+                continue
+            codes = np.array([outcome.value], np.int32)
+            # A trace raises nothing, so it has the arrays that the error has cost, NaN where due.
+            if compiled:
+                yield compiled.select(np.array([row]))._replace(codes=codes)
+            elif chunks:
+                yield _run_chunk(chunks, cell)._replace(codes=codes)
+            else:
+                yield Piece(cell, codes, arrays=[], layout=())
+
+    def _call_plainly(self, cell: int, enclosure: Enclosure) -> Piece | Status:
+        """The cell's piece, or the status that stands for the error which it has raised."""
         try:
-            with within(enclosure), devices.alone():
-                return self._as_leaves(*self.block.call(self._programs.model_of(cell)))
-        except CheckpointError:
+            output, code = self._call(cell, enclosure)
+        except SolveError as error:
+            return error.status
+        except ValueError as error:
+            if _is_refusal(error) and self._is_valid_call:
+                return Status.invalid_input
             raise
-        except (ValueError, SolveError) as error:
-            return getattr(error, "status", Status.invalid_input)
+        return label_output(output, np.array([cell]), np.array([code], np.int32), is_batch=False)
 
-    def _as_leaves(self, output: Any, status: Any) -> Leaves:
-        def filled(x: Any, like: Any) -> np.ndarray:
-            # Under a trace an optimum's history has its full length.
-            gaps = [(0, full - size) for size, full in zip(np.shape(x), like.shape, strict=True)]
-            x = np.asarray(x, like.dtype)
-            return (x if x.shape == like.shape else np.pad(x, gaps, constant_values=np.nan))[None]
+    def _call(self, cell: int, enclosure: Enclosure) -> tuple[object, object]:
+        block = self._block
+        with enclose(enclosure):
+            if self._chunks is None:
+                values = {path: column[cell] for path, column in block.columns.items()}
+                return block.call(block.model.replace(**values))
+            with devices.alone():  # the other processes are at other cells
+                return block.call(self._chunks.model_of(cell))
 
-        leaves = *jax.tree.leaves(output), known_status(output, status)
-        return list(map(filled, leaves, self._shapes))
+    @functools.cached_property
+    def _is_valid_call(self) -> bool:
+        """Whether a refusal is due to one cell's numbers, and not to an argument of all cells.
 
-    def _pieces(self, checkpoint: Checkpoint) -> Iterator[Leaves]:
-        """The saved pieces. Each has its cells' indices in the share, their leaves and statuses."""
-        for key in checkpoint.keys(self.block.key()):
-            yield checkpoint.get(key) or []
+        A trace has passed every check that needs no numbers. Without one, a few cells are tried.
+        """
+        if self._chunks:
+            return True
+        for cell in self._block.probes:
+            with contextlib.suppress(ValueError):
+                with contextlib.suppress(SolveError):
+                    self._call(cell, Enclosure())
+                return True
+        return False
 
-    def _named(self, leaves: Leaves) -> Arrays:
-        output, status = jax.tree.unflatten(self._structure, leaves)
-        return named(output, 1, status)
+
+def _trace(block: Block) -> Chunks | None:
+    # Processes share the cells of a trace. Of a lone simulation they had better share the runs.
+    if block.verb is simulate and not block.columns:
+        return None
+    try:
+        return Chunks(block)
+    except Exception:  # a real fault comes again in the plain call
+        return None
+
+
+def _run_chunk(chunks: Chunks, cells: np.ndarray) -> Piece:
+    leaves, codes = chunks.run(cells)
+    return Piece(cells, codes, leaves)
+
+
+def _label_chunks(pieces: list[Piece], chunks: Chunks) -> list[Piece]:
+    """Joins the compiled pieces into a labelled one. Labelling each would compile for each size."""
+    labelled = [piece for piece in pieces if piece.layout is not None]
+    if compiled := [piece for piece in pieces if piece.layout is None]:
+        whole = concatenate(compiled)
+        output = chunks.unflatten(whole.arrays)
+        labelled.append(label_output(output, whole.cells, whole.codes, is_batch=True))
+    return labelled
+
+
+def _is_refusal(error: ValueError) -> bool:
+    """Whether one of our checks of the input has raised the error, and not the user's own code."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = innermost.f_globals.get("__name__", "").startswith("jaxdrift.")
+    return is_ours and not isinstance(error, CheckpointError)
+
+
+def _hand_out(
+    cells: np.ndarray, work: Callable[[np.ndarray, threading.Event], None], chunks: Chunks | None
+) -> None:
+    """Calls `work` on all the cells, a few at a time. A thread takes the next when it is free."""
+    if chunks is None:  # then the function may not be safe in threads either
+        for cell in cells:
+            work(np.array([cell]), threading.Event())
+        return
+    lock = threading.Lock()
+
+    def take_turns(_: int, cancelled: threading.Event) -> None:
+        nonlocal cells
+        width = chunks.width if chunks.in_lockstep else 1
+        while not cancelled.is_set():
+            with lock:
+                count = 1 if chunks.tiles else width * devices.local_count()
+                taken, cells = np.split(cells, [count])
+            if not len(taken):
+                return
+            began = time.perf_counter()
+            work(taken, cancelled)
+            if not chunks.in_lockstep:
+                fitting = width * _CHUNK_SECONDS / (time.perf_counter() - began)
+                width = int(np.clip(fitting, 1, min(chunks.width, _CHUNK_GROWTH * width)))
+
+    if len(cells):
+        if not chunks.tiles:
+            chunks.compile()  # once for all threads, and here, where Ctrl-C can interrupt
+        # A simulation has a thread for each of its tiles.
+        workers = -(-devices.threads() // max(chunks.tiles, 1))
+        devices.in_parallel(take_turns, range(workers), workers)

@@ -12,17 +12,20 @@ from .job import Job
 
 @dataclass(frozen=True)
 class Enclosure:
-    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    """What a sweep lends to the simulations of one cell."""
+
+    checkpoint: Checkpoint | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     # The simulations that the cell has begun, traced ones too.
     jobs: list[Job] = field(default_factory=list)
 
 
+# The enclosure of the cell that is being evaluated, or None outside a sweep.
 ENCLOSURE: contextvars.ContextVar[Enclosure | None] = contextvars.ContextVar("cell", default=None)
 
 
 @contextlib.contextmanager
-def within(enclosure: Enclosure) -> Iterator[Enclosure]:
+def enclose(enclosure: Enclosure) -> Iterator[Enclosure]:
     token = ENCLOSURE.set(enclosure)
     try:
         yield enclosure

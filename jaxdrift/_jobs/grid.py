@@ -1,144 +1,69 @@
-"""Gathers what a swept function returned into arrays over the whole grid."""
+"""The grid of a sweep: the arrays of all its pieces joined, and the labels of its axes."""
 
+import collections
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._base.checks import is_traced
 from .._base.input_table import TableNote
 from .._core.functions import describe
-from .._core.model import AbstractModel
 from .._core.parts import AbstractSpectrum
-from .._core.verbs import reporting
-from .._results.base import Variables
-from .._results.status import Status, first_of
-from .._user_code.reading import last_reading, read_anew, read_for_replay
-from .resuming import our_code
+from .pieces import Label, Piece, Variable, concatenate
 
-Index = tuple[int, ...]
-Arrays = tuple[Variables, Variables]  # the variables and their coordinates
+if TYPE_CHECKING:
+    import xarray
 
-# Stands in for a status when no verb is known to have failed, but some may have run under the
-# user's `jit`.
-UNKNOWN = -1
+_CELL = "cell"
+# The status of an output that is one result. It is more detailed than the cell's: it may have runs.
+_STATUS = Label(path="", prefix="", quantity="status")
 
 
-class Block(NamedTuple):
-    """The cells of fn(model, **arguments) that differ only in the model's real fields."""
+def join_pieces(pieces: list[Piece], shape: tuple[int, ...]) -> dict[Label, Variable]:
+    """The arrays of all cells, which begin with the grid's `shape`, and their status.
 
-    fn: Callable[..., Any]
-    model: AbstractModel
-    arguments: dict[str, Any]
-    # The block's index along the sweep's other axes, and its shape along the real fields.
-    place: Index
-    shape: Index
-    # Each field's value in each cell.
-    columns: dict[str, np.ndarray]
+    What a cell lacks is NaN, as is the rest of an array that is larger in other cells. A coordinate
+    on which all cells agree is given once.
+    """
+    import xarray
 
-    @property
-    def cells(self) -> int:
-        return math.prod(self.shape)
+    # xarray takes a millisecond for each piece, so NumPy first joins those that are alike.
+    alike = collections.defaultdict(list)
+    # The first cell that has returned anything decides the order of the variables.
+    for piece in sorted(pieces, key=lambda piece: (not piece.arrays, piece.cells.min())):
+        alike[piece.layout, *((x.shape[1:], x.dtype) for x in piece.arrays)].append(piece)
+    stacks = [concatenate(group) for group in alike.values()]
+    variables = [_variables_of(stack) for stack in stacks]
+    sources = collections.defaultdict(list)
+    for found in variables:
+        for label, variable in found.items():
+            sources[label].append(variable)
+    common = {
+        label: Variable(found[0].dims, found[0].values[0])
+        for label, found in sources.items()
+        if label.is_coordinate and _is_constant(found)
+    }
 
-    @property
-    def verb(self) -> Any:
-        """`fn` without bound arguments if it is jaxdrift's and gets no callable; otherwise None."""
-        function, bound = getattr(self.fn, "func", self.fn), getattr(self.fn, "keywords", {})
-        ours = getattr(function, "__module__", "").startswith("jaxdrift._")
-        return (
-            function if ours and not any(map(callable, (bound | self.arguments).values())) else None
-        )
+    datasets = [
+        _to_dataset(stack.cells, {label: x for label, x in found.items() if label not in common})
+        for stack, found in zip(stacks, variables, strict=True)
+    ]
+    whole = xarray.concat(datasets, _CELL, data_vars="all", join="outer")
+    whole = whole.reindex({_CELL: np.arange(math.prod(shape))}, copy=False)
 
-    def call(self, model: AbstractModel) -> tuple[Any, Any]:
-        """The function's output, and the first failure among the verbs that it has called."""
-        with reporting() as report:
-            output = self.fn(model, **self.arguments)
-        xp: Any = jnp if is_traced(report.codes) else np
-        failures = [(code > 0, code) for code in map(xp.max, map(xp.asarray, report.codes))]
-        # A function that JAX has compiled before calls no verb again.
-        is_unknown = report.has_gaps or not failures
-        return output, first_of(*failures, otherwise=UNKNOWN * is_unknown, xp=xp)
+    def on_grid(label: Label) -> Variable:
+        variable = whole.variables[label].transpose(_CELL, ...)
+        values, dtype = variable.values, np.result_type(*(x.values for x in sources[label]))
+        if values.dtype != dtype:  # to make room for NaN, xarray turns Booleans into objects
+            values = values.astype(np.promote_types(dtype, np.float32))
+        dims = tuple(str(dim).removeprefix(f"{label.path} ") for dim in variable.dims[1:])
+        return Variable(dims, values.reshape(*shape, *values.shape[1:]))
 
-    def code(self) -> str | None:
-        """A digest of what a cell computes, or None unless `fn` is a `verb` with known code."""
-        keywords = getattr(self.fn, "keywords", {}) | self.arguments
-        with_loss = keywords.get("data") is not None and hasattr(self.model, "loss")
-        model = read_for_replay(self.model) if "X" in keywords else read_anew(self.model, with_loss)
-        reading = last_reading(model)
-        return our_code() + reading.digest if self.verb and not reading.identities else None
-
-    def key(self, cell: Any = "") -> str:
-        """The key of the checkpoint's piece which begins with this cell."""
-        return f"{self.place} {cell}"
+    return {label: common[label] if label in common else on_grid(label) for label in sources}
 
 
-def known_status(output: Any, status: Any) -> Any:
-    """One cell's status from `Block.call`. If none is known, a NaN counts as a failure."""
-    if status != UNKNOWN:
-        return np.int32(status)
-    return np.int32(Status.not_converged if has_nan(jax.tree.leaves(output)) else Status.ok)
-
-
-def has_nan(leaves: list[Any]) -> bool:
-    return any(np.asarray(x).dtype.kind in "fc" and np.isnan(x).any() for x in leaves)
-
-
-class Grid:
-    def __init__(self, shape: Index) -> None:
-        self._shape = shape
-        self._blocks: list[tuple[Index, Variables, Variables]] = []
-        self._failures: dict[Index, Status] = {}
-
-    def add(self, index: Index, arrays: Arrays) -> None:
-        """Adds the arrays at `index` along the first axes. They begin with the remaining axes."""
-        self._blocks.append((index, *arrays))
-
-    def fail(self, index: Index, status: Status) -> None:
-        self._failures[index] = status
-
-    def arrays(self) -> tuple[Variables, Variables]:
-        """The variables and their coordinates."""
-        variables, coordinates = self._merge(1), self._merge(2)
-        if self._failures:
-            dims, status = variables.get("status", ((), np.zeros(self._shape)))
-            for index, failure in self._failures.items():
-                status[index] = failure
-            variables["status"] = dims, np.nan_to_num(status).astype(np.int32)
-        return variables, coordinates
-
-    def _merge(self, which: int) -> Variables:
-        """Joins the blocks' variables (`which` = 1) or coordinates (2). Where shapes differ, as
-        they do over K, the smaller arrays are padded with NaN.
-        """
-        blocks: list[tuple[Index, Any]] = [(block[0], block[which]) for block in self._blocks]
-        merged = {}
-        for name in {name: None for _, found in blocks for name in found}:
-            having = [(index, *found[name]) for index, found in blocks if name in found]
-            dims = having[0][1]
-            parts = [(index, np.asarray(part)) for index, _, part in having]
-            tails = {part.shape[part.ndim - len(dims) :] for _, part in parts}
-            first = parts[0][1][(0,) * (parts[0][1].ndim - len(dims))]
-            if which == 2 and len(tails) == 1 and all((part == first).all() for _, part in parts):
-                merged[name] = dims, first
-                continue
-            shape = (*self._shape, *map(max, zip(*tails, strict=True)))
-            dtype = np.result_type(*{part.dtype for _, part in parts})
-            gaps = len(tails) > 1 or len(parts) < len(blocks) or self._failures
-            whole = (
-                np.full(shape, np.nan, np.promote_types(dtype, np.float32))
-                if gaps
-                else np.empty(shape, dtype)
-            )
-            for index, part in parts:
-                whole[(*index, ..., *map(slice, part.shape[part.ndim - len(dims) :]))] = part
-            merged[name] = dims, whole
-        return merged
-
-
-def axis_labels(values: Any) -> np.ndarray:
+def axis_labels(values: Sequence[object] | np.ndarray) -> np.ndarray:
     """Labels for an axis: functions and schedules go by name, and long spectra by position."""
     if all(isinstance(x, int | float) for x in values):
         return np.asarray(values)
@@ -147,3 +72,29 @@ def axis_labels(values: Any) -> np.ndarray:
         if isinstance(x, AbstractSpectrum) and "<array" in labels[i]:
             labels[i] = f"spectrum {i + 1}, of {x.count} bands"
     return np.array(labels)
+
+
+def _variables_of(piece: Piece) -> dict[Label, Variable]:
+    pairs = zip(piece.layout or (), piece.arrays, strict=True)
+    variables = {label: Variable(dims, values) for (label, dims), values in pairs}
+    variables.setdefault(_STATUS, Variable((), piece.codes))
+    return variables
+
+
+def _is_constant(variables: list[Variable]) -> bool:
+    first = variables[0].values[0]
+    return all(x.values.shape[1:] == first.shape and (x.values == first).all() for x in variables)
+
+
+def _to_dataset(cells: np.ndarray, variables: dict[Label, Variable]) -> "xarray.Dataset":
+    """Each part of the output has dimensions of its own, which are aligned by position."""
+    import xarray
+
+    dataset = xarray.Dataset(
+        {
+            label: ((_CELL, *(f"{label.path} {dim}" for dim in dims)), values)
+            for label, (dims, values) in variables.items()
+        }
+    )
+    positions = {dim: np.arange(size) for dim, size in dataset.sizes.items()}
+    return dataset.assign_coords(positions | {_CELL: cells})

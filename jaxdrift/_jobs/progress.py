@@ -8,6 +8,8 @@ from importlib.util import find_spec
 
 # Held while a bar is displayed, so that a job within a job shows no second one.
 _BAR = threading.Lock()
+# A job that ends sooner shows no bar, unless the user has asked for one.
+_QUIET_SECONDS = 1
 
 
 @contextlib.contextmanager
@@ -33,7 +35,8 @@ def _rich_bar(label: str, total: float, show: bool | None) -> Iterator[Callable[
     # Rich draws in a notebook only with ipywidgets.
     hidden = not (show or (find_spec("ipywidgets") if console.is_jupyter else console.is_terminal))
     bar = Progress(console=console, transient=not show, disable=hidden)
-    task, appears = bar.add_task(label, total=total), time.monotonic() + (0 if show else 1)
+    task = bar.add_task(label, total=total)
+    appears = time.monotonic() + (0 if show else _QUIET_SECONDS)
 
     def tick(amount: float) -> None:
         if time.monotonic() >= appears:

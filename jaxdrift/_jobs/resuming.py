@@ -1,46 +1,56 @@
-"""Decides whether a checkpoint belongs to the study at hand."""
+"""Decides by a checkpoint's header, and by nothing else, whether its pieces may be used.
+
+    the file's header                                 what happens
+    another call                                      an error; the file stays as it is
+    this call, this code and this version             the call resumes
+    this call, but other or unknown code or version   the file is kept aside, and a new one begun
+
+The version of the numbers is a digest of our own source, so nobody has to remember to raise it.
+"""
 
 import contextlib
-import functools
 import itertools
 import os
-import platform
 import tempfile
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from .._base.checks import warn
-from .._base.host import backend, processor
-from .._core.fields import PARTS
-from .._core.model import AbstractModel
-from .._jax.fingerprint import LIBRARIES, fingerprint, source_files
-from .arguments import differences
-from .checkpoint import Checkpoint, CheckpointError, connected
-from .devices import count
-from .numbers import FIRST
+from .._base.version import __version__
+from .._jax.fingerprint import LIBRARIES
+from .._jax.program_store import source_digest
+from .arguments import Arguments, follow_renaming, list_differences
+from .checkpoint import Checkpoint, CheckpointError, connect
 
-_NUMBERS, _CODE, _SOFTWARE = "(numbers)", "(code)", "(software)"
+type FileName = str | os.PathLike[str]
 
-
-class Study(NamedTuple):
-    """Identifies one call of `simulate` or `sweep`, for comparison with a checkpoint."""
-
-    arguments: Callable[[], dict[str, str]]
-    # The version of its numbers: see `numbers.py`.
-    numbers: int
-    # A digest of what the user's code computes, or None if that cannot be told from the code. Other
-    # versions of the libraries may give another digest.
-    code: Callable[[], str | None]
-    # Recomputes saved pieces. Gives the keys to drop, or None if the pieces are another study's.
-    outdated: Callable[[Checkpoint], list[str] | None]
+# The header's entries beside the arguments. Earlier releases also wrote "(software)".
+_CODE, _NUMBERS = "(code)", "(numbers)"
+# Stands in a header for what cannot be identified. It matches nothing, not even itself.
+_UNKNOWN = "unknown"
+# A refusal names at most this many of the arguments that differ.
+_NAMED_DIFFERENCES = 4
 
 
-def check_checkpoint(path: Any, arguments: Callable[[], dict[str, str]]) -> None:
-    """Raises for any fault of the checkpoint that shows without computing. Creates no file."""
+class Call(NamedTuple):
+    """Identifies one call of `simulate` or `sweep`."""
+
+    arguments: Arguments
+    # A digest of the user's code behind the saved pieces, or None if it cannot be identified.
+    code: str | None
+
+
+class Opened(NamedTuple):
+    checkpoint: Checkpoint
+    is_resumed: bool
+
+
+def check_checkpoint(path: FileName | None, arguments: Callable[[], Arguments]) -> None:
+    """Raises for any fault of the checkpoint that shows without a trace. Creates no file."""
     if path is None:
         return
     if not isinstance(path, str | os.PathLike):
@@ -52,108 +62,85 @@ def check_checkpoint(path: Any, arguments: Callable[[], dict[str, str]]) -> None
             file.open("rb+").close()
     except OSError as error:
         raise ValueError(f"checkpoint {str(file)!r} cannot be written: {error.strerror}") from None
-    if file.exists():
-        with connected(file) as checkpoint:
-            _compare_arguments(checkpoint, arguments())
+    _read_header(file, arguments())
 
 
 @contextlib.contextmanager
-def opened(path: Any, study: Study) -> Iterator[Checkpoint]:
-    """The checkpoint at `path`, which is created if need be.
-
-    Another study's is refused. One with another version of the numbers is kept aside.
-    """
-    if path is None:
-        yield Checkpoint()
-        return
-    (file := _file_of_process(path)).parent.mkdir(parents=True, exist_ok=True)
-    arguments, code = study.arguments(), study.code()
-    if file.exists() and file.stat().st_size:
-        with connected(file) as checkpoint:
-            _compare_arguments(checkpoint, arguments)
-            numbers = checkpoint.study.get(_NUMBERS, str(FIRST))
-        if numbers != str(study.numbers):
-            _keep_aside(file)
-    with connected(file) as checkpoint:
-        saved = checkpoint.study
-        if code is None or saved.get(_CODE) != code or _renamed(saved, arguments):
-            if code and saved.get(_SOFTWARE) == _software():
-                raise _another_study(checkpoint, "a function of yours computes something else now")
-            if (outdated := study.outdated(checkpoint.read_only())) is None:
-                cause = "a saved piece comes out otherwise when done again"
-                if saved.get(_SOFTWARE) != _software():
-                    cause += " (or an upgrade has corrected its numbers: see the changelog)"
-                raise _another_study(checkpoint, cause)
-            header = {_NUMBERS: str(study.numbers), _CODE: code or "", _SOFTWARE: _software()}
-            checkpoint.label(arguments | header, outdated)
-        yield checkpoint
+def open_checkpoint(path: FileName, call: Call) -> Iterator[Opened]:
+    """The checkpoint at `path`, which holds no piece but those of this call, code and version."""
+    file = _file_of_process(path)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    code = _UNKNOWN if call.code is None else call.code
+    header = call.arguments | {_CODE: code, _NUMBERS: _version_of_numbers()}
+    saved = _read_header(file, call.arguments)
+    if saved is not None and (reason := _why_stale(saved, header)):
+        aside, saved = _keep_aside(file), None
+        warn(
+            f"checkpoint {str(file)!r} cannot be resumed, since {reason}. So the call is computed "
+            f"anew, and the old file is kept as {str(aside)!r}"
+        )
+    elif reason := _why_stale(header, header):
+        warn(f"checkpoint {str(file)!r} will not let this call resume, since {reason}")
+    with connect(file) as checkpoint:
+        if saved is None:
+            checkpoint.create(header)
+        yield Opened(checkpoint, is_resumed=saved is not None)
 
 
-def _keep_aside(file: Path) -> None:
-    """Moves a checkpoint with another version of the numbers to a name that is still free."""
+def _read_header(file: Path, arguments: Arguments) -> dict[str, str] | None:
+    """The file's header, or None if nothing was written yet. Another call's file is refused."""
+    if not file.exists():
+        return None
+    with connect(file) as checkpoint:
+        header = checkpoint.read_header()
+    # Asked only now, since connecting rolls back a first write that a kill has cut short.
+    if not file.stat().st_size:
+        return None
+    saved = {name: text for name, text in header.items() if not name.startswith("(")}
+    if header.get(_NUMBERS) != _version_of_numbers():  # so it will not be resumed in any case
+        saved = follow_renaming(saved, arguments)
+    if saved and (differences := list_differences(saved, arguments)):
+        unnamed = len(differences) - _NAMED_DIFFERENCES
+        more = f", and {unnamed} more differ" if unnamed > 0 else ""
+        raise CheckpointError(
+            file,
+            f"it belongs to another study, as {', '.join(differences[:_NAMED_DIFFERENCES])}{more}; "
+            "give another path, or delete the file to begin anew",
+        )
+    return header
+
+
+def _why_stale(saved: dict[str, str], current: dict[str, str]) -> str | None:
+    """Why the pieces under the `saved` header may not be used, or None if they may."""
+    if current[_NUMBERS] == _UNKNOWN:
+        return "jaxdrift's files have changed since this process imported them"
+    if saved.get(_NUMBERS) != current[_NUMBERS]:
+        return "it is from another version of jaxdrift or its libraries, whose numbers may differ"
+    if current[_CODE] == _UNKNOWN:
+        return "a function of yours calls back to Python, which hides what it computes"
+    if saved.get(_CODE) != current[_CODE]:
+        return (
+            "a function of yours computes something else now, or traces otherwise on this machine"
+        )
+    return None
+
+
+def _version_of_numbers() -> str:
+    """All that decides a call's numbers beside the call itself, up to rounding."""
+    if (source := source_digest()) is None:
+        return _UNKNOWN
+    libraries = ", ".join(f"{name} {version(name)}" for name in LIBRARIES)
+    return f"jaxdrift {__version__} with the source {source}, {libraries}"
+
+
+def _keep_aside(file: Path) -> Path:
+    """Moves the file to a name that is still free."""
     names = (file.with_name(f"{file.name}.old-{i}") for i in itertools.count(1))
-    aside = file.rename(next(name for name in names if not os.path.lexists(name)))
-    warn(
-        f"checkpoint {str(file)!r} is from a version of jaxdrift whose numbers for this call may "
-        f"differ (see the changelog), so the call is computed anew. The old file is kept as "
-        f"{str(aside)!r}"
-    )
+    return file.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def _another_study(checkpoint: Checkpoint, difference: str) -> CheckpointError:
-    return CheckpointError(
-        checkpoint.path,
-        f"it belongs to another study, as {difference}; give another path, or delete the file to "
-        "begin anew",
-    )
-
-
-def _compare_arguments(checkpoint: Checkpoint, arguments: dict[str, str]) -> None:
-    renamed = _renamed(checkpoint.study, arguments)
-    saved = {renamed.get(name, name): x for name, x in checkpoint.study.items()}
-    saved = {name: x for name, x in saved.items() if name not in (_NUMBERS, _CODE, _SOFTWARE)}
-    if saved and (found := differences(saved, arguments)):
-        more = f", and {len(found) - 4} more differ" if len(found) > 4 else ""
-        raise _another_study(checkpoint, ", ".join(found[:4]) + more)
-
-
-def _renamed(saved: dict[str, str], arguments: dict[str, str]) -> dict[str, str]:
-    """The new names of saved arguments, found by their values.
-
-    In earlier releases a user's learner could have a field with a name that is now refused, such
-    as `spectrum`. Its checkpoint goes on under the new name, if its pieces come out the same.
-    """
-    if saved.get(_SOFTWARE) == _software():
-        return {}
-    new = [name for name in arguments if name not in saved and name.startswith("model.")]
-    found = {}
-    for name in saved:
-        field = name.removeprefix("model.").partition(".")[0]
-        if name not in arguments and (field in PARTS or hasattr(AbstractModel, field)):
-            for twin in [x for x in new if arguments[x] == saved[name]][:1]:
-                found[name] = new.pop(new.index(twin))
-    return found
-
-
-def _file_of_process(path: Any) -> Path:
+def _file_of_process(path: FileName) -> Path:
     file = Path(path).expanduser().absolute()
     if jax.process_count() == 1:
         return file
     return file.with_name(f"{file.name}.{jax.process_index()}-of-{jax.process_count()}")
-
-
-@functools.cache
-def our_code() -> str:
-    """A digest of our source and of the libraries' versions, which is the same on any machine."""
-    return fingerprint([file.read_bytes() for file in source_files()], _versions())
-
-
-@functools.cache
-def _software() -> str:
-    """All that a trace depends on, beside the user's code. Our constants vary with the machine."""
-    ours = fingerprint(our_code(), platform.node(), processor(), backend(), count())[:16]
-    return ", ".join([f"Python {platform.python_version()}", *_versions(), f"jaxdrift {ours}"])
-
-
-def _versions() -> list[str]:
-    return [f"{name} {version(name)}" for name in LIBRARIES]

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._core.model import AbstractModel
 from .._jax.fingerprint import fingerprint
 from .._user_code.reading import last_reading
 from . import devices
@@ -21,18 +22,16 @@ from .checkpoint import Checkpoint
 from .collectors import collector_for
 from .enclosure import ENCLOSURE, Enclosure
 from .job import Job, tile_size
-from .numbers import version_of
 from .progress import progress_bar
-from .resuming import Study, opened
-from .saved_tiles import SIZE_KEY, reproduces, tile_key
-from .threads import in_parallel
+from .resuming import Call, FileName, open_checkpoint
 from .tile import Plan, Progress, Tile
 
+# The time between two writes of a tile, and so about the most work that a kill can cost.
 _CHECKPOINT_SECONDS = 2.0
 
 
 def run_tiles(
-    job: Job, model: Any, marks: np.ndarray, progress: bool | None, path: Any
+    job: Job, model: AbstractModel, marks: np.ndarray, progress: bool | None, path: FileName | None
 ) -> tuple[Any, Any]:
     """The last carries, if kept, and the records at marks[1:] or their moments.
 
@@ -44,12 +43,15 @@ def run_tiles(
     share = devices.own_share(job.runs)
     collector = collector_for(job, share)
     with (
-        _checkpoint(job, marks, share, path, enclosure) as checkpoint,
+        _checkpoint_of(job, model.order, path, enclosure) as checkpoint,
         progress_bar("simulating", len(share) * int(marks[-1] - marks[0]), progress) as tick,
     ):
         if model.order != job.model.order:
-            job, checkpoint = job._replace(model=model), checkpoint.within(f"order {model.order}")
-        plan = Plan(job, marks, checkpoint.settle(SIZE_KEY, tile_size(job)), collector)
+            job = job._replace(model=model)
+        size = tile_size(job)
+        if checkpoint:  # the saved tiles keep their size, also with other cores or devices
+            size = checkpoint.setdefault("runs in a tile", size)
+        plan = Plan(job, marks, size, collector)
         shapes = plan.carry_shapes if job.keep_carry else None
         carries = jax.tree.map(lambda s: np.empty((len(share), *s.shape[1:]), s.dtype), shapes)
 
@@ -63,54 +65,54 @@ def run_tiles(
                 whole[runs.start - share.start : runs.stop - share.start] = part
 
         tiles = (share[first : first + plan.size] for first in range(0, len(share), plan.size))
-        in_parallel(finish, tiles, devices.threads(), collect)
+        devices.in_parallel(finish, tiles, devices.threads(), collect)
     return jax.tree.map(lambda x: devices.joined(x, job.runs), carries), collector.result()
 
 
 @contextlib.contextmanager
-def _checkpoint(
-    job: Job, marks: np.ndarray, share: range, path: Any, enclosure: Enclosure
-) -> Iterator[Checkpoint]:
-    """The checkpoint at `path`, or else a section of the enclosing sweep's checkpoint."""
+def _checkpoint_of(
+    job: Job, order: int | None, path: FileName | None, enclosure: Enclosure
+) -> Iterator[Checkpoint | None]:
+    """Where the tiles at that order of quadrature are saved, if anywhere."""
+    section = f"order {order}"
+    if path is not None:
+        with open_checkpoint(path, _identify(job)) as opened:
+            yield opened.checkpoint.section(section)
+    elif enclosure.checkpoint and (call := _identify(job)).code is not None:
+        # The name says what the tiles are, so they are right whatever function has made this call.
+        yield enclosure.checkpoint.section(fingerprint(call)).section(section)
+    else:
+        yield None
 
-    def code() -> str | None:
-        reading = last_reading(job.model)
-        return None if reading.identities else reading.digest
 
-    def outdated(checkpoint: Checkpoint) -> list[str] | None:
-        return [] if reproduces(job, marks, share, checkpoint) else None
-
-    if path is None and enclosure.checkpoint and code() is not None:
-        yield enclosure.checkpoint.within(fingerprint(job.arguments(), code()))
-        return
-    if path is None:
-        yield Checkpoint()
-        return
-    with opened(path, Study(job.arguments, version_of(job), code, outdated)) as checkpoint:
-        yield checkpoint
+def _identify(job: Job) -> Call:
+    reading = last_reading(job.model)
+    return Call(job.arguments(), code=None if reading.identities else reading.digest)
 
 
 def _finish(
     plan: Plan,
     runs: range,
-    checkpoint: Checkpoint,
+    checkpoint: Checkpoint | None,
     tick: Callable[[float], None],
-    cancelled: Callable[[], bool],
+    is_cancelled: Callable[[], bool],
 ) -> Progress:
     """Takes one tile from where it was saved to its end. Several threads may do so at once."""
-    arrays = checkpoint.get(tile_key(runs))
-    saved = None if arrays is None else Progress.unpacked(arrays)
-    if saved:
+    key, saved = f"tile {runs.start}", None
+    if checkpoint and (arrays := checkpoint.get(key)):
+        saved = Progress.unpacked(arrays)
         tick(len(runs) * int(saved.position - plan.marks[0]))
         if saved.done == len(plan.marks) - 1:
             return saved
     tile, due = Tile(plan, runs, saved), time.monotonic() + _CHECKPOINT_SECONDS
-    while not cancelled():
+    while not is_cancelled():
         tick(len(runs) * tile.advance())
         if tile.finished:
-            checkpoint.put(tile_key(runs), (last := tile.progress(plan.job.keep_carry)).packed())
+            last = tile.progress(plan.job.keep_carry)
+            if checkpoint:
+                checkpoint.put(key, last.packed())
             return last
-        if checkpoint and (cancelled() or time.monotonic() >= due):
-            checkpoint.put(tile_key(runs), tile.progress(with_carry=True).packed())
+        if checkpoint and (is_cancelled() or time.monotonic() >= due):
+            checkpoint.put(key, tile.progress(with_carry=True).packed())
             due = time.monotonic() + _CHECKPOINT_SECONDS
     raise CancelledError

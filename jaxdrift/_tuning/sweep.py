@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._base.checks import choice, is_list, is_traced, numbers
+from .._base.checks import choice, is_list, is_traced, numbers, warn
 from .._base.host import check_memory
 from .._base.input_table import note_of
 from .._core.configured import exposing
@@ -20,17 +21,16 @@ from .._core.functions import name_of
 from .._core.model import AbstractModel
 from .._core.verbs import Prepared, verb
 from .._jax.fingerprint import fingerprint
-from .._jobs.arguments import written
-from .._jobs.cells import Cells, Untraceable
-from .._jobs.grid import Block, Grid, axis_labels
-from .._jobs.naming import apart_from_axes
-from .._jobs.numbers import LATEST
-from .._jobs.plain_cells import PlainCells
+from .._jobs.arguments import Arguments, spell_out
+from .._jobs.block import Block
+from .._jobs.cells import Evaluator
+from .._jobs.checkpoint import Checkpoint
+from .._jobs.grid import axis_labels, join_pieces
+from .._jobs.naming import name_arrays
 from .._jobs.progress import progress_bar
 from .._jobs.replay import replay
-from .._jobs.resuming import Study, check_checkpoint, opened
+from .._jobs.resuming import Call, FileName, check_checkpoint, open_checkpoint
 from .._jobs.sample import sample
-from .._jobs.saved_cells import outdated
 from .._jobs.simulate import simulate
 from .._jobs.stream_data import recorded_argument
 from .._results.base import dataset, model_attributes
@@ -42,16 +42,22 @@ from .._user_code.admission import checked_for_any_verb
 if TYPE_CHECKING:
     import xarray
 
+# The values of a real field are an array. Those of any other axis are a list.
+type Axis = np.ndarray | list[object]
+
+# Before a trace tells the results' size, a cell is taken to return this many numbers.
+_TYPICAL_NUMBERS = 32
+
 
 @verb
 def sweep(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     model: AbstractModel,
-    over: Mapping[str, Any],
+    over: Mapping[str, Iterable[object]],
     *,
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    **keywords: Any,
+    **keywords: object,
 ) -> Prepared["xarray.Dataset"]:
     """The fields of `fn(model)` for every combination of the values in `over`.
 
@@ -71,117 +77,143 @@ def sweep(
         )
     if is_traced(model, over):
         raise TypeError("sweep cannot run under jit, vmap or grad; use jax.vmap there")
-    axes = _axes(fn, model, over, keywords)
+    axes = _check_axes(fn, model, over, keywords)
     cells = math.prod(map(len, axes.values()))
-    check_memory(f"a grid of {cells:,} cells", cells * 8 * (len(axes) + 32), "use fewer values")
+    size = cells * 8 * (len(axes) + _TYPICAL_NUMBERS)
+    check_memory(f"a grid of {cells:,} cells", size, "use fewer values")
     partial = fn.keywords if isinstance(fn, functools.partial) else {}
-    recorded = {name: _recorded(fn, name, x) for name, x in (partial | keywords).items()}
+    recorded = {name: _as_recorded(fn, name, x) for name, x in (partial | keywords).items()}
 
-    def arguments() -> dict[str, str]:
+    def arguments() -> Arguments:
         common = {"verb": "sweep", "fn": name_of(fn), "model": model, "axes": list(axes)}
         # The keywords of `fn` keep their names, or get the prefix "fn." if the sweep uses the same.
         others = {f"fn.{k}" if k in (*common, "over") else k: x for k, x in recorded.items()}
-        return written(**common, over=axes, **others)
+        return spell_out(**common, over=axes, **others)
 
-    check_checkpoint(checkpoint, arguments)
+    if checkpoint is not None:
+        check_checkpoint(checkpoint, arguments)
 
     # Real-valued fields share one compiled program. Any other axis needs one for each value.
     real = {name: values for name, values in axes.items() if isinstance(values, np.ndarray)}
-    static = {name: values for name, values in axes.items() if name not in real}
-    parts = list(_blocks(with_status(fn), model, keywords, static, real))
-    check_sizes(parts)
+    static = {name: values for name, values in axes.items() if isinstance(values, list)}
+    blocks = list(_make_blocks(with_status(fn), model, keywords, static, real))
+    check_sizes(blocks)
     call = {"fn": name_of(fn), "model": model, "keywords": recorded}
-    call["over"] = {name: [_recorded(fn, name, x) for x in axis] for name, axis in static.items()}
+    call["over"] = {
+        name: [_as_recorded(fn, name, x) for x in axis] for name, axis in static.items()
+    }
     call["axes"] = list(axes)
     attributes = model_attributes(model) | {"jaxdrift_sweep": json.dumps(encode(call))}
 
     def run() -> "xarray.Dataset":
-        blocks = list(map(_evaluator, parts))
+        evaluators, pieces = list(map(Evaluator, blocks)), []
+        with (
+            _checkpoint_of(checkpoint, arguments, evaluators) as saved,
+            progress_bar("sweeping", cells, progress) as tick,
+        ):
+            for number, evaluator in enumerate(evaluators):
+                pieces += evaluator.evaluate(saved and saved.section(f"block {number}"), tick)
 
-        def code() -> str | None:
-            each = [block.code() for block in blocks]
-            return None if None in each else fingerprint(each)
+        shape = tuple(len(values) for values in (static | real).values())
+        variables, coordinates = name_arrays(join_pieces(pieces, shape), axes)
+        result = dataset({**variables}, {**coordinates}, (*static, *real), attributes)
+        labels = {name: axis_labels(call["over"].get(name, axis)) for name, axis in axes.items()}
+        return result.assign_coords(labels).transpose(*axes, ...)
 
-        study = Study(arguments, LATEST, code, functools.partial(outdated, blocks))
-        grid = Grid((*map(len, static.values()), *map(len, real.values())))
-        with opened(checkpoint, study) as saved, progress_bar("sweeping", cells, progress) as tick:
-            for block in blocks:
-                block.fill(grid, tick, saved)
-
-        variables, coordinates = apart_from_axes(grid.arrays(), axes)
-        result = dataset(variables, coordinates, (*static, *real), attributes)
-        return result.assign_coords(
-            {name: axis_labels(call["over"].get(name, values)) for name, values in axes.items()}
-        ).transpose(*axes, ...)
-
-    return Prepared(run, [functools.partial(x.fn, x.model, **x.arguments) for x in parts])
+    return Prepared(run, [functools.partial(x.fn, x.model, **x.arguments) for x in blocks])
 
 
-def _recorded(fn: Any, name: str, value: Any) -> Any:
+@contextlib.contextmanager
+def _checkpoint_of(
+    path: FileName | None, arguments: Callable[[], Arguments], evaluators: list[Evaluator]
+) -> Iterator[Checkpoint | None]:
+    if path is None:
+        yield None
+        return
+    # A block without a digest saves no cell, so all that the file holds is identified.
+    digests = [evaluator.digest for evaluator in evaluators]
+    with open_checkpoint(path, Call(arguments(), code=fingerprint(digests))) as opened:
+        if opened.is_resumed and None in digests:
+            warn(
+                f"checkpoint {str(opened.checkpoint.path)!r} cannot tell whether fn has changed, "
+                "since JAX cannot trace it or it calls back to Python. So its cells are computed "
+                "anew, and only the simulations within them resume"
+            )
+        yield opened.checkpoint
+
+
+def _as_recorded(fn: Callable[..., object], name: str, value: object) -> object:
     """An argument as it is recorded: a table of inputs is replaced by its shape and digest."""
-    if (verb := getattr(fn, "func", fn)) is replay:
+    if (function := getattr(fn, "func", fn)) is replay:
         return recorded_argument(name, value)
-    is_table = verb in (simulate, sample) and name in ("data", "test") and value is not None
+    is_table = function in (simulate, sample) and name in ("data", "test") and value is not None
     return note_of(value, name) if is_table else value
 
 
-def _blocks(
-    fn: Any, model: AbstractModel, keywords: Any, static: Any, real: dict[str, np.ndarray]
+def _make_blocks(
+    fn: Callable[..., object],
+    model: AbstractModel,
+    keywords: dict[str, object],
+    static: dict[str, list[object]],
+    real: dict[str, np.ndarray],
 ) -> Iterator[Block]:
     """One block for each combination of values along the axes that are not real-valued fields."""
-    shape, mesh = tuple(map(len, real.values())), np.meshgrid(*real.values(), indexing="ij")
+    size, mesh = math.prod(map(len, real.values())), np.meshgrid(*real.values(), indexing="ij")
     columns = {name: values.ravel() for name, values in zip(real, mesh, strict=True)}
-    for index in np.ndindex(*map(len, static.values())):
-        chosen = {name: static[name][i] for name, i in zip(static, index, strict=True)}
-        fields = {k: v for k, v in chosen.items() if _is_field(model, k)}
+    for number, values in enumerate(itertools.product(*static.values())):
+        chosen = dict(zip(static, values, strict=True))
+        fields = {name: x for name, x in chosen.items() if _is_field(model, name)}
         variant = exposing(stamped(checked_for_any_verb(model.replace(**fields)), None), real)
-        arguments = keywords | {k: v for k, v in chosen.items() if k not in fields}
-        yield Block(fn, variant, arguments, index, shape, columns)
-
-
-def _evaluator(block: Block) -> Cells | PlainCells:
-    # Processes share the cells of a block. If it is one simulation, they had better share its runs.
-    if block.columns or block.verb is not simulate:
-        with contextlib.suppress(Untraceable):
-            return Cells(block)
-    return PlainCells(block)
+        arguments = keywords | {name: x for name, x in chosen.items() if name not in fields}
+        yield Block(fn, variant, arguments, columns, size, offset=number * size)
 
 
 def _is_field(model: AbstractModel, path: str) -> bool:
     return path.partition(".")[0] in declared(type(model))
 
 
-def _axes(fn: Any, model: AbstractModel, over: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+def _check_axes(
+    fn: Callable[..., object],
+    model: AbstractModel,
+    over: Mapping[str, Iterable[object]],
+    keywords: dict[str, object],
+) -> dict[str, Axis]:
     if not isinstance(over, Mapping) or not over:
         raise TypeError(f"over must be like {{'delta': [0, 0.1]}}, got {over!r}")
-    _, *parameters = list(inspect.signature(fn).parameters.values()) or [None]
-    takes_any = any(p is not None and p.kind is p.VAR_KEYWORD for p in parameters)
-    paths = scalar_paths(exposing(model, over))
-    known = [*paths, *declared(type(model)), *(p.name for p in parameters if p)]
-    parts = {name: getattr(model, name) for name in PARTS}
-    for name, part in parts.items():
-        known += [f"{name}.{key}" for key in getattr(part, "__dataclass_fields__", ())]
+    parameters = list(inspect.signature(fn).parameters.values())[1:]
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    real_paths = scalar_paths(exposing(model, over))
+    known = [*real_paths, *declared(type(model)), *(parameter.name for parameter in parameters)]
+    for name in PARTS:
+        keys = getattr(getattr(model, name), "__dataclass_fields__", ())
+        known += [f"{name}.{key}" for key in keys]
     axes = {}
     for name, values in over.items():
         if not takes_any:
             choice("each axis of over", name, dict.fromkeys(known))
         if name in keywords:
             raise ValueError(f"{name} is given twice, as an axis and as a keyword")
-        if not is_list(values) or not len(values):
-            raise ValueError(f"over[{name!r}] must be a list of one or more values, got {values!r}")
-        if np.ma.is_masked(values):
-            raise ValueError(f"over[{name!r}] must have a value in every cell, but some are masked")
-        values = values if isinstance(values, list | tuple | range) else np.asarray(values)
-        numeric = getattr(values, "dtype", object) != np.dtype(object)
-        matrices = name.partition(".")[0] in parts and np.ndim(values[0]) > 0
-        if name in paths and not matrices and (numeric or not any(map(callable, values))):
-            axes[name] = numbers(f"over[{name!r}]", values)
-            if axes[name].ndim > 1:
-                raise ValueError(f"over[{name!r}] must be a list of numbers, got {values!r}")
-            trials = axes[name].min(), axes[name].max()
-        else:
-            axes[name] = [np.array(x).item() if getattr(x, "ndim", 1) == 0 else x for x in values]
-            trials = axes[name] if _is_field(model, name) else ()
-        for value in trials:
-            model.replace(**{name: value})
+        axes[name] = _check_axis(model, name, values, is_real=name in real_paths)
     return axes
+
+
+def _check_axis(model: AbstractModel, name: str, values: Any, is_real: bool) -> Axis:
+    """The axis's values, all of which the model accepts. A real field may also take schedules."""
+    if not is_list(values) or not len(values):
+        raise ValueError(f"over[{name!r}] must be a list of one or more values, got {values!r}")
+    if np.ma.is_masked(values):
+        raise ValueError(f"over[{name!r}] must have a value in every cell, but some are masked")
+    values = values if isinstance(values, list | tuple | range) else np.asarray(values)
+    is_numeric = getattr(values, "dtype", object) != np.dtype(object)
+    has_matrices = name.partition(".")[0] in PARTS and np.ndim(values[0]) > 0
+    if is_real and not has_matrices and (is_numeric or not any(map(callable, values))):
+        axis = numbers(f"over[{name!r}]", values)
+        if axis.ndim > 1:
+            raise ValueError(f"over[{name!r}] must be a list of numbers, got {values!r}")
+        trials = axis.min(), axis.max()
+    else:
+        axis = [np.array(x).item() if getattr(x, "ndim", 1) == 0 else x for x in values]
+        trials = axis if _is_field(model, name) else ()
+    for value in trials:
+        model.replace(**{name: value})
+    return axis

@@ -7,12 +7,14 @@ still right.
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.core import eval_jaxpr
+from jax.extend.core import Jaxpr
+from jaxtyping import ArrayLike
 
 from .._base.checks import is_traced
 from .._core.verbs import reporting
@@ -30,22 +32,22 @@ class Traced(eqx.Module):
     operations: "_Operations" = eqx.field(static=True)
     holds_data: bool = eqx.field(static=True)
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         # A new lambda, since JAX remembers a function's trace.
         with reporting() as report:
             trace, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
         # The trace's constants become a program's arguments, but inner functions keep theirs.
         self.holds_data = report.holds_data or holds_data(trace, own_constants=False)
-        self.closed_over = list(map(_unplaced, trace.consts))
+        self.closed_over = list(map(_release_from_device, trace.consts))
         self.operations = _Operations(trace.jaxpr, shapes)
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Any:
         operations = self.operations
         found = eval_jaxpr(operations.jaxpr, self.closed_over, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(operations.shapes), found)
 
 
-def _unplaced(array: Any) -> jax.Array:
+def _release_from_device(array: ArrayLike) -> jax.Array:
     """The array without a fixed device, so that it can go wherever the program runs."""
     if not is_traced(array) and getattr(array, "committed", False):
         return jax.device_put(jax.device_get(array))
@@ -55,15 +57,15 @@ def _unplaced(array: Any) -> jax.Array:
 class _Operations:
     """The static part of a `Traced` function, which compares by its digest."""
 
-    def __init__(self, jaxpr: Any, shapes: Any) -> None:
+    def __init__(self, jaxpr: Jaxpr, shapes: Any) -> None:
         self.jaxpr, self.shapes = jaxpr, shapes
         self._key = operations_digest(jaxpr, _DIGESTS), jax.tree.structure(shapes)
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return isinstance(other, _Operations) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a trace means nothing to another process")

@@ -1,13 +1,9 @@
-"""What users stored with release 0.3.0 opens whole, goes on and resumes."""
-
-import shutil
-import warnings
-from pathlib import Path
+"""What users stored with release 0.3.0 opens whole, goes on and leads to the right result."""
 
 import numpy as np
 import pytest
 import xarray
-from helpers import STORED, slow
+from helpers import STORED, computed_anew, slow
 from stored_3 import (
     ADAM,
     DROPOUT,
@@ -92,12 +88,10 @@ def test_saved_leaps_go_on():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("file", sorted(DATA.glob("*finished")), ids=lambda file: file.name)
-def test_a_checkpoint_leads_to_the_unbroken_result(file, tmp_path):
-    study, path = STUDIES[file.stem], Path(shutil.copy(file, tmp_path))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # that corrected numbers are computed anew
-        resumed = study(checkpoint=path)
-    xarray.testing.assert_allclose(as_dataset(resumed), as_dataset(study()), 1e-9, 1e-12)
+def test_a_checkpoint_is_kept_and_its_call_is_computed_anew(file, tmp_path):
+    study = STUDIES[file.stem]
+    found = computed_anew(study, file, tmp_path)
+    xarray.testing.assert_allclose(as_dataset(found), as_dataset(study()), 1e-9, 1e-12)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,4 @@
-"""What users stored with release 0.2.0 opens whole, goes on and resumes."""
-
-import shutil
-from pathlib import Path
+"""What users stored with release 0.2.0 opens whole, goes on and leads to the right result."""
 
 import numpy as np
 import pytest
@@ -11,7 +8,6 @@ from stored import BANDED, MOMENTUM, PLAIN, RESULTS, STUDIES, TABLE, THREE, WORL
 
 import jaxdrift as jd
 from jaxdrift._io.experiment import read
-from jaxdrift._jobs.checkpoint import connected
 
 DATA = STORED / "release-0.2.0"
 
@@ -95,28 +91,11 @@ def test_saved_runs_go_on_as_they_did_in_the_release(name, options, last):
     assert float(later.error[-1, -1]) == pytest.approx(last, rel=1e-9)
 
 
-@pytest.mark.parametrize("file", sorted(DATA.glob("sweep*finished")), ids=lambda file: file.name)
-def test_a_sweep_is_computed_anew_and_its_checkpoint_is_kept(file, tmp_path):
+@pytest.mark.parametrize("file", sorted(DATA.glob("*finished")), ids=lambda file: file.name)
+def test_a_checkpoint_is_kept_and_its_call_is_computed_anew(file, tmp_path):
     study = STUDIES[file.stem]
-    xarray.testing.assert_allclose(computed_anew(study, file, tmp_path), study(), 1e-10, 1e-10)
-
-
-@pytest.mark.parametrize("file", sorted(DATA.glob("world*finished")), ids=lambda file: file.name)
-def test_a_checkpoint_resumes_to_the_unbroken_result(file, tmp_path):
-    study, path = STUDIES[file.stem], Path(shutil.copy(file, tmp_path))
-    # From the default start of WORLD, runs differ by 10⁻⁹ between versions of the libraries.
-    unbroken = as_dataset(study())
-    with connected(file) as checkpoint:
-        assert checkpoint.format == 1
-        pieces = {key: checkpoint.get(key) for key in checkpoint.keys()}  # noqa: SIM118
-    xarray.testing.assert_allclose(as_dataset(study(checkpoint=path)), unbroken, 1e-7, 1e-7)
-
-    # The release's pieces are used, and not done again: a change in them shows in the result.
-    with connected(path) as checkpoint:
-        for key, arrays in pieces.items():
-            checkpoint.put(key, [x * (1 + 1e-4) if x.dtype.kind == "f" else x for x in arrays])
-    with pytest.raises(AssertionError):
-        xarray.testing.assert_allclose(as_dataset(study(checkpoint=path)), unbroken, 1e-7, 1e-7)
+    found = computed_anew(study, file, tmp_path)
+    xarray.testing.assert_allclose(as_dataset(found), as_dataset(study()), 1e-10, 1e-10)
 
 
 LVQ_CALLS = {

@@ -11,13 +11,11 @@ import time
 import jax
 import numpy as np
 import pytest
-import stored_3
-from helpers import LVQ, STORED, computed_anew, python
+from helpers import LVQ, python
 
 import jaxdrift as jd
 from jaxdrift._jobs import checkpoint as store
-from jaxdrift._jobs import resuming as study
-from jaxdrift._jobs import tile, tiles
+from jaxdrift._jobs import resuming, tile, tiles
 from jaxdrift._jobs.checkpoint import Checkpoint
 
 simulate = functools.partial(jd.simulate, model=LVQ, alphas=[0, 1, 3], N=20, runs=300)
@@ -36,7 +34,7 @@ def interrupt(monkeypatch):
             if len(written) >= count:
                 raise KeyboardInterrupt
             put(self, key, arrays)
-            written.extend([key] if self else [])
+            written.append(key)
 
         monkeypatch.setattr(Checkpoint, "put", counted)
         return written
@@ -59,30 +57,66 @@ def test_an_interrupted_simulation_resumes(keep_runs, interrupt, tmp_path):
     assert 0 < len(rest) <= len(every) - 7
 
 
-@pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "plain"])
-def test_an_interrupted_sweep_resumes_and_knows_its_function(convert, interrupt, tmp_path):
-    def sweep(factor):
-        fn = lambda model: factor * convert(model.eta) + model.delta  # noqa: E731
-        return jd.sweep(fn, LVQ, GRID, checkpoint=tmp_path / "file")
+def kept_aside(path):
+    return {file.name: file.read_bytes() for file in path.parent.glob(f"{path.name}.old-*")}
+
+
+def double_the_saved_numbers(path):
+    with store.connect(path) as checkpoint:
+        for (key,) in checkpoint._execute("SELECT DISTINCT key FROM parts"):
+            checkpoint.put(key, [2 * x if x.dtype.kind == "f" else x for x in checkpoint.get(key)])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_interrupted_sweep_resumes_from_its_saved_cells(interrupt, tmp_path):
+    def sweep():
+        fn = lambda model: 10 * model.eta + model.delta  # noqa: E731
+        return jd.sweep(fn, LVQ, GRID, checkpoint=tmp_path / "file").value
 
     interrupt(2)
     with pytest.raises(KeyboardInterrupt):
-        sweep(10)
+        sweep()
     interrupt(np.inf)
-    with pytest.raises(ValueError, match="another study"):
-        sweep(11)
-    np.testing.assert_allclose(sweep(10).value, np.add.outer([10, 20, 30], GRID["delta"]))
+    double_the_saved_numbers(tmp_path / "file")
+    ratios = sweep() / np.add.outer([10, 20, 30], GRID["delta"])
+    assert set(ratios.values.round(12).flat) == {1, 2}
 
 
-@pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "plain"])
-def test_a_sweep_knows_a_large_table_that_its_function_reads(convert, tmp_path):
-    def sweep(table):
-        fn = lambda model: convert(model.delta) * jax.numpy.sum(table)  # noqa: E731
-        return jd.sweep(fn, LVQ, {"delta": [0.2, 0.1, 0]}, checkpoint=tmp_path / "file")
+@pytest.mark.parametrize("change", ["factor", "table", "name"])
+def test_a_sweep_of_a_changed_function_is_computed_anew(change, tmp_path):
+    def sweep(factor=1, table=0, name="first"):
+        numbers = np.r_[np.ones(250), table, np.ones(250)]
+        fn = lambda model: {name: factor * model.delta * jax.numpy.sum(numbers)}  # noqa: E731
+        return jd.sweep(fn, LVQ, {"delta": [0.2, 0.1]}, checkpoint=tmp_path / "file")
 
-    assert sweep(np.ones(500)).identical(sweep(np.ones(500)))
-    with pytest.raises(ValueError, match="another study"):
-        sweep(np.r_[np.ones(250), 2, np.ones(249)])
+    sweep()
+    before = (tmp_path / "file").read_bytes()
+    new, expected = {
+        "factor": (2, {"first": [200, 100]}),
+        "table": (500, {"first": [200, 100]}),
+        "name": ("second", {"second": [100, 50]}),
+    }[change]
+    with pytest.warns(UserWarning, match=r"computes something else.*computed anew.*file\.old-1"):
+        grid = sweep(**{change: new})
+    assert {name: x.values.tolist() for name, x in grid.drop_vars("status").items()} == expected
+    assert kept_aside(tmp_path / "file") == {"file.old-1": before}
+
+
+def through_a_callback(function, x):
+    return jax.pure_callback(lambda x: np.asarray(function(x)), jax.typeof(x), x)
+
+
+@pytest.mark.parametrize("apply", [lambda function, x: function(float(x)), through_a_callback])
+def test_no_cell_of_a_function_that_cannot_be_identified_is_trusted(apply, tmp_path):
+    def sweep(factor):
+        fn = lambda model: apply(lambda eta: factor * eta, model.eta)  # noqa: E731
+        return jd.sweep(fn, LVQ, {"eta": [1, 2]}, checkpoint=tmp_path / "file").value
+
+    sweep(10)
+    before = (tmp_path / "file").read_bytes()
+    with pytest.warns(UserWarning, match="cells are computed anew"):
+        assert sweep(11).values.tolist() == [11, 22]
+    assert (tmp_path / "file").read_bytes() == before
 
 
 def test_other_files_are_refused_and_left_alone(tmp_path):
@@ -175,89 +209,69 @@ def test_a_file_has_a_format_number_and_readable_arguments(tmp_path):
         simulate(checkpoint=tmp_path / "file")
 
 
-def test_after_an_upgrade_or_a_move_a_function_is_known_by_its_results(monkeypatch, tmp_path):
-    def sweep(fn):
-        return jd.sweep(fn, LVQ, GRID, checkpoint=tmp_path / "file")
-
-    first = sweep(lambda model: 2 * model.eta)
-    monkeypatch.setattr(study, "processor", lambda: "another CPU, under the same host name")
-    monkeypatch.setattr(study, "_software", study._software.__wrapped__)
-    with pytest.raises(ValueError, match="comes out otherwise"):
-        sweep(lambda model: 3 * model.eta)
-    assert sweep(lambda model: model.eta + model.eta).identical(first)
-
-
-@pytest.mark.parametrize("traced", [True, False])
-def test_a_resumed_sweep_takes_no_cell_on_trust(traced, monkeypatch, tmp_path):
-    def sweep(name, middle):
-        def fn(model):
-            delta = model.delta if traced else float(model.delta)
-            return {"first": 1.0, name: 1.0 + (abs(delta - 0.3) < 0.01) * middle[0]}
-
-        return jd.sweep(fn, LVQ, {"delta": GRID["delta"]}, checkpoint=tmp_path / name)[name]
-
-    sweep("value", [2]), sweep("best_value", [2])
-    if traced:
-        monkeypatch.setattr(study, "_software", lambda: "another JAX")
-    with pytest.raises(ValueError, match="comes out otherwise"):
-        sweep("value", [3])
-    # An optimum's place may differ within one study, so such a cell is replaced.
-    assert sweep("best_value", [3]).values.tolist() == [1, 1, 4, 1, 1]
-
-
+@pytest.mark.filterwarnings("ignore:.*cells are computed anew")
 def test_an_untraceable_function_is_called_again_but_its_runs_are_not(monkeypatch, tmp_path):
-    def fn(model):
-        return float(jd.simulate(model, [3], N=20, runs=300).error.mean())
+    def sweep(factor=1, seed=0):
+        def fn(model):
+            return factor * float(simulate(model=model, seed=seed).error.mean())
 
-    first = jd.sweep(fn, LVQ, {"eta": [1, 2]}, checkpoint=tmp_path / "file")
-    monkeypatch.delattr(tile.Tile, "advance")
-    assert jd.sweep(fn, LVQ, {"eta": [1, 2]}, checkpoint=tmp_path / "file").identical(first)
+        return jd.sweep(fn, LVQ, {"eta": [1, 2]}, checkpoint=tmp_path / "file").value
 
-
-def test_cells_that_other_libraries_give_otherwise_are_replaced(tmp_path):
-    sweep = functools.partial(jd.sweep, jd.asymptote, LVQ, GRID, checkpoint=tmp_path / "file")
     first = sweep()
-    with store.connected(tmp_path / "file") as checkpoint:
-        arrays = checkpoint.get(key := checkpoint.keys()[1])
-        checkpoint.put(key, [2 * x if x.dtype.kind == "f" else x for x in arrays])
-        checkpoint.label(checkpoint.study | {"(code)": "old", "(software)": "old"})
-    assert sweep().identical(first)
+    assert sweep(seed=1)[0] == simulate(model=LVQ.replace(eta=1), seed=1).error.mean() != first[0]
+    monkeypatch.delattr(tile.Tile, "advance")
+    np.testing.assert_array_equal(sweep(factor=2), 2 * first)
 
 
 def sweep_of_simulations(**file):
     return jd.sweep(lambda model: float(simulate(model=model).Q.sum()), LVQ, {"eta": [1]}, **file)
 
 
-@pytest.mark.parametrize("call", [simulate, sweep_of_simulations])
-def test_another_version_of_the_numbers_is_computed_anew_and_nothing_is_lost(call, tmp_path):
-    def result(**file):
-        found = call(**file)
-        return found.value if call is sweep_of_simulations else found.Q
-
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda **file: simulate(**file).Q,
+        lambda **file: jd.sweep(jd.asymptote, LVQ, GRID, **file).Q,
+        lambda **file: sweep_of_simulations(**file).value,
+    ],
+    ids=["simulate", "verb", "untraceable"],
+)
+def test_another_version_is_computed_anew_and_nothing_is_lost(result, monkeypatch, tmp_path):
     expected, kept = result(checkpoint=(path := tmp_path / "file")), {}
-    for count, version in enumerate(["0", "99"], 1):
-        with store.connected(path) as checkpoint:
-            for (key,) in checkpoint._rows("SELECT DISTINCT key FROM parts"):
-                arrays = checkpoint.get(key)
-                checkpoint.put(key, [2 * x if x.dtype.kind == "f" else x for x in arrays])
-            checkpoint.label(checkpoint.study | {"(numbers)": version})
+    upgrades = [
+        ("source_digest", lambda: "another source"),
+        ("version", lambda library: "99"),
+        # Once the source has changed under a running process, it matches no file, even its own.
+        ("source_digest", lambda: None),
+        ("source_digest", lambda: None),
+    ]
+    for count, upgrade in enumerate(upgrades, 1):
+        monkeypatch.setattr(resuming, *upgrade)
+        double_the_saved_numbers(path)
         kept[f"file.old-{count}"] = path.read_bytes()
         with pytest.raises(ValueError, match="another study"):
             simulate(checkpoint=path, seed=1)
         with pytest.warns(UserWarning, match=rf"computed anew.*file\.old-{count}"):
             np.testing.assert_array_equal(result(checkpoint=path), expected)
-    np.testing.assert_array_equal(result(checkpoint=path), expected)
-    assert {file.name: file.read_bytes() for file in tmp_path.glob("file.*")} == kept
+    assert kept_aside(path) == kept
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["leaps", "optax"])
-def test_no_tile_of_an_engine_that_was_corrected_is_kept(name, tmp_path):
-    files = list((STORED / "release-0.3.0").glob(f"{name}.*finished"))
-    assert files
-    for file in files:
-        found = computed_anew(stored_3.STUDIES[name], file, tmp_path)
-        np.testing.assert_array_equal(found.Q, stored_3.STUDIES[name]().Q)
+def test_a_simulation_that_calls_back_to_python_never_resumes(tmp_path):
+    rate = 1.0
+
+    def eta(alpha):
+        shape = jax.ShapeDtypeStruct((), float)
+        return jax.pure_callback(lambda: np.float64(rate), shape) + 0 * alpha
+
+    def Q(eta, **file):
+        return jd.simulate(LVQ.replace(eta=eta), [1], N=20, **file).Q
+
+    with pytest.warns(UserWarning, match="will not let this call resume"):
+        Q(eta, checkpoint=tmp_path / "file")
+    rate = 2.0
+    with pytest.warns(UserWarning, match=r"calls back.*file\.old-1"):
+        np.testing.assert_allclose(Q(eta, checkpoint=tmp_path / "file"), Q(2), rtol=1e-10)
 
 
 def test_a_finished_sweep_over_seeds_simulates_nothing_again(monkeypatch, tmp_path):
@@ -272,8 +286,8 @@ def test_a_finished_sweep_over_seeds_simulates_nothing_again(monkeypatch, tmp_pa
 
 def test_a_piece_may_be_larger_than_a_value_in_sqlite(monkeypatch, tmp_path):
     monkeypatch.setattr(store, "_PART_BYTES", 900)
-    with store.connected(tmp_path / "file") as checkpoint:
-        checkpoint.label({})
+    with store.connect(tmp_path / "file") as checkpoint:
+        checkpoint.create({})
         checkpoint._database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 1000)
         for length in 5000, 300:
             checkpoint.put("piece", [np.arange(length)])

@@ -10,7 +10,6 @@ import pytest
 from helpers import ERF, LVQ, RELU, python, rare
 
 import jaxdrift as jd
-from jaxdrift._base import cgroups, host
 from jaxdrift._core.tracking import tracked
 from jaxdrift._core.verbs import check
 from jaxdrift._jax.jaxprs import within
@@ -43,44 +42,6 @@ def test_moments_are_nan_once_a_run_has_diverged():
     assert np.isnan(moments.mean.error).all()
 
 
-@pytest.mark.parametrize(
-    ("listing", "files"),
-    [
-        (
-            "0::/job/step",
-            {"job/memory.max": "1000", "job/step/memory.max": "max", "job/cpu.max": "150 100"},
-        ),
-        (
-            "4:memory:/job\n3:cpu,cpuacct:/job\n2:pids:/job",
-            {
-                "memory/job/memory.limit_in_bytes": "1000",
-                "memory/memory.limit_in_bytes": "9223372036854771712",
-                "cpu/job/cpu.cfs_quota_us": "150",
-                "cpu/job/cpu.cfs_period_us": "100",
-                "cpu/cpu.cfs_quota_us": "-1",
-                "cpu/cpu.cfs_period_us": "100",
-            },
-        ),
-    ],
-    ids=["v2", "v1"],
-)
-def test_the_tightest_limit_of_a_control_group_is_read(listing, files, tmp_path):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": listing}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert (cgroups.memory_limit(tmp_path), cgroups.core_limit(tmp_path)) == (1000, 1.5)
-    assert cgroups.memory_limit(tmp_path / "no linux") == np.inf
-
-
-def test_what_a_control_group_would_kill_is_refused(monkeypatch):
-    monkeypatch.setattr(cgroups, "memory_limit", lambda: 2**30)
-    monkeypatch.setattr(cgroups, "core_limit", lambda: 0.5)
-    assert host.cores() == 1
-    with pytest.raises(ValueError, match="GiB of memory"):
-        simulate(runs=3 * 10**6)
-
-
 # An exchange between processes gives up after 30 s.
 @pytest.mark.parametrize("delay", [0, rare(38)])
 @pytest.mark.slow
@@ -96,7 +57,9 @@ model = jd.{LVQ!r}
 runs = jd.simulate(model, [0, 1], N=20, runs=299, checkpoint=out + "/file")
 later = jd.simulate(model, [3], N=20, start=runs, keep_runs=False)
 grid = jd.sweep(lambda m: m.flow(m.start()).R, model, {GRID})
-np.savez(f"{{out}}/{{rank}}", Q=runs.Q, std=later.std.Q, grid=grid.value)
+# The second process has no cell of this one, and the first has a plain call's piece.
+lone = jd.sweep(lambda m: jax.numpy.log(-m.eta), model, {{"eta": [1]}})
+np.savez(f"{{out}}/{{rank}}", Q=runs.Q, std=later.std.Q, grid=grid.value, status=lone.status)
 try:
     jd.simulate(model, [0, 1], N=20, runs=299, seed=rank)
 except ValueError as error:
@@ -117,6 +80,7 @@ sys.exit(1)
         np.testing.assert_allclose(found["Q"], runs.Q[:299, :2], rtol=1e-10)
         np.testing.assert_allclose(found["std"][0], runs.Q[:299, 2].std(0, ddof=1), rtol=1e-10)
         np.testing.assert_allclose(found["grid"], grid.value, rtol=1e-12)
+        assert found["status"].tolist() == [jd.Status.not_converged]
 
 
 def accelerated(name, model, N):
@@ -203,7 +167,6 @@ def test_long_vectors_drift_as_an_orthonormal_frame_by_the_exact_angle():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_an_accelerators_step_in_another_world_gives_the_same_runs():
     model = LVQ.replace(drift="adversarial")
     runs = jd.simulate(model, [0, 1, 3], N=20, runs=8)

@@ -1,4 +1,5 @@
 import functools
+import math
 
 import jax
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 from helpers import LVQ
 
 import jaxdrift as jd
-from jaxdrift._jobs import cells
+from jaxdrift._jobs import chunks
 
 OVER = {"prior": [0.5, 0.85, 0.6], "delta": [0.1, 0.3]}
 
@@ -35,12 +36,14 @@ def test_an_axis_that_is_no_field_goes_to_the_function():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
-def test_verbs_that_return_a_number_or_an_optimum_keep_their_status():
+def test_a_verb_that_returns_a_number_keeps_its_status():
     times = jd.sweep(jd.escape_time, jd.LVQ(1, delta=0.1), {"prior": [0.5, 0.85]})
     assert times.status.values.tolist() == [jd.Status.ok, jd.Status.diverged]
     assert times.value[0] > 0
 
+
+@pytest.mark.slow
+def test_optima_are_named_by_their_fields():
     def best(model):
         return jd.optimize(model, "eta", objective=lambda m: (m.eta - 2 * m.delta) ** 2)
 
@@ -49,8 +52,8 @@ def test_verbs_that_return_a_number_or_an_optimum_keep_their_status():
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 def test_chunks_cover_the_grid_in_order(monkeypatch, backend):
-    monkeypatch.setattr(cells, "_CHUNK_BYTES", 7 * 24)
-    monkeypatch.setattr("jaxdrift._jobs.chunks.is_accelerated", lambda: backend == "gpu")
+    monkeypatch.setattr(chunks, "_CHUNK_BYTES", 7 * 24)
+    monkeypatch.setattr(chunks, "is_accelerated", lambda: backend == "gpu")
     eta, delta = np.arange(23.0), np.arange(5.0)
 
     def both(model):
@@ -72,16 +75,54 @@ def test_a_function_that_jax_cannot_trace_is_called_cell_by_cell():
     assert jd.sweep(lambda model: len(f"{model.eta:.1f}"), LVQ, {"eta": [10]}).value == 4
 
 
-@pytest.mark.slow
-@pytest.mark.rare
-def test_each_value_keeps_its_own_times():
-    def curves(model, factor):
-        alphas = np.array([1, 2]) / model.eta
-        return {"early": jd.integrate(model, alphas), "late": jd.integrate(model, 100 * alphas)}
+@pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "plain"])
+def test_each_result_keeps_its_own_times_even_if_they_agree_in_one_cell(convert):
+    def runs(model):
+        fixed, scaled = np.array([0, 1, 3]), np.array([0, 1, 3]) / convert(model.eta)
+        simulate = functools.partial(jd.simulate, model, N=20, runs=300)
+        return {"fixed": simulate(fixed), "scaled": simulate(scaled)}
 
-    cell = jd.sweep(curves, LVQ, {"factor": [1, 2], "eta": [0.5, 1]}).sel(factor=1, eta=1)
-    assert cell.early_error.alpha.values.tolist() == [1, 2]
-    assert cell.late_error.late_alpha.values.tolist() == [100, 200]
+    grid = jd.sweep(runs, LVQ, {"eta": [1, 0.5]})
+    assert grid.fixed_error.dims == ("eta", "run", "alpha")
+    assert grid.scaled_error.dims == ("eta", "run", "scaled_alpha")
+    assert grid.alpha.values.tolist() == [0, 1, 3]
+    assert grid.scaled_alpha.values.tolist() == [[0, 1, 3], [0, 2, 6]]
+
+
+@pytest.mark.parametrize("convert", [lambda x: x, float], ids=["traced", "plain"])
+def test_errors_mean_the_same_with_and_without_a_trace(convert):
+    def error(model, N=20):
+        model = model.replace(gamma=convert(model.gamma))
+        return jd.simulate(model, [0, 1, 3], N=N, runs=300).error.mean()
+
+    # A step cannot take away more than all of the weights, so gamma is at most N.
+    grid = jd.sweep(error, LVQ, {"gamma": [30, 0.1]})
+    assert grid.status.values.tolist() == [jd.Status.invalid_input, jd.Status.ok]
+    np.testing.assert_array_equal(grid.value, [np.nan, error(LVQ.replace(gamma=0.1))])
+    assert list(grid) == ["value", "status"]
+    with pytest.raises(ValueError, match="N must"):
+        jd.sweep(error, LVQ, {"gamma": [30, 0.1]}, N=2)
+    with pytest.raises(ValueError, match="invalid literal"):
+        jd.sweep(lambda model: convert(model.eta) * int("x"), LVQ, {"eta": [1, 2]})
+
+
+def test_a_users_own_error_in_one_cell_is_raised():
+    with pytest.raises(ValueError, match=r"math domain|expected a positive"):
+        jd.sweep(lambda model: math.log(2 - float(model.eta)), LVQ, {"eta": [1, 3]})
+
+
+def test_a_cell_that_raises_is_nan_in_every_kind_of_array():
+    def fn(model):
+        if model.eta == 1:
+            raise jd.SolveError("none", jd.Status.oscillates)
+        return {"count": 3, "flag": True, "runs": jd.simulate(model, [0, 1, 3], N=20, runs=300)}
+
+    grid = jd.sweep(fn, LVQ, {"eta": [1, 2]})
+    assert grid.status.values.tolist() == [jd.Status.oscillates, jd.Status.ok]
+    np.testing.assert_array_equal(grid["count"], [np.nan, 3])
+    np.testing.assert_array_equal(grid.flag, [np.nan, 1])
+    assert grid.runs_error.isnull().all(["run", "alpha"]).values.tolist() == [True, False]
+    assert grid.run.values.tolist() == list(range(300))
 
 
 def test_arrays_of_different_sizes_are_filled_up():
@@ -178,3 +219,16 @@ def test_results_share_only_the_dimensions_that_they_agree_on():
     assert grid.few_error.dims == ("eta", "run", "alpha")
     assert grid.many_error.dims == ("eta", "many_run", "alpha")
     assert (grid.alpha.item(), grid.alpha_value.item(), grid.many_error_value.item()) == (1, 7, 8)
+
+
+def test_a_cell_that_a_trace_cannot_finish_is_the_plain_call():
+    calls = []
+
+    def fn(model):
+        calls.append(isinstance(model.eta, jax.core.Tracer))
+        return jax.numpy.sqrt(model.eta - 2) if calls[-1] else -model.eta
+
+    grid = jd.sweep(fn, LVQ, {"eta": [3, 1, 6]})
+    assert calls == [True, False]
+    assert grid.value.values.tolist() == [1, -1, 2]
+    assert grid.status.values.tolist() == [jd.Status.ok] * 3
