@@ -38,6 +38,14 @@ def on_cpu() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def on_device[T](tree: T) -> T:
+    """Converts NumPy leaves to JAX arrays. `jnp.asarray` may compile a program for each shape."""
+    leaves, structure = jax.tree.flatten(tree)
+    foreign = [x for x in leaves if not isinstance(x, jax.Array)]
+    moved = iter(jax.device_put(foreign) if foreign else ())  # one call costs less than several
+    return structure.unflatten([x if isinstance(x, jax.Array) else next(moved) for x in leaves])
+
+
 def cores() -> int:
     """How many threads should feed the device."""
     if is_accelerated():
@@ -67,7 +75,8 @@ def _cpu_options(short_sums: bool) -> dict[str, Any]:
         "xla_cpu_prefer_vector_width": 512,
         "xla_cpu_multi_thread_eigen": False,
     }
-    options |= {"xla_cpu_experimental_ynn_fusion_type": ""} if short_sums else {}
+    if short_sums:
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:

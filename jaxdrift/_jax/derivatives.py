@@ -3,17 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Bool
+from jaxtyping import Array, ArrayLike, Bool
 
 
-def varying(tangents: Sequence[Any]) -> list[bool]:
+def varying(tangents: Sequence[object]) -> list[bool]:
     """Which of a rule's tangents are not known to be zero."""
     return [not isinstance(x, SymbolicZero) and eqx.is_inexact_array(x) for x in tangents]
 
@@ -29,7 +28,7 @@ def generic_direction(like: Array, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).uniform(0.5, 1.5, jnp.shape(like)).astype(like.dtype)
 
 
-def batched_alike(function: Callable[..., Any]) -> Callable[..., Any]:
+def batched_alike[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """Wraps a function so that `vmap` batches all its results if it batches any argument.
 
     `grad` of `vmap` needs a `custom_jvp` function to be batched as its rule is. A rule reads
@@ -37,7 +36,7 @@ def batched_alike(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(function)
-    def tied(*arguments: Any) -> Any:
+    def tied(*arguments: object) -> Result:
         arrays = filter(eqx.is_inexact_array, jax.tree.leaves(arguments))
         anything = sum(jnp.sum(jnp.real(x)) for x in arrays) > 0
         # XLA drops a choice between equal values, and the sum with it.
@@ -54,12 +53,14 @@ def without_derivative(where: Bool[Array, "..."], x: Array) -> Array:
 
 
 @without_derivative.defjvp
-def _without_derivative_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _without_derivative_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     return without_derivative(*primals), jnp.where(primals[0], jnp.nan, 0) * tangents[1]
 
 
 def checked_derivative(
-    is_biased: Callable[[list[Any], list[bool], int], Any], numbers: Any, order: int = 1
+    is_biased: Callable[[list[Array], list[bool], int], ArrayLike], numbers: object, order: int = 1
 ) -> Array:
     """Zero. Its derivative in any of the numbers is NaN if `is_biased`, which may also raise.
 
@@ -67,7 +68,9 @@ def checked_derivative(
     """
     zero = jax.custom_jvp(batched_alike(lambda numbers: jnp.zeros(())))
 
-    def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def derivative(
+        primals: tuple[list[Array]], tangents: tuple[list[Array]]
+    ) -> tuple[Array, Array]:
         moving = varying(tangents[0])
         total = sum(jnp.sum(x) for x, moves in zip(tangents[0], moving, strict=True) if moves)
         biased = any(moving) and is_biased(primals[0], moving, order)

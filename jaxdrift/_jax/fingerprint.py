@@ -1,21 +1,22 @@
 """Digests of values and of traces, by which programs and checkpoints are recognised.
 
-Checkpoints and saved leaps hold these digests. If the bytes that enter one change, its checkpoint
-must repeat work to be recognised.
+Checkpoints and saved leaps hold these digests, so the bytes that enter one must not change.
 """
 
 import functools
 import hashlib
 import itertools
 import re
-from collections.abc import MutableMapping
+from collections.abc import Hashable, Iterable, MutableMapping
 from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.core
 import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn
+from jaxtyping import ArrayLike
 
 from .._base.checks import is_traced
 from .jaxprs import called, interpret, is_call, operation, within
@@ -33,7 +34,7 @@ def source_files() -> list[Path]:
     return sorted(Path(__file__).parents[1].rglob("*.py"))
 
 
-def fingerprint(*trees: Any) -> str:
+def fingerprint(*trees: object) -> str:
     """A digest of the leaves of pytrees and of their paths, the same in every process."""
     digest = hashlib.sha256()
     for path, leaf in jax.tree.leaves_with_path(trees):
@@ -52,20 +53,20 @@ class Digest(NamedTuple):
     text: str
     # What the text leaves out: the inputs' types, and the objects among the operations' parameters,
     # such as callbacks and rules for derivatives. These can be compared only within one process.
-    objects: Any
+    objects: Hashable
 
 
 # The digests of the functions that a trace calls, since it may call each of them many times.
-Cache = MutableMapping[Any, Digest]
+Cache = MutableMapping[Jaxpr, Digest]
 
 
-def code_digest(trace: Any) -> str:
+def code_digest(jaxpr: Jaxpr) -> str:
     """A hash of all that a trace computes, apart from its callbacks' functions.
 
     An operation may hold numbers and code in an object of any class, as Lineax's solves do. A trace
     with such an operation is also known by the program that JAX would hand to the compiler.
     """
-    jaxpr, text = getattr(trace, "jaxpr", trace), jaxpr_digest(trace)
+    text = jaxpr_digest(jaxpr)
     if not any(map(_is_opaque, within(*jaxpr.eqns))):
         return text
     inputs = ([x.aval for x in variables] for variables in (jaxpr.constvars, jaxpr.invars))
@@ -73,7 +74,7 @@ def code_digest(trace: Any) -> str:
     return fingerprint(text, function.lower(*inputs).as_text())
 
 
-def _is_opaque(equation: Any) -> bool:
+def _is_opaque(equation: JaxprEqn) -> bool:
     """Whether the text of a `Digest` may leave out something that decides an equation's results."""
     is_callback = "callback" in equation.params  # see `callbacks`
     if is_call(equation) or is_callback or operation(equation) in _WITH_IDLE_OBJECTS:
@@ -81,29 +82,30 @@ def _is_opaque(equation: Any) -> bool:
     return not all(map(_is_readable, equation.params.values()))
 
 
-def _is_readable(parameter: Any) -> bool:
+def _is_readable(parameter: object) -> bool:
     if isinstance(parameter, tuple | list):
         return all(map(_is_readable, parameter))
-    return hasattr(parameter, "eqns") or isinstance(parameter, _COMMON | _NUMBERS | None)
+    return isinstance(parameter, Jaxpr | _COMMON | _NUMBERS | None)
 
 
-def jaxpr_digest(trace: Any) -> str:
+def jaxpr_digest(trace: Jaxpr) -> str:
     """The text of a trace's `Digest`, with its constants."""
     return _parameter_digest(trace, {}).text
 
 
-def operations_digest(jaxpr: Any, cache: Cache) -> Digest:
+def operations_digest(jaxpr: Jaxpr, cache: Cache) -> Digest:
     """The digest of a trace apart from the values of its own constants."""
     variables = [*jaxpr.constvars, *jaxpr.invars]
-    text, objects = hashlib.sha256(), [variable.aval for variable in variables]
+    text = hashlib.sha256()
+    objects: list[Hashable] = [variable.aval for variable in variables]
     # A variable is known by its position in the trace, and a literal by its bytes.
     names = (b"%d," % i for i in itertools.count())
 
-    def literal(value: Any, aval: Any) -> bytes:
+    def literal(value: ArrayLike, aval: jax.core.AbstractValue) -> bytes:
         objects.append(aval)
         return array_bytes(value)
 
-    def rule(equation: Any, inputs: list[bytes]) -> list[bytes]:
+    def rule(equation: JaxprEqn, inputs: list[bytes]) -> list[bytes]:
         params = [(key, _parameter_digest(x, cache)) for key, x in sorted(equation.params.items())]
         objects.append((equation.primitive, *params))
         if is_call(equation):
@@ -119,15 +121,15 @@ def operations_digest(jaxpr: Any, cache: Cache) -> Digest:
     return Digest(text.hexdigest(), frozenset([tuple(objects)]))
 
 
-def _function_digest(jaxpr: Any, consts: Any, cache: Cache) -> Digest:
+def _function_digest(jaxpr: Jaxpr, consts: Iterable[object], cache: Cache) -> Digest:
     if (digest := cache.get(jaxpr)) is None:
         digest = cache[jaxpr] = operations_digest(jaxpr, cache)
     return Digest(fingerprint(list(consts)) + digest.text, digest.objects)
 
 
-def _parameter_digest(value: Any, cache: Cache) -> Digest:
-    if hasattr(value, "eqns"):
-        return _function_digest(getattr(value, "jaxpr", value), getattr(value, "consts", ()), cache)
+def _parameter_digest(value: object, cache: Cache) -> Digest:
+    if isinstance(value, Jaxpr):
+        return _function_digest(value, value.consts, cache)
     if isinstance(value, tuple | list):
         parts = [_parameter_digest(x, cache) for x in value]
         return Digest(str([x.text for x in parts]), tuple(x.objects for x in parts))
@@ -138,12 +140,12 @@ def _parameter_digest(value: Any, cache: Cache) -> Digest:
 
 
 @functools.lru_cache(1024, typed=True)
-def _common_digest(value: Any) -> Digest:
+def _common_digest(value: Hashable) -> Digest:
     """Most parameters of a trace are the same few flags, axes and types."""
     return Digest(fingerprint(value), value)
 
 
-def _hashable(value: Any) -> Any:
+def _hashable(value: object) -> Hashable:
     try:
         hash(value)
     except TypeError:
@@ -151,7 +153,7 @@ def _hashable(value: Any) -> Any:
     return value
 
 
-def array_bytes(array: Any) -> bytes:
+def array_bytes(array: ArrayLike) -> bytes:
     if is_traced(array):
         return b"traced"
     if isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
@@ -164,14 +166,14 @@ def array_bytes(array: Any) -> bytes:
 class Identity:
     """A key that compares an object by identity, and keeps it so that its address stays taken."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._value = value
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return isinstance(other, Identity) and self._value is other._value
 
     def __hash__(self) -> int:
         return id(self._value)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("an object's identity means nothing to another process")

@@ -6,21 +6,23 @@ this package is such a rule.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.core import AbstractValue
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jaxtyping import Array, ArrayLike
 
 from .._base.checks import is_traced
 
 # What an interpretation makes of an equation: from a value for each of its inputs, a value for
 # each of its outputs.
-Rule = Callable[[Any, list[Any]], list[Any]]
+type EquationRule[T] = Callable[[JaxprEqn, list[T]], list[T]]
 # What it makes of a constant in the trace, from the constant and its abstract value (aval).
-Constant = Callable[[Any, Any], Any]
+type Constant[T] = Callable[[ArrayLike, AbstractValue], T]
 
 CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call"
 # Operations that only call a function.
@@ -42,7 +44,7 @@ _FEW = 8
 _PATTERN = 64
 
 
-def operation(equation: Any) -> str:
+def operation(equation: JaxprEqn) -> str:
     """The name of an equation's operation, which is the same under all of JAX's settings.
 
     A high-level operation counts as a call with a derivative of its own, so that one which is new
@@ -54,39 +56,42 @@ def operation(equation: Any) -> str:
     return _HIGH_LEVEL_NAMES.get(type(*equation.params.values()).__name__, default)
 
 
-def is_real(variable: Any) -> bool:
+def is_real(variable: Var | Literal) -> bool:
     return jax.numpy.issubdtype(getattr(variable.aval, "dtype", bool), np.inexact)
 
 
-def is_call(equation: Any) -> bool:
+def is_call(equation: JaxprEqn) -> bool:
     """Whether an equation's results are those of one function, which `called` gives."""
     return operation(equation) in (*CALLS, HIGH_LEVEL)
 
 
-def called(equation: Any) -> tuple[Any, list[Any]]:
+def called(equation: JaxprEqn) -> tuple[Jaxpr, list[Any]]:
     """The trace of the function that an equation calls, and its constants."""
     if equation.primitive.name == HIGH_LEVEL:
-        inner = _expanded(equation)
+        inner = _expand(equation)
     else:
         inner = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
-    return getattr(inner, "jaxpr", inner), list(getattr(inner, "consts", ()))
+    return inner, list(inner.consts)
 
 
 @functools.lru_cache(1024)
-def _expanded(equation: Any) -> Any:
+def _expand(equation: JaxprEqn) -> Jaxpr:
+    """The trace of a high-level operation's body."""
     (call,) = equation.params.values()
     expand = jax.make_jaxpr(lambda *x: call.expand(*jax.tree.unflatten(call.in_tree, x)))
     return expand(*(x.aval for x in equation.invars))
 
 
-def bodies(equation: Any) -> list[Any]:
+def bodies(equation: JaxprEqn) -> list[Jaxpr]:
     """The traces of the functions, loops and branches that an equation calls."""
     if is_call(equation):
         return [called(equation)[0]]
-    return list(core.jaxprs_in_params(equation.params))
+    return list(jaxprs_in_params(equation.params))
 
 
-def within(*equations: Any, skipped: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+def within(
+    *equations: JaxprEqn, skipped: Callable[[JaxprEqn], bool] = lambda _: False
+) -> Iterator[JaxprEqn]:
     """The equations and, recursively, their `bodies`. A `skipped` one is left out with its body."""
     for equation in equations:
         if not skipped(equation):
@@ -95,7 +100,7 @@ def within(*equations: Any, skipped: Callable[[Any], bool] = lambda _: False) ->
                 yield from within(*inner.eqns, skipped=skipped)
 
 
-def needed(jaxpr: Any) -> Any:
+def needed(jaxpr: Jaxpr) -> Jaxpr:
     """The trace without the equations whose results none of its outputs depends on."""
     used, equations = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
@@ -105,7 +110,7 @@ def needed(jaxpr: Any) -> Any:
     return jaxpr.replace(eqns=equations[::-1])
 
 
-def callee(equation: Any) -> tuple[str, str]:
+def callee(equation: JaxprEqn) -> tuple[str, str]:
     """The package ("jax", "jaxdrift" or "") and the name of the function that an equation calls."""
     if operation(equation) not in CALLS:
         return "", ""
@@ -118,28 +123,31 @@ def callee(equation: Any) -> tuple[str, str]:
     return next((k for k, x in folders.items() if Path(file).is_relative_to(x)), ""), name
 
 
-def bind(equation: Any, *inputs: Any) -> list[Any]:
+def bind(equation: JaxprEqn, *inputs: ArrayLike) -> list[Array]:
     """The equation's outputs for these inputs."""
     primitive = equation.primitive
     outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return list(outputs) if primitive.multiple_results else [outputs]
 
 
-def _unchanged(value: Any, _: Any) -> Any:
+def _unchanged(value: ArrayLike, _: AbstractValue) -> Any:
     return value
 
 
-def interpret(
-    jaxpr: Any, inputs: list[Any], rule: Rule, constant: Constant = _unchanged
-) -> list[Any]:
+def interpret[T](
+    jaxpr: Jaxpr,
+    inputs: Sequence[T],
+    rule: EquationRule[T],
+    constant: Constant[T] = _unchanged,
+) -> list[T]:
     """The trace's outputs, if `rule` stands for each equation and `constant` for each literal.
 
     `inputs` has a value for each of the trace's constants, and then for each of its arguments.
     """
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
-    def read(x: Any) -> Any:
-        return constant(x.val, x.aval) if isinstance(x, core.Literal) else values[x]
+    def read(x: Var | Literal) -> T:
+        return constant(x.val, x.aval) if isinstance(x, Literal) else values[x]
 
     for equation in jaxpr.eqns:
         outputs = rule(equation, list(map(read, equation.invars)))
@@ -147,32 +155,36 @@ def interpret(
     return list(map(read, jaxpr.outvars))
 
 
-def interpret_call(
-    equation: Any, inputs: list[Any], rule: Rule, constant: Constant = _unchanged
-) -> list[Any]:
+def interpret_call[T](
+    equation: JaxprEqn,
+    inputs: Sequence[T],
+    rule: EquationRule[T],
+    constant: Constant[T] = _unchanged,
+) -> list[T]:
     """The outputs of an equation in `CALLS`, from interpreting the function that it calls."""
     inner, consts = called(equation)
     constants = [constant(x, var.aval) for x, var in zip(consts, inner.constvars, strict=True)]
-    return interpret(inner, constants + inputs, rule, constant)
+    return interpret(inner, [*constants, *inputs], rule, constant)
 
 
-def callbacks(jaxpr: Any) -> list[Any]:
+def callbacks(jaxpr: Jaxpr) -> list[Any]:
     """The Python functions whose results the trace uses. Their code is not in the trace."""
     calls = (x for x in within(*jaxpr.eqns) if "callback" in x.params and x.outvars)
     return [getattr(x.params["callback"], "callback_func", x.params["callback"]) for x in calls]
 
 
-def holds_data(trace: Any, own_constants: bool = True) -> bool:
+def holds_data(trace: Jaxpr, own_constants: bool = True) -> bool:
     """Whether a trace reads an array that may be a user's data, which must not be put on a disk.
 
     Without `own_constants`, only the constants of the functions that it calls count.
     """
-    equations = needed(trace.jaxpr).eqns
-    used = {*map(id, trace.jaxpr.outvars), *(id(x) for each in equations for x in each.invars)}
-    constants = zip(trace.jaxpr.constvars, trace.consts, strict=True)
+    equations = needed(trace).eqns
+    used = {*map(id, trace.outvars), *(id(x) for each in equations for x in each.invars)}
+    constants = zip(trace.constvars, trace.consts, strict=True)
     arrays = [x for variable, x in constants if own_constants and id(variable) in used]
     for equation in within(*equations, skipped=lambda x: callee(x)[0] == "jaxdrift"):
-        arrays += called(equation)[1] if is_call(equation) else []
+        if is_call(equation):
+            arrays += called(equation)[1]
     return any(
         x.size > _PATTERN or (x.size > _FEW and not np.isin(x, (-1, 0, 1)).all())
         for x in arrays

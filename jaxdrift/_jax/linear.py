@@ -11,14 +11,17 @@ import jax
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
+from jaxtyping import Array
 
-Arrays = list[Any]
-Map = Callable[[Arrays, Arrays], Arrays]
+Leaves = list[Array]
+# For each argument of a primitive, the axis along which `vmap` has batched it, if any.
+Axes = Sequence[int | None]
+Map = Callable[[Leaves, Leaves], Leaves]
 
 
 def linearly(
-    apply: Map, transpose: Map, known: Arrays, changes: Arrays, outputs: Arrays, like: Arrays
-) -> tuple[Arrays, Arrays]:
+    apply: Map, transpose: Map, known: Leaves, changes: Leaves, outputs: Leaves, like: Leaves
+) -> tuple[Leaves, Leaves]:
     """A function's `outputs`, and the changes of its real outputs, whose shapes `like` gives.
 
     apply(known, changes) gives both in one list, and is linear in the changes. Forward mode takes
@@ -39,7 +42,7 @@ class _Linear:
     outputs: int  # the number of results before their changes
     shapes: list[tuple[tuple[int, ...], Any]]  # and dtypes, of all results
 
-    def __call__(self, *arguments: Any) -> Arrays:
+    def __call__(self, *arguments: Array) -> Leaves:
         return self.apply(list(arguments[: self.known]), list(arguments[self.known :]))
 
 
@@ -50,24 +53,28 @@ _linear_p.def_abstract_eval(lambda *_, linear: [ShapedArray(*x) for x in linear.
 mlir.register_lowering(_linear_p, mlir.lower_fun(_linear_p.impl, multiple_results=True))
 
 
-def _linear_jvp(primals: Sequence[Any], tangents: Sequence[Any], linear: _Linear) -> Any:
+def _linear_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], linear: _Linear
+) -> tuple[Leaves, Leaves]:
     moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
 
-    def restricted(varied: dict[int, Any]) -> Arrays:
+    def restricted(varied: dict[int, Array]) -> Leaves:
         return linear(*(varied.get(i, x) for i, x in enumerate(primals)))
 
     changes = jax.jvp(restricted, ({i: primals[i] for i in moving},), (moving,))[1]
     return _linear_p.bind(*primals, linear=linear), changes
 
 
-def _linear_transpose(weights: Any, *arguments: Any, linear: _Linear) -> Arrays:
+def _linear_transpose(
+    weights: Sequence[Array | ad.Zero], *arguments: Array, linear: _Linear
+) -> Sequence[Array | None]:
     known, changes = list(arguments[: linear.known]), arguments[linear.known :]
     found = linear.transpose(known, list(map(ad.instantiate_zeros, weights[linear.outputs :])))
     wanted = map(ad.is_undefined_primal, changes)
     return [None] * len(known) + [x if w else None for x, w in zip(found, wanted, strict=True)]
 
 
-def _linear_batch(arguments: Any, axes: Any, linear: _Linear) -> Any:
+def _linear_batch(arguments: Sequence[Array], axes: Axes, linear: _Linear) -> tuple[Leaves, Axes]:
     pairs, n = list(zip(arguments, axes, strict=True)), linear.known
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     changes = [batching.bdim_at_front(x, axis, size) for x, axis in pairs[n:]]
@@ -89,14 +96,19 @@ _either_p.def_abstract_eval(lambda first, second: first)
 mlir.register_lowering(_either_p, lambda context, first, second: [second])
 
 
-def _either_batch(arguments: Any, axes: Any) -> Any:
+def _either_batch(arguments: Sequence[Array], axes: Axes) -> tuple[Array, int | None]:
     (first, second), (axis, other) = arguments, axes
-    if axis is None:  # the members of the second are then all equal
+    if axis is None and other is not None:  # the members of the second are then all equal
         second, other = jax.lax.index_in_dim(second, 0, other, keepdims=False), None
     return _either_p.bind(first, second) if axis == other else first, axis
 
 
-def _either_under_checkpoint(saveable: Any, unknown: Any, at_hand: Any, equation: Any) -> Any:
+def _either_under_checkpoint(
+    saveable: Callable[..., object],
+    unknown: Sequence[bool],
+    at_hand: Sequence[bool],
+    equation: core.JaxprEqn,
+) -> Any:
     """Splits the equation for `jax.checkpoint`: it is known or deferred as its first input is."""
     first = equation.replace(invars=equation.invars[:1] * 2)
     return *((None, first) if unknown[0] else (first, None)), unknown[:1], unknown[:1], []

@@ -4,7 +4,7 @@ The lists hold the operations whose behaviour is known. Any other is assumed to 
 that a new operation of JAX's is examined and not trusted.
 """
 
-from typing import Any
+from jax.extend.core import JaxprEqn
 
 from .jaxprs import CALLS, CUSTOM_RULES, callee, is_real, operation, within
 
@@ -29,13 +29,13 @@ _POLES = "div", "rsqrt", "tan", "pow", "triangular_solve"
 _SMOOTH_FUNCTIONS = "softplus", "log_sigmoid", "logaddexp", "ndtr", "exp_neg_sq"
 
 
-def is_smooth_function(equation: Any) -> bool:
+def is_smooth_function(equation: JaxprEqn) -> bool:
     """Whether an equation calls one of JAX's smooth functions, whose body need not be examined."""
     package, name = callee(equation)
     return package == "jax" and name.lstrip("_") in _SMOOTH_FUNCTIONS
 
 
-def may_step(equation: Any) -> bool:
+def may_step(equation: JaxprEqn) -> bool:
     """Whether an equation can turn a small change of a real input into a step of its output.
 
     An operation on whole numbers only passes on a step that an earlier one has made. Calls and
@@ -50,7 +50,7 @@ def may_step(equation: Any) -> bool:
     return bool(equation.outvars) and not (is_known and all(map(is_real, equation.outvars)))
 
 
-def may_jump(equation: Any) -> bool:
+def may_jump(equation: JaxprEqn) -> bool:
     """Whether an equation can make a step, or has a pole from which others can make one."""
     has_pole = operation(equation) in _POLES or (
         operation(equation) == "integer_pow" and equation.params["y"] < 0
@@ -58,15 +58,15 @@ def may_jump(equation: Any) -> bool:
     return has_pole or may_step(equation)
 
 
-def may_bend(equation: Any) -> bool:
+def may_bend(equation: JaxprEqn) -> bool:
     """Whether an equation can make a step or a kink."""
     return operation(equation) in _BENDING or may_step(equation)
 
 
-def misleading(*equations: Any) -> list[Any]:
+def misleading(*equations: JaxprEqn) -> list[JaxprEqn]:
     """The equations, among or within these, whose derivative a user has set and may be false."""
 
-    def is_trusted(equation: Any) -> bool:
+    def is_trusted(equation: JaxprEqn) -> bool:
         is_jaxs = operation(equation) == "jit" and is_smooth_function(equation)
         return is_jaxs or callee(equation)[0] == "jaxdrift"
 

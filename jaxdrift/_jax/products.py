@@ -8,11 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 Matrix = Float[Array, "rows columns *runs"]
 
-_TINY = 16  # terms in a sum
+_TINY = 16  # terms in a sum, beyond which the library is faster
 
 
 def product(A: Float[Array, "n m"], B: Float[Array, "m k"]) -> Float[Array, "n k"]:
@@ -32,7 +33,7 @@ def overlaps(X: Float[Array, "n length"], Y: Float[Array, "m length"]) -> Float[
     return jnp.sum(X[:, None] * Y, axis=-1)
 
 
-def gram(R: Any) -> Any:
+def gram(R: Array | np.ndarray) -> Any:
     """R Rᵀ, for NumPy's arrays too. Leading axes make a batch."""
     return (R[..., :, None, :] * R[..., None, :, :]).sum(axis=-1)
 

@@ -14,7 +14,6 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.stages import Compiled, CompilerOptions
-from jax.tree_util import PyTreeDef
 
 from .._base.checks import may_be_traced
 from .._base.host import notice, on_cpu
@@ -32,7 +31,7 @@ ArrayLeaf = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
 class Skeleton:
     """A pytree without its arrays."""
 
-    structure: PyTreeDef
+    structure: Any  # a `PyTreeDef`, which JAX does not export as a type
     # For each leaf None if it is an array, and else its type and value, since 1 == 1.0 == True.
     leaves: tuple[tuple[type, Hashable] | None, ...]
 

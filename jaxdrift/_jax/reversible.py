@@ -5,7 +5,7 @@ are placed by Griewank's binomial rule.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,17 +15,24 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import zeros_like_aval
 from jaxtyping import Array
 
-Body = Callable[[Array, Any], Any]
-Loop = Callable[[Array, Array, Body, Any], Any]
+type Body[Carry] = Callable[[Array, Carry], Carry]
+type Loop[Carry] = Callable[[Array, Array, Body[Carry], Carry], Carry]
+# The numbers that a loop's body closes over. None stands for one that is in another such list.
+type Constants = list[Array | None]
 
 # With 128 checkpoints, 8,000 steps are recomputed at most twice, and 10⁷ at most four times.
 _MOST, _FEWEST = 128, 16
 _ROOM = 2**27  # bytes for the checkpoints
 
 
-def reversible(
-    loop: Loop, first: Array, last: Array, body: Body, carry: Any, longest: int = _MOST
-) -> Any:
+def reversible[Carry](
+    loop: Loop[Carry],
+    first: Array,
+    last: Array,
+    body: Body[Carry],
+    carry: Carry,
+    longest: int = _MOST,
+) -> Carry:
     """loop(first, last, body, carry), for a loop like `fori_loop` whose carry is all floats.
 
     A loop that is known to take at most `longest` steps needs no more checkpoints than that.
@@ -35,10 +42,10 @@ def reversible(
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(carry))
     slots = min(longest, _MOST, max(_ROOM // size, _FEWEST))
 
-    def step(numbers: Any, at: Array, carry: Any) -> Any:
+    def step(numbers: Constants, at: Array, carry: Carry) -> Carry:
         return structure.unflatten(eval_jaxpr(trace.jaxpr, numbers, at, *jax.tree.leaves(carry)))
 
-    def advance(numbers: Any, first: Array, last: Array, carry: Any) -> Any:
+    def advance(numbers: Constants, first: Array, last: Array, carry: Carry) -> Carry:
         return loop(first, last, lambda at, carry: step(numbers, at, carry), carry)
 
     def forward(*arguments: Any) -> tuple[Any, Any]:
@@ -46,19 +53,23 @@ def reversible(
         numbers, *rest = jax.tree.map(lambda x: x.value, arguments)
         return whole(numbers, *rest), (*eqx.partition(numbers, moving), *rest)
 
-    def backward(kept: Any, weights: Any) -> Any:
+    def backward(
+        kept: tuple[Constants, Constants, Array, Array, Carry], last_weights: Carry
+    ) -> tuple[Constants, None, None, Carry]:
         moving, fixed, first, last, carry = kept
 
-        def undo(at: Array, carry: Any, weights: Any) -> Any:
+        def undo(
+            at: Array, carry: Carry, weights: tuple[Constants, Carry]
+        ) -> tuple[Constants, Carry]:
             pullback = jax.vjp(lambda x, c: step(eqx.combine(x, fixed), at, c), moving, carry)[1]
             slopes, earlier = pullback(weights[1])
             return jax.tree.map(jnp.add, weights[0], slopes), earlier
 
-        def redo(first: Array, last: Array, carry: Any) -> Any:
+        def redo(first: Array, last: Array, carry: Carry) -> Carry:
             return advance(eqx.combine(moving, fixed), first, last, carry)
 
-        weights = jax.tree.map(jnp.zeros_like, moving), jax.tree.map(_as_array, weights)
-        slopes, earlier = _unwound(redo, undo, first, last, carry, weights, slots)
+        weights = jax.tree.map(jnp.zeros_like, moving), jax.tree.map(_as_array, last_weights)
+        slopes, earlier = _unwind(redo, undo, first, last, carry, weights, slots)
         return slopes, None, None, earlier
 
     whole = jax.custom_vjp(advance)
@@ -66,41 +77,60 @@ def reversible(
     return whole(list(trace.consts), first, last, carry)
 
 
-def _as_array(x: Any) -> Array:
+def _as_array(x: Array | SymbolicZero) -> Array:
     return zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x
 
 
-def _unwound(
-    redo: Any, undo: Any, first: Array, last: Array, carry: Any, weights: Any, slots: int
-) -> Any:
+class _Checkpoint[Carry](NamedTuple):
+    """The carry before a step. In a stack of checkpoints each array has a further, first axis."""
+
+    step: Array
+    carry: Carry
+
+
+# What the loops of `_unwind` carry: the stack, the index of its top, and their own value.
+type _Stacked[Carry, T] = tuple[_Checkpoint[Carry], Array, T]
+
+
+def _unwind[Carry, Weights](
+    redo: Callable[[Array, Array, Carry], Carry],
+    undo: Callable[[Array, Carry, Weights], Weights],
+    first: Array,
+    last: Array,
+    carry: Carry,
+    weights: Weights,
+    slots: int,
+) -> Weights:
     """Calls `undo` for the steps last − 1, …, first, with the carry before each."""
 
-    def read(stack: Any, top: Array) -> Any:
-        return jax.tree.map(lambda x: _index(x, top, 0, False), stack)
-
-    def back(done: Array, loop: Any) -> Any:
+    def back(done: Array, loop: _Stacked[Carry, Weights]) -> _Stacked[Carry, Weights]:
         (stack, top, weights), end = loop, last - done
 
-        def push(loop: Any) -> Any:
-            stack, top, (at, carry) = loop
-            stop = at + _hop(end - at, slots - top)
-            new = stop, redo(at, stop, carry)
-            return jax.tree.map(lambda x, y: _update(x, y, top + 1, 0), stack, new), top + 1, new
+        def is_far(loop: _Stacked[Carry, _Checkpoint[Carry]]) -> Array:
+            _, _, latest = loop
+            return latest.step < end - 1
 
-        begun = stack, top, read(stack, top)
-        stack, top, before = jax.lax.while_loop(lambda x: x[2][0] < end - 1, push, begun)
-        return stack, top - 1, undo(*before, weights)
+        def push(loop: _Stacked[Carry, _Checkpoint[Carry]]) -> _Stacked[Carry, _Checkpoint[Carry]]:
+            stack, top, latest = loop
+            stop = latest.step + _hop(end - latest.step, slots - top)
+            new = _Checkpoint(stop, redo(latest.step, stop, latest.carry))
+            return jax.tree.map(lambda x, y: _write_row(x, y, top + 1), stack, new), top + 1, new
 
-    stack = jax.tree.map(lambda x: jnp.broadcast_to(x, (slots + 1, *x.shape)), (first, carry))
+        latest = jax.tree.map(lambda x: _read_row(x, top), stack)
+        stack, top, latest = jax.lax.while_loop(is_far, push, (stack, top, latest))
+        return stack, top - 1, undo(latest.step, latest.carry, weights)
+
+    start = _Checkpoint(first, carry)
+    stack = jax.tree.map(lambda x: jnp.broadcast_to(x, (slots + 1, *x.shape)), start)
     return jax.lax.fori_loop(0, last - first, back, (stack, jnp.zeros_like(first), weights))[2]
 
 
-def _index(x: Array, at: Array, axis: int, keep: bool) -> Array:
-    return jax.lax.dynamic_index_in_dim(x, at, axis, keep, allow_negative_indices=False)
+def _read_row(x: Array, at: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(x, at, 0, keepdims=False, allow_negative_indices=False)
 
 
-def _update(x: Array, row: Array, at: Array, axis: int) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(x, row, at, axis, allow_negative_indices=False)
+def _write_row(x: Array, row: Array, at: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(x, row, at, 0, allow_negative_indices=False)
 
 
 def _hop(steps: Array, free: Array) -> Array:

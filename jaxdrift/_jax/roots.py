@@ -6,10 +6,11 @@ its root, as Optax's polynomial one does, would be NaN there although its formul
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+from jaxtyping import Array, ArrayLike
 
 from .._base.checks import Range
 from .jaxprs import bind, interpret, interpret_call, operation, within
@@ -24,12 +25,12 @@ _DOMAINS = {
 }
 
 
-def forgiving(schedule: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def forgiving(schedule: Callable[[Array], ArrayLike]) -> Callable[[Array], ArrayLike]:
     """The same schedule, in which an argument that rounding has put outside of one of `_DOMAINS`
     is moved back to the edge.
     """
 
-    def value(alpha: Any) -> Any:
+    def value(alpha: Array) -> ArrayLike:
         # A new lambda, since JAX remembers a function's trace.
         trace = jax.make_jaxpr(lambda alpha: jnp.asarray(schedule(alpha)))(alpha)
         if not _has_root(*trace.jaxpr.eqns):
@@ -39,11 +40,11 @@ def forgiving(schedule: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return value
 
 
-def _has_root(*equations: Any) -> bool:
+def _has_root(*equations: JaxprEqn) -> bool:
     return any(operation(equation) in _DOMAINS for equation in within(*equations))
 
 
-def _within_domain(equation: Any, inputs: list[Any]) -> list[Any]:
+def _within_domain(equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
     name = operation(equation)
     if name == "jit" and _has_root(equation):
         return interpret_call(equation, inputs, _within_domain)
