@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from numpy.typing import ArrayLike
 
 from ._averages import orthants
 from ._averages.closed_form import AbstractClosedForm
@@ -22,10 +23,11 @@ from ._learners.activations import CLOSED_FORMS
 __all__ = ["I2", "I3", "I4", "J2", "orthant"]
 
 _ROUNDED = 1e-6  # share of its largest entry by which a covariance may be asymmetric or indefinite
-_NO_VARIANCE = 1e-100
+_NO_VARIANCE = 1e-100  # an entry with less is taken as constant
+_CERTAIN = 40  # standard deviations, at which a normal probability is 0 or 1 in float64
 
 
-def I2(activation: str, C: Any) -> Float[Array, "*batch"]:
+def I2(activation: str, C: ArrayLike) -> Float[Array, "*batch"]:
     """⟨g(x_1) g(x_2)⟩, for a 2 × 2 matrix.
 
     >>> round(float(I2("erf", [[1, 1], [1, 1]])), 8)
@@ -34,22 +36,22 @@ def I2(activation: str, C: Any) -> Float[Array, "*batch"]:
     return _average(_I2, activation, C, 2)
 
 
-def J2(activation: str, C: Any) -> Float[Array, "*batch"]:
+def J2(activation: str, C: ArrayLike) -> Float[Array, "*batch"]:
     """⟨g′(x_1) g′(x_2)⟩, for a 2 × 2 matrix."""
     return _average(_J2, activation, C, 2)
 
 
-def I3(activation: str, C: Any) -> Float[Array, "*batch"]:
+def I3(activation: str, C: ArrayLike) -> Float[Array, "*batch"]:
     """⟨g′(x_1) x_2 g(x_3)⟩, for a 3 × 3 matrix."""
     return _average(_I3, activation, C, 3)
 
 
-def I4(activation: str, C: Any) -> Float[Array, "*batch"]:
+def I4(activation: str, C: ArrayLike) -> Float[Array, "*batch"]:
     """⟨g′(x_1) g′(x_2) g(x_3) g(x_4)⟩, for a 4 × 4 matrix."""
     return _average(_I4, activation, C, 4)
 
 
-def orthant(mean: Any, C: Any, points: int = 2**14) -> Float[Array, "*batch"]:
+def orthant(mean: ArrayLike, C: ArrayLike, points: int = 2**14) -> Float[Array, "*batch"]:
     """The probability that every entry of x ~ N(mean, C) is positive.
 
     Up to three entries it is right to 10⁻¹⁰. With more it is a mean over that many quasi-random
@@ -58,11 +60,11 @@ def orthant(mean: Any, C: Any, points: int = 2**14) -> Float[Array, "*batch"]:
     >>> round(float(orthant([0, 0], [[1, 0.5], [0.5, 1]])), 8)
     0.33333333
     """
-    mean = numbers("mean", mean)
-    if not mean.ndim or not mean.shape[-1]:
-        raise ValueError(f"mean must be a list of one or more numbers, got {mean}")
-    mean, C = FINITE.array("mean", mean, mean.shape), _covariance(C, mean.shape[-1])
-    return _orthant(mean, C, integer("points", points, 16, 2**24))
+    means = numbers("mean", mean)
+    if not means.ndim or not means.shape[-1]:
+        raise ValueError(f"mean must be a list of one or more numbers, got {means}")
+    means = FINITE.array("mean", means, means.shape)
+    return _orthant(means, _covariance(C, means.shape[-1]), integer("points", points, 16, 2**24))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -71,7 +73,7 @@ def _orthant(mean: Array, C: Array, points: int) -> Array:
         varies = jnp.diagonal(C) > _NO_VARIANCE
         C = jnp.where(varies[:, None] & varies, (C + C.T) / 2, np.eye(len(C)))
         # An entry that does not vary is positive for sure, or for sure not.
-        mean = jnp.where(varies, mean, jnp.where(mean > 0, 40, -40) + 0 * mean)
+        mean = jnp.where(varies, mean, jnp.where(mean > 0, _CERTAIN, -_CERTAIN) + 0 * mean)
         return orthants.probability(*orthants.standardised(mean, C)[:2], points)
 
     return jnp.vectorize(one, signature="(n),(n,n)->()")(mean, C)
@@ -96,7 +98,7 @@ def _I4(form: AbstractClosedForm, C: Array) -> Array:
     return (both[0] - both[1]) / 4
 
 
-def _average(average: Callable[..., Array], activation: Any, C: Any, n: int) -> Array:
+def _average(average: Callable[..., Array], activation: str, C: ArrayLike, n: int) -> Array:
     return _for_each(average, choice("activation", activation, CLOSED_FORMS), _covariance(C, n))
 
 
@@ -108,8 +110,8 @@ def _for_each(average: Callable[..., Array], activation: str, C: Array) -> Array
     return jnp.vectorize(one, signature="(n,n)->()")(C)
 
 
-def _covariance(C: Any, n: int) -> Any:
-    C = numbers("C", C)
+def _covariance(matrix: ArrayLike, n: int) -> Any:
+    C = numbers("C", matrix)
     if C.shape[-2:] != (n, n):
         raise ValueError(
             f"C must have shape ({n}, {n}), or leading axes for a batch, got {C.shape}"
@@ -118,6 +120,6 @@ def _covariance(C: Any, n: int) -> Any:
         return C
     slack = _ROUNDED * abs(C).max(axis=(-2, -1))
     asymmetric = abs(C - C.swapaxes(-2, -1)).max(axis=(-2, -1)) > slack
-    for bad in C[asymmetric | (np.linalg.eigvalsh(C)[..., 0] < -slack)][:1]:
-        raise ValueError(f"C must be symmetric and positive semidefinite, got {bad.tolist()}")
+    if len(bad := C[asymmetric | (np.linalg.eigvalsh(C)[..., 0] < -slack)]):
+        raise ValueError(f"C must be symmetric and positive semidefinite, got {bad[0].tolist()}")
     return C

@@ -1,7 +1,6 @@
 """g(x) = erf(x/√2), whose averages are those of Saad and Solla, Phys. Rev. E 52, 4225 (1995)."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +73,9 @@ def _squared_residual(C: Float[Array, "n n"], u: Array, v: Array, s: Array) -> A
     return jnp.sum(units.counts * sa * sb * I2, axis=(2, 3))
 
 
-def _squared_residual_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _squared_residual_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array | SymbolicZero, ...]
+) -> tuple[Array, Array]:
     """The derivative from the gradient H in the covariance, so a Jacobian is a matrix product.
 
     Forward mode would carry each of its columns through all pairs of students and of units,

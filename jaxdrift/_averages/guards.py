@@ -1,18 +1,19 @@
 """Functions that stay finite, with finite derivatives, at the edge of their domain."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._jax.polynomial import fit, horner
 
+# Up to this size the arcsine is a polynomial. A larger argument is reduced to one below it.
+_SMALL = 0.55
 # asin s = s + s t P(t) with t = s², from its Taylor series.
 _TAYLOR = [math.comb(2 * n, n) / (4**n * (2 * n + 1)) for n in range(1, 40)]
-_ARCSIN = fit(np.polynomial.Polynomial(_TAYLOR), 0, 0.55**2, 0)
+_ARCSIN = fit(np.polynomial.Polynomial(_TAYLOR), 0, _SMALL**2, 0)
 
 
 def root(x: Array) -> Array:
@@ -42,7 +43,7 @@ def _inverse_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
 def arcsin(x: Array) -> Array:
     """asin x by a polynomial, several times faster than XLA's. Constant from |x| = 1 on."""
     size = jnp.minimum(abs(x), 1)
-    small = size < 0.55
+    small = size < _SMALL
     t = jnp.where(small, size**2, (1 - size) / 2)
     s = jnp.where(small, size, jnp.sqrt(t))
     angle = s + s * t * horner(_ARCSIN, t)
@@ -61,7 +62,7 @@ def arcsin_slope(x: Array) -> Array:
 
 
 @jax.custom_jvp
-def at_least(x: Array, low: Any) -> Array:
+def at_least(x: Array, low: ArrayLike) -> Array:
     """max(x, low) with the derivative of x, for an x that only rounding puts below `low`."""
     return jnp.maximum(x, low)
 

@@ -64,13 +64,13 @@ def _nodes(mean: Array, F: Array, order: int) -> tuple[Array, Array, Array]:
         return jnp.pad(x[:-1], ((1, 0), (0, 0))), x[-1], jnp.full(x.shape[1], 1 / x.shape[1])
     for j in range(n - 1):
         border = (jax.nn.logsumexp(x, axis=0) - centres[j]) / F[j, j]
-        z, w = _crowded(border, F[j, j], order)
+        z, w = _crowded_nodes(border, F[j, j], order)
         centres = (centres[:, None] + F[:, j, None, None] * z).reshape(n, -1)
         x, weights = jnp.vstack([jnp.tile(x, order), centres[j]]), (w * weights).ravel()
     return x, centres[-1], weights
 
 
-def _crowded(border: Float[Array, " m"], steepness: Array, order: int) -> tuple[Array, Array]:
+def _crowded_nodes(border: Float[Array, " m"], steepness: Array, order: int) -> tuple[Array, Array]:
     """Nodes z and weights for a standard normal, of shape (order, m), which crowd at each border.
 
     It is the trapezoid rule in u, with z = border + A asinh(ε sinh u). That spacing is even far

@@ -9,7 +9,7 @@ on the students whose slopes it holds, and sums the same series over the other u
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,9 @@ from jaxtyping import Array, Float
 from .closed_form import dropped
 from .guards import arcsin, at_least
 from .quadrature import LEAST_VARIANCE, cumulative, density, factor, legendre, nested
+
+_BESIDE = 1e-9  # the distance from a kink at which the slope on each side is read
+_FARTHEST = 30  # standard deviations to a kink, at which the density is still no zero in float64
 
 
 class Unit(NamedTuple):
@@ -30,7 +33,7 @@ class Unit(NamedTuple):
 
     def bends(self) -> Float[Array, " kinks"]:
         """The jumps of the slope."""
-        return self.slope(self.kinks + 1e-9) - self.slope(self.kinks - 1e-9)
+        return self.slope(self.kinks + _BESIDE) - self.slope(self.kinks - _BESIDE)
 
 
 class Network(NamedTuple):
@@ -41,7 +44,9 @@ class Network(NamedTuple):
     K: int
     order: int
 
-    def error(self, C: Array, s: Array, thresholds: Array, kept: Any = None) -> Float[Array, ""]:
+    def error(
+        self, C: Array, s: Array, thresholds: Array, kept: Array | None = None
+    ) -> Float[Array, ""]:
         """½⟨e²⟩. With dropout, `kept` is the chance that each unit is in e."""
         mean, variance = self._moments(
             self.K, -thresholds[:, None], C, s, kept, 4 * self.order, 5 * self.order // 2
@@ -49,10 +54,10 @@ class Network(NamedTuple):
         return (mean**2 + variance)[0] / 2
 
     def second_moment(
-        self, C: Array, s: Array, thresholds: Array, noise: Array, kept: Any = None
+        self, C: Array, s: Array, thresholds: Array, noise: Array, kept: Array | None = None
     ) -> Float[Array, "K K"]:
         """⟨g′_i g′_k (e² + noise)⟩, given that students i and k are kept."""
-        one = functools.partial(self._conditioned, C, s, thresholds, noise, kept)
+        one = functools.partial(self._given_students, C, s, thresholds, noise, kept)
         result = jnp.diag(jax.lax.map(one, _partition(np.arange(self.K)[:, None], len(C))))
         if self.K > 1:
             i, k = np.triu_indices(self.K, 1)
@@ -60,13 +65,13 @@ class Network(NamedTuple):
             result = result.at[i, k].set(pairs).at[k, i].set(pairs)
         return result
 
-    def _conditioned(
+    def _given_students(
         self,
         C: Array,
         s: Array,
         thresholds: Array,
         noise: Array,
-        kept: Any,
+        kept: Array | None,
         units: tuple[Array, Array],
     ) -> Array:
         """`second_moment` for one or two students. `units` has their indices, and the others'."""
@@ -163,7 +168,7 @@ def _series(
         return c, jnp.zeros((0, mean.shape[1])), jnp.zeros((terms, 0, mean.shape[1]))
 
     far = (unit.kinks[:, None] - mean[:, None]) / sigma[:, None]
-    kappa = jnp.clip(far, -30, 30)
+    kappa = jnp.clip(far, -_FARTHEST, _FARTHEST)
     bell, above = density(kappa), cumulative(-kappa)
 
     def recur(last: tuple[Array, Array], n: Array) -> tuple[tuple[Array, Array], Array]:

@@ -6,7 +6,7 @@ Each rule's `piece` gives nodes along a last axis, for the covariance C of (h, b
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +14,7 @@ import scipy.linalg
 import scipy.special
 from jaxtyping import Array, Float
 
-from .quadrature import factor, nested, scattered, sobol
+from .quadrature import Kinks, factor, nested, scattered, sobol
 
 Piece = tuple[Float[Array, "n nodes"], Float[Array, " nodes"]]
 
@@ -45,16 +45,17 @@ class Split(NamedTuple):
     def pieces(self) -> int:
         return self.order if self.fields.dimensions >= MANY else 1
 
-    def piece(self, C: Array, borders: Sequence[Any], index: Any) -> Piece:
+    def piece(self, C: Array, borders: Sequence[Kinks], index: Array | int) -> Piece:
         K, M, _, reads_b = self.fields
         order, piece = np.arange(len(C)), index if self.pieces > 1 else None
+        kinks: Sequence[Kinks | None] = borders
         if not reads_b:
-            borders = [None if K <= j < K + M else x for j, x in enumerate(borders)]
+            kinks = [None if K <= j < K + M else x for j, x in enumerate(borders)]
         elif self.pieces > 1 and not any(map(callable, borders)):
             order[: K + M] = np.roll(order[: K + M], M)  # as in `Fixed`, the teachers come first
         F = factor(C[order][:, order])
-        z, weights = nested(F, [borders[j] for j in order.tolist()], self.order, piece)
-        return _combined(F[np.argsort(order)], z), weights
+        z, weights = nested(F, [kinks[j] for j in order.tolist()], self.order, piece)
+        return _combine(F[np.argsort(order)], z), weights
 
 
 class Scattered(NamedTuple):
@@ -64,11 +65,11 @@ class Scattered(NamedTuple):
     pieces: int = 1
     is_smooth: bool = False  # which spares the work for the borders
 
-    def piece(self, C: Array, borders: Sequence[Any], index: Any) -> Piece:
+    def piece(self, C: Array, borders: Sequence[Kinks], index: Array | int) -> Piece:
         F = factor(C)
         z = scipy.special.ndtri(sobol(len(C), self.points)).reshape(len(C), self.pieces, -1)
         z, weights = scattered(F, [] if self.is_smooth else borders, jnp.asarray(z)[:, index])
-        return _combined(F, z), weights / self.pieces
+        return _combine(F, z), weights / self.pieces
 
 
 class Fixed(NamedTuple):
@@ -94,15 +95,15 @@ class Fixed(NamedTuple):
         pieces = fields.M if fields.reads_b else 1
         return cls(fields, *_quasi_random(fields, points // pieces), pieces)
 
-    def piece(self, C: Array, borders: Sequence[Any], index: Any) -> Piece:
+    def piece(self, C: Array, borders: Sequence[Kinks], index: Array | int) -> Piece:
         K, M, noises, reads_b = self.fields
         h, b, noise = jnp.arange(K), K + (np.arange(M) + index) % M, K + M + jnp.arange(noises)
         order = jnp.concatenate([b, h, noise] if reads_b else [h, noise, b])
         F = factor(C[order][:, order])[jnp.argsort(order)]
-        return _combined(F, jnp.asarray(self.z)), jnp.asarray(self.weights / self.pieces)
+        return _combine(F, jnp.asarray(self.z)), jnp.asarray(self.weights / self.pieces)
 
 
-def _combined(F: Array, z: Array) -> Array:
+def _combine(F: Array, z: Array) -> Array:
     """F z, spelt out so that it vectorises along the nodes. Columns beyond z count as zero."""
     terms = (F[:, j, None] * z[j] for j in range(len(z)))
     return sum(terms, next(terms))

@@ -22,6 +22,7 @@ EXACT = 3  # entries, up to which the probability is one integral
 _PERFECT = 1 - 1e-14  # a larger correlation is 1, but for rounding
 # Independent variance added to each entry, so that identical entries share their border evenly.
 _JITTER = 1e-24
+_LEAST_CHANCE = 1e-100  # so that its normal quantile is finite
 
 # Nodes for Plackett's integral over t, as 1 − t = u¹². They crowd towards t = 1, near which the
 # integrand varies on the scale of the smallest eigenvalue of r.
@@ -128,6 +129,6 @@ def _by_genz(z: Means, r: Correlations, points: int) -> Float[Array, ""]:
     for j in range(len(z)):
         total *= (chance := cumulative(mean[j] / F[j, j]))
         if j < len(uniform):
-            drawn = -jax.scipy.special.ndtri(jnp.maximum(uniform[j] * chance, 1e-100))
+            drawn = -jax.scipy.special.ndtri(jnp.maximum(uniform[j] * chance, _LEAST_CHANCE))
             mean += F[:, j, None] * drawn
     return jnp.mean(total)

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .guards import at_least
 
@@ -18,9 +17,14 @@ _MAP = 4.0  # the scale of the substitution z = 4 atanh t
 LARGEST_ORDER = 512  # of a rule for one dimension
 # The floor of a variance. At zero, the square root would lose the derivative in the variance.
 LEAST_VARIANCE = 1e-14
+_LEAST_SCALE = 1e-6  # the floor is relative to a variance, or to this if the variance is smaller
+_MOVING_WITHIN = 5  # standard deviations; too few points lie beyond to move with a kink there
+
+# The places of one entry's kinks, or a function that gives them from the earlier entries.
+type Kinks = Array | Callable[[Array], Array]
 
 
-def density(z: Any) -> Array:
+def density(z: Array) -> Array:
     return jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
 
 
@@ -58,13 +62,13 @@ def factor(C: Float[Array, "n n"]) -> Float[Array, "n n"]:
     columns = []
     for j in range(len(C)):
         column = C[:, j] - sum(earlier * earlier[j] for earlier in columns)
-        root = jnp.sqrt(at_least(column[j], LEAST_VARIANCE * (1e-6 + abs(C[j, j]))))
+        root = jnp.sqrt(at_least(column[j], LEAST_VARIANCE * (_LEAST_SCALE + abs(C[j, j]))))
         place = np.arange(len(C))
         columns.append(jnp.where(place > j, column / root, jnp.where(place == j, root, 0)))
     return jnp.stack(columns, axis=1)
 
 
-def _cuts(F: Array, kinks: Any, z: list[Array], nodes: int) -> Float[Array, "kinks nodes"]:
+def _cuts(F: Array, kinks: Kinks, z: list[Array], nodes: int) -> Float[Array, "kinks nodes"]:
     """Where z_j meets the kinks of entry j of F z, which may be a function of the earlier ones."""
     j, none = len(z), jnp.zeros(nodes)
     if callable(kinks):
@@ -74,12 +78,16 @@ def _cuts(F: Array, kinks: Any, z: list[Array], nodes: int) -> Float[Array, "kin
     return (kinks - sum((F[j, l] * z[l] for l in range(j)), none)) / F[j, j]
 
 
-def places(border: Any, earlier: Array | None = None) -> Array:
+def places(
+    border: ArrayLike | Sequence[ArrayLike] | Callable[..., object], earlier: Array | None = None
+) -> Array:
     """A border as sorted values. It may be a number, a list, or a function of earlier fields."""
     return jnp.sort(jnp.asarray(border(earlier) if callable(border) else border, float).ravel())
 
 
-def nested(F: Array, kinks: Sequence[Any], order: int, piece: Any = None) -> tuple[Array, Array]:
+def nested(
+    F: Array, kinks: Sequence[Kinks | None], order: int, piece: Array | int | None = None
+) -> tuple[Array, Array]:
     """Nodes z, of shape (n, nodes), and weights, split wherever an entry of F z has a kink.
 
     An entry whose kinks are None has one node, at 0. With a `piece` below `order`, the first entry
@@ -100,7 +108,7 @@ def nested(F: Array, kinks: Sequence[Any], order: int, piece: Any = None) -> tup
 
 
 def scattered(
-    F: Array, kinks: Sequence[Any], points: Float[Array, "n nodes"]
+    F: Array, kinks: Sequence[Kinks], points: Float[Array, "n nodes"]
 ) -> tuple[Array, Array]:
     """Nodes and weights like those of `nested`, from standard normal points in any dimension.
 
@@ -109,14 +117,14 @@ def scattered(
     """
     z, weights = list(points), jnp.full(points.shape[1], 1 / points.shape[1])
 
-    def moved(z: Array, cuts: Array) -> tuple[Array, Array]:
+    def move(z: Array, cuts: Array) -> tuple[Array, Array]:
         fixed = jax.lax.stop_gradient(cuts)
-        shifts = jnp.where(abs(fixed) < 5, cuts - fixed, 0)
+        shifts = jnp.where(abs(fixed) < _MOVING_WITHIN, cuts - fixed, 0)
         return jax.jvp(lambda z: z + jnp.interp(z, fixed, shifts), (z,), (jnp.ones(()),))
 
     for j, entry_kinks in enumerate(kinks):
         if callable(entry_kinks) or len(entry_kinks):
-            new, stretch = jax.vmap(moved, -1)(z[j], _cuts(F, entry_kinks, z[:j], len(weights)))
+            new, stretch = jax.vmap(move, -1)(z[j], _cuts(F, entry_kinks, z[:j], len(weights)))
             z[j], weights = new, weights * stretch * jnp.exp((z[j] ** 2 - new**2) / 2)
     return jnp.stack(z), weights
 
@@ -127,4 +135,4 @@ def sobol(dimensions: int, points: int, seed: int = 0) -> Float[np.ndarray, "dim
     from scipy.stats import qmc
 
     cube = qmc.Sobol(dimensions, seed=seed).random_base2(points.bit_length() - 1)  # pyright: ignore[reportCallIssue]
-    return cube.T + 2.0**-31
+    return cube.T + 2.0**-31  # half the spacing of their 30 bits, so that none is 0

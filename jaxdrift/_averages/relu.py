@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from .closed_form import AbstractClosedForm
 from .guards import arcsin, ratio, root
-from .relu_i4 import distinct_I4
+from .relu_i4 import PARALLEL, distinct_I4
 
 
 class _Angles(NamedTuple):
@@ -30,7 +30,7 @@ def _angles(C: Float[Array, "n n"]) -> _Angles:
     length = root(jnp.diagonal(C))
     r = jnp.where(np.eye(len(C), dtype=bool), 1, ratio(C, length[:, None] * length))
     # Identical vectors must have no angle, though their r may be a rounding error short of 1.
-    inside = jnp.where(abs(r) > 1 - 1e-15, jnp.sign(r), r)
+    inside = jnp.where(abs(r) > PARALLEL, jnp.sign(r), r)
     return _Angles(length, r, root((1 - inside) * (1 + inside)), arcsin(inside))
 
 

@@ -17,6 +17,9 @@ from jaxtyping import Array, Float
 
 # A vector's squared distance from the span of those before it is set to _TINY if below _ROUNDING.
 _ROUNDING, _TINY = 1e-12, 1e-20
+PARALLEL = 1 - 1e-15  # a larger correlation is 1, but for rounding
+_COINCIDENT = 1e-8  # an angle whose square is lost in rounding
+_LEAST_SQUARE = 1e-100  # so that a length is no zero, and can be divided by
 
 # The pairs (j, l), and the two indices (m, n) that each leaves.
 _J, _L = np.triu_indices(4, 1)
@@ -64,7 +67,7 @@ def _value_and_gradient(r: Array, orthogonal: bool) -> tuple[Array, Float[Array,
     moments = jnp.sum(normal * conditional[..., None], axis=1) @ x[np.array([3, 2])].T
     # ∂/∂r_01 = ⟨δ(x_0) δ(x_1) g_2 g_3⟩, which is left out where those two coincide.
     I2 = x[2, 2] * (x[3, 3] / (2 * math.pi) + x[3, 2] * P2[0])
-    first = jnp.where(x[1, 1] > 1e-8, I2 / x[1, 1], 0)
+    first = jnp.where(x[1, 1] > _COINCIDENT, I2 / x[1, 1], 0)
     gradient = jnp.concatenate([first[None], moments.ravel(), 2 * math.pi * P[None]])
     gradient /= 2 * math.pi
     # Extrapolate from the vectors' correlations to r. They differ if no vectors can have r.
@@ -80,10 +83,10 @@ def _vectors(r: Array) -> tuple[Float[Array, "4 4"], Float[Array, "4 4"]]:
         left -= part**2
         return part, jnp.where(left > _ROUNDING, left, _TINY)
 
-    first = jnp.where(abs(r[0, 1:]) > 1 - 1e-15, jnp.sign(r[0, 1:]), r[0, 1:])
+    first = jnp.where(abs(r[0, 1:]) > PARALLEL, jnp.sign(r[0, 1:]), r[0, 1:])
     left = jnp.maximum((1 - first) * (1 + first), np.array([_TINY**2, _TINY, _TINY]))
     (b0, c0, d0), b1 = first, jnp.sqrt(left[0])
-    (c1, d1), left = within((r[1, 2:] - b0 * first[1:]) / jnp.maximum(b1, 1e-8), left[1:])
+    (c1, d1), left = within((r[1, 2:] - b0 * first[1:]) / jnp.maximum(b1, _COINCIDENT), left[1:])
     c2 = jnp.sqrt(left[0])
     d2, left = within(jnp.where(left[0] > _TINY, r[2, 3] - c0 * d0 - c1 * d1, 0) / c2, left[1])
     d3 = jnp.sqrt(left)
@@ -114,4 +117,4 @@ def _orthant(x: Array, cos: Array, sin: Array) -> Float[Array, ""]:
 
 
 def _length(x: Array) -> Array:
-    return jnp.sqrt(jnp.sum(x**2, axis=-1) + 1e-100)
+    return jnp.sqrt(jnp.sum(x**2, axis=-1) + _LEAST_SQUARE)

@@ -1,28 +1,43 @@
 """Converts lists, masked arrays and the containers of pandas and xarray to NumPy's floats."""
 
+from collections.abc import Hashable, Iterable
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
+    from typing_extensions import TypeIs
 
 # The standard order of a result's named axes. `None` stands for any other name.
 _AXES = "run", "alpha", "example", "task", "student", "other_student", "teacher", None, "component"
 
 
-def in_standard_order(dims: tuple[Any, ...]) -> list[Any]:
+def is_pandas(value: object) -> "TypeIs[pandas.DataFrame | pandas.Series]":
+    """Whether it is a table or a column of pandas, which need not be imported to tell."""
+    return hasattr(value, "iloc")
+
+
+def _is_xarray(value: object) -> "TypeIs[xarray.DataArray]":
+    return hasattr(value, "dims")
+
+
+def in_standard_order[Dim: Hashable](dims: Iterable[Dim]) -> list[Dim]:
     """Sorts axis names: batches first, then as in `_AXES`, and others like "R_0" by name."""
 
-    def rank(dim: Any) -> tuple[int, str]:
+    def rank(dim: Hashable) -> tuple[int, str]:
         place = _AXES.index(dim if dim in _AXES else None)
         return -1 if str(dim).startswith("batch_") else place, str(dim)
 
     return sorted(dims, key=rank)
 
 
-def with_gaps(name: str, value: Any) -> np.ma.MaskedArray:
+def with_gaps(name: str, value: object) -> np.ma.MaskedArray:
     """`value` as floats, masked where one is missing. xarray's axes get the standard order."""
-    if known := tuple(dim for dim in getattr(value, "dims", ()) if dim in _AXES):
+    if _is_xarray(value) and (known := [dim for dim in value.dims if dim in _AXES]):
         value = value.transpose(..., *in_standard_order(known))
     try:
         array = np.ma.asarray(value) if _holds_masks(value) else np.asarray(value)
@@ -30,7 +45,7 @@ def with_gaps(name: str, value: Any) -> np.ma.MaskedArray:
         raise ValueError(f"{name} must be a rectangular array of numbers, got {value!r}") from None
     gaps = np.ma.getmaskarray(array)
     if array.dtype == object and array.ndim:  # as from a nullable pandas table
-        gaps = gaps | np.asarray(value.isna() if hasattr(value, "isna") else False)
+        gaps = gaps | np.asarray(getattr(value, "isna", lambda: False)())
         if all(isinstance(x, Real) and not isinstance(x, bool) for x in array[~gaps]):
             array = np.where(gaps, np.nan, array).astype(float)
     if array.dtype.kind not in "iuf":
@@ -38,7 +53,7 @@ def with_gaps(name: str, value: Any) -> np.ma.MaskedArray:
     return np.ma.masked_array(np.asarray(array, float), gaps)
 
 
-def without_gaps(name: str, value: Any) -> np.ndarray:
+def without_gaps(name: str, value: object) -> np.ndarray:
     plain = type(value) in (float, np.ndarray) or isinstance(value, jax.Array)
     if plain and getattr(value, "dtype", float) == np.dtype(float):
         return np.array(value)
@@ -49,6 +64,6 @@ def without_gaps(name: str, value: Any) -> np.ndarray:
     return np.array(array.data)
 
 
-def _holds_masks(value: Any) -> bool:
+def _holds_masks(value: object) -> bool:
     parts = value if isinstance(value, list | tuple) else [value]
     return any(isinstance(part, np.ma.MaskedArray) for part in parts)

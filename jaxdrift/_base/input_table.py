@@ -2,18 +2,29 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from .checks import is_traced, warn
+from .containers import is_pandas
 from .host import check_memory
 
+if TYPE_CHECKING:
+    import pandas
+
+# A user's table before its cells are checked.
+type Cells = np.ndarray | pandas.DataFrame | pandas.Series
+# Rows of floats: NumPy's, or JAX's if they are traced.
+type Rows = np.ndarray | Array
+
 _CHUNK = 2**18  # numbers that are worked on at once
-_MANY = 8  # from this many columns on, one with most of the variance draws a warning
+_MANY_COLUMNS = 8  # from this many columns on, one with most of the variance draws a warning
 _ALIGNMENT = 64  # bytes, at which JAX takes a CPU's array without copying it
 
 
@@ -36,16 +47,16 @@ class Table(NamedTuple):
     rows: Any
     note: TableNote
     # Gives other rows the shift and the factor that these have had.
-    scaled_alike: Callable[[Any], Any]
+    scaled_alike: Callable[[Rows], Any]
 
     @classmethod
-    def of(cls, data: Any, dtype: Any = float) -> "Table":
+    def of(cls, data: object, dtype: DTypeLike = float) -> "Table":
         if is_traced(data):
             rows = jnp.asarray(data, float)
             note, centre = TableNote(_shape(rows), None), rows.mean(axis=0)
             size = jnp.sqrt(jnp.mean((rows - centre) ** 2))
             return cls(((rows - centre) / size).astype(dtype), note, lambda x: (x - centre) / size)
-        data = _as_grid(data)
+        data = _as_cells(data)
         count, N = shape = _shape(data)
         check_size(shape, np.dtype(dtype).itemsize)
         digest, mean, unit = hashlib.sha256(), np.zeros(N), 0.0
@@ -57,7 +68,7 @@ class Table(NamedTuple):
             unit = max(unit, shifted.max(), -shifted.min())
         if not unit:
             raise ValueError("data must vary, but all its rows are the same")
-        rows, squares = _aligned(shape, dtype), np.zeros(N)
+        rows, squares = _empty_aligned(shape, dtype), np.zeros(N)
         for span, chunk in _chunks(data):
             shifted = chunk - first
             shifted -= mean
@@ -77,33 +88,41 @@ class Table(NamedTuple):
         return np.pad(values, (0, N - len(values)))
 
 
-def note_of(data: Any, name: str = "data") -> TableNote:
-    data, digest = _as_grid(data, name), hashlib.sha256()
+def note_of(data: object, name: str = "data") -> TableNote:
+    data, digest = _as_cells(data, name), hashlib.sha256()
     shape = _shape(data, name, least=1)
     for _, chunk in _chunks(data, name):
         digest.update(chunk)
     return TableNote(shape, digest.hexdigest())
 
 
-def finite_rows(name: str, data: Any) -> Any:
+def finite_rows(name: str, data: object) -> Any:
     """A table of one or more rows as float64, unscaled. Raises for a bad cell."""
     if is_traced(data):
         _shape(rows := jnp.asarray(data, float), name, least=1)
         return rows
-    data = _as_grid(data, name)
+    data = _as_cells(data, name)
     check_size(shape := _shape(data, name, least=1), np.float64().itemsize)
-    rows = _aligned(shape, float)
+    rows = _empty_aligned(shape, float)
     for span, chunk in _chunks(data, name):
         rows[span] = chunk
     return rows
 
 
-def columns_of(data: Any) -> tuple[str, ...] | None:
+def columns_of(data: object) -> tuple[str, ...] | None:
     """The names of a DataFrame's columns."""
-    return tuple(map(str, data.columns)) if hasattr(data, "columns") else None
+    columns = getattr(data, "columns", None)
+    return None if columns is None else tuple(map(str, columns))
 
 
-def check_same_columns(name: str, rows: Any, names: Any, other: str, N: int, others: Any) -> None:
+def check_same_columns(
+    name: str,
+    rows: Rows,
+    names: Sequence[str] | None,
+    other: str,
+    N: int,
+    others: Sequence[str] | None,
+) -> None:
     """Raises unless these rows have N columns, with the same names as the other table's, if any."""
     if rows.shape[1] != N:
         raise ValueError(f"{name} must have the {N} columns of {other}, got {rows.shape[1]}")
@@ -115,9 +134,9 @@ def check_same_columns(name: str, rows: Any, names: Any, other: str, N: int, oth
             )
 
 
-def row_name(data: Any, i: int) -> str:
+def row_name(data: object, i: int) -> str:
     """A row as a message names it: by a pandas object's index, or else by its position."""
-    if hasattr(data, "iloc"):
+    if is_pandas(data):
         word = "line" if data.index.name == "line" else "row"
         return f"{word} {data.index[i : i + 1].tolist()[0]!r}"
     return f"row {i}"
@@ -128,11 +147,11 @@ def check_size(shape: tuple[int, ...], itemsize: int) -> None:
     check_memory(what, math.prod(shape) * itemsize, "use fewer rows or columns")
 
 
-def _warn_of_mistakes(data: Any, shares: np.ndarray) -> None:
+def _warn_of_mistakes(data: Cells, shares: np.ndarray) -> None:
     """`shares` has each column's share of the total variance."""
     count, N = data.shape
-    if N >= _MANY and shares[j := int(shares.argmax())] > 0.5:
-        column = repr(list(data)[j]) if hasattr(data, "iloc") else f"{j} (counted from 0)"
+    if N >= _MANY_COLUMNS and shares[j := int(shares.argmax())] > 0.5:
+        column = repr(list(data)[j]) if is_pandas(data) else f"{j} (counted from 0)"
         warn(
             f"column {column} of data holds {shares[j]:.0%} of the variance. Drop it if it is an "
             "index or a label, and standardise the columns if their units differ"
@@ -144,7 +163,7 @@ def _warn_of_mistakes(data: Any, shares: np.ndarray) -> None:
         )
 
 
-def _as_grid(data: Any, name: str = "data") -> Any:
+def _as_cells(data: object, name: str = "data") -> Cells:
     """The data as a DataFrame or an array, without a copy if it is one already."""
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
         raise TypeError(
@@ -156,11 +175,12 @@ def _as_grid(data: Any, name: str = "data") -> Any:
             f"{name} must be a table of inputs alone, whose targets come from random teachers, got "
             "a table and its targets. To learn from those, use replay(model, X, y)"
         )
-    if hasattr(data, "iloc") or isinstance(data, np.ma.MaskedArray):
+    if is_pandas(data) or isinstance(data, np.ma.MaskedArray):
         return data
     if isinstance(data, list | tuple):  # NumPy would turn all its cells into text if one is
         widths = [len(row) if hasattr(row, "__len__") else None for row in data]
-        for i in (i for i, width in enumerate(widths) if width != widths[0]):
+        if uneven := [i for i, width in enumerate(widths) if width != widths[0]]:
+            i = uneven[0]
             raise ValueError(f"row {i} of {name} has {widths[i]} cells, and row 0 has {widths[0]}")
         return array if (array := np.array(data)).dtype.kind in "biuf" else np.array(data, object)
     if hasattr(data, "toarray"):
@@ -168,21 +188,21 @@ def _as_grid(data: Any, name: str = "data") -> Any:
     return np.asarray(data)
 
 
-def _shape(data: Any, name: str = "data", least: int = 2) -> tuple[int, int]:
+def _shape(data: Cells | Array, name: str = "data", least: int = 2) -> tuple[int, int]:
     if len(data.shape) != 2 or data.shape[0] < least or not data.shape[1]:
         raise ValueError(
             f"{name} must be a table with a row for each of {'two' if least > 1 else 'one'} or "
             f"more examples and a column for each input, got shape {data.shape}"
         )
-    return data.shape
+    return data.shape[0], data.shape[1]
 
 
-def _chunks(data: Any, name: str = "data") -> Iterator[tuple[slice, np.ndarray]]:
+def _chunks(data: Cells, name: str = "data") -> Iterator[tuple[slice, np.ndarray]]:
     """Yields slices of a few rows, each with those rows as float64. Raises for a bad cell."""
     step = max(1, _CHUNK // data.shape[1])
     for span in (slice(first, first + step) for first in range(0, len(data), step)):
-        part: Any = data.iloc[span] if hasattr(data, "iloc") else data[span]
-        is_numeric = hasattr(part, "iloc") and all(x.kind in "biuf" for x in part.dtypes)
+        part: Any = data.iloc[span] if is_pandas(data) else data[span]
+        is_numeric = is_pandas(data) and all(x.kind in "biuf" for x in part.dtypes)
         cells = part.to_numpy(float, na_value=np.nan) if is_numeric else np.asarray(part)
         if cells.dtype.kind in "biuf":
             numbers = np.ascontiguousarray(cells, float)
@@ -195,17 +215,17 @@ def _chunks(data: Any, name: str = "data") -> Iterator[tuple[slice, np.ndarray]]
             i, j = np.argwhere(~good)[0].tolist()
             cause = "is empty" if np.isfinite(numbers[i, j]) else fault_of(cells[i, j])
             place = f"row {span.start + i}, column {j} (counted from 0)"
-            if hasattr(data, "iloc"):
+            if is_pandas(data):
                 place = f"{row_name(data, span.start + i)}, column {list(data)[j]!r}"
             raise ValueError(f"{name} must have a finite number in every cell, but {place} {cause}")
         yield span, numbers
 
 
-def number_in(cell: Any) -> float:
+def number_in(cell: object) -> float:
     return float(cell) if isinstance(cell, Real | np.bool_) else math.nan
 
 
-def fault_of(cell: Any) -> str:
+def fault_of(cell: object) -> str:
     if isinstance(cell, str | bytes):
         return f"holds the text {str(cell)!r:.40}"
     if isinstance(cell, Real):
@@ -213,7 +233,7 @@ def fault_of(cell: Any) -> str:
     return "is empty" if str(cell) in ("None", "<NA>", "NaT") else f"holds {cell!r:.40}"
 
 
-def _aligned(shape: tuple[int, int], dtype: Any) -> np.ndarray:
+def _empty_aligned(shape: tuple[int, int], dtype: DTypeLike) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     first = -memory.ctypes.data % _ALIGNMENT
