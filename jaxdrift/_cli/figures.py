@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,15 @@ import jaxdrift as jd
 from .._base.atomic import replacing
 from .._core.functions import Missing
 from .._io.result_tables import WITHIN
+from .._results.base import AbstractResult
 
-Panel = Callable[..., Any]
+Panel = Callable[..., object]
+
+_MOST_POINTS = 2000  # of a stream, which show its last state and are quick to draw
+_FEW_VALUES = 6  # an axis with no more is drawn as lines, and not as a map
 
 
-def draw(results: list[Any], path: Path, log: bool = False) -> None:
+def draw(results: Sequence[AbstractResult | xarray.Dataset], path: Path, log: bool = False) -> None:
     """Saves the figure. `log` makes the first panel's vertical axis logarithmic."""
     panels = list(_panels(results))
     rows, columns = -(-len(panels) // 3), min(len(panels), 3) if len(panels) != 4 else 2
@@ -33,9 +37,9 @@ def draw(results: list[Any], path: Path, log: bool = False) -> None:
         figure.savefig(draft, dpi=150)
 
 
-def _panels(results: list[Any]) -> Iterator[Panel]:
+def _panels(results: Sequence[AbstractResult | xarray.Dataset]) -> Iterator[Panel]:
     def all_of(*kinds: type) -> list[Any]:
-        return [result for result in results if type(result) in kinds and not result.batch]
+        return [x for x in results if type(x) in kinds and not x.batch]
 
     curves, ends = all_of(jd.Curve, jd.Runs, jd.Moments), all_of(jd.FixedPoint)
     if curves:
@@ -47,7 +51,7 @@ def _panels(results: list[Any]) -> Iterator[Panel]:
             yield functools.partial(jd.plot.curves, *having, quantity=quantity)
     if states := all_of(jd.Curve, jd.Runs):
         same = [x for x in states if repr(x.model) == repr(states[0].model)]
-        title = "of the first model" * (len(same) < len(states))
+        title = "of the first model" if len(same) < len(states) else ""
         yield lambda ax: jd.plot.overlaps(*same, ax=ax).set_title(title)
     schedules = [s for s, _ in curves[0].model.schedules().values()] if curves else []
     if schedules and not any(isinstance(schedule, Missing) for schedule in schedules):
@@ -69,7 +73,9 @@ def _sweep(grid: xarray.Dataset, ax: Axes) -> None:
     spare = [*(dim for dim in values.dims[:-2]), *(dim for dim in values.dims if dim in WITHIN)]
     values = values.isel(dict.fromkeys(spare, -1))
     axes = [values[dim].values for dim in values.dims]
-    mapped = all(x.dtype.kind in "if" and len(x) > 6 and np.all(np.diff(x) > 0) for x in axes)
+    mapped = all(
+        x.dtype.kind in "if" and len(x) > _FEW_VALUES and np.all(np.diff(x) > 0) for x in axes
+    )
     selected = grid.isel(dict.fromkeys(spare, -1)).assign({name: values.variable})  # with status
     jd.plot.sweep(selected, str(name), ax=ax, lines=not mapped or "alpha" in values.dims)
     verb = json.loads(grid.attrs.get("jaxdrift_sweep", "{}")).get("dict", {}).get("fn", "")
@@ -81,13 +87,16 @@ def _sweep(grid: xarray.Dataset, ax: Axes) -> None:
 
 
 def _stream(stream: jd.Stream, ax: Axes) -> None:
-    fields, targets = np.asarray(stream.inputs @ stream.B.T)[-2000:], stream.targets[-2000:]
+    fields, targets = (
+        np.asarray(stream.inputs @ stream.B.T)[-_MOST_POINTS:],
+        stream.targets[-_MOST_POINTS:],
+    )
     points = ax.scatter(fields[:, 0], fields[:, -1], s=8, c=targets, cmap="cividis")
     ax.figure.colorbar(points, ax=ax, label="target")
     ax.set(xlabel=r"$B_1 \cdot \xi$", ylabel=rf"$B_{{{len(stream.B)}}} \cdot \xi$")
 
 
-def _spectrum(point: jd.FixedPoint, ax: Axes) -> None:
+def _eigenvalues(point: jd.FixedPoint, ax: Axes) -> None:
     values = np.ravel(point.eigenvalues)
     ax.axvline(0, color="grey", linewidth=0.8)
     ax.plot(np.real(values), np.imag(values), "o")
@@ -95,14 +104,14 @@ def _spectrum(point: jd.FixedPoint, ax: Axes) -> None:
     ax.set_title(f"{point.verb}: {point.summary()}", fontsize="small")
 
 
-def _text(result: Any, ax: Axes) -> None:
+def _text(result: AbstractResult, ax: Axes) -> None:
     ax.text(0.5, 0.5, repr(result).splitlines()[0], ha="center", wrap=True)
     ax.set_axis_off()
 
 
 _PANELS: dict[type, Panel] = {
     jd.Stream: _stream,
-    jd.FixedPoint: _spectrum,
+    jd.FixedPoint: _eigenvalues,
     jd.Optimum: jd.plot.path,
     jd.ScheduleOptimum: jd.plot.schedules,
     jd.Fluctuations: jd.plot.curves,

@@ -5,6 +5,7 @@ import hashlib
 import json
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,13 @@ from .._base.atomic import replacing
 from .._base.targets import note_of_column
 from .._base.version import __version__
 from .._io.experiment import Experiment
+from .._io.input_files import EXACT_INTEGERS
 from .._io.netcdf import save
 from .._io.result_tables import tidy, write_csv
 from .._io.values import Mistake
 from .._jax.fingerprint import fingerprint
 from .._results import vocabulary
+from .._results.base import AbstractResult
 from .._results.status import SolveError, Status
 from .figures import draw
 
@@ -32,7 +35,7 @@ _SUMMARY, _FIGURE = "summary.json", "figure.png"
 def run_experiment(experiment: Experiment, out: Path, force: bool) -> bool:
     """Returns whether every verb succeeded. One that fails does not stop the others."""
     identity = _identity(experiment)
-    others = _anothers_files(out, identity, list(experiment.calls))
+    others = _files_of_another_experiment(out, identity, list(experiment.calls))
     if not others:
         return _run(experiment, identity, out, out)
     if not force:
@@ -67,7 +70,7 @@ def _run(experiment: Experiment, identity: str, out: Path, destination: Path) ->
         "fingerprint": identity,
         "experiment": _plain(experiment.tables),
         "model": repr(experiment.model),
-        "results": _earlier(out).get("results", {}),
+        "results": _earlier_summary(out).get("results", {}),
     }
     _write_summary(out, summary)
     results = {}
@@ -95,12 +98,12 @@ def _run(experiment: Experiment, identity: str, out: Path, destination: Path) ->
 def _identity(experiment: Experiment) -> str:
     """A digest of the tables and the data they read. Key order and 1 versus 1.0 do not matter."""
 
-    def canonical(value: Any) -> Any:
-        return float(value) if type(value) is int and abs(value) < 2**53 else value
+    def canonical(value: object) -> Any:
+        return float(value) if type(value) is int and abs(value) < EXACT_INTEGERS else value
 
     tables = json.dumps(jax.tree.map(canonical, experiment.tables), sort_keys=True, default=str)
 
-    def arrays_in(value: Any) -> list[Any]:
+    def arrays_in(value: object) -> list[Any]:
         if isinstance(value, functools.partial):
             return [x for leaf in jax.tree.leaves(value.keywords) for x in arrays_in(leaf)]
         if isinstance(value, pandas.Series):
@@ -114,7 +117,7 @@ def _identity(experiment: Experiment) -> str:
     return hashlib.sha256((tables + fingerprint(arrays)).encode()).hexdigest()
 
 
-def _earlier(out: Path) -> dict[str, Any]:
+def _earlier_summary(out: Path) -> dict[str, Any]:
     """The summary in that folder, if there is one of ours."""
     try:
         summary = json.loads((out / _SUMMARY).read_bytes())
@@ -124,9 +127,9 @@ def _earlier(out: Path) -> dict[str, Any]:
         return {}
 
 
-def _anothers_files(out: Path, identity: str, verbs: list[str]) -> list[Path]:
+def _files_of_another_experiment(out: Path, identity: str, verbs: list[str]) -> list[Path]:
     """The files that another experiment has left in `out`, and any that are in the way."""
-    earlier = _earlier(out)
+    earlier = _earlier_summary(out)
     if earlier.get("fingerprint") == identity:
         return []
     verbs = [
@@ -136,7 +139,7 @@ def _anothers_files(out: Path, identity: str, verbs: list[str]) -> list[Path]:
     return [out / name for name in names if (out / name).exists()]
 
 
-def _gist(result: Any) -> dict[str, Any]:
+def _gist(result: AbstractResult | xarray.Dataset) -> dict[str, Any]:
     """A result's line of text, and its single numbers."""
     if isinstance(result, xarray.Dataset):
         failed = sum(int((result[k] != 0).sum()) for k in result if str(k).endswith("status"))
@@ -150,13 +153,13 @@ def _gist(result: Any) -> dict[str, Any]:
     return {"summary": repr(result).splitlines()[0], "status": status, **_plain(numbers)}
 
 
-def _plain(tree: Any) -> Any:
+def _plain(tree: object) -> Any:
     """Replaces NaN and infinity, which JSON lacks, by text."""
     return jax.tree.map(
         lambda x: str(x) if isinstance(x, float) and not np.isfinite(x) else x, tree
     )
 
 
-def _write_summary(out: Path, summary: dict[str, Any]) -> None:
+def _write_summary(out: Path, summary: Mapping[str, object]) -> None:
     with replacing(out / _SUMMARY) as draft:
         draft.write_text(json.dumps(summary, indent=2, default=str) + "\n")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ _TIME_UNITS = re.compile(r".*since.*|days|hours|minutes|(milli|micro|nano)?secon
 _HDF5_NAMES = "CLASS", "DIMENSION_LIST", "DIMENSION_LABELS", "NAME", "REFERENCE_LIST"
 
 
-def packed(attributes: Mapping[Any, Any], owner: str) -> dict[str, Any]:
+def pack(attributes: Mapping[Hashable, object], owner: str) -> dict[str, Any]:
     """The attributes that NetCDF can hold, and one more that records the others."""
     plain, record = {}, {}
     for name, value in attributes.items():
@@ -29,19 +29,19 @@ def packed(attributes: Mapping[Any, Any], owner: str) -> dict[str, Any]:
     return plain | ({_RECORD: json.dumps(record)} if record else {})
 
 
-def unpacked(attributes: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The attributes that `packed` was given."""
+def unpack(attributes: Mapping[Hashable, object]) -> dict[Hashable, object]:
+    """The attributes that `pack` was given."""
     plain = dict(attributes)
-    record = json.loads(plain.pop(_RECORD, "{}"))
+    record = json.loads(str(plain.pop(_RECORD, "{}")))
     return plain | {name: from_json(value) for name, value in record.items()}
 
 
-def is_plain_text(value: Any) -> bool:
+def is_plain_text(value: object) -> bool:
     """Whether the value is text that HDF5 can hold: valid Unicode without a null character."""
     return isinstance(value, str) and not re.search("[\0\ud800-\udfff]", value)
 
 
-def _fits(name: str, value: Any) -> bool:
+def _fits(name: str, value: object) -> bool:
     """Whether NetCDF and xarray leave the attribute's value alone."""
     reserved = name in (*_INSTRUCTIONS, *_HDF5_NAMES, _RECORD) or name.startswith("_")
     if reserved or not name or "/" in name or not is_plain_text(name):
@@ -56,12 +56,11 @@ def _fits(name: str, value: Any) -> bool:
     return bool(entries) and (is_text or all(map(_is_real, entries)))
 
 
-def _is_real(value: Any) -> bool:
-    number = isinstance(value, int | float | np.number)
-    return number and np.asarray(value).dtype.kind in "iuf"
+def _is_real(value: object) -> bool:
+    return isinstance(value, int | float | np.number) and np.asarray(value).dtype.kind in "iuf"
 
 
-def to_json(value: Any, what: str) -> Any:
+def to_json(value: object, what: str) -> Any:
     """A value that `json` can write, tagged with the type where JSON has none for it."""
     if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype.kind in "biufcUMm":
         array = np.asarray(value)

@@ -16,9 +16,9 @@ _COLUMNS = {name: ("observed_mean", name, f"{name}_mean") for name in ("error", 
 _SYNONYMS = {"α": "alpha", "alphas": "alpha", "errors": "error", "losses": "loss", "runs": "run"}
 
 
-def read_times(path: Path, column: Any = None, encoding: str | None = None) -> np.ndarray:
+def read_times(path: Path, column: object = None, encoding: str | None = None) -> np.ndarray:
     """The times, in the order in which `read_errors` gives the errors."""
-    sheet, wanted = Sheet(path, encoding), _wanted(column)
+    sheet, wanted = Sheet(path, encoding), _column_names(column)
     if not _find_header(sheet, wanted):
         times = _bare_numbers(sheet)
         if times.ndim > 1:
@@ -30,10 +30,10 @@ def read_times(path: Path, column: Any = None, encoding: str | None = None) -> n
 
 
 def read_errors(
-    path: Path, column: Any = None, quantity: str = "error", encoding: str | None = None
+    path: Path, column: object = None, quantity: str = "error", encoding: str | None = None
 ) -> Any:
     """A table with a row for each run and a column for each time, masked where a cell is empty."""
-    sheet, wanted = Sheet(path, encoding), _wanted(column)
+    sheet, wanted = Sheet(path, encoding), _column_names(column)
     if not _find_header(sheet, wanted):
         return _bare_numbers(sheet)
     rows = _named_rows(sheet, quantity)
@@ -42,8 +42,8 @@ def read_errors(
     names = wanted or _error_columns(list(rows), quantity)
     errors = np.stack([sheet.numbers(_column(rows, name), name, gaps=True) for name in names])
     runs = _column(rows, "run") if "run" in rows else pandas.Series("", rows.index)
-    for line in rows.index[runs.isna()][:1]:
-        raise ValueError(f"line {line}, column run: it is empty")
+    if runs.isna().any():
+        raise ValueError(f"line {rows.index[runs.isna()][0]}, column run: it is empty")
     if "alpha" in rows:
         return _by_run_and_time(runs, sheet.numbers(_column(rows, "alpha"), "alpha"), errors)
     if runs.nunique() > 1:
@@ -70,7 +70,7 @@ def _find_header(sheet: Sheet, wanted: list[str]) -> bool:
 def _bare_numbers(sheet: Sheet) -> Any:
     rows = sheet.rows(has_header=False)
     width = np.flatnonzero(rows.notna().any())[-1] + 1
-    columns = [sheet.numbers(rows[j], str(j + 1), gaps=True) for j in range(width)]
+    columns = [sheet.numbers(rows.loc[:, j], str(j + 1), gaps=True) for j in range(width)]
     return np.ma.masked_invalid(np.column_stack(columns).squeeze())
 
 
@@ -84,7 +84,7 @@ def _named_rows(sheet: Sheet, quantity: str = "error") -> pandas.DataFrame:
     if len(names) == 1 or names[0] != "run" or not all(map(is_number, names[1:])):
         return rows.iloc[:, : len(names)].set_axis(names, axis=1)
     times = [sheet.number(time, line, "alpha") for time in cells[1:]]
-    errors = [sheet.numbers(rows[j], cells[j], gaps=True) for j in range(1, len(cells))]
+    errors = [sheet.numbers(rows.loc[:, j], cells[j], gaps=True) for j in range(1, len(cells))]
     runs = rows[0].repeat(len(times)).to_frame("run")
     return runs.assign(
         alpha=np.tile(times, len(rows)), **{quantity: np.column_stack(errors).ravel()}
@@ -98,7 +98,7 @@ def _column(rows: pandas.DataFrame, name: str) -> Any:
     return rows[name]
 
 
-def _error_columns(names: list[Any], quantity: str) -> list[str]:
+def _error_columns(names: list[str], quantity: str) -> list[str]:
     """The column of errors, or else one for each run, which are named alike but for a number."""
     if "observed_mean" in names and (held := "loss" if "loss" in names else "error") != quantity:
         raise ValueError(f'it is a fit to the {held}; say quantity = "{held}"')
@@ -117,7 +117,7 @@ def _error_columns(names: list[Any], quantity: str) -> list[str]:
     return others
 
 
-def _check_status(sheet: Sheet, statuses: Any) -> None:
+def _check_status(sheet: Sheet, statuses: pandas.Series) -> None:
     """Refuses failed runs: their cells are empty, and the mean of the other runs is biased."""
     for line, status in statuses.dropna().drop_duplicates().items():
         if is_number(status) and sheet.number(status, line, "status"):
@@ -127,13 +127,16 @@ def _check_status(sheet: Sheet, statuses: Any) -> None:
             )
 
 
-def _by_run_and_time(runs: Any, times: np.ndarray, errors: np.ndarray) -> pandas.DataFrame:
+def _by_run_and_time(
+    runs: pandas.Series, times: np.ndarray, errors: np.ndarray
+) -> pandas.DataFrame:
     """Pivots to (runs, times). `runs` is indexed by line; `errors` has a row for each column."""
     index = pandas.MultiIndex.from_arrays([runs, times], names=["run", "alpha"])
     rows = pandas.DataFrame(errors.T, index)
     # A time may have been recorded twice, with the same error.
     clashes = index.duplicated() & ~rows.reset_index().duplicated().to_numpy()
-    for i in np.flatnonzero(clashes)[:1]:
+    if clashes.any():
+        i = int(clashes.argmax())
         raise ValueError(
             f"line {runs.index[i]} gives a second error for α = {times[i]:g}; tell the "
             "runs apart in a column named run, and keep the rows of one model only"
@@ -147,8 +150,9 @@ def _name(text: str) -> str:
     return _SYNONYMS.get(name, name)
 
 
-def _wanted(column: Any) -> list[str]:
+def _column_names(column: object) -> list[str]:
     columns = [] if column is None else column if isinstance(column, list) else [column]
-    if not all(isinstance(name, str) for name in columns):
+    names = [name for name in columns if isinstance(name, str)]
+    if len(names) < len(columns):
         raise TypeError(f"column must be a name or a list of names, got {column!r}")
-    return list(map(_name, columns))
+    return list(map(_name, names))

@@ -2,7 +2,7 @@
 
 import functools
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from .._results import vocabulary
 from .._results.number import with_status
 from .labelled import as_objective, with_stream
 from .text import read_text
-from .values import Mistake, Reader, at
+from .values import Mistake, Reader, Table, at
 
 _MOST_BYTES = 2**24
 _MOST_CELLS = 10**7
@@ -22,9 +22,9 @@ _MOST_CELLS = 10**7
 
 class Experiment(NamedTuple):
     # The file's tables with the overrides, which tell one experiment from another.
-    tables: dict[str, Any]
+    tables: Table
     model: AbstractModel
-    calls: dict[str, Callable[[], Any]]
+    calls: dict[str, functools.partial[Any]]
     inputs: set[Path]
     spectra: list[TableNote]
 
@@ -58,7 +58,7 @@ def _tables(path: Path) -> dict[str, Any]:
         raise Mistake(error) from None
 
 
-def _override(tables: dict[str, Any], text: str) -> None:
+def _override(tables: dict[str, object], text: str) -> None:
     key, equals, value = (part.strip() for part in text.partition("="))
     *outer, last = key.split(".")
     if not equals or not outer:
@@ -76,16 +76,16 @@ def _override(tables: dict[str, Any], text: str) -> None:
     node[place] = parsed
 
 
-def _index(values: list[Any], name: str) -> int:
+def _index(values: Sequence[object], name: str) -> int:
     return int(choice("the index", name, [str(i) for i in range(len(values))]))
 
 
-def _experiment(tables: dict[str, Any], reader: Reader) -> Experiment:
+def _experiment(tables: Table, reader: Reader) -> Experiment:
     verbs = vocabulary.verbs()
     for name in tables:
         with at(name):
             choice("each table", name, ["model", *verbs])
-    kind, fields = reader.chosen("model", tables.get("model"), "kind", vocabulary.models())
+    kind, fields = reader.choose_kind("model", tables.get("model"), "kind", vocabulary.models())
     model = reader.build("model", fields, kind)
     calls, stream = {}, None
     # [replay] comes first, since [sweep] and [optimize] tune on its stream.
@@ -95,7 +95,7 @@ def _experiment(tables: dict[str, Any], reader: Reader) -> Experiment:
         elif name != "model":
             arguments = reader.arguments(name, tables[name], vocabulary.keys(verbs[name]))
             with at(name):
-                arguments = _completed(name, arguments, model, stream)
+                arguments = _complete_arguments(name, arguments, model, stream)
             calls[name] = functools.partial(with_status(verbs[name]), model, **arguments)
             stream = arguments if name == "replay" else stream
     if not calls:
@@ -107,7 +107,9 @@ def _experiment(tables: dict[str, Any], reader: Reader) -> Experiment:
     return Experiment(tables, model, calls, reader.inputs, reader.spectra)
 
 
-def _completed(verb: str, arguments: dict[str, Any], model: AbstractModel, stream: Any) -> Any:
+def _complete_arguments(
+    verb: str, arguments: dict[str, object], model: AbstractModel, stream: dict[str, object] | None
+) -> Any:
     """A verb's arguments as Python takes them. `stream` has those of [replay], if there is one."""
     arguments = with_stream(verb, arguments, model)
     if verb == "optimize":
@@ -117,7 +119,7 @@ def _completed(verb: str, arguments: dict[str, Any], model: AbstractModel, strea
     return arguments
 
 
-def _check_checkpoints_differ(calls: dict[str, Any]) -> None:
+def _check_checkpoints_differ(calls: dict[str, functools.partial[object]]) -> None:
     owners: dict[Path, str] = {}
     for name, call in calls.items():
         path = call.keywords.get("checkpoint")
@@ -125,7 +127,9 @@ def _check_checkpoints_differ(calls: dict[str, Any]) -> None:
             raise Mistake(f"{name}.checkpoint: is that of {owner} too; each needs its own")
 
 
-def _sweep(table: Any, model: AbstractModel, reader: Reader, stream: Any) -> Callable[[], Any]:
+def _sweep(
+    table: object, model: AbstractModel, reader: Reader, stream: dict[str, object] | None
+) -> functools.partial[object]:
     """The call for a [sweep] table, which may also have the keys of the verb that it sweeps."""
     sweep = vocabulary.verbs()["sweep"]
     with at("sweep"):
@@ -152,7 +156,7 @@ def _sweep(table: Any, model: AbstractModel, reader: Reader, stream: Any) -> Cal
                 raise ValueError("needs the key 'data', or a table [replay] that has it")
         elif verb == "optimize":
             objective = {k: arguments.pop(k) for k in arguments.keys() & {"objective"}}
-            inside = _completed(verb, inside | objective, model, stream)
+            inside = _complete_arguments(verb, inside | objective, model, stream)
             inside = {k: x for k, x in inside.items() if x is not None}
         else:
             with_stream(verb, inside | arguments, model)

@@ -2,6 +2,7 @@
 
 import itertools
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ _INDEX = "", "Unnamed: 0"
 # How R, spreadsheets and the UCI repository write a missing value.
 _GAPS = "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "?"
 _MANY = 8  # numbers, which are in order by chance once in 20,160 rows
+EXACT_INTEGERS = 2**53  # below this size, float64 holds every whole number
 
 
 class Labelled(NamedTuple):
@@ -29,7 +31,11 @@ class Labelled(NamedTuple):
 
 
 def read_inputs(
-    path: Path, header: Any = None, drop: Any = (), target: Any = None, encoding: str | None = None
+    path: Path,
+    header: bool | None = None,
+    drop: str | Sequence[str] = (),
+    target: str | int | None = None,
+    encoding: str | None = None,
 ) -> Any:
     """A row for each example, or with the name of a `target` column those as `Labelled`.
 
@@ -49,7 +55,9 @@ def read_inputs(
     return table
 
 
-def _from_sheet(sheet: Sheet, header: Any, drop: list[str], target: str | int | None) -> Any:
+def _from_sheet(
+    sheet: Sheet, header: bool | None, drop: list[str], target: str | int | None
+) -> Any:
     named = [*drop, target] if isinstance(target, str) else drop
     sheet.begin_at(0 if header is False else _title_rows(sheet.top, named))
     if len(top := sheet.top) < 2:
@@ -72,7 +80,7 @@ def _from_sheet(sheet: Sheet, header: Any, drop: list[str], target: str | int | 
     sheet.check_widths(rows)
     table = np.empty((len(rows), len(kept)))
     for i, (j, name) in enumerate(kept.items()):
-        table[:, i] = sheet.numbers(rows[j], name)
+        table[:, i] = sheet.numbers(rows.loc[:, j], name)
     if column is None:
         return pandas.DataFrame(table, columns=list(kept.values()), copy=False) if header else table
     if column == 0:
@@ -91,22 +99,23 @@ def _target_column(target: str | int, names: list[str]) -> int:
     return names.index(name)
 
 
-def _targets(sheet: Sheet, cells: Any, name: str) -> pandas.Series:
+def _targets(sheet: Sheet, cells: pandas.Series, name: str) -> pandas.Series:
     """Truth values, numbers if most cells are numbers, or words. Whole numbers stay whole."""
     texts = cells.drop_duplicates()
-    for line in texts.index[texts.isin(_GAPS) | texts.isna()][:1]:
-        cause = "the cell is empty" if pandas.isna(texts[line]) else f"{texts[line]!r} marks a gap"
+    if len(gaps := texts.loc[texts.isin(_GAPS) | texts.isna()]):
+        line, text = gaps.index[0], gaps.iloc[0]
+        cause = f"{text!r} marks a gap" if isinstance(text, str) else "the cell is empty"
         raise ValueError(f"line {line}, column {name}: {cause}")
     if texts.str.lower().isin(["true", "false"]).all():
         return cells.str.lower() == "true"
     if 2 * cells.isin([text for text in texts if is_number(text)]).sum() <= len(cells):
         return cells
     numbers = cells.map(dict(zip(texts, sheet.numbers(texts, name), strict=True)))
-    is_whole = (numbers % 1 == 0).all() and abs(numbers).max() < 2**53
+    is_whole = (numbers % 1 == 0).all() and abs(numbers).max() < EXACT_INTEGERS
     return numbers.astype(int if is_whole else float)
 
 
-def _title_rows(top: list[Row], drop: Any) -> int:
+def _title_rows(top: list[Row], drop: list[str]) -> int:
     """Count the rows above the header. Without one, a title may be a faulty example, and stays."""
     candidates = {}
     for i, row in enumerate(top):
@@ -123,16 +132,16 @@ def _title_rows(top: list[Row], drop: Any) -> int:
 def _as_spelled(name: str, names: list[str]) -> str:
     """The header's spelling of a name, if just one differs from it by case or typography."""
 
-    def folded(text: str) -> str:
+    def fold(text: str) -> str:
         return unicodedata.normalize("NFKC", text).casefold()
 
-    matches = {x for x in names if folded(x) == folded(name)}
+    matches = {x for x in names if fold(x) == fold(name)}
     return matches.pop() if len(matches) == 1 else name
 
 
 def _is_header(sheet: Sheet, top: list[Row]) -> bool:
     """Whether the first row is a header: it has no numbers, or counts columns as pandas does."""
-    cells = top[0].cells[top[0].cells[0] in _INDEX :]
+    cells = top[0].cells[1:] if top[0].cells[0] in _INDEX else top[0].cells
     if _is_words(cells):
         return True
     counted = list(itertools.takewhile(str.isdecimal, cells))  # a label's name may follow

@@ -19,7 +19,7 @@ from .._results.base import AbstractResult
 from .._results.codec import Numbers, decode, encode, inline
 from .._results.kinds import FORMAT
 from .._results.migrations import Json, migrate
-from .storable import CHANGES, restored, storable
+from .storable import CHANGES, from_storable, to_storable
 
 if TYPE_CHECKING:
     import xarray
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _INLINE = 64  # a private array of up to this many numbers is written into the JSON description
 
 
-def save(result: Any, path: str | os.PathLike[str]) -> None:
+def save(result: "AbstractResult | xarray.Dataset", path: str | os.PathLike[str]) -> None:
     """Writes a result, or the `Dataset` of a sweep, as NetCDF that plain xarray opens.
 
     The file holds what is needed to repeat the run. It replaces any file at `path` atomically.
@@ -41,7 +41,7 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     if isinstance(result, xarray.Dataset):
         # A file that plain xarray has opened is still in the form in which it was stored.
         is_stored = CHANGES in result.attrs or "jaxdrift_result" in result.attrs
-        data = restored(result) if is_stored else result.copy()
+        data = from_storable(result) if is_stored else result.copy()
     elif not isinstance(result, AbstractResult):
         raise TypeError(
             f"result must be what a verb or sweep returned, got a {type(result).__name__}; "
@@ -58,7 +58,7 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
     for name in data.attrs.keys() & {"jaxdrift_result", "jaxdrift_sweep"}:
         data.attrs[name] = json.dumps(migrate(json.loads(data.attrs[name])))
     data.attrs["jaxdrift_format"] = FORMAT
-    data = storable(data)
+    data = to_storable(data)
     with replacing(Path(path).expanduser()) as draft:
         _write(data, draft)
 
@@ -69,7 +69,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     A user's own function or learner comes back as a named placeholder that raises when called.
     """
     data = _read(path)
-    return _decoded(path, data, "jaxdrift_result") if "jaxdrift_result" in data.attrs else data
+    return _decode(path, data, "jaxdrift_result") if "jaxdrift_result" in data.attrs else data
 
 
 def load_model(path: str | os.PathLike[str]) -> AbstractModel:
@@ -82,13 +82,13 @@ def load_model(path: str | os.PathLike[str]) -> AbstractModel:
 
     data = _read(path)
     if "jaxdrift_result" in data.attrs:
-        return _decoded(path, data, "jaxdrift_result").model
+        return _decode(path, data, "jaxdrift_result").model
     if "jaxdrift_sweep" not in data.attrs:
         raise ValueError(
             f"{path} holds no model: its Dataset came from to_xarray, or lost its attributes in a "
             "computation. Save the result itself, or a sweep or a selection from one"
         )
-    sweep = _decoded(path, data, "jaxdrift_sweep")
+    sweep = _decode(path, data, "jaxdrift_sweep")
     try:
         return selected_model(sweep, data)
     except (TypeError, ValueError) as error:
@@ -127,7 +127,7 @@ def _with_description(result: AbstractResult) -> "xarray.Dataset":
     return data.assign_attrs(jaxdrift_result=description)
 
 
-def _read(path: Any) -> "xarray.Dataset":
+def _read(path: str | os.PathLike[str]) -> "xarray.Dataset":
     import xarray
 
     file = Path(path).expanduser()
@@ -145,19 +145,19 @@ def _read(path: Any) -> "xarray.Dataset":
             "upgrade jaxdrift"
         )
     try:
-        return restored(data)
+        return from_storable(data)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise _changed(path, error) from None
+        raise _damage_error(path, error) from None
 
 
-def _changed(path: Any, error: Exception) -> ValueError:
+def _damage_error(path: str | os.PathLike[str], error: Exception) -> ValueError:
     return ValueError(
         f"{path} was changed after it was saved, or is damaged ({error!r}); its numbers can "
         "still be read with xarray.open_dataset"
     )
 
 
-def _decoded(path: Any, data: "xarray.Dataset", attribute: str) -> Any:
+def _decode(path: str | os.PathLike[str], data: "xarray.Dataset", attribute: str) -> Any:
     try:
         description = migrate(json.loads(data.attrs[attribute]))
         model = description.get("model") if isinstance(description, dict) else None
@@ -173,7 +173,7 @@ def _decoded(path: Any, data: "xarray.Dataset", attribute: str) -> Any:
         if isinstance(found := decode(description, fetch), AbstractResult):
             _check_unchanged(found, data)
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise _changed(path, error) from None
+        raise _damage_error(path, error) from None
     return found
 
 

@@ -2,13 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas
 import xarray
 
 from .._base.names import unused_name
+from .._results.base import AbstractResult
 from .spreadsheet import is_number
 from .storable import split_complex
 
@@ -33,7 +33,7 @@ def write_csv(table: pandas.DataFrame, path: Path) -> None:
     table.to_csv(path, index=False)
 
 
-def tidy(result: Any) -> pandas.DataFrame:
+def tidy(result: AbstractResult | xarray.Dataset) -> pandas.DataFrame:
     data, _ = split_complex(result if isinstance(result, xarray.Dataset) else result.to_xarray())
     # Whole vectors are no property of a point.
     vectors = ["teachers"] if "inputs" in data and "targets" in data else []  # a stream's
@@ -47,7 +47,7 @@ def tidy(result: Any) -> pandas.DataFrame:
             place = dict(zip(inner, index, strict=True))
             # Students, teachers and tasks count from 1, as in the papers. The labels are 0 and 1.
             words = [
-                data[d].values[i] if d in data.coords else i + (d != "label")
+                data[d].values[i] if d in data.coords else i + (0 if d == "label" else 1)
                 for d, i in place.items()
             ]
             column = "_".join(map(str, [name, *words]))

@@ -1,6 +1,7 @@
 """The model of a sweep from which cells were selected, as by `grid.sel(eta=0.5)`."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 
 
-def selected_model(sweep: dict[str, Any], data: "xarray.Dataset") -> AbstractModel:
+def selected_model(sweep: Mapping[str, Any], data: "xarray.Dataset") -> AbstractModel:
     """The sweep's model, with the value of each axis of which `data` has only one left.
 
     `sweep` describes the call. Its "over" lists the values of the axes that are no real fields.
@@ -39,7 +40,7 @@ def selected_model(sweep: dict[str, Any], data: "xarray.Dataset") -> AbstractMod
         if others:
             continue
         if name in sweep["over"]:
-            listed[name] = _value_labelled(label, name, sweep["over"][name])
+            listed[name] = _value_with_label(label, name, sweep["over"][name])
         elif isinstance(label, int | float):
             real[name] = jnp.asarray(label, float)
         else:
@@ -56,7 +57,7 @@ def _field_names(model: AbstractModel) -> set[str]:
     return set(declared(type(model)))
 
 
-def _value_labelled(label: Any, name: str, values: tuple[Any, ...]) -> Any:
+def _value_with_label(label: object, name: str, values: Sequence[object]) -> Any:
     """The one among an axis's values that has this label."""
     labels = axis_labels(values).tolist()
     found = [x for x, tag in zip(values, labels, strict=True) if _fits(label, x, tag)]
@@ -70,7 +71,7 @@ def _value_labelled(label: Any, name: str, values: tuple[Any, ...]) -> Any:
     return as_pytree(name, found[0]) if isinstance(found[0], MissingFunction) else found[0]
 
 
-def _fits(label: Any, value: Any, value_label: Any) -> bool:
+def _fits(label: object, value: object, value_label: object) -> bool:
     """Whether the sweep may have given `label` to the value that was loaded as `value`."""
     if not isinstance(label, str):
         return label == value_label
@@ -85,20 +86,20 @@ def _fits(label: Any, value: Any, value_label: Any) -> bool:
     )
 
 
-def _words(label: str) -> list[Any]:
+def _words(label: str) -> list[float | str]:
     """A label's names and numbers. Loading changes the rest, as from a list to a tuple."""
     label = re.sub(r"dtype=\w+|weak_type=\w+|\b[Aa]rray\b|np\.\w+", "", label)
     return [float(x) if x else word for x, word in re.findall(rf"({_NUMBER})|([\w+-]+)", label)]
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: object, second: object) -> bool:
     (leaves, structure), (others, other) = map(jax.tree.flatten, (first, second))
     return structure == other and all(map(np.array_equal, leaves, others))
 
 
 def _with_user_fields(
-    model: MissingModel, listed: dict[str, Any]
-) -> tuple[MissingModel, dict[str, Any]]:
+    model: MissingModel, listed: dict[str, object]
+) -> tuple[MissingModel, dict[str, object]]:
     """Sets the fields that a user's learner has added, and returns the values that remain.
 
     The learner's placeholder keeps static fields in `_settings`, and the others in `_numbers`.

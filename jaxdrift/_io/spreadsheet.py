@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,7 +57,7 @@ class Sheet:
             self._lines[0] = ""
         self.separator = declared[1] if declared else _separator(self._lines[:_SAMPLE])
         reader = csv.reader(self._lines, delimiter=self.separator, skipinitialspace=True)
-        rows = (Row(reader.line_num, cells) for cells in map(_trimmed, reader) if cells)
+        rows = (Row(reader.line_num, cells) for cells in map(_trim, reader) if cells)
         try:
             self.top = list(itertools.islice(rows, _SAMPLE))
         except csv.Error as error:
@@ -108,20 +108,21 @@ class Sheet:
             rows[column] = text.str.strip().where(lambda cell: cell != "")
         return rows.set_axis(skipped + heights.cumsum()).dropna(how="all")
 
-    def numbers(self, cells: Any, name: str, gaps: bool = False) -> np.ndarray:
+    def numbers(self, cells: pandas.Series, name: str, gaps: bool = False) -> np.ndarray:
         """Convert a column of `rows` to floats. With `gaps`, an empty cell is allowed, as NaN."""
         if cells.dtype.kind in "iuf":
             values = cells.to_numpy(float)
         else:
             values = np.array([self.number(text, line, name) for line, text in cells.items()])
-        for i in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1]:
+        if (is_bad := np.isinf(values) if gaps else ~np.isfinite(values)).any():
+            i = int(is_bad.argmax())
             cause = "it is infinite" if np.isinf(values[i]) else "the cell is empty"
             raise ValueError(f"line {cells.index[i]}, column {name}: {cause}")
         return values
 
-    def number(self, text: Any, line: int, name: str) -> float:
+    def number(self, text: str | float, line: Hashable, name: str) -> float:
         """Convert one cell that pandas has left as text, such as 1,500 or 25%."""
-        if pandas.isna(text):
+        if not isinstance(text, str):  # an empty cell
             return np.nan
         marks = set(_decimal_marks(text))
         values = {_value(text, mark) for mark in marks & self._marks or marks}
@@ -136,7 +137,7 @@ class Sheet:
         """Refuse a comment that looks like a row. A label in the first column may begin with #."""
         first = self.top[0]
         for line, text in self._comments.items():
-            cells = _trimmed(text.split(self.separator))
+            cells = _trim(text.split(self.separator))
             if line > first.line and len(cells) == len(first.cells) and is_number(cells[-1]):
                 raise ValueError(
                     f"line {line} may be a comment, or a row with the label {cells[0]!r:.40}; "
@@ -150,7 +151,8 @@ class Sheet:
         is_wrong = widths > len(first.cells)
         if self.separator == " " and not gaps:  # between spaces, a gap shifts the later cells
             is_wrong |= widths < len(first.cells)
-        for i in np.flatnonzero(is_wrong)[:1]:
+        if is_wrong.any():
+            i = is_wrong.argmax()
             raise ValueError(
                 f"line {rows.index[i]} has {widths[i]} cells and line {first.line} has "
                 f"{len(first.cells)}. Name every column, leave no cell empty, put # before a "
@@ -180,7 +182,7 @@ def _separator(lines: list[str]) -> str:
     return next((x for x in "\t;, " if 2 * sum(x in line for line in lines) > len(lines)), ",")
 
 
-def _trimmed(cells: list[str]) -> list[str]:
+def _trim(cells: list[str]) -> list[str]:
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()

@@ -1,17 +1,18 @@
 """A `Dataset` in the terms that NetCDF has, and back.
 
-NetCDF has no complex numbers, Python objects or stacked axes, and forbids some names. `storable`
-replaces those and records what it did in an attribute, by which `restored` undoes it.
+NetCDF has no complex numbers, Python objects or stacked axes, and forbids some names. `to_storable`
+replaces those and records what it did in an attribute, by which `from_storable` undoes it.
 """
 
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._base.names import unused_name
-from .attributes import from_json, is_plain_text, packed, to_json, unpacked
+from .attributes import from_json, is_plain_text, pack, to_json, unpack
 
 if TYPE_CHECKING:
     import xarray
@@ -21,7 +22,7 @@ CHANGES = "jaxdrift_changes"
 _COMPRESSION = "zlib", "complevel", "shuffle", "compression", "compression_opts"
 
 
-def storable(data: "xarray.Dataset") -> "xarray.Dataset":
+def to_storable(data: "xarray.Dataset") -> "xarray.Dataset":
     """Converts a Dataset for NetCDF. Raises for anything that would not come back unchanged."""
     import pandas
 
@@ -42,44 +43,46 @@ def storable(data: "xarray.Dataset") -> "xarray.Dataset":
         for name, x in data.variables.items()
     }
     for name, x in variables.items():
-        x.attrs = packed(x.attrs, repr(name))
+        x.attrs = pack(x.attrs, repr(name))
         x.encoding = {key: x.encoding[key] for key in _COMPRESSION if key in x.encoding}
-    data, parts = split_complex(_rebuilt(data, variables))
+    data, parts = split_complex(_with_variables(data, variables))
     names = _legal_names(data)
     changes = {"names": names, "complex": parts, "objects": objects, "stacked": stacked}
     data = data.rename(names)
-    data.attrs = packed(data.attrs, "the Dataset") | {CHANGES: json.dumps(changes)}
+    data.attrs = pack(data.attrs, "the Dataset") | {CHANGES: json.dumps(changes)}
     return data
 
 
-def restored(data: "xarray.Dataset") -> "xarray.Dataset":
-    """Undoes `storable`. The file may have been cut down in xarray, so any name may be missing."""
+def from_storable(data: "xarray.Dataset") -> "xarray.Dataset":
+    """Undoes `to_storable`. Any name may be missing, if the file was cut down in xarray."""
     from xarray.indexes import PandasMultiIndex
 
     data = data.copy()
     record = data.attrs.pop(CHANGES, None)
     changes = json.loads(record) if record else {"complex": _parts_by_order(data)}
-    data.attrs, present = unpacked(data.attrs), {*data.variables, *data.dims}
+    data.attrs, present = unpack(data.attrs), {*data.variables, *data.dims}
     data = data.rename(
         {new: old for old, new in changes.get("names", {}).items() if new in present}
     )
     variables = dict(data.variables)
     for name, (real, imag) in changes["complex"].items():
         if real in variables and imag in variables:
-            variables[name] = _joined(variables.pop(real), variables.pop(imag))
+            variables[name] = _join_complex(variables.pop(real), variables.pop(imag))
             data = data.assign_coords({name: variables[name]}) if real in data.coords else data
     for name in variables.keys() & changes.get("objects", ()):
         variables[name] = _with_entries(variables[name], lambda text: from_json(json.loads(text)))
     for x in variables.values():
-        x.attrs = unpacked(x.attrs)
-    data = _rebuilt(data, variables)
+        x.attrs = unpack(x.attrs)
+    data = _with_variables(data, variables)
     for dim, levels in changes.get("stacked", {}).items():
         if all(level in data.coords and data[level].dims == (dim,) for level in levels):
             data = data.set_xindex(levels, PandasMultiIndex)
     return data
 
 
-def split_complex(data: "xarray.Dataset") -> tuple["xarray.Dataset", dict[Any, tuple[str, str]]]:
+def split_complex(
+    data: "xarray.Dataset",
+) -> tuple["xarray.Dataset", dict[Hashable, tuple[str, str]]]:
     """Replaces each complex variable by NAME_real and NAME_imag, and gives the names of those.
 
     If a user's own variable has such a name, NAME gets further underscores.
@@ -95,7 +98,7 @@ def split_complex(data: "xarray.Dataset") -> tuple["xarray.Dataset", dict[Any, t
     return data.drop_vars(list(parts)), parts
 
 
-def _joined(real: "xarray.Variable", imag: "xarray.Variable") -> "xarray.Variable":
+def _join_complex(real: "xarray.Variable", imag: "xarray.Variable") -> "xarray.Variable":
     # With real + 1j * imag, a NaN or an infinity in one part would spoil the other.
     values = real.values.astype(np.result_type(real.dtype, np.complex64))
     values.imag = imag.transpose(*real.dims).values
@@ -117,7 +120,7 @@ def _parts_by_order(data: "xarray.Dataset") -> dict[str, tuple[str, str]]:
     }
 
 
-def _holds_objects(name: Any, variable: "xarray.Variable") -> bool:
+def _holds_objects(name: Hashable, variable: "xarray.Variable") -> bool:
     """Whether the entries must be written as JSON. Raises for a type that cannot be written."""
     dtype = variable.dtype
     if not isinstance(dtype, np.dtype) or dtype.kind not in "biufcMmSUO":
@@ -128,14 +131,18 @@ def _holds_objects(name: Any, variable: "xarray.Variable") -> bool:
     return dtype.kind in "UO" and not all(map(is_plain_text, variable.values.flat))
 
 
-def _with_entries(variable: "xarray.Variable", function: Any) -> "xarray.Variable":
+def _with_entries(
+    variable: "xarray.Variable", function: Callable[..., object]
+) -> "xarray.Variable":
     values = np.empty(variable.shape, object)
     for index, entry in np.ndenumerate(variable.values):
         values[index] = function(entry)
     return variable.to_base_variable().copy(data=values)
 
 
-def _rebuilt(data: "xarray.Dataset", variables: dict[Any, Any]) -> "xarray.Dataset":
+def _with_variables(
+    data: "xarray.Dataset", variables: Mapping[Hashable, "xarray.Variable"]
+) -> "xarray.Dataset":
     """A Dataset of those variables, with the attributes and the names of coordinates of `data`."""
     coordinates = {name: x for name, x in variables.items() if name in data.coords}
     others = {name: x for name, x in variables.items() if name not in coordinates}

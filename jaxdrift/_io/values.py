@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ from .._worlds.spectra import Spectrum
 from .error_curves import read_errors, read_times
 from .input_files import Labelled, read_inputs
 from .netcdf import load
+
+# A table of TOML, or the arguments that were read from one.
+type Table = Mapping[str, object]
 
 _QUANTITIES = "error", "loss"
 _SHEETS = ".csv", ".tsv", ".txt", ".dat"
@@ -47,7 +50,7 @@ class Reader:
         self.spectra: list[TableNote] = []  # the tables whose spectra it has taken
         self._quantity = "error"  # what a fit takes from a file as its `errors`
 
-    def arguments(self, place: str, table: Any, keys: Mapping[str, bool]) -> dict[str, Any]:
+    def arguments(self, place: str, table: object, keys: Mapping[str, bool]) -> dict[str, Any]:
         with at(place):
             if not isinstance(table, dict):
                 raise TypeError(
@@ -62,12 +65,14 @@ class Reader:
                 self._quantity = choice("quantity", table.get("quantity", "error"), _QUANTITIES)
         return {key: self.value(f"{place}.{key}", key, x) for key, x in table.items()}
 
-    def build(self, place: str, table: Any, function: Callable[..., Any]) -> Any:
+    def build[T](self, place: str, table: object, function: Callable[..., T]) -> T:
         arguments = self.arguments(place, table, vocabulary.keys(function))
         with at(place):
             return function(**arguments)
 
-    def chosen(self, place: str, table: Any, key: str, kinds: Mapping[str, Any]) -> tuple[Any, Any]:
+    def choose_kind[T](
+        self, place: str, table: object, key: str, kinds: Mapping[str, T]
+    ) -> tuple[T, Table]:
         """The kind that the table's `key` names, in any case, and the rest of the table."""
         with at(f"{place}.{key}"):
             if not isinstance(table, dict) or key not in table:
@@ -75,7 +80,7 @@ class Reader:
             name = table[key].lower() if isinstance(table[key], str) else table[key]
             return kinds[choice(key, name, kinds)], {k: x for k, x in table.items() if k != key}
 
-    def value(self, place: str, key: str, value: Any) -> Any:
+    def value(self, place: str, key: str, value: object) -> Any:
         with at(place):
             if isinstance(value, list):
                 return [self.value(place, key, x) for x in value]
@@ -87,9 +92,9 @@ class Reader:
                 return self._folder / Path(value).expanduser()
             return value
 
-    def _table(self, place: str, key: str, table: dict[str, Any]) -> Any:
+    def _table(self, place: str, key: str, table: Table) -> Any:
         if key in ("over", "bounds"):
-            return {k: self.value(f"{place}.{k}", k, x) for k, x in _dotted(table).items()}
+            return {k: self.value(f"{place}.{k}", k, x) for k, x in _flatten_keys(table).items()}
         if key == "switches":
             return self.build(place, table, Switch)
         if key == "spectrum":
@@ -100,10 +105,10 @@ class Reader:
             return self.build(place, table, vocabulary.modules()[key])
         parts = {"drift": vocabulary.drifts, "optimizer": vocabulary.optimizers}
         if key in parts:  # it is no row of numbers, so it must name its kind
-            kind, rest = self.chosen(place, table, "kind", parts[key]())
+            kind, rest = self.choose_kind(place, table, "kind", parts[key]())
             return self.build(place, rest, kind)
         if key == "fn":
-            verb, rest = self.chosen(place, table, "verb", vocabulary.verbs())
+            verb, rest = self.choose_kind(place, table, "verb", vocabulary.verbs())
             optional = dict.fromkeys(vocabulary.keys(verb), False)
             return functools.partial(verb, **self.arguments(place, rest, optional))
         if "file" in table:
@@ -115,17 +120,19 @@ class Reader:
             raise ValueError("must be { R = …, Q = … }, { Q = … } or { file = … }")
         for name, kinds in ("schedule", vocabulary.schedules()), ("kind", vocabulary.modules()):
             if name in table:
-                kind, rest = self.chosen(place, table, name, kinds)
+                kind, rest = self.choose_kind(place, table, name, kinds)
                 return self.build(place, rest, kind)
         for entry in table:
             with at(f"{place}.{entry}"):
-                choice("the key", entry, [*vocabulary.keys(_spaced), "schedule", "kind", "file"])
-        return self.build(place, table, _spaced)
+                choice(
+                    "the key", entry, [*vocabulary.keys(_evenly_spaced), "schedule", "kind", "file"]
+                )
+        return self.build(place, table, _evenly_spaced)
 
-    def _spectrum(self, place: str, table: dict[str, Any]) -> Any:
+    def _spectrum(self, place: str, table: Table) -> Any:
         """Builds a spectrum, of the `kind` that the table names or else that its keys imply."""
         if "kind" in table:
-            make, table = self.chosen(place, table, "kind", _SPECTRA)
+            make, table = self.choose_kind(place, table, "kind", _SPECTRA)
         elif table.keys() & {"data", "file"}:
             make = Spectrum.of
         else:
@@ -137,15 +144,16 @@ class Reader:
         if isinstance(arguments.get("data"), Labelled):
             arguments["data"] = arguments["data"].X
         spectrum = make(**arguments)
-        self.spectra += [note_of(arguments["data"])] if "data" in arguments else []
+        if "data" in arguments:
+            self.spectra.append(note_of(arguments["data"]))
         return spectrum
 
     def _data(
         self,
-        file: Any,
-        header: Any = None,
-        drop: Any = (),
-        target: Any = None,
+        file: object,
+        header: bool | None = None,
+        drop: str | Sequence[str] = (),
+        target: str | int | None = None,
         encoding: str | None = None,
     ) -> Any:
         path = self._path(file)
@@ -156,7 +164,7 @@ class Reader:
         except ValueError as error:
             raise ValueError(f"{file}: {error}") from None
 
-    def _path(self, file: Any) -> Path:
+    def _path(self, file: object) -> Path:
         if not isinstance(file, str):
             raise TypeError(f"file must be a path in quotes, got {file!r}")
         path = self._folder / Path(file).expanduser()
@@ -165,7 +173,9 @@ class Reader:
             raise ValueError(f"{file} is a workbook; save its table as CSV")
         return path
 
-    def _file(self, key: str, file: Any, column: Any = None, encoding: str | None = None) -> Any:
+    def _file(
+        self, key: str, file: object, column: object = None, encoding: str | None = None
+    ) -> Any:
         """Times and errors are taken from a table or a result; a start is the result itself."""
         path, errors = self._path(file), functools.partial(read_errors, quantity=self._quantity)
         sources = {"alphas": ("alpha", read_times), "errors": (self._quantity, errors)}
@@ -183,7 +193,7 @@ class Reader:
             raise ValueError(f"{file}: {error}") from None
 
 
-def _spaced(stop: Any, num: Any, start: Any = 0, log: Any = False) -> np.ndarray:
+def _evenly_spaced(stop: float, num: int, start: float = 0, log: bool = False) -> np.ndarray:
     """NumPy's `linspace`, or with `log` its `geomspace`."""
     allowed, space = (POSITIVE, np.geomspace) if flag("log", log) else (FINITE, np.linspace)
     return space(
@@ -191,14 +201,13 @@ def _spaced(stop: Any, num: Any, start: Any = 0, log: Any = False) -> np.ndarray
     )
 
 
-def _dotted(table: dict[str, Any]) -> dict[str, Any]:
+def _flatten_keys(table: Table) -> Table:
     """TOML reads the unquoted key variances.0 as a table within a table."""
     flat = {}
     for key, value in table.items():
-        nested = (
-            isinstance(value, dict)
-            and value
-            and all(isinstance(x, list | dict) for x in value.values())
-        )
-        flat |= {f"{key}.{k}": x for k, x in _dotted(value).items()} if nested else {key: value}
+        inner = value if isinstance(value, dict) else {}
+        if inner and all(isinstance(x, list | dict) for x in inner.values()):
+            flat |= {f"{key}.{k}": x for k, x in _flatten_keys(inner).items()}
+        else:
+            flat[key] = value
     return flat

@@ -1,20 +1,27 @@
 """The figure of a model's schedules and switches."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from .._base.checks import choice, times
 from .._core.model import AbstractModel
+from .._results.base import AbstractResult
 from .._results.schedule_optimum import ScheduleOptimum
 from .style import axes_or_new, line, symbol
 
+_FAR_APART = 10  # a ratio of two schedules' sizes, at which one scale would flatten the smaller
+
 
 def schedules(
-    source: Any, alphas: Any = None, *, ax: Axes | None = None, fields: Sequence[str] | None = None
+    source: AbstractModel | AbstractResult,
+    alphas: ArrayLike | None = None,
+    *,
+    ax: Axes | None = None,
+    fields: Sequence[str] | None = None,
 ) -> Axes:
     """The schedules of a model or of a result's model, with its switches as vertical lines.
 
@@ -28,20 +35,19 @@ def schedules(
     if not found and not model.switches:
         raise ValueError(f"{model} has no schedules and no switches")
     fields = [fields] if isinstance(fields, str) else list(found) if fields is None else fields
-    alphas = _times_to_show(source, model) if alphas is None else times(alphas, 0)
+    shown = _times_to_show(source, model) if alphas is None else times(alphas, 0)
     values = {
-        path: jax.vmap(found[choice("each of fields", path, found)])(alphas) for path in fields
+        path: jax.vmap(found[choice("each of fields", path, found)])(shown) for path in fields
     }
     sizes = [np.median(abs(x)) + 0.01 * np.max(abs(x)) for x in values.values()]
     ax = axes_or_new(ax)
     # Tasks' weights, or the clusters' variances, are to be compared with one another.
-    apart = len({path.split(".")[0] for path in values}) == len(sizes) == 2 and max(
-        sizes
-    ) > 10 * min(sizes)
+    are_two_fields = len({path.split(".")[0] for path in values}) == len(sizes) == 2
+    apart = are_two_fields and max(sizes) > _FAR_APART * min(sizes)
     axes, lines = [ax, ax.twinx()] if apart else [ax] * len(values), []
     taken = len(ax.get_legend_handles_labels()[0])
     for style, (axis, path) in enumerate(zip(axes, values, strict=True), taken):
-        lines += axis.plot(alphas, values[path], label=symbol(path), **line(style))
+        lines += axis.plot(shown, values[path], label=symbol(path), **line(style))
         axis.set_ylabel(symbol(path) if apart else ", ".join(map(symbol, values)))
     for switch in model.switches:
         ax.axvline(float(switch.alpha), color="grey", linewidth=0.8)
@@ -54,7 +60,7 @@ def schedules(
     return ax
 
 
-def _times_to_show(source: Any, model: AbstractModel) -> np.ndarray:
+def _times_to_show(source: AbstractModel | AbstractResult, model: AbstractModel) -> np.ndarray:
     known = source.times if isinstance(source, ScheduleOptimum) else getattr(source, "alpha", None)
     breaks = np.asarray(model.timeline.breaks()[0])
     periods = [float(getattr(s, "period", 0)) for s, _ in model.timeline.schedules.values()]

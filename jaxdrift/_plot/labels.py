@@ -12,7 +12,7 @@ from .._optimizers.from_optax import Optax
 from .._results.placeholders import MissingFunction, MissingModel
 
 
-def described(model: AbstractModel) -> dict[str, Any]:
+def fields_by_path(model: AbstractModel) -> dict[str, Any]:
     """Every field by dotted path: numbers as floats or lists, and anything else as it is."""
     settings = model.settings() if isinstance(model, MissingModel) else _settings(model)
     whole = set(settings)

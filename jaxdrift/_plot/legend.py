@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.collections import LineCollection, QuadMesh
 from matplotlib.legend import Legend
+from matplotlib.path import Path
 from matplotlib.transforms import Bbox, ScaledTranslation
 
 _PLACES: tuple[Any, ...] = (
@@ -40,12 +42,12 @@ class _Keeper(Artist):
         self._ax, self._legend = ax, legend
         self.set_clip_on(False)
 
-    def get_tightbbox(self, renderer: Any = None) -> None:
+    def get_tightbbox(self, renderer: RendererBase | None = None) -> None:
         """Matplotlib calls this as it lays a figure out, and then makes room for the legend."""
         if self._is_in_the_way() and not _move_off_the_data(self._ax, self._legend):
             _move_below(self._ax, self._legend)
 
-    def draw(self, renderer: Any) -> None:
+    def draw(self, renderer: RendererBase) -> None:
         self.get_tightbbox(renderer)
 
     def _is_in_the_way(self) -> bool:
@@ -107,6 +109,7 @@ def _covers_data(ax: Axes, box: Bbox) -> bool:
     return False
 
 
-def _crosses(path: Any, box: Bbox, filled: bool) -> bool:
-    finite = np.isfinite(path.vertices).all(axis=1)
-    return bool(finite.any()) and type(path)(path.vertices[finite]).intersects_bbox(box, filled)
+def _crosses(path: Path, box: Bbox, filled: bool) -> bool:
+    vertices = np.asarray(path.vertices)
+    finite = np.isfinite(vertices).all(axis=1)
+    return bool(finite.any()) and Path(vertices[finite]).intersects_bbox(box, filled)

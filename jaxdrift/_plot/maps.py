@@ -17,10 +17,12 @@ from .failures import causes, hatch_cells, mark_points
 from .plotted import name_of_function
 from .style import BASELINE, COLOURS, axes_or_new, finish, line, spans_decades, symbol, text
 
+_MANY_POINTS = 12  # on a line, whose markers would then crowd it
+
 
 def sweep(
     grid: xarray.Dataset,
-    quantity: str | Callable[[xarray.Dataset], Any] | None = None,
+    quantity: str | Callable[[xarray.Dataset], xarray.DataArray] | None = None,
     *,
     ax: Axes | None = None,
     lines: bool = False,
@@ -60,7 +62,7 @@ def sweep(
     x = np.array(list(map(text, x))) if x.dtype == object else x  # as on a stacked axis
     # Only `fluctuations` has the variable "reliable", and its quantities are deviations.
     is_deviation = "reliable" in names and quantity not in ("reliable", "status")
-    name = "deviation of " * is_deviation + _name(grid, quantity)
+    name = f"deviation of {_name(grid, quantity)}" if is_deviation else _name(grid, quantity)
     baseline = _baseline(grid) if quantity == "error" else None
     # Near divergence a replay's error is huge, and would hide all other cells.
     scale = "log" if "baseline" in grid and spans_decades(values.values) else "linear"
@@ -73,12 +75,12 @@ def sweep(
         mesh.set(rasterized=True, **style)
         remark = "" if baseline is None else f" (baseline: {baseline:.3g})"
         ax.figure.colorbar(mesh, ax=ax, label=name + remark)
-        ax.set_yscale("log" if _geometric(y) else "linear")
+        ax.set_yscale("log" if _is_geometric(y) else "linear")
         if data_label:
             ax.add_artist(Rectangle((x[0], y[0]), 0, 0, facecolor=mesh.cmap(0.2), label=data_label))
             hatch_cells(ax, _edges(x), _edges(y), cause)
     else:
-        marked = {"marker": "o", "markersize": 4} if len(x) < 12 else {}
+        marked = {"marker": "o", "markersize": 4} if len(x) < _MANY_POINTS else {}
         for row in (rows := list(values) if outer else [values]):
             label = f"{symbol(outer[0])} = {text(row[outer[0]].item())}" if outer else data_label
             if outer and row.isnull().all():
@@ -91,7 +93,7 @@ def sweep(
             mark_points(ax, drawn, why)
         if baseline is not None:
             ax.axhline(baseline, label="baseline", **BASELINE)
-    if _geometric(x):
+    if _is_geometric(x):
         ax.set_xscale("log")
         ax.xaxis.set_minor_formatter(NullFormatter())
     return finish(ax, across, outer[0] if outer and not lines else name)
@@ -134,7 +136,7 @@ def path(optimum: Optimum, *, ax: Axes | None = None) -> Axes:
     return finish(ax, x, y)
 
 
-def _geometric(x: np.ndarray) -> bool:
+def _is_geometric(x: np.ndarray) -> bool:
     if x.dtype.kind not in "if" or len(x) < 3 or x.min() <= 0 or x.max() < 10 * x.min():
         return False
     return bool(np.allclose(x[1:] / x[:-1], x[1] / x[0], rtol=0.05))
@@ -145,7 +147,7 @@ def _edges(x: np.ndarray) -> np.ndarray:
         raise ValueError(
             f"a map needs axes of two or more sorted numbers, got {x}; pass lines=True"
         )
-    u = np.log(x) if _geometric(x) else x
+    u = np.log(x) if _is_geometric(x) else x
     padded = np.pad(u, 1, mode="reflect", reflect_type="odd")
     middles = (padded[1:] + padded[:-1]) / 2
-    return np.exp(middles) if _geometric(x) else middles
+    return np.exp(middles) if _is_geometric(x) else middles

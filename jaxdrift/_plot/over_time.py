@@ -1,11 +1,12 @@
 """Figures of results over α: learning curves and overlaps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cbook import normalize_kwargs
+from matplotlib.container import ErrorbarContainer
 from matplotlib.lines import Line2D
 
 from .._base.checks import choice
@@ -16,7 +17,7 @@ from .._results.moments import Moments
 from .._results.replayed import Replay
 from .._results.runs import Runs
 from .._results.spread import Fluctuations
-from .plotted import Data, data_of, moving_means, quantity_of
+from .plotted import Data, Quantity, data_of, moving_means, quantity_of
 from .series import choose_styles, drawn_on, write_labels
 from .style import BASELINE, MARKERS, axes_or_new, finish, line, spans_decades
 
@@ -29,7 +30,7 @@ _FOR_BANDS = "color", "zorder", "rasterized"
 def curves(
     *results: Curve | Runs | Moments | FixedPoint | Fluctuations | Fit | Replay,
     ax: Axes | None = None,
-    quantity: str | Callable[[Any], Any] | Sequence[Any] | None = None,
+    quantity: Quantity | Sequence[Quantity] | None = None,
     labels: Sequence[str] | None = None,
     errorbars: str = "std",
     window: int | None = None,
@@ -48,7 +49,9 @@ def curves(
     """
     choice("errorbars", errorbars, ["std", "sem"])
     _check(results, (Curve, Runs, Moments, FixedPoint, Fluctuations, Fit, Replay))
-    quantities = list(quantity) if isinstance(quantity, list | tuple) and quantity else [quantity]
+    quantities: Sequence[Any] = (
+        quantity if isinstance(quantity, list | tuple) and quantity else [quantity]
+    )
     data: list[Data] = []
     for result, label in zip(results, _labels(labels, style, len(results)), strict=True):
         for wanted in quantities:
@@ -85,12 +88,12 @@ def overlaps(
     _check(results, (Curve, Runs))
     curves = [x for x in results if isinstance(x, Curve) and x.R.ndim == 3]
 
-    def aligned(runs: Runs) -> Runs:
+    def align(runs: Runs) -> Runs:
         """With several tasks, numbering by the teachers may differ from the curve's numbering."""
         alike = (x for x in curves if x.R.shape[1:] == runs.R.shape[2:])
         return runs.aligned(next(alike, None) if "task_errors" in runs.observables else None)
 
-    results = tuple(aligned(x) if isinstance(x, Runs) else x for x in results)
+    results = tuple(align(x) if isinstance(x, Runs) else x for x in results)
     data = [
         one
         for result, label in zip(results, _labels(None, style, len(results)), strict=True)
@@ -100,7 +103,7 @@ def overlaps(
     return finish(_draw(ax, data, style), "alpha", "$R_{im}$" if which == "R" else "$Q_{ik}$")
 
 
-def _check(results: Sequence[Any], kinds: tuple[type, ...]) -> None:
+def _check(results: Sequence[object], kinds: tuple[type, ...]) -> None:
     for result in results or [None]:
         has_many_starts = isinstance(result, FixedPoint) and result.code.ndim
         if not isinstance(result, kinds) or getattr(result, "batch", ()) or has_many_starts:
@@ -108,7 +111,9 @@ def _check(results: Sequence[Any], kinds: tuple[type, ...]) -> None:
             raise TypeError(f"each result must be one of {names}, and no batch, got {result!r}")
 
 
-def _labels(labels: Sequence[Any] | None, style: dict[str, Any], count: int) -> Sequence[Any]:
+def _labels(
+    labels: Sequence[object] | None, style: dict[str, object], count: int
+) -> Sequence[str | None]:
     """Matplotlib's `label` serves for a single result."""
     labels = [style.pop("label")] if labels is None and "label" in style else labels
     if labels is None:
@@ -125,14 +130,17 @@ def _draw(ax: Axes | None, data: list[Data], style: dict[str, Any]) -> Axes:
     ax = axes_or_new(ax)
     choose_styles(ax, [one.series for one in data])
     lines = {x.style: artist.get_data() for artist, x in drawn_on(ax) if x.kind == "line"}
-    lines |= {one.series.style: one[1:3] for one in data if one.series.kind == "line"}
+    lines |= {
+        one.series.style: (one.alpha, one.values) for one in data if one.series.kind == "line"
+    }
     # If the call draws a line, the user's `linestyle` is meant for that and not for the dots.
     has_line = any(one.series.kind == "line" for one in data)
     for_dots = {k: x for k, x in style.items() if k != "linestyle" or not has_line} | for_bars
-    for series, alpha, values, spread in data:
+    for one in data:
+        series, alpha, values, _ = one
         look = line(series.style)
         if series.kind == "dots":
-            artist = _dots(ax, alpha, values, spread, series.style, for_dots)
+            artist = _dots(ax, one, for_dots)
         elif series.kind == "baseline":
             drawn = (x.get_ydata() for x, other in drawn_on(ax) if other.kind == "baseline")
             if any(np.array_equal(x, values, equal_nan=True) for x in drawn):
@@ -153,9 +161,14 @@ def _draw(ax: Axes | None, data: list[Data], style: dict[str, Any]) -> Axes:
     return ax
 
 
-def _dots(ax: Axes, alpha: Any, mean: Any, spread: Any, number: int, style: Any) -> Any:
+def _dots(ax: Axes, data: Data, style: Mapping[str, object]) -> ErrorbarContainer:
+    series, alpha, mean, spread = data
     every = np.s_[:: -(-len(alpha) // _MOST_DOTS)]
-    usual = {"marker": MARKERS[number % len(MARKERS)], "markerfacecolor": "white", "markersize": 4}
-    usual |= line(number) | {"linestyle": "none", "elinewidth": 0.8}
+    usual = {
+        "marker": MARKERS[series.style % len(MARKERS)],
+        "markerfacecolor": "white",
+        "markersize": 4,
+    }
+    usual |= line(series.style) | {"linestyle": "none", "elinewidth": 0.8}
     bars = None if spread is None else spread[every]
-    return ax.errorbar(np.asarray(alpha)[every], mean[every], bars, **usual | style)
+    return ax.errorbar(np.asarray(alpha)[every], mean[every], bars, **{**usual, **style})

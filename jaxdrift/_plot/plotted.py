@@ -1,11 +1,13 @@
 """Takes the numbers that a figure over time shows out of each kind of result."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._base.checks import choice, integer
+from .._results.curve import Curve
 from .._results.fitted import Fit
 from .._results.fixed_point import FixedPoint
 from .._results.moments import Moments
@@ -13,6 +15,11 @@ from .._results.replayed import Replay
 from .._results.runs import Runs
 from .._results.spread import Fluctuations
 from .series import Series, series_of
+
+# The results that can be drawn over time.
+type OverTime = Curve | Runs | Moments | FixedPoint | Fluctuations | Fit | Replay
+# A quantity's name, or a function that takes its values from a result.
+type Quantity = str | Callable[..., ArrayLike]
 
 _MOST_POINTS = 2000  # of a moving mean, which is more than a figure resolves
 
@@ -25,10 +32,10 @@ class Data(NamedTuple):
     spread: Any = None
 
 
-def quantity_of(result: Any, wanted: Any) -> tuple[str, Any]:
+def quantity_of(result: OverTime, wanted: Quantity | None) -> tuple[str, Any]:
     """The name and the values of a quantity, which is given by its name or as a function."""
     if callable(wanted):
-        return name_of_function(wanted), _applied(wanted, result)
+        return name_of_function(wanted), _apply(wanted, result)
     name = choice(
         "quantity",
         getattr(result, "quantity", "error") if wanted is None else wanted,
@@ -39,11 +46,11 @@ def quantity_of(result: Any, wanted: Any) -> tuple[str, Any]:
     return name, getattr(result.mean if isinstance(result, Moments) else result, name)
 
 
-def name_of_function(function: Any) -> str:
+def name_of_function(function: object) -> str:
     return getattr(function, "__name__", "<lambda>").replace("<lambda>", "value")
 
 
-def _names(result: Any) -> list[str]:
+def _names(result: OverTime) -> list[str]:
     if isinstance(result, Fit):
         return [result.quantity]
     if isinstance(result, Replay):
@@ -55,7 +62,7 @@ def _names(result: Any) -> list[str]:
     return list({"error": 0, "loss": 0, "specialization": 0} | result.observables | result.extras)
 
 
-def _applied(function: Any, result: Any) -> np.ndarray:
+def _apply(function: Callable[..., ArrayLike], result: OverTime) -> np.ndarray:
     if isinstance(result, Moments | Fluctuations | Fit):
         raise TypeError(
             f"quantity must be a name for {type(result).__name__}, which holds no single runs or "
@@ -71,7 +78,11 @@ def _applied(function: Any, result: Any) -> np.ndarray:
 
 
 def data_of(
-    result: Any, quantity: str, values: Any, label: str | None, bars: str = "std"
+    result: Curve | Runs | Moments | FixedPoint | Fluctuations | Fit,
+    quantity: str,
+    values: ArrayLike,
+    label: str | None,
+    bars: str = "std",
 ) -> Iterator[Data]:
     """A line, a level, a band or a row of dots for each entry of the values."""
     values = np.asarray(values)
@@ -79,8 +90,8 @@ def data_of(
     def series(kind: str, entry: tuple[int, ...] = ()) -> Series:
         return series_of(result, kind, quantity, entry, label)
 
-    def dots(mean: Any, std: Any, runs: Any) -> Iterator[Data]:
-        mean, spread = np.asarray(mean), np.asarray(std / np.sqrt(runs if bars == "sem" else 1))
+    def dots(mean: ArrayLike, std: ArrayLike, runs: int | np.ndarray) -> Iterator[Data]:
+        mean, spread = np.asarray(mean), np.asarray(std) / np.sqrt(runs if bars == "sem" else 1)
         for entry in np.ndindex(mean.shape[1:]):
             bar = spread[:, *entry] if np.max(runs) > 1 else None
             yield Data(series("dots", entry), result.alpha, mean[:, *entry], bar)
@@ -109,27 +120,27 @@ def data_of(
 
 
 def moving_means(
-    result: Replay, quantity: str, values: Any, label: str | None, window: int | None
+    result: Replay, quantity: str, values: ArrayLike, label: str | None, window: int | None
 ) -> Iterator[Data]:
     """Means over `window` rows, each at its middle, and beside an error those of the baseline."""
     count, values = result.count, np.asarray(values)
     window = max(count // 10, 1) if window is None else integer("window", window, 1, count)
     rows = int(result.bookmark.visited) - count + np.arange(count)
 
-    def smoothed(x: Any) -> np.ndarray:
+    def smooth(x: np.ndarray) -> np.ndarray:
         sums = np.cumsum(np.append(0, x))
         return (sums[window:] - sums[:-window])[:: -(-count // _MOST_POINTS)] / window
 
-    alpha = smoothed(rows) / result.W.shape[-1]
+    alpha = smooth(rows) / result.W.shape[-1]
     for entry in np.ndindex(values.shape[1:]):
         series = series_of(result, "mean", quantity, entry, label)
         series.remark = f"mean of {window:,} rows" if window > 1 else "each row"
-        yield Data(series, alpha, smoothed(values[:, *entry]))
+        yield Data(series, alpha, smooth(values[:, *entry]))
     is_error = quantity in ("error", "loss") and np.allclose(values, result.errors, equal_nan=True)
     if is_error and not np.isnan(float(result.baseline)):
         # The first rows have no earlier target, and count in no mean.
         is_known = ~np.isnan(baselines := np.asarray(result.baselines))
-        shares = np.where((shares := smoothed(is_known)) > 0, shares, np.nan)
-        name = result.baseline_name + f", delay = {result.delay}" * bool(result.delay)
+        shares = np.where((shares := smooth(is_known)) > 0, shares, np.nan)
+        name = result.baseline_name + (f", delay = {result.delay}" if result.delay else "")
         series = series_of(result, "baseline", quantity, (), name)
-        yield Data(series, alpha, smoothed(np.where(is_known, baselines, 0)) / shares)
+        yield Data(series, alpha, smooth(np.where(is_known, baselines, 0)) / shares)

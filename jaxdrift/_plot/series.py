@@ -5,19 +5,20 @@ Each `Series` is stored on its artist, so that later calls on the same axes cont
 
 import collections
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsFloat
 
 from matplotlib.axes import Axes
 
-from .._results.base import error_name
+from .._results.base import AbstractResult, error_name
 from .._results.fitted import Fit
 from .._results.fixed_point import FixedPoint
 from .._results.moments import Moments
 from .._results.replayed import Replay
 from .._results.runs import Runs
 from .._results.spread import Fluctuations
-from .labels import described
+from .labels import fields_by_path
 from .style import symbol, text
 
 _MOST_ENTRIES = 12  # the most entries of a matrix that a legend names one by one
@@ -47,8 +48,10 @@ class Series:
         return agree and (self.quantity, self.entry) == (other.quantity, other.entry)
 
 
-def series_of(result: Any, kind: str, quantity: str, entry: Any, user_label: str | None) -> Series:
-    fields = _PLAIN_WORLD | {name: text(x) for name, x in described(result.model).items()}
+def series_of(
+    result: AbstractResult, kind: str, quantity: str, entry: tuple[int, ...], user_label: str | None
+) -> Series:
+    fields = _PLAIN_WORLD | {name: text(x) for name, x in fields_by_path(result.model).items()}
     fields = {name: x for name, x in fields.items() if not name.startswith("spectrum")}
     fields |= _inputs(result)
     if isinstance(result, Replay):
@@ -103,18 +106,18 @@ def write_labels(ax: Axes) -> None:
             hidden = series.user_label is not None and series.user_label[:1] in ("", "_")
             label = "_" if hidden else ", ".join(filter(None, [what, about])) or "theory"
         counts[label] += 1
-        label += f" ({counts[label]})" * (counts[label] > 1 and series.user_label is None)
+        if counts[label] > 1 and series.user_label is None:
+            label += f" ({counts[label]})"
         if not series.label or artist.get_label() == series.label:
             artist.set_label(label)
             series.label = label
 
 
-def _remark(result: Any, kind: str) -> str:
+def _remark(result: AbstractResult, kind: str) -> str:
     if isinstance(result, Runs | Moments):
         runs = len(result.code) if isinstance(result, Runs) else result.runs
-        return (
-            f"{runs} run{'s' * (runs > 1)}{' on data' * bool(result.input_table)}, $N$ = {result.N}"
-        )
+        count = f"{runs} runs" if runs > 1 else f"{runs} run"
+        return f"{count}{' on data' if result.input_table else ''}, $N$ = {result.N}"
     if isinstance(result, Fluctuations):
         return f"predicted, $N$ = {result.N}"
     if isinstance(result, FixedPoint):
@@ -124,7 +127,7 @@ def _remark(result: Any, kind: str) -> str:
     return ""
 
 
-def _inputs(result: Any) -> dict[str, str]:
+def _inputs(result: AbstractResult) -> dict[str, str]:
     """Legend fields for the inputs. Runs on a table have no spectrum, and match any model's."""
     spectrum = result.model.spectrum
     if spectrum is None:
@@ -143,7 +146,7 @@ def _inputs(result: Any) -> dict[str, str]:
     return fields
 
 
-def _short(value: Any) -> str:
+def _short(value: SupportsFloat | Callable[..., object]) -> str:
     return text(value).partition("(")[0] if callable(value) else f"{float(value):.3g}"
 
 
@@ -153,7 +156,7 @@ def _estimates(fit: Fit) -> str:
 
 def _setting(name: str, value: str) -> str:
     if name == "switches":
-        return f"{value.count('Switch')} switch{'es' * (value.count('Switch') != 1)}"
+        return "1 switch" if (count := value.count("Switch")) == 1 else f"{count} switches"
     if name == "inputs":
         return value
     if name == "optimizer":

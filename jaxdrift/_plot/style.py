@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from .legend import add_legend
 
@@ -74,7 +75,7 @@ def finish(ax: Axes, x: str, y: str) -> Axes:
     return ax
 
 
-def spans_decades(values: Any) -> bool:
+def spans_decades(values: ArrayLike) -> bool:
     """Whether the finite values are positive, and too far apart for a linear scale."""
     values = np.asarray(values)[np.isfinite(values)]
     return bool(values.size and 0 < _WIDE * values.min() < values.max())
@@ -85,5 +86,5 @@ def symbol(name: str) -> str:
     return f"weight of task {int(task) + 1}" if task.isdigit() else _SYMBOLS.get(name, name)
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else " ".join(str(value).split())

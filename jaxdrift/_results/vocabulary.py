@@ -66,14 +66,14 @@ def model_classes() -> dict[str, type]:
 def drifts() -> dict[str, Callable[..., Any]]:
     """A constructor of `drift=` for each kind. For a drift without numbers it returns the name."""
     classes = {name: x for name, x in modules().items() if issubclass(x, AbstractDrift)}
-    return {name: _returning(name) for name in NAMED_DRIFTS} | classes
+    return {name: _constant(name) for name in NAMED_DRIFTS} | classes
 
 
 def optimizers() -> dict[str, Any]:
     return {name: x for name, x in modules().items() if issubclass(x, AbstractOptimizer)}
 
 
-def _returning(value: Any) -> Callable[[], Any]:
+def _constant[T](value: T) -> Callable[[], T]:
     return lambda: value
 
 
@@ -81,7 +81,7 @@ def schedules() -> dict[str, Any]:
     return {name: getattr(jaxdrift.schedules, name) for name in jaxdrift.schedules.__all__}
 
 
-def keys(function: Any) -> dict[str, bool]:
+def keys(function: Callable[..., object]) -> dict[str, bool]:
     """The arguments that a file can give, each with whether it is required. A file gives the X
     and y of `replay` together, as `data`.
     """

@@ -4,12 +4,11 @@ The alarm is on while the running loss is above a threshold. Its false alarms ar
 time that it is on before the change, and its delay is the time until it is on in half the runs.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray
+from jaxtyping import Array
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
@@ -24,13 +23,15 @@ _ALPHAS = np.append(_BEFORE, _CHANGE + _DELAYS)
 _FALSE_ALARMS, _AIM = np.geomspace(0.003, 0.3, 9), 0.01
 
 
-def _delay(threshold: Any, centre: Any) -> Any:
+def _delay(threshold: Array, centre: Array | np.ndarray) -> Array:
     """The time until the running loss's `centre` first reaches the threshold; NaN if never."""
     after = jax.lax.cummax(jnp.asarray(centre[len(_BEFORE) :]))
     return jnp.interp(threshold, after, _DELAYS, right=jnp.nan)
 
 
-def _thresholds(model: jd.AbstractModel, rest: jd.State, false_alarms: Any) -> tuple[Any, jd.Curve]:
+def _thresholds(
+    model: jd.AbstractModel, rest: jd.State, false_alarms: float | np.ndarray
+) -> tuple[Array, jd.Curve]:
     curve = jd.integrate(model, _ALPHAS, start=rest)
     spread = jd.fluctuations(model.replace(switches=()), _BEFORE[-1:], N=_N, start=rest)
     return curve.running_loss[0] - ndtri(false_alarms) * spread.running_loss[0], curve
@@ -56,7 +57,7 @@ def detection() -> Study:
     rest = jd.asymptote(tracker).state
     watcher = tracker.replace(optimizer=jd.Feedback(1.5, 0), switches=[jd.Switch(_CHANGE, 0.95)])
 
-    def delay(model: jd.AbstractModel) -> Any:
+    def delay(model: jd.AbstractModel) -> Array:
         threshold, curve = _thresholds(model, rest, _AIM)
         return _delay(threshold, curve.running_loss)
 

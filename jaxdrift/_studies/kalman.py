@@ -1,6 +1,7 @@
 """How closely each optimiser tracks a drifting linear teacher, beside the best that can be done."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def _inputs() -> dict[str, jd.Spectrum]:
     }
 
 
-def _tuned(model: jd.SCM, name: str) -> jd.Optimum:
+def _tune(model: jd.SCM, name: str) -> jd.Optimum:
     optimizer, own = _OPTIMIZERS[name]
     bounds = {"eta": (0.001, 30), "gamma": (0, 10), **own}
     model = model.replace(optimizer=optimizer, eta=0.1)
@@ -92,16 +93,20 @@ def _kalman(model: jd.SCM) -> float:
     return float(np.mean(errors[len(errors) // 2 :]))
 
 
-def _simulated(model: jd.AbstractModel, optimizer: Any) -> tuple[float, float]:
+def _simulate_late_error(
+    model: jd.AbstractModel, optimizer: optax.GradientTransformation
+) -> tuple[float, float]:
     """The late mean error of runs with an Optax transformation, and its standard error."""
     runs = jd.simulate(model.replace(optimizer=optimizer), _ALPHAS, N=_N, runs=_RUNS, start=_START)
     means = np.asarray(runs.error).mean(axis=1)
     return means.mean(), means.std(ddof=1) / _RUNS**0.5
 
 
-def _cell(real: dict[str, Any], spectrum: jd.Spectrum, delta: float) -> xarray.Dataset:
+def _cell(
+    real: Mapping[str, optax.GradientTransformation], spectrum: jd.Spectrum, delta: float
+) -> xarray.Dataset:
     model = _LEARNER.replace(spectrum=spectrum, delta=delta)
-    optima = {name: _tuned(model, name) for name in _OPTIMIZERS}
+    optima = {name: _tune(model, name) for name in _OPTIMIZERS}
     best = {name: (float(x.value), x.model) for name, x in optima.items()}
     best[_SIGNS] = _sign_descent(model)
     rows = {_BOUND: {"error": _kalman(model)}}
@@ -112,7 +117,7 @@ def _cell(real: dict[str, Any], spectrum: jd.Spectrum, delta: float) -> xarray.D
         rows[name] = {"error": error} | {path: float(x) for path, x in settings.items()}
         if name in real:
             rows[name] |= dict(
-                zip(("runs", "runs_sem"), _simulated(tuned, real[name]), strict=True)
+                zip(("runs", "runs_sem"), _simulate_late_error(tuned, real[name]), strict=True)
             )
     each = [xarray.Dataset(row).expand_dims(optimizer=[name]) for name, row in rows.items()]
     return xarray.concat(each, "optimizer", data_vars="all").expand_dims(delta=[delta])

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 from matplotlib.axes import Axes
 from scipy.integrate import quad
 from scipy.optimize import brentq
@@ -40,11 +40,11 @@ class Perceptron(jd.AbstractModel):
     def start(self) -> jd.State:
         return jd.State([[0.5]], [[1]])
 
-    def step(self, example: jd.Example, state: jd.State, alpha: Any = 0) -> jd.Step:
+    def step(self, example: jd.Example, state: jd.State, alpha: ArrayLike = 0) -> jd.Step:
         label = jnp.sign(example.b)
         return jd.Step(a=label * self.modulation(label * example.h))
 
-    def error(self, state: jd.State, alpha: Any = 0) -> Array:
+    def error(self, state: jd.State, alpha: ArrayLike = 0) -> Array:
         return jnp.arccos(state.R[0, 0] / jnp.sqrt(state.Q[0, 0])) / jnp.pi
 
 
@@ -55,7 +55,7 @@ class Rule(eqx.Module):
         return self.network(jnp.stack([gap / 4, 2.0 * label - 1]))
 
 
-def best_modulation(x: Any, error: float) -> Any:
+def best_modulation(x: float | np.ndarray, error: float) -> Any:
     """Kinouchi and Caticha's optimal weight of an example, for a unit student with that error."""
     width = np.tan(np.pi * error)
     return width * np.exp(norm.logpdf(x / width) - norm.logcdf(x / width))
@@ -64,7 +64,7 @@ def best_modulation(x: Any, error: float) -> Any:
 def least_error(drift: str, delta: float) -> float:
     """The error at which the best modulation F gains as much overlap, ρ⟨F²⟩/2, as drift takes."""
 
-    def excess(error: Any) -> float:
+    def excess(error: float) -> float:
         width = np.tan(np.pi * error)
 
         def gain(z: float) -> float:
@@ -111,20 +111,20 @@ def _lvq() -> _Part:
     f = jax.vmap(jax.vmap(learnt.params["rule"], (0, None)), (None, 0))(_GAPS, np.arange(2))
     axes = {"label": [0, 1], "gap": _GAPS, "prototype": [0, 1]}
     rule = xarray.Dataset({"f": (tuple(axes), f)}, axes | {"gamma": float(learnt.params["gamma"])})
-    return _Part([("rule", rule), ("lvq", _tried("learnt", learnt))], [])
+    return _Part([("rule", rule), ("lvq", _try_rule("learnt", learnt))], [])
 
 
-def _named() -> _Part:
+def _named_rules() -> _Part:
     # At γ = 0 some rules have a continuum of fixed points, and no derivative in γ.
     bounds = {"eta": (1e-2, 10), "gamma": (1e-4, 10)}
     each = {
         name: jd.optimize(_LVQ.replace(rule=rule), bounds=bounds) for name, rule in _NAMED.items()
     }
     name = min(each, key=lambda name: float(each[name].value))
-    return _Part([("lvq", _tried(name, each[name]))], [])
+    return _Part([("lvq", _try_rule(name, each[name]))], [])
 
 
-def _tried(name: str, best: jd.Optimum) -> xarray.Dataset:
+def _try_rule(name: str, best: jd.Optimum) -> xarray.Dataset:
     """The asymptote's error, and the mean of runs from the default start once they have settled."""
     runs = jd.simulate(best.model, np.linspace(0, 150, 31), N=4000, runs=64)
     errors = np.asarray(runs.error)
@@ -139,7 +139,7 @@ def _tried(name: str, best: jd.Optimum) -> xarray.Dataset:
 def learnt_rules() -> Study:
     # Nearly all of the time is compilation, which threads can share out.
     with ThreadPoolExecutor(2) as pool:
-        jobs = [pool.submit(_named), pool.submit(_lvq)]
+        jobs = [pool.submit(_named_rules), pool.submit(_lvq)]
         jobs += [pool.submit(_perceptrons, drift) for drift in ("random", "adversarial")]
     series = [each for job in jobs for each in job.result().series]
     claims = [each for job in jobs for each in job.result().claims]

@@ -35,7 +35,7 @@ def _mean_error(model: jd.SCM) -> Any:
     return jd.integrate(model, _ALPHAS, start=_START).error.mean()
 
 
-def _tuned(world: str, name: str) -> jd.Optimum:
+def _tune(world: str, name: str) -> jd.Optimum:
     optimizer, bounds = _OPTIMIZERS[name]
     model, bounds = (
         _LEARNER.replace(optimizer=optimizer, **_WORLDS[world]),
@@ -62,7 +62,7 @@ def _verdict(name: str, best: dict[str, dict[str, jd.Optimum]]) -> Claim:
 
 
 def optimizers() -> Study:
-    best = {world: {name: _tuned(world, name) for name in _OPTIMIZERS} for world in _WORLDS}
+    best = {world: {name: _tune(world, name) for name in _OPTIMIZERS} for world in _WORLDS}
     models = [best["switches"][name].model for name in (_PLAIN, "feedback")]
     curves = [jd.integrate(model, _ALPHAS, start=_START) for model in models]
     runs = jd.simulate(models[1], _ALPHAS[5::20], N=1000, runs=32, start=_START)

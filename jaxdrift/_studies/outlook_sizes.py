@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 
 import jaxdrift as jd
 
-from .study import Study, labelled
+from .study import Study, with_rates
 
 
 def student_size() -> Study:
@@ -26,7 +26,7 @@ def student_size() -> Study:
     series = [
         (
             "asymptote",
-            labelled(grid, model, "error", "specialization", "status").assign_coords(
+            with_rates(grid, model, "error", "specialization", "status").assign_coords(
                 activation=name
             ),
         )

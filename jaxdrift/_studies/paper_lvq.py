@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 
 import jaxdrift as jd
 
-from .study import Study, agreement, claim, deviations, labelled, numbers
+from .study import Study, agreement, claim, deviations, numbers, with_rates
 
 _ALPHAS = np.linspace(0, 20, 201)
 
@@ -51,7 +51,7 @@ def fig2() -> Study:
         jd.plot.sweep(ends, ax=right, lines=True).set_ylabel(r"$\epsilon_g^\infty$")
 
     series = [("theory", numbers(curve)) for curve in curves]
-    series += [("simulation", numbers(runs)), ("asymptote", labelled(ends, model, "error"))]
+    series += [("simulation", numbers(runs)), ("asymptote", with_rates(ends, model, "error"))]
     return Study(
         series, (1, 2), draw, [agreement("LVQ1, 25 runs, N = 1000", deviations(curves[1], runs))]
     )
@@ -96,6 +96,6 @@ def fig3() -> Study:
             some < much,
         ),
     ]
-    optimum = labelled(best.rename(value="error"), model, "error", "best_eta").drop_vars("eta")
-    series = [("optimum", optimum), ("asymptote", labelled(ends, model, "error"))]
+    optimum = with_rates(best.rename(value="error"), model, "error", "best_eta").drop_vars("eta")
+    series = [("optimum", optimum), ("asymptote", with_rates(ends, model, "error"))]
     return Study(series + [("theory", numbers(curve)) for curve in curves], (1, 2), draw, claims)

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 
 import jaxdrift as jd
 
-from .study import Study, claim, labelled, numbers
+from .study import Study, claim, numbers, with_rates
 
 
 def fig4() -> Study:
@@ -84,7 +84,7 @@ def fig5() -> Study:
         ),
     ]
     series = [
-        (name, labelled(grid, model, "error", "specialization"))
+        (name, with_rates(grid, model, "error", "specialization"))
         for (name, _), grid in grids.items()
     ]
     return Study(series, (1, 2), draw, claims)

@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 
 import jaxdrift as jd
 
-from .study import Study, labelled
+from .study import Study, with_rates
 
 _PHASES = {
     "specialised": "#FFF3C4",
@@ -42,8 +42,8 @@ def phases() -> Study:
             best = jd.sweep(
                 functools.partial(jd.optimize, over=field), model, {"delta": delta[1::3]}
             )
-            line = labelled(best.rename(value="error"), model, "error", f"best_{field}")
-            plane = labelled(
+            line = with_rates(best.rename(value="error"), model, "error", f"best_{field}")
+            plane = with_rates(
                 plane.assign(phase=_phase(plane)), model, "error", "specialization", "phase"
             )
             drawn = [x for x in _PHASES if x != _BACKGROUND and (plane.phase == x).any()]
@@ -91,7 +91,7 @@ def _draw_phases(ax: Axes, field: str, plane: xarray.Dataset, borders: dict[str,
     """Matplotlib outlines each phase halfway between cells; the outlines move to `borders`."""
     rows, deltas = plane[field].values, plane.delta.values
 
-    def moved(edge: Borders, column: float, row: float) -> Any:
+    def move(edge: Borders, column: float, row: float) -> Any:
         row, column = round(2 * row) / 2, round(2 * column) / 2
         return edge.get((row, column), (rows[int(row)], deltas[int(column)]))[::-1]
 
@@ -100,7 +100,7 @@ def _draw_phases(ax: Axes, field: str, plane: xarray.Dataset, borders: dict[str,
         area = ax.contourf(inside, [0.5, 2], colors=_PHASES[phase])
         outline = ax.contour(inside, [0.5], colors="black", linewidths=0.9, zorder=3)
         for path in *area.get_paths(), *outline.get_paths():
-            points = [moved(edge, *point) for point in np.asarray(path.vertices)]
+            points = [move(edge, *point) for point in np.asarray(path.vertices)]
             path.vertices = np.reshape(points, (-1, 2))
     ax.set(facecolor=_PHASES[_BACKGROUND], xlim=deltas[[0, -1]], ylim=rows[[0, -1]])
 

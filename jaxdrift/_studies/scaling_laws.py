@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import xarray
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 import jaxdrift as jd
 
@@ -35,7 +36,7 @@ def scaling_laws() -> Study:
         kappa = 1 - 1 / a
         exact = -kappa, kappa / (1 + kappa), kappa / (1 + kappa)
         tables = [
-            _fitted(name, y, unit=unit, decay=a, exact_exponent=power)
+            _fit_exponent(name, y, unit=unit, decay=a, exact_exponent=power)
             for name, y, power in zip(_PANELS, _laws(unit, a), exact, strict=True)
         ]
         fitted = np.array([data.exponent for data in tables])
@@ -77,7 +78,7 @@ def _laws(activation: str, a: float) -> tuple[Any, Any, Any]:
     return curve.error, [one.value for one in best], [one.params["eta"] for one in best]
 
 
-def _fitted(name: str, values: Any, **labels: Any) -> xarray.Dataset:
+def _fit_exponent(name: str, values: ArrayLike, **labels: object) -> xarray.Dataset:
     axis, y = _PANELS[name][0], np.array(values)
     x, window = (_ALPHAS, _FITTED) if axis == "alpha" else (_DELTAS, slice(None))
     exponent = np.polyfit(np.log(x[window]), np.log(y[window]), 1)[0]

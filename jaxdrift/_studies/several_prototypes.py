@@ -20,14 +20,14 @@ _BOUNDS = {"eta": (0.01, 10), "gamma": (1e-4, 2)}
 _WORTHWHILE = 0.01  # a smaller share of the error counts as no gain
 
 
-def _tuned(labels: tuple[int, ...]) -> list[jd.Optimum]:
+def _tune(labels: tuple[int, ...]) -> list[jd.Optimum]:
     model = jd.Prototypes(1, labels=labels, variances=(1, 0.25))
     guesses = (model.replace(eta=3 * delta**0.5, delta=delta, gamma=delta / 2) for delta in _DELTAS)
     return [jd.optimize(x, list(_BOUNDS), bounds=_BOUNDS) for x in guesses]
 
 
 def prototypes() -> Study:
-    best = {name: _tuned(labels) for name, labels in _LABELS.items()}
+    best = {name: _tune(labels) for name, labels in _LABELS.items()}
     errors = {name: np.array([one.value for one in optima]) for name, optima in best.items()}
     alphas, pairs = np.linspace(0, 100, 201), {}
     for name in "1 + 1", "2 + 1", "3 + 1":

@@ -5,7 +5,6 @@ At eta = 1 with `small_eta=True`, α, δ and γ are the slides' scaled ηα, δ/
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +13,7 @@ from matplotlib.axes import Axes
 
 import jaxdrift as jd
 
-from .study import Claim, Study, agreement, claim, deviations, labelled, numbers
+from .study import Claim, Study, agreement, claim, deviations, numbers, with_rates
 
 _NAMES = {"erf": "erf", "relu": "ReLU"}
 _ALPHA, _DELTA, _GAMMA = (rf"$\tilde\{name}$" for name in ("alpha", "delta", "gamma"))
@@ -33,7 +32,9 @@ def slides_curves() -> Study:
         alphas = np.linspace(0, horizon, 201)
         curves[name] = [jd.integrate(_model(name, delta), alphas) for delta in deltas]
 
-        def simulate(delta: Any, name: str = name, alphas: np.ndarray = alphas) -> jd.Runs:
+        def simulate(
+            delta: jax.Array | np.ndarray, name: str = name, alphas: np.ndarray = alphas
+        ) -> jd.Runs:
             model = jd.SCM(eta=eta, delta=eta * delta, activation=name)
             return jd.simulate(model, alphas[::10] / eta, N=500, runs=10)
 
@@ -78,7 +79,7 @@ def _outcome(model: jd.SCM, field: str, values: np.ndarray) -> xarray.Dataset:
     grid = jd.sweep(jd.asymptote, model, {field: values})[["error", "specialization"]]
     grid["plateau_error"] = jd.sweep(jd.plateau, model, {field: values}).error
     grid["escape_time"] = jd.sweep(jd.escape_time, model, {field: values}).value
-    return labelled(grid, model)
+    return with_rates(grid, model)
 
 
 def _draw_errors(ax: Axes, grid: xarray.Dataset) -> None:
@@ -142,9 +143,9 @@ def slides_decay() -> Study:
         grids[name] = _outcome(model, "gamma", np.linspace(0, top, 81))
         over = {"delta": np.linspace(0.05, 1, 20) * 2 * delta}
         optima = jd.sweep(functools.partial(jd.optimize, over="gamma"), model, over)
-        best[name] = labelled(optima.rename(value="error"), model, "error", "best_gamma").drop_vars(
-            "gamma"
-        )
+        best[name] = with_rates(
+            optima.rename(value="error"), model, "error", "best_gamma"
+        ).drop_vars("gamma")
 
     def draw(*axes: Axes) -> None:
         for row, (name, (delta, top)) in zip((axes[:4], axes[4:]), settings.items(), strict=True):

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas
 import xarray
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 import jaxdrift as jd
 
@@ -20,7 +21,7 @@ class Claim(NamedTuple):
     verdict: str
 
 
-def claim(statement: str, computed: str, *parts: Any) -> Claim:
+def claim(statement: str, computed: str, *parts: ArrayLike) -> Claim:
     """The verdict follows from whether each of the statement's parts holds."""
     verdict = "holds" if all(parts) else "holds in part" if any(parts) else "does not hold"
     return Claim(statement, computed, verdict)
@@ -62,13 +63,16 @@ def numbers(result: jd.Curve | jd.Runs) -> xarray.Dataset:
     else:
         entries = np.ndindex(result.model.shape)
         table = data[["error"]].assign({f"R_{i + 1}{m + 1}": data.R[:, i, m] for i, m in entries})
-    return labelled(table, result.model)
+    return with_rates(table, result.model)
 
 
-def labelled(data: xarray.Dataset, model: Any, *quantities: str) -> xarray.Dataset:
+def with_rates(data: xarray.Dataset, model: jd.AbstractModel, *quantities: str) -> xarray.Dataset:
     """Picks `quantities`, and adds the model's rates as coordinates unless they are axes."""
-    fields = {name: float(getattr(model, name)) for name in ("eta", "delta", "gamma")}
-    fields |= {"activation": model.activation} if isinstance(model, jd.SCM) else {}
+    fields: dict[str, object] = {
+        name: float(getattr(model, name)) for name in ("eta", "delta", "gamma")
+    }
+    if isinstance(model, jd.SCM):
+        fields["activation"] = model.activation
     kept = data[list(quantities)] if quantities else data
     return kept.assign_coords(
         {name: value for name, value in fields.items() if name not in data.coords}
