@@ -11,8 +11,10 @@ import numpy as np
 import pandas
 import pytest
 from helpers import run
+from typer.testing import CliRunner
 
 import jaxdrift as jd
+from jaxdrift._cli import app
 from jaxdrift._io.experiment import read
 from jaxdrift._results import vocabulary
 
@@ -51,6 +53,12 @@ def test_run_writes_what_python_computes_and_plot_draws_it(tmp_path):
     assert run("plot", "small/integrate.nc", "small/simulate.nc", "--out", "a.pdf").exit_code == 0
     assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
     assert (tmp_path / "small/figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_terminal_without_greek_letters_gets_their_escapes():
+    result = CliRunner(charset="cp1252").invoke(app, ["run", "small.toml"])
+    assert result.exit_code == 0
+    assert r"\u03b1 = 3" in result.stdout
 
 
 def test_another_experiments_results_are_replaced_only_by_force(tmp_path):
