@@ -65,8 +65,9 @@ class Block(NamedTuple):
         if "X" in self._keywords:
             model = read_for_replay(self.model)
         else:
-            with_loss = self._keywords.get("data") is not None and hasattr(self.model, "loss")
-            model = read_anew(self.model, with_loss)
+            keywords = self._keywords
+            uses_loss = keywords.get("data") is not None or keywords.get("quantity") == "loss"
+            model = read_anew(self.model, with_loss=uses_loss and hasattr(self.model, "loss"))
         reading = last_reading(model)
         return None if reading.identities else reading.digest
 

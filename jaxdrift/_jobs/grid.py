@@ -40,7 +40,7 @@ def join_pieces(pieces: list[Piece], shape: tuple[int, ...]) -> dict[Label, Vari
         for label, variable in found.items():
             sources[label].append(variable)
     common = {
-        label: Variable(found[0].dims, found[0].values[0])
+        label: Variable(found[0].dims, found[0].values[0].copy())
         for label, found in sources.items()
         if label.is_coordinate and _is_constant(found)
     }
