@@ -102,23 +102,21 @@ class Evaluator:
         # A plain simulation is faster than a traced one, hears Ctrl-C, and saves as it goes.
         if chunks and not chunks.tiles:
             compiled = _run_chunk(chunks, cells)
-            unfinished = np.isin(compiled.codes, _UNFINISHED)
+            unfinished = np.isin(compiled.codes, _UNFINISHED) | _hides_failure(compiled)
             if not unfinished.all():
                 yield compiled.select(~unfinished) if unfinished.any() else compiled
         for row in np.flatnonzero(unfinished):
             cell = cells[row : row + 1]
             outcome = self._call_plainly(cell.item(), enclosure)
+            # After an error a trace, which raises nothing, still gives the cell's arrays.
             if isinstance(outcome, Piece):
                 yield outcome
-                continue
-            codes = np.array([outcome.value], np.int32)
-            # A trace raises nothing, so it has the arrays that the error has cost, NaN where due.
-            if compiled:
-                yield compiled.select(np.array([row]))._replace(codes=codes)
+            elif compiled:
+                yield _mark_failed(compiled.select(np.array([row])), outcome)
             elif chunks:
-                yield _run_chunk(chunks, cell)._replace(codes=codes)
+                yield _mark_failed(_run_chunk(chunks, cell), outcome)
             else:
-                yield Piece(cell, codes, arrays=[], layout=())
+                yield Piece(cell, np.array([outcome.value], np.int32), arrays=[], layout=())
 
     def _call_plainly(self, cell: int, enclosure: Enclosure) -> Piece | Status:
         """The cell's piece, or the status that stands for the error which it has raised."""
@@ -170,6 +168,30 @@ def _trace(block: Block) -> Chunks | None:
 def _run_chunk(chunks: Chunks, cells: np.ndarray) -> Piece:
     leaves, codes = chunks.run(cells)
     return Piece(cells, codes, leaves)
+
+
+def _hides_failure(piece: Piece) -> np.ndarray:
+    """For each cell, whether a verb has failed and yet none of the function's numbers is NaN.
+
+    That comes of `nanmin` or `where`. The plain call tells whether the function means it, by
+    `throw=False`, or would have raised.
+    """
+    numbers = [x for x in piece.arrays if np.issubdtype(x.dtype, np.inexact)]
+    hides = piece.codes != Status.ok
+    if not numbers:
+        return np.zeros_like(hides)
+    for array in numbers:
+        hides[hides] = ~np.isnan(array[hides]).any(axis=tuple(range(1, array.ndim)))
+    return hides
+
+
+def _mark_failed(piece: Piece, status: Status) -> Piece:
+    """A compiled cell whose plain call has raised, with that status and with NaN to show it."""
+    piece = piece._replace(codes=np.array([status.value], np.int32))
+    if not _hides_failure(piece).item():
+        return piece
+    arrays = [x * np.nan if np.issubdtype(x.dtype, np.inexact) else x for x in piece.arrays]
+    return piece._replace(arrays=arrays)
 
 
 def _label_chunks(pieces: list[Piece], chunks: Chunks) -> list[Piece]:

@@ -232,3 +232,14 @@ def test_a_cell_that_a_trace_cannot_finish_is_the_plain_call():
     assert calls == [True, False]
     assert grid.value.values.tolist() == [1, -1, 2]
     assert grid.status.values.tolist() == [jd.Status.ok] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("throw", "expected"), [(True, np.nan), (False, 0.5)])
+def test_a_function_hides_a_failure_only_if_its_single_call_does(throw, expected):
+    def capped(model):
+        return jax.numpy.fmin(jd.asymptote(model, throw=throw).error, 0.5)
+
+    grid = jd.sweep(capped, jd.LVQ(1, delta=0.1), {"prior": [0.5, 0.85]})
+    assert grid.status.values.tolist() == [jd.Status.ok, jd.Status.diverged]
+    np.testing.assert_allclose(grid.value, [0.21540498, expected])
