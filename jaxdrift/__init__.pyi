@@ -9,8 +9,12 @@ from ._core.state import State as State
 from ._core.step import Averages as Averages
 from ._core.step import Example as Example
 from ._core.step import Inputs as Inputs
+from ._core.step import MeanStep as MeanStep
+from ._core.step import Nodes as Nodes
 from ._core.step import Step as Step
 from ._core.timeline import Switch as Switch
+from ._core.traits import Quadrature as Quadrature
+from ._core.traits import Traits as Traits
 from ._io.netcdf import load as load
 from ._io.netcdf import load_model as load_model
 from ._io.netcdf import save as save

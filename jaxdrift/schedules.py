@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ._base.checks import FINITE, POSITIVE, is_traced, numbers
+from ._core.authorship import trusted
 from ._core.fields import INHERITED, real
 from ._core.state import show
 from ._core.timeline import AbstractSchedule
@@ -41,6 +42,7 @@ class _AbstractKnots(AbstractSchedule):
         )
 
 
+@trusted
 class Linear(_AbstractKnots):
     def __call__(self, alpha: Any) -> Array:
         passed = self._passed(alpha)
@@ -55,6 +57,7 @@ class Linear(_AbstractKnots):
         return jax.lax.stop_gradient(self.times)
 
 
+@trusted
 class Steps(_AbstractKnots):
     is_stepwise: ClassVar = True
 
@@ -66,6 +69,7 @@ class Steps(_AbstractKnots):
         return self.times
 
 
+@trusted
 class Periodic(AbstractSchedule):
     mean: Float[Array, ""] = real(INHERITED)
     amplitude: Float[Array, ""] = real(FINITE)

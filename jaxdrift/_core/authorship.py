@@ -1,38 +1,54 @@
-"""Tells a user's code in a model from the package's own."""
+"""Tells trusted code from a user's, and which class of a model states which method.
 
-from typing import Any
+A user's code is traced and checked in every call. A class is spared that only by the mark
+`trusted`, wherever it lives, and `tests/_user_code/test_trusted.py` puts each such class through
+the same checks.
+"""
+
+import inspect
+from collections.abc import Sequence
 
 import jax
 
-from .functions import Function, Missing
 from .settings import AbstractSettings
 
+# The methods that decide a learner's mean step, and those that decide its mean loss.
+STEP_METHODS = "step", "target", "inputs"
+LOSS_METHODS = "loss", "target", "inputs", "predict"
 
-def is_built_in(part: Any) -> bool:
-    """Whether the part's class is built in, and is no wrapper of a user's function."""
-    return type(part).__module__.startswith("jaxdrift.") and not isinstance(
-        part, Function | Missing
-    )
-
-
-def has_user_code(model: Any) -> bool:
-    return not is_built_in(model) or bool(users_parts(model))
+TRUSTED_CLASSES: set[type] = set()
 
 
-def users_parts(model: Any) -> list[Any]:
-    """The model's functions, modules, optimiser and parts of the world that a user has written."""
+def trusted[Kind: type](kind: Kind) -> Kind:
+    """Marks a class whose own code needs no checks. A subclass does not inherit the mark."""
+    TRUSTED_CLASSES.add(kind)
+    return kind
 
-    def is_users(part: Any) -> bool:
-        return (callable(part) or isinstance(part, AbstractSettings)) and not is_built_in(part)
+
+def is_trusted(part: object) -> bool:
+    return type(part) in TRUSTED_CLASSES
+
+
+def has_user_code(model: object) -> bool:
+    return not is_trusted(model) or bool(users_parts(model))
+
+
+def users_parts(model: object) -> list[object]:
+    """The model's functions, modules, optimiser and parts of the world that are not trusted."""
+
+    def is_users(part: object) -> bool:
+        return (callable(part) or isinstance(part, AbstractSettings)) and not is_trusted(part)
 
     return list(filter(is_users, jax.tree.leaves(list(vars(model).values()), is_leaf=is_users)))
 
 
-def overrides(model: Any, name: str) -> bool:
-    """Whether that method or property is the user's."""
-    member = getattr(type(model), name, None)
-    module = getattr(getattr(member, "fget", member), "__module__", None)
-    return callable(getattr(member, "fget", member)) and not str(module).startswith("jaxdrift.")
+def overrides(part: object, name: str) -> bool:
+    """Whether the part has that method or property, and has it from a user's class."""
+    member = inspect.getattr_static(type(part), name, None)
+    if not (callable(member) or isinstance(member, property | classmethod)):
+        return False
+    bases = TRUSTED_CLASSES.intersection(type(part).__mro__)
+    return all(vars(kind).get(name) is not member for kind in bases)
 
 
 def default[Method](method: Method) -> Method:
@@ -41,12 +57,19 @@ def default[Method](method: Method) -> Method:
     return method
 
 
-def keeps_default(model: Any, name: str) -> bool:
+def keeps_default(model: object, name: str) -> bool:
     """Whether the learner leaves that optional method as `AbstractModel` defines it."""
     method = getattr(type(model), name)
     return getattr(method, "default", None) is method
 
 
-def has_other_loss(model: Any) -> bool:
-    """Whether a user's subclass has changed what the mean of a built-in learner's `loss` is."""
-    return any(overrides(model, name) for name in ("loss", "target", "inputs", "predict"))
+def is_current(model: object, name: str, sources: Sequence[str]) -> bool:
+    """Whether a method that describes the `sources` still does: no subclass of the class that
+    states it has changed any of them.
+    """
+    for kind in type(model).__mro__:
+        if name in vars(kind):
+            return True
+        if not vars(kind).keys().isdisjoint(sources):
+            return False
+    return False

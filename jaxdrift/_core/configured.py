@@ -12,14 +12,15 @@ from jaxtyping import Array, Bool
 
 from .._base.checks import NONNEGATIVE, integer
 from . import fields, overlap_matrices
-from .authorship import is_built_in
-from .details import details_of
+from .authorship import is_trusted
 from .fields import optional, part_of_a_model, real
 from .functions import Name, Zero
 from .parts import check_drift, check_spectrum, check_tasks
 from .settings import AbstractSettings, is_leaf
 from .timeline import AbstractSchedule, Requirement, Switch, Timeline, value_at
 from .transformation import optimizer_from
+
+_MOST_POINTS = 2**22  # the largest `order`, as a number of quasi-random points
 
 
 class AbstractConfigured(AbstractSettings):
@@ -38,8 +39,6 @@ class AbstractConfigured(AbstractSettings):
     spectrum: Any = part_of_a_model(None)
     # Set within a verb: a digest of the user's code in the model. See `_user_code/reading.py`.
     _reading: Any = fields.derived(static=True)
-    # Set where only a part of the learner is used, and so checked: "replay", or its mean "loss".
-    _purpose: str | None = fields.derived(static=True)
 
     @property
     @abc.abstractmethod
@@ -51,11 +50,9 @@ class AbstractConfigured(AbstractSettings):
         ):
             raise TypeError(f"switches must be a list of jaxdrift.Switch, got {self.switches!r}")
         object.__setattr__(self, "switches", tuple(self.switches))
-        for name in "_reading", "_purpose":
-            object.__setattr__(self, name, None)
+        object.__setattr__(self, "_reading", None)
         if self.order is not None:
-            largest = details_of(self)._largest_order()
-            object.__setattr__(self, "order", integer("order", self.order, 2, largest))
+            object.__setattr__(self, "order", integer("order", self.order, 2, _MOST_POINTS))
         object.__setattr__(self, "drift", check_drift(self.drift))
         check_tasks(self.tasks)
         object.__setattr__(self, "optimizer", optimizer_from(self.optimizer))
@@ -96,7 +93,7 @@ class AbstractConfigured(AbstractSettings):
     @property
     def timeline(self) -> Timeline:
         # Only a trace tells whether a user's methods read α. Without one, assume that they do.
-        reads_alpha = not is_built_in(self) and getattr(self._reading, "reads_alpha", True)
+        reads_alpha = not is_trusted(self) and getattr(self._reading, "reads_alpha", True)
         return Timeline(self.schedules(), self.switches, reads_alpha, list(self._requirements()))
 
     def parameters(self) -> dict[str, Array]:

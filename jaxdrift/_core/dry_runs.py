@@ -59,9 +59,8 @@ def as_a_view(now: Any, state: State) -> State:
 
 
 def needs_loss(model: Any) -> bool:
-    """Whether the optimiser reads the learner's `loss`, or its mean is the error or is wanted."""
-    is_averaged = keeps_default(model, "error") or model._purpose == "loss"
-    return signal_of(model) == "loss" or is_averaged
+    """Whether the optimiser reads the learner's `loss`, or its mean is the error."""
+    return signal_of(model) == "loss" or keeps_default(model, "error")
 
 
 def observed(now: Any, example: Example, state: State, alpha: Any) -> dict[str, Any]:

@@ -3,22 +3,15 @@
 With *heads*, each task has a separate copy of the learner's extras.
 """
 
-from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 
-from .details import details_of
 from .fields import with_fields
 from .optimizer import optimizer_of, signal_shape
 from .state import State
 
 Shape = tuple[int, ...]
-
-
-def default_extras(model: Any) -> tuple[dict[str, Any], Collection[str]]:
-    """The extras of the default start, and the names of any others that a state may hold."""
-    return details_of(model)._extras() or (model.start().extras, ())
 
 
 def own_shape(model: Any, name: str) -> Shape:
@@ -47,8 +40,9 @@ def completed(model: Any, state: State, name: str = "state") -> State:
 
     An optimiser's numbers stay as they are, since their defaults depend on the world.
     """
+    defaults, optional = model.start().extras, model.traits().optional_extras
     learnt = State(state.R, state.Q, **of_learner(model, state.extras))
-    extras = state.extras | learnt.with_defaults(*default_extras(model)).extras
+    extras = state.extras | learnt.with_defaults(defaults, optional).extras
     batch, whole = state.R.shape[:-2], {}
     for key, x in sorted(extras.items()):
         heads, shape = head_shape(model, key), own_shape(model, key)

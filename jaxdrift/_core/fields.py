@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -21,9 +22,27 @@ def static(**options: Any) -> Any:
     return eqx.field(static=True, **options)
 
 
-def part() -> Any:
+class FunctionChecks(NamedTuple):
+    """The checks of a field that may hold a user's function. They run whenever its code changes."""
+
+    # scan(field's name, function, model's kinks) is the field's value, with the kinks it has now.
+    scan: Callable[[str, object, tuple[float, ...] | None], object]
+    # for_formulas(field's name, function) raises if the learner's `mean_step` cannot take it.
+    for_formulas: Callable[[str, Callable[..., object]], None] | None = None
+
+
+def part(checks: FunctionChecks | None = None, optional: bool = False) -> Any:
     """Declares a field that holds a name, a function, or a module with numbers of its own."""
-    return eqx.field()
+    metadata = {"checks": checks} if checks else {}
+    if optional:
+        return eqx.field(default=None, kw_only=True, metadata=metadata | {"hidden": None})
+    return eqx.field(metadata=metadata)
+
+
+def function_checks(module: object) -> dict[str, FunctionChecks]:
+    """The checks of each field that has any."""
+    metadata = {name: field.metadata for name, field in declared(type(module)).items()}
+    return {name: x["checks"] for name, x in metadata.items() if "checks" in x}
 
 
 def real(allowed: Any, several: bool = False, matrix: bool = False, **options: Any) -> Any:
@@ -46,23 +65,17 @@ def optional(
     default: Any,
     allowed: Range | None = None,
     several: bool = False,
-    since: int = 1,
     **options: Any,
 ) -> Any:
-    """Declares a keyword-only field, which `repr` leaves out while it has its default. `since` is
-    the format of saved results that it came with.
-    """
+    """Declares a keyword-only field, which `repr` leaves out while it has its default."""
     metadata = {"hidden": default, **({"range": allowed, "several": several} if allowed else {})}
-    metadata |= {"format": since} if since > 1 else {}
     return eqx.field(default=default, kw_only=True, metadata=metadata, **options)
 
 
 def part_of_a_model(default: Any, allowed: Any = None) -> Any:
     """Declares one of the `PARTS`. With `allowed` it holds a number in that range, or a matrix."""
     numbers = {"range": allowed, "matrix": True} if allowed else {}
-    return eqx.field(
-        default=default, kw_only=True, metadata={"hidden": default, "format": 2, **numbers}
-    )
+    return eqx.field(default=default, kw_only=True, metadata={"hidden": default, **numbers})
 
 
 def derived(**options: Any) -> Any:

@@ -14,11 +14,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._jax.products import diagonal, product, transposed
-from .authorship import is_built_in
+from .authorship import is_trusted
 from .bands import Bands, Tracked, combined, flat, total
-from .details import details_of
 from .learning import Learning
-from .means import mean_loss, mean_step_of, squares_of, surroundings
+from .means import averages_of, mean_loss, mean_step_of, squares_of, surroundings
 from .moves import Move, applied, fresh_variances, nan_unless_orthonormal
 from .optimizer import optimizer_of, optimizer_rate, signal_of
 from .orders import quadrature_order
@@ -77,7 +76,7 @@ def drift_rate(now: Any, world: World, state: Tracked, alpha: Any) -> Move:
     around = surroundings(now, world, lambda: state, alpha)
     none = jnp.zeros_like(now.delta)
     rate = jax.jvp(lambda amount: drift_of(now).move(amount, around), (none,), (now.delta,))[1]
-    if is_built_in(drift_of(now)):
+    if is_trusted(drift_of(now)):
         return rate
     return nan_unless_orthonormal(rate, diffusing_rows(now), state.R, is_rate=True)
 
@@ -87,7 +86,7 @@ def _averages(now: Any, world: World, state: Tracked, alpha: Any) -> Averages:
     K, rows = world.layout.K, world.layout.learning
     students = world.rows_of(state, rows)
     if not world.has_hidden:  # then (h, b) are the fields of all tracked vectors
-        ax, c, aa, extras = Averages(*now.averages(students, alpha))
+        ax, c, aa, extras = averages_of(now, students, alpha)
         return Averages(jnp.asarray(ax)[..., None], c, aa, extras)
 
     def of_task(view: State, task: Task) -> MeanStep:
@@ -126,5 +125,6 @@ def public_flow(model: Any, state: State, alpha: Any) -> State:
 
 def fastest_rate(now: Any) -> Float[Array, ""]:
     """The order of magnitude of the flow's fastest rates."""
-    others, eta = optimizer_rate(now) + details_of(now)._rate_of_extras(), effective_eta(now)
+    of_extras = sum(getattr(now, name) for name in now.traits().extra_rates)
+    others, eta = optimizer_rate(now) + of_extras, effective_eta(now)
     return eta * (1 + eta) + now.delta + 2 * now.gamma + others + 1e-100

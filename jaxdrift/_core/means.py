@@ -7,47 +7,62 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._averages.node_sets import Scattered
 from .._averages.quadrature import factor
 from .._jax.products import diagonal
 from . import step_averages
-from .authorship import keeps_default, overrides
+from .authorship import keeps_default
 from .bands import Tracked
-from .details import details_of
 from .optimizer import signal_of
-from .orders import integrands, takes_points
+from .orders import closed_form, integrands, states_mean_loss
 from .parts import Surroundings
 from .state import State
-from .step import Averages, MeanStep, Nodes, inputs_of, unweighted
+from .step import Averages, MeanStep, inputs_of, unweighted
 from .world import World, shares_of
 
-# Points in each cluster for the covariance of a step. A smooth step on many clusters needs fewer.
-_SOBOL_POINTS, _FEWER_POINTS, _MANY_CLUSTERS = 2**15, 2**12, 2
 # C⁻¹ loses too many digits if the other fields explain all but this share of a field's variance.
 _INDEPENDENT = 1e-6
 
 
 def mean_loss_of(model: Any, view: State, alpha: Any) -> Float[Array, ""]:
-    if "loss" in integrands(model):
-        return step_averages.mean_loss(model, view, alpha)
-    return details_of(model)._exact_loss(view, alpha)
+    if states_mean_loss(model):
+        return jnp.asarray(model.mean_loss(view, alpha))
+    return step_averages.default_mean_loss(model, view, alpha)
+
+
+def averages_of(model: Any, view: State, alpha: Any) -> Averages:
+    """The averages of the step for one task, which are all that R and Q need."""
+    if closed_form(model) == "mean_step":
+        return mean_step_of(model, view, alpha).averages(view)
+    return _stated_or_summed(model, view, alpha)
 
 
 def mean_step_of(model: Any, view: State, alpha: Any) -> MeanStep:
-    """The mean step for one task. A built-in learner's formulas give its G directly. Otherwise G is
-    solved from ax = G C, or comes from a quadrature of `step` where C is nearly singular.
+    """The mean step for one task, which serves any further vectors too."""
+    if closed_form(model) != "mean_step":
+        return solve_mean_step(model, view, alpha)
+    G, *others = MeanStep(*model.mean_step(view, alpha))
+    return MeanStep(jnp.asarray(G), *others)
+
+
+def _stated_or_summed(model: Any, view: State, alpha: Any) -> Averages:
+    if closed_form(model) == "averages":
+        return Averages(*model.averages(view, alpha))
+    return step_averages.default_averages(model, view, alpha)
+
+
+def solve_mean_step(model: Any, view: State, alpha: Any) -> MeanStep:
+    """The mean step of a learner that does not state it. G is solved from ax = G C, or comes from a
+    quadrature of `step` where C is nearly singular.
     """
-    can_average = "step" in integrands(model)
-    if not can_average and not overrides(model, "averages"):
-        return details_of(model)._exact_step(view, alpha)
-    ax, c, aa, extras = Averages(*model.averages(view, alpha))
+    can_average = closed_form(model) != "averages" or "step" in integrands(model)
+    ax, c, aa, extras = _stated_or_summed(model, view, alpha)
     C, on_means = view.covariance, None
     if view._C is not None and not keeps_default(model, "inputs"):
         unknown = jnp.where(jnp.any(inputs_of(model, alpha).means), jnp.nan, 0) * view.R
         on_means = step_averages.on_means(model, view, alpha) if can_average else unknown
         ax -= unweighted(on_means, view)
     pivots = jnp.diagonal(factor(jax.lax.stop_gradient(C))) ** 2
-    regular = jnp.all(pivots > _INDEPENDENT * (jnp.diagonal(C) + 1e-6))
+    regular = jnp.all(pivots > _INDEPENDENT * (jnp.diagonal(C) + _INDEPENDENT))
 
     def solved() -> Array:
         return jnp.linalg.solve(jnp.where(regular, C, jnp.eye(len(C))), ax.T).T
@@ -56,19 +71,6 @@ def mean_step_of(model: Any, view: State, alpha: Any) -> MeanStep:
         return step_averages.coefficients(model, view, alpha) if can_average else ax * jnp.nan
 
     return MeanStep(jax.lax.cond(regular, solved, by_quadrature), c, aa, extras, on_means)
-
-
-def nodes_of(model: Any, view: State, alpha: Any) -> Nodes:
-    """Weighted examples that give the covariance of a step, and its derivatives."""
-    if (exact := details_of(model)._exact_nodes(view, alpha)) is not None:
-        return exact
-    if sum(model.shape) + model.noises <= 2 and not takes_points(model, view):
-        rule = step_averages.rule_of(model, view)
-    else:
-        is_smooth, clusters = step_averages.is_smooth(model, view), len(inputs_of(model).priors)
-        points = _FEWER_POINTS if is_smooth and clusters > _MANY_CLUSTERS else _SOBOL_POINTS
-        rule = Scattered(points, is_smooth=is_smooth)
-    return details_of(model)._reweighted(step_averages.all_nodes(model, view, alpha, rule), alpha)
 
 
 def mean_loss(now: Any, world: World, state: Tracked, alpha: Any) -> Float[Array, ""]:
@@ -93,7 +95,7 @@ def mean_signal(now: Any, world: World, state: Tracked, alpha: Any) -> Array:
         return mean_loss(now, world, state, alpha)
 
     def of_task(view: State, _: Any) -> Array:
-        return squares_of(now, Averages(*now.averages(view, alpha)).aa)
+        return squares_of(now, averages_of(now, view, alpha).aa)
 
     return world.mean(world.each_task(of_task, world.rows_of(state, world.layout.learning)))
 

@@ -7,19 +7,21 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from . import measure, step_averages
-from .authorship import default
-from .configured import AbstractConfigured
+from . import means, measure, step_averages
+from .authorship import default, keeps_default, trusted
 from .dry_runs import needs_loss
 from .fields import PARTS
 from .flow import public_flow
+from .orders import closed_form
 from .state import State
-from .step import Averages, Example, Inputs, Step, has_target
+from .step import Averages, Example, Inputs, Learner, MeanStep, Nodes, Step, has_method, has_target
 from .tracking import check_fits
+from .traits import Traits
 from .world import layout_of
 
 
-class AbstractModel(AbstractConfigured):
+@trusted
+class AbstractModel(Learner):
     """A learner. A subclass states `start`, `step` and `error`, and every verb then works.
 
     A subclass inherits the fields `eta`, `delta`, `gamma`, `switches` and `order`, and may add
@@ -37,6 +39,10 @@ class AbstractModel(AbstractConfigured):
 
     For `replay` it may have a method `predict(example, state, alpha)`, its answer to an input.
     There its methods may read only `example.h`, `example.target`, `state.Q` and the extras.
+
+    The theory averages `step` and `loss` by a quadrature, unless the learner has closed forms in
+    `mean_step` and `mean_loss`. Those are checked against samples when they are first used, and do
+    not pass to a subclass that changes what they average.
     """
 
     # How many standard normal numbers an `Example` carries.
@@ -58,7 +64,7 @@ class AbstractModel(AbstractConfigured):
                 )
 
     def __check_init__(self) -> None:
-        if type(self).error is AbstractModel.error and not callable(getattr(self, "loss", None)):
+        if type(self).error is AbstractModel.error and not has_method(self, "loss"):
             raise TypeError(f"{type(self).__name__} must define error(state, alpha), or a loss")
 
     @abc.abstractmethod
@@ -72,13 +78,13 @@ class AbstractModel(AbstractConfigured):
     @default
     @measure.for_any_state
     def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
-        """The generalisation error; by default the mean of `loss`, from a quadrature."""
+        """The generalisation error; by default the mean of `loss`."""
         if not needs_loss(self):
             raise TypeError(
                 f"{type(self).__name__}.error cannot use the inherited one; leave it out to get "
                 "the mean of loss"
             )
-        return step_averages.mean_loss(self, state, alpha)
+        return means.mean_loss_of(self, state, alpha)
 
     @default
     def inputs(self, alpha: Any = 0) -> Inputs:
@@ -100,10 +106,34 @@ class AbstractModel(AbstractConfigured):
         return {}
 
     @default
+    def mean_step(self, state: State, alpha: Any = 0) -> MeanStep:
+        """The mean of `step` over `inputs`, in the form that serves every world and optimiser."""
+        return means.solve_mean_step(self, state, alpha)
+
+    @default
     @measure.for_any_state
     def averages(self, state: State, alpha: Any = 0) -> Averages:
-        """The averages of `step` over `inputs`; by default from a quadrature of `step` itself."""
-        return step_averages.default_averages(self, state, alpha)
+        """The averages of `step` that R and Q need: from `mean_step`, or else from a quadrature.
+
+        A learner may state these in place of `mean_step`. Where a world or an optimiser tracks
+        further vectors, a quadrature then helps out at singular states.
+        """
+        if keeps_default(self, "mean_step") or closed_form(self) is None:
+            return step_averages.default_averages(self, state, alpha)
+        return MeanStep(*self.mean_step(state, alpha)).averages(state)
+
+    @default
+    def mean_loss(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+        """The mean of `loss` over `inputs`; by default from a quadrature."""
+        return step_averages.default_mean_loss(self, state, alpha)
+
+    def step_nodes(self, state: State, alpha: Any = 0) -> Nodes:
+        """Weighted examples that give the covariance of a step, for `fluctuations`."""
+        return step_averages.default_nodes(self, state, alpha)
+
+    def traits(self) -> Traits:
+        """Facts about the learner that its methods do not show, such as a classifier's labels."""
+        return Traits()
 
     def borders(self, state: State) -> list[Any]:
         """Where `step` jumps or has a kink, for each entry of h, of b and, if wanted, of the noise.

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._base.checks import is_traced
+from .authorship import trusted
 from .fields import derived
 from .settings import AbstractSettings, check_members
 
@@ -19,6 +20,7 @@ Numbers = dict[str, Array]
 _ONE_EXAMPLE = 1 - 1e-12  # a span of 1/N, times N, may round to this
 
 
+@trusted
 class AbstractOptimizer(AbstractSettings):
     """How a learner's step changes the students. The defaults are those of plain descent.
 

@@ -1,30 +1,61 @@
-"""Which quadrature a model's averages take, how accurate it must be, and how it is refined."""
+"""Whether a model's averages are closed forms or a quadrature, and how a quadrature is refined.
 
-from typing import Any
+`closed_form` and `integrands` make that choice, and `means.py` carries it out.
+"""
+
+from typing import Any, Literal
 
 from .._averages.node_sets import MANY
-from .authorship import has_other_loss, keeps_default, overrides
+from .authorship import LOSS_METHODS, STEP_METHODS, is_current, keeps_default
 from .bands import Tracked
-from .details import LEAST_POINTS, Quadrature, details_of
 from .dry_runs import needs_loss
 from .fields import with_fields
 from .state import State
 from .step_averages import MOST_NODES, fields_of, is_affordable, is_smooth, order_of
+from .traits import LEAST_POINTS, Quadrature
 from .world import has_hidden_overlaps
 
 # Limits on an automatic order: the quasi-random points, and the factor on the default's nodes.
 _MOST_POINTS, _MOST_GROWTH = 2**18, 100
+# The relative accuracy of results: from a quadrature of a few fields, from one of many, and from
+# quasi-random points on a learner's own step, which may be rough.
+_FEW_FIELDS_ACCURACY, _MANY_FIELDS_ACCURACY, _POINTS_ACCURACY = 1e-4, 1e-3, 1e-2
+
+
+def closed_form(model: Any) -> Literal["mean_step", "averages"] | None:
+    """The method with the learner's own formulas for the mean of its step, if it has any.
+
+    Formulas that a class inherits do not count if it has changed the step.
+    """
+    if is_current(model, "mean_step", ["averages", *STEP_METHODS]):
+        return None if keeps_default(model, "mean_step") else "mean_step"
+    if is_current(model, "averages", STEP_METHODS):
+        return None if keeps_default(model, "averages") else "averages"
+    return None
+
+
+def states_mean_loss(model: Any) -> bool:
+    """Whether the learner has its own formula for the mean of its present `loss`."""
+    return is_current(model, "mean_loss", LOSS_METHODS) and not keeps_default(model, "mean_loss")
 
 
 def integrands(model: Any) -> list[str]:
     """Which of the methods "step" and "loss" are averaged by a quadrature of the method itself.
 
-    A user's closed forms cover only R and Q, so if more is tracked the step is averaged too.
+    Closed forms in `averages` cover only R and Q, so if more is tracked the step is averaged too.
     """
-    has_formulas, by_user = not keeps_default(model, "averages"), overrides(model, "averages")
-    step = not has_formulas or (by_user and has_hidden_overlaps(model) and _can_be_averaged(model))
-    loss = needs_loss(model) and (not has_formulas or by_user or has_other_loss(model))
-    return ["step"] * bool(step and model._purpose != "loss") + ["loss"] * bool(loss)
+    form, methods = closed_form(model), []
+    falls_short = form == "averages" and has_hidden_overlaps(model)
+    if form is None or (falls_short and _can_be_averaged(model)):
+        methods.append("step")
+    if needs_loss(model) and not states_mean_loss(model):
+        methods.append("loss")
+    return methods
+
+
+def order_or(model: Any, default: int) -> int:
+    """The model's `order`, for a quadrature that takes no quasi-random points."""
+    return model.order if model.order and model.order < LEAST_POINTS else default
 
 
 def _can_be_averaged(model: Any) -> bool:
@@ -33,38 +64,47 @@ def _can_be_averaged(model: Any) -> bool:
     return is_affordable(model)
 
 
-def _quadrature(model: Any, state: State | Tracked) -> Quadrature | None:
-    if integrands(model):
-        return Quadrature(order := order_of(model), order >= LEAST_POINTS)
-    return details_of(model)._quadrature(state)
+def _quadrature(model: Any, state: State | Tracked | None) -> Quadrature | None:
+    """The quadrature that decides the order: that of the `integrands`, or else the formulas'."""
+    if not integrands(model):
+        return _within_formulas(model, state)
+    order = order_of(model)
+    return Quadrature(order, _most_affordable_order(model), takes_points=order >= LEAST_POINTS)
 
 
-def quadrature_order(model: Any, state: State | Tracked) -> int | None:
-    """The `order` in use, or None if the averages are exact."""
+def _within_formulas(model: Any, state: State | Tracked | None) -> Quadrature | None:
+    found = model.traits().quadrature
+    if found is None or found.only_with is None:
+        return found
+    return found if state is not None and found.only_with in state.extras else None
+
+
+def quadrature_order(model: Any, state: State | Tracked | None) -> int | None:
+    """The `order` in use at that state or at the default start, or None for exact averages."""
     found = _quadrature(model, state)
     return found and found.order
 
 
-def takes_points(model: Any, state: State | Tracked) -> bool:
+def takes_points(model: Any, state: State | Tracked | None) -> bool:
     """Whether any of the model's averages is a mean over quasi-random points."""
-    both = _quadrature(model, state), details_of(model)._quadrature(state)
+    both = _quadrature(model, state), _within_formulas(model, state)
     return any(x and x.takes_points for x in both)
 
 
-def accuracy(model: Any, state: State | Tracked) -> float:
+def accuracy(model: Any, state: State | Tracked | None) -> float:
     """The relative accuracy to which the model's results are held. Many fields allow less."""
     if integrands(model) and takes_points(model, state):
-        return 1e-2
-    return 1e-3 if is_costly(model, state) else 1e-4
+        return _POINTS_ACCURACY
+    return _MANY_FIELDS_ACCURACY if is_costly(model, state) else _FEW_FIELDS_ACCURACY
 
 
-def is_costly(model: Any, state: State | Tracked) -> bool:
+def is_costly(model: Any, state: State | Tracked | None) -> bool:
     """Whether the model's averages are a quadrature over many fields."""
-    has_many = keeps_default(model, "averages") and fields_of(model).dimensions >= MANY
+    has_many = closed_form(model) is None and fields_of(model).dimensions >= MANY
     return has_many or (not integrands(model) and takes_points(model, state))
 
 
-def refined[Model](model: Model, state: State | Tracked) -> Model:
+def refined[Model](model: Model, state: State | Tracked | None) -> Model:
     """The model with a much more accurate quadrature, at a few times the cost, if it has one."""
     if (order := quadrature_order(model, state)) is None:
         return model
@@ -76,18 +116,17 @@ def refined[Model](model: Model, state: State | Tracked) -> Model:
     return with_fields(model, order=min(order + more, LEAST_POINTS - 1))
 
 
-def raised[Model](model: Model, state: State | Tracked) -> Model | None:
+def raised[Model](model: Model, state: State | Tracked | None) -> Model | None:
     """The next model to try once this one's quadrature has proved too coarse, or None if that
     would cost too much. It takes a longer stride than `refined`.
     """
-    order = quadrature_order(model, state) or 0
-    order = 2 * order if takes_points(model, state) else 3 * order // 2
-    return with_fields(model, order=order) if order <= _most_affordable_order(model) else None
+    if (found := _quadrature(model, state)) is None:
+        return None
+    order = 2 * found.order if takes_points(model, state) else 3 * found.order // 2
+    return with_fields(model, order=order) if order <= found.most_affordable else None
 
 
 def _most_affordable_order(model: Any) -> int:
-    if not integrands(model):
-        return details_of(model)._most_affordable_order()
     default = order_of(with_fields(model, order=None))
     if default >= LEAST_POINTS:
         return _MOST_POINTS

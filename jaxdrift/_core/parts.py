@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._base.checks import choice, warn
+from .authorship import trusted
 from .bands import Shares, Tracked
 from .functions import Name
 from .moves import Move
@@ -32,6 +33,7 @@ class Surroundings(NamedTuple):
     error: Callable[[Float[Array, "K rows"]], Float[Array, ""]]
 
 
+@trusted
 class AbstractDrift(AbstractSettings):
     """How the teachers move. The theory and the engines follow from its one method `move`.
 

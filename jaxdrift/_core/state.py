@@ -33,8 +33,8 @@ class Hidden(eqx.Module):
     layout: Layout = eqx.field(static=True)
     # The overlaps among all the learner's rows, if it has more than those that predict.
     gram: Float[Array, "*batch rows rows"] | None = None
-    bands: Bands | None = eqx.field(default=None, metadata={"format": 2})
-    shares: Shares | None = eqx.field(default=None, metadata={"format": 2})
+    bands: Bands | None = None
+    shares: Shares | None = None
 
 
 class State(eqx.Module):
@@ -57,10 +57,10 @@ class State(eqx.Module):
     Q: Float[Array, "*batch K K"]
     extras: dict[str, Array]
     # The teachers' overlaps, unless they are orthonormal.
-    _T: Float[Array, "*batch M M"] | None = eqx.field(default=None, metadata={"format": 2})
-    _hidden: Hidden | None = eqx.field(default=None, metadata={"format": 2})
+    _T: Float[Array, "*batch M M"] | None = None
+    _hidden: Hidden | None = None
     # The covariance of the fields. It is set only for a learner's methods, under a spectrum.
-    _C: Float[Array, "K+M K+M"] | None = eqx.field(default=None, metadata={"format": 2})
+    _C: Float[Array, "K+M K+M"] | None = None
 
     def __init__(
         self, R: Any, Q: Any, readout: Any = None, thresholds: Any = None, **extras: Any
@@ -171,7 +171,7 @@ class StateAt(State):
     # If it continues a result: the switches already made, in the form that `Switch.ahead` takes.
     made: Float[Array, "switches 2"] | None = None
     # If it continues a result of the theory: that result's first R, whose asymmetry lasts.
-    first_R: Float[Array, "K M"] | None = eqx.field(default=None, metadata={"format": 2})
+    first_R: Float[Array, "K M"] | None = None
 
     def __init__(self, state: State, alpha: Any, made: Any = None, first_R: Any = None) -> None:
         self.R, self.Q, self.extras = state.R, state.Q, state.extras

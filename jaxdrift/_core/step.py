@@ -1,14 +1,25 @@
-"""The terms in which a learner states its inputs and one step."""
+"""The terms in which a learner states its inputs and one step, and how its methods are called."""
 
-from typing import Any, NamedTuple
+import abc
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._jax.products import product
-from .authorship import keeps_default
+from .authorship import (
+    LOSS_METHODS,
+    STEP_METHODS,
+    has_user_code,
+    is_current,
+    keeps_default,
+    overrides,
+)
+from .configured import AbstractConfigured
 from .state import State, gram_of
+from .traits import Traits
 
 
 class Inputs(NamedTuple):
@@ -64,9 +75,11 @@ class Averages(NamedTuple):
 
 
 class MeanStep(NamedTuple):
-    """`Averages` with G in place of ax, where ⟨a ξ⟩ = G (W; B) by Stein's lemma, and so ax = G C.
+    """The mean step as a combination of the students and teachers: ⟨a ξ⟩ = G (W; B).
 
-    G also gives the mean step's overlap with any other vector, which ax does only through C⁻¹.
+    For standard normal inputs G = ⟨∂a/∂x⟩ with x = (h, b), by Stein's lemma. In general it is
+    ⟨v ∂a/∂x⟩, with ⟨a mean⟩ added to the teachers' columns. The rest is as in `Averages`, whose ax
+    is G C. Unlike ax, G gives the step's overlap with any other vector, and so serves every world.
     """
 
     G: Float[Array, "K K+M"]
@@ -88,7 +101,7 @@ def unweighted(on_means: Array | None, state: State) -> Any:
     return product(on_means, (gram_of(state) - state._C)[len(state.Q) :])
 
 
-def for_each(extras: dict[str, Array], changes: Any) -> dict[str, Array]:
+def for_each(extras: dict[str, Array], changes: Mapping[str, ArrayLike] | None) -> dict[str, Array]:
     """A change for each of the extras, of its shape and dtype."""
     changes = changes or {}
     return {
@@ -110,19 +123,81 @@ class Nodes(NamedTuple):
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[axes:]), self)
 
 
-def has_target(model: Any) -> bool:
+class Learner(AbstractConfigured):
+    """The type of a model, for the modules on which `AbstractModel` builds its default methods.
+
+    That class documents the methods.
+    """
+
+    noises: ClassVar[int]
+    exchangeable: ClassVar[bool]
+    observable_dims: ClassVar[dict[str, tuple[str, ...]]]
+
+    @abc.abstractmethod
+    def start(self) -> State: ...
+
+    @abc.abstractmethod
+    def step(self, example: Example, state: State, alpha: ArrayLike = 0) -> Step: ...
+
+    if TYPE_CHECKING:
+
+        def error(self, state: State, alpha: ArrayLike = 0) -> Array: ...
+        def inputs(self, alpha: ArrayLike = 0) -> Inputs: ...
+        def target(self, example: Example, alpha: ArrayLike = 0) -> Array: ...
+        def loss(self, example: Example, state: State, alpha: ArrayLike = 0) -> Array: ...
+        def predict(self, example: Example, state: State, alpha: ArrayLike = 0) -> Array: ...
+        def observables(self, state: State, alpha: ArrayLike = 0) -> dict[str, Array]: ...
+        def borders(self, state: State) -> list[Any]: ...
+        def averages(self, state: State, alpha: ArrayLike = 0) -> Averages: ...
+        def mean_step(self, state: State, alpha: ArrayLike = 0) -> MeanStep: ...
+        def mean_loss(self, state: State, alpha: ArrayLike = 0) -> Array: ...
+        def step_nodes(self, state: State, alpha: ArrayLike = 0) -> Nodes: ...
+        def traits(self) -> Traits: ...
+
+
+def traits_of(model: Learner) -> Traits:
+    """The learner's traits, less those that a subclass or a user's code may have made false."""
+    traits = model.traits()
+    if not has_user_code(model):
+        return traits
+    traits = traits._replace(has_idle_directions=False, is_smooth=False)
+    is_users = overrides(model, "traits")
+    if is_users or not is_current(model, "traits", STEP_METHODS):
+        traits = traits._replace(avoids_saddles=False)
+    if is_users or not is_current(model, "traits", LOSS_METHODS):
+        traits = traits._replace(loss_is_error=False)
+    if not is_current(model, "traits", ["start"]):
+        traits = traits._replace(
+            learns_from_zero=False, starts_too_symmetric=False, parted_by_labels=False
+        )
+    return traits
+
+
+def check_has_runs(model: Learner) -> None:
+    if explanation := model.traits().why_no_runs:
+        raise ValueError(explanation)
+
+
+def has_method(model: Learner, name: str) -> bool:
+    """Whether the learner has `loss` or `predict`, which have no defaults."""
+    return callable(getattr(model, name, None))
+
+
+def has_target(model: Learner) -> bool:
     """Whether the learner has a `target` of its own, or clusters whose labels are the default."""
     return not keeps_default(model, "target") or len(inputs_of(model).priors) > 1
 
 
-def told(model: Any, example: Example, alpha: Any = 0) -> Example:
-    """The example with its `target`."""
+def told(model: Learner, example: Example, alpha: ArrayLike = 0) -> Example:
+    """The example with its `target`.
+
+    A learner that has none either reads none, or is for `replay` alone, whose checks it needs one
+    to pass. It gets a zero.
+    """
     if example.target is not None:
         return example
-    if has_target(model):
-        return example._replace(target=model.target(example, alpha))
-    # A learner for `replay` alone needs no teachers, and its checks get a target of zero.
-    return example._replace(target=jnp.int32(0) if model._purpose == "replay" else jnp.nan)
+    target = model.target(example, alpha) if has_target(model) else jnp.int32(0)
+    return example._replace(target=target)
 
 
 def loss_of(model: Any, example: Example, state: State, alpha: Any = 0) -> Any:

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float
 from .._averages.node_sets import MANY, Fields, Fixed, Scattered, Split
 from .._averages.quadrature import places
 from .authorship import overrides
-from .details import LEAST_POINTS
 from .dry_runs import use_of_fields
 from .state import State, gram_of, has_white_teachers
-from .step import Averages, Example, Nodes, inputs_of, loss_of, step_of
+from .step import Averages, Example, Nodes, has_target, inputs_of, loss_of, step_of
+from .traits import LEAST_POINTS
 
 Rule = Split | Scattered | Fixed
 
@@ -25,6 +25,10 @@ MOST_NODES = 3e7
 _FEW_STUDENTS = 4
 # A lattice resolves a step if one with this share of its order agrees with it this closely.
 _COARSER, _AGREES = 0.7, 1e-2
+# For the covariance of a step, a product of rules serves up to this many fields and noises. More
+# take points in each cluster, and a smooth step on many clusters needs fewer of those.
+_FEW_FIELDS = 2
+_SOBOL_POINTS, _FEWER_POINTS, _MANY_CLUSTERS = 2**15, 2**12, 2
 
 
 def fields_of(model: Any) -> Fields:
@@ -109,11 +113,19 @@ def averages(model: Any, state: State, alpha: Any, rule: Rule, piece: Any = None
     return _summed(sums, model, state, alpha, rule, piece=piece)
 
 
-def mean_loss(model: Any, state: State, alpha: Any) -> Float[Array, ""]:
+def default_mean_loss(model: Any, state: State, alpha: Any) -> Float[Array, ""]:
+    return _by_its_rule(functools.partial(mean_loss, model, state, alpha), model, state, abs)
+
+
+def mean_loss(
+    model: Any, state: State, alpha: Any, rule: Rule, piece: Any = None
+) -> Float[Array, ""]:
+    """The mean of `loss` by that rule. With a `piece`, only that piece's share of it."""
+
     def sums(weights: Array, examples: Example, _: Array) -> Array:
         return _along_nodes(functools.partial(loss_of, model), examples, state, alpha) @ weights
 
-    return _by_its_rule(functools.partial(_summed, sums, model, state, alpha), model, state, abs)
+    return _summed(sums, model, state, alpha, rule, piece=piece)
 
 
 def coefficients(model: Any, state: State, alpha: Any) -> Float[Array, "K K+M"]:
@@ -143,8 +155,14 @@ def _mean_a(model: Any, state: State, alpha: Any, rule: Rule, shift: Any = 0) ->
     return _summed(sums, model, state, alpha, rule, shift)
 
 
-def all_nodes(model: Any, state: State, alpha: Any, rule: Rule) -> Nodes:
-    """The nodes of a rule with one piece, for all clusters, along a first axis."""
+def default_nodes(model: Any, state: State, alpha: Any) -> Nodes:
+    """Nodes for the covariance of a step, in all clusters, along a first axis."""
+    if sum(model.shape) + model.noises <= _FEW_FIELDS and order_of(model) < LEAST_POINTS:
+        rule = rule_of(model, state)
+    else:
+        smooth, clusters = is_smooth(model, state), len(inputs_of(model).priors)
+        points = _FEWER_POINTS if smooth and clusters > _MANY_CLUSTERS else _SOBOL_POINTS
+        rule = Scattered(points, is_smooth=smooth)
 
     def cluster(label: Array) -> Nodes:
         weights, examples, variance = _piece(model, state, alpha, rule, label, 0, 0)
@@ -205,8 +223,7 @@ def _piece(
         jax.scipy.linalg.block_diag(variance * C, jnp.eye(noises)), about_centre, index
     )
     x += centre[:, None]
-    return (
-        prior * weights,
-        Example(x[:K], x[K : K + M], jnp.full(len(weights), label), x[K + M :]),
-        variance,
-    )
+    # A learner that reads a target which only a stream can give it has no averages.
+    target = None if has_target(model) else jnp.full(len(weights), jnp.nan)
+    examples = Example(x[:K], x[K : K + M], jnp.full(len(weights), label), x[K + M :], target)
+    return prior * weights, examples, variance

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .._base.checks import require_float64
+from .authorship import trusted
 from .fields import part
 from .functions import traced_shape
 from .optax_steps import OptaxState, OptaxSteps, Rows, WrongShape
@@ -33,6 +34,7 @@ class AbstractTransformation(AbstractOptimizer):
         """The multiple of its update that is added to W."""
 
 
+@trusted
 class OptaxOptimizer(AbstractTransformation):
     """A ready transformation, such as `optax.adam(1.0)`, whose update is scaled by η/N."""
 

@@ -7,7 +7,6 @@ import jax
 import pandas
 from jaxtyping import Array
 
-from .._core.details import details_of
 from .._core.model import AbstractModel
 from .._jobs.replay import replay
 from .input_files import Labelled
@@ -29,7 +28,7 @@ def with_stream(verb: str, arguments: dict[str, Any], model: AbstractModel) -> d
     if verb != "replay":
         return arguments
     tables = {key: arguments[key] for key in arguments.keys() & {"data", "test"}}
-    is_classifier = details_of(model)._labels() is not None
+    is_classifier = model.traits().labels is not None
     as_text = is_classifier and (_names_text(arguments) or any(map(_merges, tables.values())))
     arguments |= {key: (x.X, _as_spelled(x) if as_text else x.y) for key, x in tables.items()}
     if "data" in arguments:

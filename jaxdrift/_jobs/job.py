@@ -11,13 +11,13 @@ from .._base.checks import choice, flag, integer, is_traced, times
 from .._base.host import check_memory
 from .._base.input_table import TableNote, note_of
 from .._core.bands import Tracked
-from .._core.details import details_of
 from .._core.extras import completed
 from .._core.fields import stamped
 from .._core.layout import Layout
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.state import EndOfRuns, RandomStart, State, StateAt
+from .._core.step import check_has_runs
 from .._core.transformation import check_same_state
 from .._core.world import has_hidden_overlaps, layout_of
 from .._jax.trees import select
@@ -95,7 +95,7 @@ def make_job(
     is_leaping = engine == "diffusion" or getattr(start, "engine", None) == "diffusion"
     model = model if data is None else without_spectrum(model)
     model = checked_for_theory(model) if is_leaping else checked(model)
-    details_of(model)._check_simulable()
+    check_has_runs(model)
     on_table, note = None, None
     if data is not None:
         if choice("engine", engine, ["auto", *ENGINES]) not in ("auto", "weights"):
@@ -169,7 +169,6 @@ def _paused(model: AbstractModel, runs: Runs, seed: Any, first_run: Any) -> Paus
     start = dataclasses.replace(runs.paused, made=runs.made if model.switches else None)
     if not isinstance(carry := start.resume.carry, Leaps):
         return start
-    carry = carry.upgraded()
     pairs = zip(("seed", "first_run"), (seed, first_run), start.resume, strict=False)
     given = [(random.index(name, new), old) for name, new, old in pairs if new is not None]
     given.append((code_number(model), carry.code.max()))

@@ -19,14 +19,13 @@ from .._base.checks import (
     warn,
 )
 from .._base.host import compiler_options
-from .._core.authorship import overrides
 from .._core.configured import is_valid
-from .._core.details import details_of
 from .._core.extras import of_learner
 from .._core.fields import with_fields, without_parts
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of, signal_shape
 from .._core.state import RUNAWAY
+from .._core.step import check_has_runs, traits_of
 from .._core.tracking import has_lengths
 from .._core.transformation import check_same_state, first_optax_state, optax_steps, uses_optax
 from .._core.verbs import Prepared, verb
@@ -44,8 +43,7 @@ from .._simulation.prequential import Rows, prequential
 from .._simulation.smoothness import refusals
 from .._simulation.standardise import scaled, standardised
 from .._simulation.weights import WeightsEngine
-from .._user_code.admission import checked
-from .._user_code.reading import read_for_replay
+from .._user_code.admission import checked_for_replay
 from .._user_code.streams import Targets
 from .enclosure import ENCLOSURE
 from .stream_data import checked_data
@@ -135,11 +133,10 @@ def replay(
 
 def _without_world(model: AbstractModel) -> AbstractModel:
     if isinstance(model, AbstractModel):
-        kept = {"optimizer": model.optimizer, "switches": (), "_purpose": "replay"}
-        model = with_fields(without_parts(model), **kept)
-    model = checked(model)
-    details_of(model)._check_simulable()
-    return read_for_replay(model)
+        model = with_fields(without_parts(model), optimizer=model.optimizer, switches=())
+    model = checked_for_replay(model)
+    check_has_runs(model)
+    return model
 
 
 def _options(start: Replay | None, scale: Any, delay: Any, seed: Any) -> tuple[bool, int, Any]:
@@ -211,7 +208,7 @@ def _begun(model: AbstractModel, N: int, W: Array | None, seed: Array) -> Bookma
 
 def _starts_at_zero(now: AbstractModel, W: Float[Array, "K N"]) -> bool:
     """Whether the default students are zero. Any other length would presume a unit for y."""
-    if not details_of(now)._learns_from_zero() or overrides(now, "start"):
+    if not traits_of(now).learns_from_zero:
         return False
     if uses_optax(now):
         return not optax_steps(now, W).reads_length()

@@ -16,7 +16,6 @@ from .._base.targets import (
     listed,
     note_of_column,
 )
-from .._core.details import Details, details_of
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
 from .._results.replayed import Replay
@@ -106,7 +105,9 @@ def _rows(
 def _check_labels(model: AbstractModel, labels: tuple[Any, ...], wanted: int) -> None:
     if (count := len(labels)) == wanted and count > 1:
         return
-    call = details_of(model)._call_for_labels(count) if isinstance(model, Details) else None
+    each = tuple(range(count))
+    calls = f"Softmax(eta, clusters={each}) or Prototypes(eta, labels={each}, clusters={each})"
+    call = calls if model.traits().labels else None
     ways = [f"use {call or 'a model for that many'}"] * (1 < count <= _MANY_LABELS)
     ways += ["name all of them with labels="] * (count < max(wanted, 2))
     ways += ['for numbers use SCM(eta, K=1, M=1, activation="linear")'] * (count > _MANY_LABELS)

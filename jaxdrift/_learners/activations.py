@@ -16,6 +16,7 @@ from .._averages.identity import Identity
 from .._averages.mehler import Unit
 from .._averages.relu import ReLU
 from .._base.checks import choice, is_traced
+from .._core.fields import FunctionChecks
 from .._core.functions import Function, Name, check_finite, user_function
 from .._user_code.kinks import SAMPLES, adopted, declared_kinks, jumps, undeclared
 
@@ -52,6 +53,9 @@ def check_true_slope(name: str, activation: Any) -> None:
             "not be that of the runs. Remove any stop_gradient or custom derivative from it, "
             "or state the step in a model of your own"
         )
+
+
+ACTIVATION_CHECKS = FunctionChecks(scan=check_activation, for_formulas=check_true_slope)
 
 
 def unit(activation: Any, kinks: tuple[float, ...] | None) -> Unit:

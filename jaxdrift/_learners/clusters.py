@@ -14,12 +14,12 @@ from jaxtyping import Array, Float
 from .._averages import orthants
 from .._averages.guards import ratio
 from .._base.checks import NONNEGATIVE, POSITIVE, integer, is_list, one_each
-from .._core.details import Details
+from .._core.authorship import trusted
 from .._core.fields import optional, real, static
 from .._core.measure import for_any_state
 from .._core.model import AbstractModel
 from .._core.state import State, check_state
-from .._core.step import Averages, Example, Inputs
+from .._core.step import Example, Inputs
 from .._core.timeline import Requirement, not_all_zero
 
 # Two students have merged if their squared distance is below this share of their squared lengths.
@@ -27,7 +27,8 @@ _MERGED = 1e-15
 _CERTAIN = 1e6  # a margin that no input overcomes
 
 
-class AbstractClassifier(Details, AbstractModel):
+@trusted
+class AbstractClassifier(AbstractModel):
     """Students with `labels`, on clusters N(offset · B_σ, variances[σ]) with the labels `clusters`.
 
     The student with the least d_k = bias_k − 2 h_k gives the answer.
@@ -64,9 +65,6 @@ class AbstractClassifier(Details, AbstractModel):
     def shape(self) -> tuple[int, int]:
         return len(self.labels), len(self.clusters)
 
-    def _labels(self) -> tuple[int, ...]:
-        return tuple(sorted({*self.labels, *self.clusters}))
-
     def _kind_of_averages(self) -> tuple[str, int]:
         return "orthants", self._points if self._has_many_students else orthants.NODES
 
@@ -97,10 +95,6 @@ class AbstractClassifier(Details, AbstractModel):
         d = self._biases(state) - 2 * example.h
         beaten = jnp.where(np.tri(len(d), k=-1, dtype=bool), d <= d[:, None], d < d[:, None])
         return jnp.sum(beaten.astype(d.dtype), axis=1) == 0
-
-    @for_any_state
-    def averages(self, state: State, alpha: Any = 0) -> Averages:
-        return self._exact_step(state, alpha).averages(state)
 
     @for_any_state
     def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:

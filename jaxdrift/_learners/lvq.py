@@ -1,6 +1,5 @@
 """Learning vector quantisation: two prototypes for two Gaussian clusters."""
 
-from collections.abc import Collection
 from typing import Any, ClassVar
 
 import jax
@@ -10,28 +9,24 @@ from jaxtyping import Array, Float
 
 from .._averages.guards import ratio, root
 from .._averages.quadrature import LARGEST_ORDER, cumulative, density, factor, split
-from .._base.checks import NONNEGATIVE, POSITIVE, PROBABILITY, is_list
-from .._core.authorship import has_user_code
-from .._core.bands import Tracked
-from .._core.details import Details, Quadrature, order_or
-from .._core.dry_runs import trial_example, trial_examples
+from .._base.checks import NONNEGATIVE, POSITIVE, PROBABILITY, integer, is_list
+from .._core.authorship import STEP_METHODS, is_current, trusted
 from .._core.fields import optional, part, real
-from .._core.functions import Function
 from .._core.measure import for_any_state
 from .._core.model import AbstractModel
+from .._core.orders import order_or
 from .._core.state import State, check_state, gram_of
-from .._core.step import Averages, Example, Inputs, MeanStep, Nodes, Step, step_of
-from .._jax.dataflow import reads
-from .._jax.program import HostProgram
+from .._core.step import Example, Inputs, MeanStep, Nodes, Step
+from .._core.traits import Quadrature, Traits
 from .._user_code.kinks import check_kinks, declared_kinks
-from .._user_code.reading import findings
-from .rules import LABELS, TABLES, check_rule
+from .rules import LABELS, RULE_CHECKS, TABLES, check_rule
 
 _SIDE = np.array([1.0, -1.0])
 _ORDER = 32
 
 
-class LVQ(Details, AbstractModel):
+@trusted
+class LVQ(AbstractModel):
     """Two prototypes on clusters N(offset · B_σ, variances[σ]) whose centres drift.
 
     Labels are 0 and 1, and `prior` is the probability of label 0. `eta` is the learning rate,
@@ -52,7 +47,7 @@ class LVQ(Details, AbstractModel):
     offset: Any = real(NONNEGATIVE)
     variances: tuple[Any, ...] = real(POSITIVE, several=True)
     prior: Any = real(PROBABILITY)
-    rule: Any = part()
+    rule: Any = part(RULE_CHECKS)
     kinks: tuple[float, ...] | None = optional(None, static=True)
 
     observable_dims: ClassVar[dict[str, tuple[str, ...]]] = {"class_errors": ("label",)}
@@ -83,7 +78,9 @@ class LVQ(Details, AbstractModel):
         self.eta, self.delta, self.gamma, self.switches = eta, delta, gamma, switches
         self.offset, self.variances, self.prior = offset, tuple(variances), prior
         self.kinks, self.order = check_kinks(kinks), order
-        self.rule = check_rule(rule, self.kinks)
+        if order is not None and type(self) is LVQ:  # a subclass may take quasi-random points
+            integer("order", order, 2, LARGEST_ORDER)
+        self.rule = check_rule("rule", rule, self.kinks)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -92,38 +89,17 @@ class LVQ(Details, AbstractModel):
     def start(self) -> State:
         return State(np.zeros((2, 2)), np.eye(2))
 
-    def _may_meet_saddles(self) -> bool:
-        """The labels tell the prototypes apart, unless the rule ignores them."""
-        if not has_user_code(self):
-            return isinstance(self.rule, str) and self.rule == "vq"
-        if "reads labels" not in (found := findings(self)):
-            example, now = trial_example(self), self.at(0.0)
-
-            def step(label: Array) -> Step:
-                return step_of(now, example._replace(label=label), now.start())
-
-            # A named rule's table is always indexed by the label.
-            found["reads labels"] = self.rule != "vq" and reads(step, example.label)
-        return not found["reads labels"]
-
-    def _starts_too_symmetric(self) -> Any:
-        return self._may_meet_saddles() or (has_user_code(self) and _ignores_labels(self))
-
-    def _extras(self) -> tuple[dict[str, Any], Collection[str]]:
-        return {}, ()
-
-    def _quadrature(self, state: State | Tracked) -> Quadrature | None:
-        return Quadrature(order_or(self, _ORDER)) if callable(self.rule) else None
-
-    def _largest_order(self) -> int:
-        return LARGEST_ORDER if type(self) is LVQ else super()._largest_order()
-
-    def _most_affordable_order(self) -> int:
-        return LARGEST_ORDER
-
-    def _scanned_functions(self) -> dict[str, Any]:
-        is_plain = isinstance(self.rule, Function)
-        return {"rule": check_rule(self.rule.fn, self.kinks)} if is_plain else {}
+    def traits(self) -> Traits:
+        is_unsupervised = isinstance(self.rule, str) and self.rule == "vq"
+        quadrature = Quadrature(order_or(self, _ORDER), LARGEST_ORDER)
+        return Traits(
+            labels=(0, 1),
+            quadrature=quadrature if callable(self.rule) else None,
+            starts_too_symmetric=is_unsupervised,
+            parted_by_labels=True,
+            avoids_saddles=not is_unsupervised,
+            loss_is_error=True,
+        )
 
     def inputs(self, alpha: Any = 0) -> Inputs:
         now = self.at(alpha)
@@ -144,20 +120,10 @@ class LVQ(Details, AbstractModel):
     def predict(self, example: Example, state: State, alpha: Any = 0) -> Array:
         return (_gap(example, state) > 0).astype(np.int32)
 
-    def _labels(self) -> tuple[int, ...]:
-        return 0, 1
-
-    def _target_noise_std(self) -> float:
-        return 0.0
-
-    def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
+    def mean_loss(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
         return jnp.sum(self.inputs(alpha).priors * self._class_errors(state, alpha))
 
-    @for_any_state
-    def averages(self, state: State, alpha: Any = 0) -> Averages:
-        return self._exact_step(state, alpha).averages(state)
-
-    def _exact_step(self, state: State, alpha: Any) -> MeanStep:
+    def mean_step(self, state: State, alpha: Any = 0) -> MeanStep:
         p, means, v = self.inputs(alpha)
         z, t = self._margin(state, alpha)
         # For each label ⟨f⟩, ⟨f fᵀ⟩ and ⟨ζ f⟩, where d_2 − d_1 = t (z + ζ).
@@ -184,8 +150,10 @@ class LVQ(Details, AbstractModel):
         G = jnp.hstack([on_students, on_teachers])
         return MeanStep(G, mixed(p, mean), mixed(p * v, square), on_means=on_teachers)
 
-    def _exact_nodes(self, state: State, alpha: Any) -> Nodes:
+    def step_nodes(self, state: State, alpha: Any = 0) -> Nodes:
         """At a fixed gap a step is affine in the fields, so two points on each axis are exact."""
+        if not is_current(self, "step_nodes", STEP_METHODS):
+            return super().step_nodes(state, alpha)
         p, means, v = self.inputs(alpha)
         zeta, weights = self._split(*self._margin(state, alpha))
         F = factor(state.covariance)
@@ -236,12 +204,3 @@ class LVQ(Details, AbstractModel):
 def _gap(example: Example, state: State) -> Float[Array, ""]:
     """d_1 − d_2, the difference between the squared distances to the two prototypes."""
     return (state.Q[0, 0] - 2 * example.h[0]) - (state.Q[1, 1] - 2 * example.h[1])
-
-
-@HostProgram
-def _ignores_labels(model: LVQ) -> Array:
-    """Whether the step is the same for both labels at these parameters, even if it reads them."""
-    now = jax.lax.stop_gradient(model).at(0.0)
-    examples, step = trial_examples(now), jax.vmap(lambda x: step_of(now, x, now.start()))
-    first, second = (step(examples._replace(label=examples.label + label)) for label in (0, 1))
-    return jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, first, second))).all()

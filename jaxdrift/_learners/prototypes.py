@@ -1,7 +1,6 @@
 """Any number of labelled prototypes, of which the nearest one learns."""
 
 import functools
-from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,21 +9,21 @@ from jaxtyping import Array, Float
 
 from .._averages import orthants
 from .._base.checks import choice, integer, warn
-from .._core.authorship import overrides
-from .._core.bands import Tracked
-from .._core.details import Quadrature
+from .._core.authorship import trusted
 from .._core.fields import part, static
 from .._core.functions import Name
 from .._core.state import State
 from .._core.step import Example, MeanStep, Step, told
+from .._core.traits import Quadrature, Traits
 from .clusters import AbstractClassifier, checked_labels
 
 # The winner's f if it has the example's label, and if it has another.
 _RULES = {"lvq1": (1, -1), "lvq+": (1, 0), "vq": (1, 1)}
-_POINTS = 2**10
+_POINTS, _MOST_POINTS = 2**10, 2**16  # quasi-random points: at first, and at most
 _LEANING = 0.01  # the default start's asymmetry
 
 
+@trusted
 class Prototypes(AbstractClassifier):
     """Prototypes with `labels`, on clusters N(offset · B_σ, variances[σ]) whose labels are listed
     in `clusters`. The prototype nearest to an input classifies it, and learns from it.
@@ -85,20 +84,14 @@ class Prototypes(AbstractClassifier):
                 R[k, homes[rank % len(homes)]] = _LEANING * (1 + rank) / self.labels.count(label)
         return State(R, np.eye(len(R)))
 
-    def _starts_too_symmetric(self) -> bool:
-        return self.rule == "vq"
-
-    def _quadrature(self, state: State | Tracked) -> Quadrature | None:
-        return Quadrature(self._points, takes_points=True) if self._has_many_students else None
-
-    def _extras(self) -> tuple[dict[str, Any], Collection[str]] | None:
-        return None if overrides(self, "start") else ({}, ())
-
-    def _most_affordable_order(self) -> int:
-        return 64 * _POINTS
-
-    def _target_noise_std(self) -> float:
-        return 0.0
+    def traits(self) -> Traits:
+        quadrature = Quadrature(self._points, _MOST_POINTS, takes_points=True)
+        return Traits(
+            labels=tuple(sorted({*self.labels, *self.clusters})),
+            quadrature=quadrature if self._has_many_students else None,
+            starts_too_symmetric=self.rule == "vq",
+            loss_is_error=True,
+        )
 
     def _biases(self, state: State) -> Float[Array, " K"]:
         return jnp.stack([state.Q[k, k] for k in range(len(self.labels))])
@@ -123,7 +116,7 @@ class Prototypes(AbstractClassifier):
         later = [functools.partial(border, k) for k in range(1, len(lengths))]
         return [(), *later, *[()] * len(self.clusters)]
 
-    def _exact_step(self, state: State, alpha: Any) -> MeanStep:
+    def mean_step(self, state: State, alpha: Any = 0) -> MeanStep:
         (p, means, v), K = self.inputs(alpha), len(self.labels)
         f = np.where(self._is_right, *_RULES[self.rule]).astype(float)
         z, r, scale = self._margins(state, alpha)
@@ -137,7 +130,7 @@ class Prototypes(AbstractClassifier):
         G = jnp.hstack([on_students, on_teachers])
         return MeanStep(G, jnp.sum(mean, axis=0), aa, on_means=on_teachers)
 
-    def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
+    def mean_loss(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
         return AbstractClassifier.error(self, state, alpha)
 
     @property

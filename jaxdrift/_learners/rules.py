@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._base.checks import POSITIVE, choice, is_traced
-from .._core.fields import real
+from .._core.authorship import trusted
+from .._core.fields import FunctionChecks, real
 from .._core.functions import Function, Name, user_function
 from .._core.state import show
 from .._user_code.kinks import SAMPLES, adopted, branch_points, jumps, undeclared
@@ -29,20 +30,23 @@ TABLES = {
 LABELS: Any = np.array([0, 1], np.int32)
 
 
-def check_rule(rule: Any, kinks: Any) -> Any:
+def check_rule(name: str, rule: Any, kinks: tuple[float, ...] | None) -> Any:
     if not callable(rule):
-        return Name(choice("rule", rule, TABLES))
+        return Name(choice(name, rule, TABLES))
     if isinstance(rule, RSLVQ):
         return rule
     samples = np.repeat(5 * SAMPLES, 2), np.tile(LABELS, len(SAMPLES))
-    function = user_function("rule", rule, "f(gap, label)", (2,), *samples)
+    function = user_function(name, rule, "f(gap, label)", (2,), *samples)
     if function is rule or is_traced(function):
         return function
     places = jumps(function, _answers)
     # A module's branch points move with its parameters, so splitting there would only cost nodes.
     if isinstance(function, Function):
         places = sorted({*places, *branch_points(function, _answers)})
-    return adopted("rule", function, undeclared(function, kinks, places))
+    return adopted(name, function, undeclared(function, kinks, places))
+
+
+RULE_CHECKS = FunctionChecks(scan=check_rule)
 
 
 def _answers(rule: Any, gaps: Array) -> Array:
@@ -50,6 +54,7 @@ def _answers(rule: Any, gaps: Array) -> Array:
     return jax.vmap(one, (0, None))(gaps, LABELS)
 
 
+@trusted
 class RSLVQ(eqx.Module):
     """Robust soft LVQ: f_k = ([k = label] − softmax(−d / 2s)_k) / s, with the softness s.
 

@@ -1,7 +1,6 @@
 """The soft committee machine: a two-layer network that learns its first layer by gradient."""
 
-from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +11,17 @@ from .._averages.guards import at_least
 from .._averages.mehler import Network, Unit
 from .._averages.quadrature import LARGEST_ORDER
 from .._base.checks import FINITE, NONNEGATIVE, flag, integer, one_each
-from .._core.bands import Tracked
-from .._core.details import Details, Quadrature, order_or
+from .._core.authorship import trusted
 from .._core.fields import optional, part, real, static
-from .._core.functions import Function, Zero, or_zero
+from .._core.functions import Zero, or_zero
 from .._core.measure import for_any_state
 from .._core.model import AbstractModel
-from .._core.orders import integrands
+from .._core.orders import order_or
 from .._core.state import State, check_state, has_white_teachers
-from .._core.step import Averages, Example, MeanStep, Nodes, Step, told
+from .._core.step import Example, MeanStep, Nodes, Step, told
+from .._core.traits import Quadrature, Traits
 from .._user_code.kinks import check_kinks
-from .._user_code.trials import generic_model
-from .activations import CLOSED_FORMS, check_activation, check_true_slope, unit
+from .activations import ACTIVATION_CHECKS, CLOSED_FORMS, check_activation, unit
 from .dropout import RATES, both_kept, chances, masks, mean_weights, response, reweighted
 
 _ORDER = 24
@@ -31,9 +29,31 @@ _ORDER = 24
 # for tanh(cx) with c from 1 to 8.
 _STEEP, _GROWTH = 1.2, 1.8
 _MOST_FOR_PAIRS = 80  # highest order with pairs of students, whose η² term takes a time ∝ order⁴
+_SMALL_ETA_HAS_NO_RUNS = (
+    "a model with small_eta=True cannot be simulated, since real steps have the η² term. Rescale "
+    "it by a small factor such as f = 0.05: simulate model.replace(small_eta=False, eta=f * "
+    "model.eta, delta=f * model.delta, gamma=f * model.gamma) at the times alphas / f. Scale "
+    "readout_eta and threshold_eta by f too, and the times of schedules and switches by 1 / f"
+)
 
 
-class SCM(Details, AbstractModel):
+class _Layer(NamedTuple):
+    """The K students and then the M teachers, as the units of one layer."""
+
+    C: Float[Array, "K+M K+M"]  # the covariance of their fields
+    s: Float[Array, " K+M"]  # their weights in τ − y
+    u: Float[Array, " K"]  # the students' readout, which is −s
+    thresholds: Float[Array, " K+M"]
+    noise: Float[Array, ""]  # the variance of the target's noise
+    kept: Float[Array, " K+M"] | None  # with dropout, the chance that each is kept
+
+
+# The mean step's G, ⟨a aᵀ⟩ before the readout and the masks weight it, and the extras' gains.
+type _Moments = tuple[Array, Array | None, dict[str, Array]]
+
+
+@trusted
+class SCM(AbstractModel):
     """K students y = Σ g(w_k·ξ) learn from M drifting teachers τ = Σ g(B_m·ξ) + noise.
 
     `activation` is "erf", for erf(x/√2), "relu", "linear", or any elementwise JAX function, and the
@@ -58,16 +78,16 @@ class SCM(Details, AbstractModel):
 
     K: int = static()
     M: int = static()
-    activation: Any = part()
+    activation: Any = part(ACTIVATION_CHECKS)
     noise_std: Any = real(NONNEGATIVE)
     small_eta: bool = static()
-    teacher_activation: Any = optional(None)
+    teacher_activation: Any = part(ACTIVATION_CHECKS, optional=True)
     readout_eta: Any = optional(0, NONNEGATIVE)
     threshold_eta: Any = optional(0, NONNEGATIVE)
     teacher_readout: tuple[Any, ...] | None = optional(None, FINITE, several=True)
     teacher_thresholds: tuple[Any, ...] | None = optional(None, FINITE, several=True)
     kinks: tuple[float, ...] | None = optional(None, static=True)
-    dropout: Any = optional(Zero(), RATES, since=3)
+    dropout: Any = optional(Zero(), RATES)
 
     exchangeable: ClassVar[bool] = True
 
@@ -102,6 +122,8 @@ class SCM(Details, AbstractModel):
         self.eta, self.delta, self.gamma, self.switches = eta, delta, gamma, switches
         self.K, self.M = integer("K", K, 1), integer("M", M, 1)
         self.kinks, self.order = check_kinks(kinks), order
+        if order is not None and type(self) is SCM:  # a subclass may take quasi-random points
+            integer("order", order, 2, LARGEST_ORDER)
         self.activation = check_activation("activation", activation, self.kinks)
         if teacher_activation is not None:
             teacher_activation = check_activation(
@@ -126,114 +148,40 @@ class SCM(Details, AbstractModel):
         """The label's noise, and then one for each student's mask."""
         return 1 + self.K * self._drops
 
-    @property
-    def _drops(self) -> bool:
-        return not isinstance(self.dropout, Zero)
-
-    def _chances(self) -> dict[str, Any]:
-        return {"the rate of dropout, which decides each example's masks": self.dropout}
-
-    def _reweighted(self, nodes: Nodes, alpha: Any) -> Nodes:
-        return reweighted(nodes, self.at(alpha).dropout) if self._drops else nodes
-
-    def _quadrature(self, state: State | Tracked) -> Quadrature | None:
-        return None if self._is_exact(state) else Quadrature(order_or(self, self._first_order()))
-
-    def _largest_order(self) -> int:
-        return LARGEST_ORDER if type(self) is SCM else super()._largest_order()
-
-    def _first_order(self) -> int:
-        """The default order, which suits the steeper activation for fields of variance 1."""
-        steepness = max(getattr(x, "steepness", 0) for x in self._activations().values())
-        wanted = round(_ORDER * max(1, steepness / _STEEP) ** _GROWTH)
-        # The cap leaves room for the finer order that checks this one.
-        return min(wanted, 3 * self._most_affordable_order() // 4 - 1)
-
-    def _most_affordable_order(self) -> int:
-        return LARGEST_ORDER if self.K == 1 or self.small_eta else _MOST_FOR_PAIRS
-
-    def _activations(self) -> dict[str, Any]:
-        return {"activation": self.activation, "teacher_activation": self.teacher_activation}
-
-    def _is_smooth(self) -> bool:
-        return "relu" not in self._activations().values()
-
-    def _scanned_functions(self) -> dict[str, Any]:
-        plain = {k: x.fn for k, x in self._activations().items() if isinstance(x, Function)}
-        return {name: check_activation(name, fn, self.kinks) for name, fn in plain.items()}
-
-    def _check_averageable(self) -> None:
-        with jax.ensure_compile_time_eval():
-            for name, activation in generic_model(self)._activations().items():
-                if callable(activation) and not integrands(self):
-                    check_true_slope(name, activation)
-
-    def _is_exact(self, state: State | Tracked | None) -> bool:
-        """Whether the averages have closed forms at `state`, or for None at the default start."""
-        shared = self.teacher_activation is None or self.teacher_activation == self.activation
-        extras = self._trained() if state is None else state.extras
-        centred = "thresholds" not in extras and self.teacher_thresholds is None
-        return isinstance(self.activation, str) and bool(shared) and (centred or self._is_linear)
-
-    @property
-    def _is_linear(self) -> bool:
-        return self.activation == "linear"
-
-    def _may_meet_saddles(self) -> bool:
-        return not self._has_idle_directions()
-
-    def _has_idle_directions(self) -> bool:
-        """Linear students count only by their sum."""
-        return self._is_linear and isinstance(self.readout_eta, Zero) and not self._drops
-
-    def _learns_from_zero(self) -> bool:
-        return self._is_linear and self.K == 1
-
-    def _target_noise_std(self) -> Any:
-        return self.noise_std
-
-    def _kind_of_averages(self) -> tuple[str, int]:
-        order = order_or(self, self._first_order())
-        return (self.activation, 0) if self._is_exact(None) else ("series", order)
-
     def start(self) -> State:
         Q = np.where(np.eye(self.K), 0.5, 0.49)
-        return State(0.01 + 1e-5 * np.eye(self.K, self.M), Q, **self._trained())
+        extras = {}
+        if not isinstance(self.readout_eta, Zero):
+            extras["readout"] = np.ones(self.K)
+        if not isinstance(self.threshold_eta, Zero):
+            extras["thresholds"] = np.zeros(self.K)
+        return State(0.01 + 1e-5 * np.eye(self.K, self.M), Q, **extras)
 
-    def _starts_too_symmetric(self) -> bool:
-        # For K = M the start has only the symmetry of the specialised state that it leads to.
-        return self.K != self.M and max(self.K, self.M) > 2 and self._may_meet_saddles()
-
-    def _extras(self) -> tuple[dict[str, Any], Collection[str]]:
-        return self._trained(), ("readout", "thresholds")
-
-    def _rate_of_extras(self) -> Any:
-        return self.readout_eta + self.threshold_eta
+    # One example.
 
     def target(self, example: Example, alpha: Any = 0) -> Array:
-        now = self.at(alpha)
-        b = (
-            example.b
-            if now.teacher_thresholds is None
-            else example.b - jnp.stack(now.teacher_thresholds)
-        )
+        now, b = self.at(alpha), example.b
+        if now.teacher_thresholds is not None:
+            b = b - jnp.stack(now.teacher_thresholds)
         g = self._units()[1].g(b)
         g = g if now.teacher_readout is None else jnp.stack(now.teacher_readout) * g
         return jnp.sum(g) + now.noise_std * example.noise[0]
 
     def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
-        now, student = self.at(alpha), self._units()[0]
-        (h, u), kept = _weighted(example, state), 1
-        if self._drops:
-            kept = masks(example.noise[1:], now.dropout).astype(h.dtype)
-        g = kept * student.g(h)
-        residual = told(now, example, alpha).target - jnp.sum(u * g)
-        a = residual * u * kept * student.slope(h)
-        extras = {
-            "readout": now.readout_eta * residual * g,
+        """a_k = (τ − y) u_k g′(x_k), where y = Σ u_k g(x_k) and x_k = h_k − θ_k."""
+        now, (g, slope, _) = self.at(alpha), self._units()[0]
+        x, u = _fields_and_readout(example, state)
+        kept = masks(example.noise[1:], now.dropout).astype(x.dtype) if self._drops else 1
+
+        outputs = kept * g(x)
+        residual = told(now, example, alpha).target - jnp.sum(u * outputs)
+        a = residual * u * kept * slope(x)
+
+        gains = {
+            "readout": now.readout_eta * residual * outputs,
             "thresholds": -now.threshold_eta * a,
         }
-        return Step(a, jnp.zeros_like(h), {k: x for k, x in extras.items() if k in state.extras})
+        return Step(a, jnp.zeros_like(x), {k: v for k, v in gains.items() if k in state.extras})
 
     def loss(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
         """½ (τ − y)², with the noise."""
@@ -243,50 +191,26 @@ class SCM(Details, AbstractModel):
         return self._output(example, state, alpha)
 
     def _output(self, example: Example, state: State, alpha: Any) -> Float[Array, ""]:
-        h, u = _weighted(example, state)
-        return (1 - self.at(alpha).dropout) * jnp.sum(u * self._units()[0].g(h))
+        x, u = _fields_and_readout(example, state)
+        return (1 - self.at(alpha).dropout) * jnp.sum(u * self._units()[0].g(x))
 
-    @for_any_state
-    def averages(self, state: State, alpha: Any = 0) -> Averages:
-        return self._exact_step(state, alpha).averages(state)
+    def borders(self, state: State) -> list[Array]:
+        # Only the students' slopes make the step jump.
+        kinks, thresholds = self._units()[0].kinks, self._layer(state)[1]
+        return [*(thresholds[: self.K, None] + kinks), *[jnp.zeros(0)] * self.M]
 
-    def _exact_step(self, state: State, alpha: Any) -> MeanStep:
-        now, K = self.at(alpha), self.K
-        C, (s, thresholds), noise = state.covariance, now._layer(state), now.noise_std**2
-        u, extras, kept = -s[:K], {}, chances(now.dropout, K, self.M) if self._drops else None
-        if self._is_exact(state):
-            form, C = CLOSED_FORMS[self.activation], self._products(C, thresholds)
-            weights, white = mean_weights(s, K, kept), has_white_teachers(state)
-            G = form.response(C, s, K) if kept is None else response(form, C, s, K, kept)
-            aa = None if self.small_eta else form.second_moment(C, s, K, noise, white, kept)
-            if state.thresholds is not None:  # a linear unit's residual has the mean −s·θ
-                extras["thresholds"] = now.threshold_eta * u * jnp.sum(weights * thresholds, -1)
-            if state.readout is not None:
-                G = u[:, None] * G
-                extras["readout"] = now.readout_eta * jnp.sum(weights * form.I2(C)[:K], axis=1)
-        else:
-            # The mean step descends the mean loss of the students that are kept.
-            network = now._network()
-            dC, ds, dtheta = jax.grad(network.error, (0, 1, 2))(C, s, thresholds, kept)
-            G = -(dC + dC.T)[:K]
-            aa = None if self.small_eta else network.second_moment(C, s, thresholds, noise, kept)
-            extras["readout"] = now.readout_eta * ds[:K]
-            extras["thresholds"] = -now.threshold_eta * dtheta[:K]
-        if aa is not None and state.readout is not None:
-            aa = u[:, None] * aa * u
-        if aa is not None and self._drops:
-            aa *= both_kept(now.dropout, K)
-        return MeanStep(G, jnp.zeros(K), aa, extras or None)
+    # Averages over the examples. The residual is τ − y = Σ_a s_a g(x_a), over all K + M units.
 
     @for_any_state
     def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
         check_state(self, state)
         return self._half_squared_difference(state, alpha)
 
-    def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
+    def mean_loss(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
         return self._half_squared_difference(state, alpha) + self.at(alpha).noise_std ** 2 / 2
 
     def _half_squared_difference(self, state: State, alpha: Any) -> Float[Array, ""]:
+        """½ Σ s_a s_b ⟨g(x_a) g(x_b)⟩."""
         C, (s, thresholds) = state.covariance, self.at(alpha)._layer(state)
         s = s * chances(self.at(alpha).dropout, *self.shape) if self._drops else s
         if self._is_exact(state):
@@ -294,43 +218,61 @@ class SCM(Details, AbstractModel):
             return at_least(jnp.sum(s[:, None] * s * I2) / 2, 0)
         return at_least(self._network().error(C, s, thresholds), 0)
 
+    def mean_step(self, state: State, alpha: Any = 0) -> MeanStep:
+        now = self.at(alpha)
+        C, (s, thresholds), noise = state.covariance, now._layer(state), now.noise_std**2
+        u = -s[: self.K]
+        kept = chances(now.dropout, *self.shape) if self._drops else None
+        formulas = now._closed_forms if self._is_exact(state) else now._series
+        G, aa, gains = formulas(state, _Layer(C, s, u, thresholds, noise, kept))
+        if aa is not None and state.readout is not None:
+            aa = u[:, None] * aa * u
+        if aa is not None and self._drops:
+            aa *= both_kept(now.dropout, self.K)
+        return MeanStep(G, jnp.zeros(self.K), aa, gains or None)
+
+    def _closed_forms(self, state: State, layer: _Layer) -> _Moments:
+        """G_kj = ⟨∂a_k/∂x_j⟩ and ⟨a_i a_k⟩, from the integrals I2, I3 and I4 of Saad and Solla."""
+        (C, s, u, thresholds, noise, kept), K = layer, self.K
+        form, C = CLOSED_FORMS[self.activation], self._products(C, thresholds)
+        weights, white = mean_weights(s, K, kept), has_white_teachers(state)
+
+        G = form.response(C, s, K) if kept is None else response(form, C, s, K, kept)
+        aa = None if self.small_eta else form.second_moment(C, s, K, noise, white, kept)
+
+        gains = {}
+        if state.thresholds is not None:  # a linear unit's residual has the mean −s·θ
+            gains["thresholds"] = self.threshold_eta * u * jnp.sum(weights * thresholds, -1)
+        if state.readout is not None:
+            G = u[:, None] * G
+            gains["readout"] = self.readout_eta * jnp.sum(weights * form.I2(C)[:K], axis=1)
+        return G, aa, gains
+
+    def _series(self, state: State, layer: _Layer) -> _Moments:
+        """The same for any activation. The mean step descends the kept students' mean loss."""
+        (C, s, _, thresholds, noise, kept), K = layer, self.K
+        network = self._network()
+        dC, ds, dtheta = jax.grad(network.error, (0, 1, 2))(C, s, thresholds, kept)
+        G = -(dC + dC.T)[:K]
+        aa = None if self.small_eta else network.second_moment(C, s, thresholds, noise, kept)
+        gains = {
+            "readout": self.readout_eta * ds[:K],
+            "thresholds": -self.threshold_eta * dtheta[:K],
+        }
+        return G, aa, gains
+
+    def step_nodes(self, state: State, alpha: Any = 0) -> Nodes:
+        nodes = super().step_nodes(state, alpha)
+        return reweighted(nodes, self.at(alpha).dropout) if self._drops else nodes
+
     def _products(self, C: Array, thresholds: Array) -> Array:
         """⟨(x − θ)(x − θ)ᵀ⟩. Of the closed forms, only the linear one allows thresholds."""
         return C + thresholds[:, None] * thresholds if self._is_linear else C
 
-    def borders(self, state: State) -> list[Array]:
-        # Only the students' slopes make the step jump.
-        kinks, thresholds = self._units()[0].kinks, self._layer(state)[1]
-        return [*(thresholds[: self.K, None] + kinks), *[jnp.zeros(0)] * self.M]
-
-    def _check_simulable(self) -> None:
-        if self.small_eta:
-            raise ValueError(
-                "a model with small_eta=True cannot be simulated, since real steps have the η² "
-                "term. Rescale it by a small factor such as f = 0.05: simulate "
-                "model.replace(small_eta=False, eta=f * model.eta, delta=f * model.delta, "
-                "gamma=f * model.gamma) at the times alphas / f. Scale readout_eta and "
-                "threshold_eta by f too, and the times of schedules and switches by 1 / f"
-            )
-
-    def _trained(self) -> dict[str, Any]:
-        """The starting values of the readout and the thresholds, if they are trained."""
-        rates = {"readout": (self.readout_eta, 1.0), "thresholds": (self.threshold_eta, 0.0)}
-        return {
-            k: np.full(self.K, x) for k, (rate, x) in rates.items() if not isinstance(rate, Zero)
-        }
-
-    def _units(self) -> tuple[Unit, Unit]:
-        student, teacher = unit(self.activation, self.kinks), self.teacher_activation
-        return student, student if teacher is None else unit(teacher, self.kinks)
-
-    def _network(self) -> Network:
-        return Network(*self._units(), self.K, order_or(self, self._first_order()))
-
     def _layer(self, state: State) -> tuple[Float[Array, " K+M"], Float[Array, " K+M"]]:
         """Each unit's weight in τ − y, and its threshold."""
 
-        def or_default(values: Any, count: int, default: float) -> Any:
+        def or_default(values: object, count: int, default: float) -> Array | np.ndarray:
             return np.full(count, default) if values is None else jnp.asarray(values)
 
         s = -or_default(state.readout, self.K, 1.0), or_default(self.teacher_readout, self.M, 1.0)
@@ -340,8 +282,79 @@ class SCM(Details, AbstractModel):
         )
         return jnp.concatenate(s), jnp.concatenate(shifts)
 
+    # What kind of machine this is.
 
-def _weighted(example: Example, state: State) -> tuple[Array, Any]:
+    def traits(self) -> Traits:
+        # Linear students count only by their sum.
+        is_summed = self._is_linear and isinstance(self.readout_eta, Zero) and not self._drops
+        return Traits(
+            optional_extras=("readout", "thresholds"),
+            extra_rates=("readout_eta", "threshold_eta"),
+            chances=("dropout",),
+            quadrature=self._quadrature(),
+            learns_from_zero=self._is_linear and self.K == 1,
+            # For K = M the start has only the symmetry of the specialised state that it leads to.
+            starts_too_symmetric=self.K != self.M and max(self.K, self.M) > 2 and not is_summed,
+            why_no_runs=_SMALL_ETA_HAS_NO_RUNS if self.small_eta else None,
+            avoids_saddles=is_summed,
+            has_idle_directions=is_summed,
+            is_smooth="relu" not in (self.activation, self.teacher_activation),
+            loss_is_error=True,
+            target_noise="noise_std",
+        )
+
+    @property
+    def _drops(self) -> bool:
+        return not isinstance(self.dropout, Zero)
+
+    @property
+    def _is_linear(self) -> bool:
+        return self.activation == "linear"
+
+    def _is_exact(self, state: State) -> bool:
+        """Whether the averages have closed forms at that state."""
+        return self._has_closed_forms(with_thresholds="thresholds" in state.extras)
+
+    def _has_closed_forms(self, with_thresholds: bool) -> bool:
+        if not isinstance(self.activation, str):
+            return False
+        is_shared = self.teacher_activation is None or self.teacher_activation == self.activation
+        is_centred = not with_thresholds and self.teacher_thresholds is None
+        return is_shared and (is_centred or self._is_linear)
+
+    def _quadrature(self) -> Quadrature | None:
+        if self._has_closed_forms(with_thresholds=True):
+            return None
+        starts_exact = self._has_closed_forms(not isinstance(self.threshold_eta, Zero))
+        only_with = "thresholds" if starts_exact else None
+        return Quadrature(self._order, self._most_affordable_order, only_with=only_with)
+
+    @property
+    def _order(self) -> int:
+        """The order in use. The default suits the steeper activation, for fields of variance 1."""
+        activations = self.activation, self.teacher_activation
+        steepness = max(getattr(x, "steepness", 0) for x in activations)
+        wanted = round(_ORDER * max(1, steepness / _STEEP) ** _GROWTH)
+        # The cap leaves room for the finer order that checks this one.
+        return order_or(self, min(wanted, 3 * self._most_affordable_order // 4 - 1))
+
+    @property
+    def _most_affordable_order(self) -> int:
+        return LARGEST_ORDER if self.K == 1 or self.small_eta else _MOST_FOR_PAIRS
+
+    def _kind_of_averages(self) -> tuple[str, int]:
+        is_exact = self._has_closed_forms(not isinstance(self.threshold_eta, Zero))
+        return (self.activation, 0) if is_exact else ("series", self._order)
+
+    def _units(self) -> tuple[Unit, Unit]:
+        student, teacher = unit(self.activation, self.kinks), self.teacher_activation
+        return student, student if teacher is None else unit(teacher, self.kinks)
+
+    def _network(self) -> Network:
+        return Network(*self._units(), self.K, self._order)
+
+
+def _fields_and_readout(example: Example, state: State) -> tuple[Array, Array | int]:
     """The students' fields less their thresholds, and their readout."""
-    h = example.h if state.thresholds is None else example.h - state.thresholds
-    return h, 1 if state.readout is None else state.readout
+    x = example.h if state.thresholds is None else example.h - state.thresholds
+    return x, 1 if state.readout is None else state.readout

@@ -1,7 +1,7 @@
 """A linear classifier that descends the cross-entropy: logistic regression with any labels."""
 
 import functools
-from collections.abc import Collection
+import math
 from typing import Any
 
 import jax
@@ -12,14 +12,14 @@ from jaxtyping import Array, Float
 from .._averages import logistic
 from .._averages.quadrature import LARGEST_ORDER
 from .._base.checks import NONNEGATIVE, PROBABILITY, integer
-from .._core.authorship import has_other_loss
-from .._core.bands import Tracked
-from .._core.details import Quadrature, order_or
+from .._core.authorship import trusted
 from .._core.fields import optional
 from .._core.functions import Zero, or_zero
 from .._core.measure import for_any_state
+from .._core.orders import order_or, states_mean_loss
 from .._core.state import State, check_state
 from .._core.step import Example, Inputs, MeanStep, Step, told
+from .._core.traits import Quadrature, Traits
 from .clusters import AbstractClassifier, entry
 
 # The default order by the number of labels. That of two is exact to rounding.
@@ -27,6 +27,7 @@ _ORDERS, _POINTS = {2: 108, 3: 28, 4: 24}, 2**12
 _MOST_AFFORDABLE = {3: LARGEST_ORDER, 4: 160}
 
 
+@trusted
 class Softmax(AbstractClassifier):
     """One student for each label, with the probabilities softmax(h − θ), on clusters
     N(offset · B_σ, variances[σ]) whose labels are listed in `clusters`.
@@ -73,14 +74,19 @@ class Softmax(AbstractClassifier):
             raise ValueError(f"clusters must have two or more labels, got {self.clusters}")
         self.label_noise = or_zero("label_noise", label_noise, PROBABILITY)
         self.threshold_eta = or_zero("threshold_eta", threshold_eta, NONNEGATIVE)
-        self.order = order if order is None else integer("order", order, 8)
+        # A subclass may take quasi-random points, as many labels do.
+        on_a_grid = type(self) is Softmax and not self._has_many_students
+        largest = LARGEST_ORDER if on_a_grid else math.inf
+        self.order = order if order is None else integer("order", order, 8, largest)
 
     @property
     def labels(self) -> tuple[int, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
         return tuple(sorted(set(self.clusters)))
 
     def start(self) -> State:
-        return State(np.zeros(self.shape), np.eye(len(self.labels)), **self._extras()[0])
+        K = len(self.labels)
+        thresholds = None if isinstance(self.threshold_eta, Zero) else np.zeros(K)
+        return State(np.zeros(self.shape), np.eye(K), thresholds=thresholds)
 
     def inputs(self, alpha: Any = 0) -> Inputs:
         """With label noise, each cluster stands once for every label that it may be given."""
@@ -128,7 +134,7 @@ class Softmax(AbstractClassifier):
     def borders(self, state: State) -> list[Any]:
         return [()] * sum(self.shape)
 
-    def _exact_step(self, state: State, alpha: Any) -> MeanStep:
+    def mean_step(self, state: State, alpha: Any = 0) -> MeanStep:
         (priors, means, v), K = self._clusters(alpha), len(self.labels)
         y, (p, pp, _) = self._told_chances(alpha), self._moments(state, alpha)
 
@@ -143,7 +149,7 @@ class Softmax(AbstractClassifier):
         G = jnp.hstack([on_students, on_teachers])
         return MeanStep(G, jnp.zeros(K), aa, gains, on_means=on_teachers)
 
-    def _exact_loss(self, state: State, alpha: Any) -> Float[Array, ""]:
+    def mean_loss(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
         surprise = self._told_chances(alpha) * self._moments(state, alpha).surprise
         return jnp.sum(self._clusters(alpha).priors[:, None] * surprise)
 
@@ -151,7 +157,7 @@ class Softmax(AbstractClassifier):
     def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
         """`class_errors` for each label, and the mean `loss` unless a subclass has another."""
         found = super().observables(state, alpha)
-        return found | ({} if has_other_loss(self) else {"loss": self._exact_loss(state, alpha)})
+        return found | ({"loss": self.mean_loss(state, alpha)} if states_mean_loss(self) else {})
 
     def _told_chances(self, alpha: Any) -> Float[Array, "M K"]:
         noise = self.at(alpha).label_noise
@@ -175,38 +181,20 @@ class Softmax(AbstractClassifier):
     def _points(self) -> int:
         return max(self._order // 4, 16)
 
-    def _quadrature(self, state: State | Tracked) -> Quadrature | None:
-        return Quadrature(self._order, self._has_many_students) if len(self.labels) > 2 else None
-
-    def _most_affordable_order(self) -> int:
-        return _MOST_AFFORDABLE.get(len(self.labels), 32 * _POINTS)
-
-    def _largest_order(self) -> int:
-        on_a_grid = type(self) is Softmax and not self._has_many_students
-        return LARGEST_ORDER if on_a_grid else super()._largest_order()
-
-    def _extras(self) -> tuple[dict[str, Any], Collection[str]]:
-        is_off = isinstance(self.threshold_eta, Zero)
-        return {} if is_off else {"thresholds": np.zeros(len(self.labels))}, ("thresholds",)
-
-    def _rate_of_extras(self) -> Any:
-        return self.threshold_eta
-
-    def _may_meet_saddles(self) -> bool:
-        return False
-
-    def _has_idle_directions(self) -> bool:
-        """The sum of the students gets no step."""
-        return True
-
-    def _learns_from_zero(self) -> bool:
-        return True
-
-    def _is_smooth(self) -> bool:
-        return True
-
-    def _call_for_labels(self, count: int) -> str:
-        return f"Softmax(eta, clusters={tuple(range(count))})"
+    def traits(self) -> Traits:
+        K = len(self.labels)
+        most = _MOST_AFFORDABLE.get(K, 32 * _POINTS)
+        quadrature = Quadrature(self._order, most, takes_points=self._has_many_students)
+        return Traits(
+            labels=self.labels,
+            optional_extras=("thresholds",),
+            extra_rates=("threshold_eta",),
+            quadrature=quadrature if K > 2 else None,
+            learns_from_zero=True,
+            avoids_saddles=True,
+            has_idle_directions=True,  # the sum of the students gets no step
+            is_smooth=True,
+        )
 
 
 def _largest(x: Array) -> Array:

@@ -6,12 +6,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._base.checks import NONNEGATIVE, POSITIVE
+from .._core.authorship import trusted
 from .._core.fields import real
 from .._core.optimizer import AbstractOptimizer, Numbers
 
 _ROUNDING = 1e-6  # a solver's trial step, or float32, may take a vanishing loss this far below zero
 
 
+@trusted
 class Feedback(AbstractOptimizer):
     """The plain step at the rate η ℓ^power, where ℓ is the running mean of the learner's `loss`.
 

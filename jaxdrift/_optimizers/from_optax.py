@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from .._base.checks import FINITE, NONNEGATIVE, Range
+from .._core.authorship import trusted
 from .._core.fields import declared, part, real, static, with_fields
 from .._core.functions import Function, describe, name_of, traced_shape
 from .._core.optax_steps import OptaxSteps, Rows
@@ -28,6 +29,7 @@ _RANGES |= dict.fromkeys(["eps", "eps_root", "weight_decay"], NONNEGATIVE)
 _RATE = "learning_rate"  # a function without this parameter takes the rate as its first
 
 
+@trusted
 class Optax(AbstractTransformation):
     """The transformation `function(η/N, **keywords)`, whose update is added whole to the students.
 
@@ -135,7 +137,7 @@ def _with_fields(reals: tuple[str, ...], statics: tuple[str, ...]) -> Any:
     fields = {name: real(_RANGES.get(name, FINITE), several=True) for name in reals}
     fields |= {name: static() for name in statics}
     members = {"__annotations__": dict.fromkeys(fields, object), "__module__": __name__, **fields}
-    return types.new_class("Optax", (Optax,), exec_body=lambda body: body.update(members))
+    return trusted(types.new_class("Optax", (Optax,), exec_body=lambda body: body.update(members)))
 
 
 def _checked_parameters(

@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 from jaxtyping import Array
 
 from .._base.checks import POSITIVE
+from .._core.authorship import trusted
 from .._core.fields import real
 from .._core.optimizer import AbstractOptimizer, Blocks
 
 
+@trusted
 class Momentum(AbstractOptimizer):
     """Each step Δ reaches the students little by little, over a `memory` of m·N examples.
 

@@ -7,12 +7,14 @@ from jaxtyping import Array
 
 from .._averages.guards import root
 from .._base.checks import NONNEGATIVE, POSITIVE
+from .._core.authorship import trusted
 from .._core.fields import real
 from .._core.optimizer import AbstractOptimizer, Numbers
 
 _ROUNDING = 1e-12  # a vanishing moment may come out this far below zero
 
 
+@trusted
 class RMSprop(AbstractOptimizer):
     """Each student learns in each band of the inputs at the rate η/(√ν + epsilon).
 

@@ -2,9 +2,11 @@
 
 from typing import ClassVar
 
+from .._core.authorship import trusted
 from .._core.optimizer import AbstractOptimizer
 
 
+@trusted
 class Spherical(AbstractOptimizer):
     """After the plain step each student gets its former length back, so the start's lengths last.
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from .._base.checks import is_traced
-from .._core.authorship import is_built_in, overrides
+from .._core.authorship import is_trusted, overrides
 from .._core.fields import with_fields, without_parts
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
@@ -28,7 +28,7 @@ def quantity_dims(model: AbstractModel, name: str, shape: tuple[int, ...]) -> tu
     known, tasks = extra_dims(model) | model.observable_dims, model.tasks
     if tasks is not None and name == "task_errors":
         return ("task",)
-    if is_built_in(optimizer := optimizer_of(model)) and name in optimizer.numbers:
+    if is_trusted(optimizer := optimizer_of(model)) and name in optimizer.numbers:
         return _OF_SQUARES[: len(shape)]
     if name in known:  # an extra has a task axis if each task has its own head
         return ("task",) * (len(shape) - len(known[name])) + known[name]

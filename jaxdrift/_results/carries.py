@@ -78,10 +78,6 @@ class Leaps(NamedTuple):
         tails = dict.fromkeys(TAIL_SUMS, zeros) | {"leaps": none.astype(float)}
         return cls(state, state, zeros, none - 1, none.astype(float), none, tails, none)
 
-    def upgraded(self) -> "Leaps":
-        """Files of format 3 have other `tails`. Their runs begin a new leap at the last record."""
-        return self if isinstance(self.tails, dict) else Leaps.begun(self.now)
-
     @property
     def extras(self) -> dict[str, Array]:
         return self.now.extras
@@ -92,10 +88,9 @@ class Leaps(NamedTuple):
             Q = in_order(state.bands.Q, ("student", "other_student", "band"), order)
             return Tracked(state.bands._replace(R=R, Q=Q), _renumbered(state.extras, order, dims))
 
-        carry = self.upgraded()
-        now, anchor, probe = map(one, carry[:3])
-        tails = carry.tails | {name: one(carry.tails[name]) for name in TAIL_SUMS}
-        return carry._replace(now=now, anchor=anchor, probe=probe, tails=tails)
+        now, anchor, probe = map(one, self[:3])
+        tails = self.tails | {name: one(self.tails[name]) for name in TAIL_SUMS}
+        return self._replace(now=now, anchor=anchor, probe=probe, tails=tails)
 
 
 def _renumbered(extras: dict[str, Array], order: Array, dims: Dims) -> dict[str, Array]:

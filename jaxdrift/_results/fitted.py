@@ -32,7 +32,7 @@ class Fit(AbstractSearchResult):
     freedom: Array
     search: Search
     over: tuple[str, ...] = eqx.field(static=True)
-    loss: Float[Array, " T"] | None = eqx.field(default=None, metadata={"format": 3})
+    loss: Float[Array, " T"] | None = None
 
     answers: ClassVar = "error", "loss", "stderr", "covariance", "misfit"
 

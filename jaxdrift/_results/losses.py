@@ -4,24 +4,24 @@ For most learners it is the error plus a constant. `Softmax` records it beside t
 other it is a quadrature, which is taken only when it is asked for.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._base.checks import is_traced
-from .._core.authorship import has_other_loss, keeps_default, overrides
-from .._core.details import details_of
-from .._core.fields import with_fields
+from .._core.authorship import keeps_default, overrides, trusted
 from .._core.functions import Missing
-from .._core.means import mean_loss_of
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.state import State
+from .._core.step import Example, MeanStep, Step, has_method, traits_of
 from .._core.timeline import value_at
+from .._core.transformation import uses_optax
 from .._jax.derivatives import checked_derivative
 from .._jax.program import HostProgram
 from .._jax.trees import on_device
@@ -61,8 +61,10 @@ def _target_noise_std(model: AbstractModel, on_table: bool) -> Any:
         return None
     if (on_table and not model.noises) or (keeps_default(model, "error") and not on_table):
         return 0.0
-    is_changed = has_other_loss(model) or (overrides(model, "error") and not on_table)
-    return None if is_changed else details_of(model)._target_noise_std()
+    traits = traits_of(model)
+    if not traits.loss_is_error or (overrides(model, "error") and not on_table):
+        return None
+    return getattr(model, traits.target_noise) if traits.target_noise else 0.0
 
 
 def _times(result: Any) -> Array:
@@ -74,7 +76,7 @@ def _times(result: Any) -> Array:
 def loss_from_states(result: Any, states: State) -> Array:
     """The loss by a quadrature at each state. Where no affordable one is accurate, it fails."""
     model = result.model
-    if not callable(getattr(model, "loss", None)) or getattr(result, "input_table", None):
+    if not has_method(model, "loss") or getattr(result, "input_table", None):
         raise AttributeError(
             "this result has no loss: that needs a learner with a method loss(example, state, "
             "alpha), which a saved result does not hold, and on a table one without noises"
@@ -90,7 +92,7 @@ def loss_from_states(result: Any, states: State) -> Array:
         value = _mean_losses(model, flat, jnp.broadcast_to(alphas, shape).ravel())
         return Number(model, jnp.zeros(value.shape, np.int32), value, "loss", {})
 
-    model = checked_for_theory(with_fields(model, _purpose="loss"))
+    model = checked_for_theory(_judged_by_loss(model))
     found = resolved(solve, model, jax.tree.map(lambda x: x[0], flat))
     value = found.raise_if_failed(True, {}).value
     if part := getattr(model._reading, "false_derivative", ""):
@@ -100,12 +102,37 @@ def loss_from_states(result: Any, states: State) -> Array:
 
 @HostProgram
 def _mean_losses(model: AbstractModel, states: State, alphas: Array) -> Array:
-    def one(both: tuple[State, Array]) -> Array:
-        state, alpha = both
+    return jax.lax.map(lambda each: measure(model, *each)["error"], (states, alphas))
 
-        def of_task(view: State, _: Any) -> dict[str, Any]:
-            return {"error": mean_loss_of(model.at(alpha), view, alpha), "observables": {}}
 
-        return measure(model, state, alpha, of_task)["error"]
+@trusted
+class _JudgedByLoss:
+    """Turns a learner into one whose error is its mean loss, and which never moves.
 
-    return jax.lax.map(one, (states, alphas))
+    So only its loss is checked and averaged, whatever its step is like.
+    """
+
+    error = AbstractModel.error
+    observables = AbstractModel.observables
+    step_nodes = AbstractModel.step_nodes
+
+    def step(self, example: Example, state: State, alpha: ArrayLike = 0) -> Step:
+        return Step(jnp.zeros_like(example.h))
+
+    def mean_step(self, state: State, alpha: ArrayLike = 0) -> MeanStep:
+        K, M = state.R.shape
+        return MeanStep(jnp.zeros((K, K + M)), jnp.zeros(K), jnp.zeros((K, K)))
+
+
+@functools.cache
+def _subclass_judged_by_loss(kind: type[AbstractModel]) -> type[AbstractModel]:
+    return type(kind)(kind.__name__, (_JudgedByLoss, kind), {"__module__": kind.__module__})
+
+
+def _judged_by_loss(model: AbstractModel) -> AbstractModel:
+    values = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
+    if uses_optax(model):  # which the theory refuses, although it has no bearing on the loss
+        values["optimizer"] = None
+    judged = object.__new__(_subclass_judged_by_loss(type(model)))
+    vars(judged).update(values)
+    return judged

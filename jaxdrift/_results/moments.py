@@ -46,7 +46,7 @@ class Moments(AbstractResult):
     N: int = eqx.field(static=True)
     engine: str = eqx.field(static=True)
     # The shape and the digest of the table of inputs that the runs learnt from, if any.
-    input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
+    input_table: TableNote | None = eqx.field(default=None, static=True)
 
     answers: ClassVar = "_mean", "_std"
     noted: ClassVar = "N", "engine", "runs", "seed"

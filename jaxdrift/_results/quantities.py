@@ -44,9 +44,9 @@ class AbstractQuantities(AbstractResult):
 class AbstractOverlaps(AbstractQuantities):
     """A result that holds states. Its `loss` is the mean of what the learner observes."""
 
-    hidden_overlaps: Hidden | None = eqx.field(default=None, kw_only=True, metadata={"format": 2})
+    hidden_overlaps: Hidden | None = eqx.field(default=None, kw_only=True)
     # The estimated uncertainty of `error`, if the theory averaged over quasi-random points.
-    quadrature_error: Array | None = eqx.field(default=None, kw_only=True, metadata={"format": 2})
+    quadrature_error: Array | None = eqx.field(default=None, kw_only=True)
 
     @property
     def specialization(self) -> Array:

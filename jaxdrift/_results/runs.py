@@ -46,7 +46,7 @@ class Paused(eqx.Module):
     # The switches that the earlier runs have made, if the later runs' model has any.
     made: Float[Array, "switches 2"] | None = None
     # None stands for the plain `Layout(*shape)`.
-    layout: Layout | None = eqx.field(default=None, static=True, metadata={"format": 2})
+    layout: Layout | None = eqx.field(default=None, static=True)
 
 
 class Runs(AbstractOverlaps):
@@ -64,7 +64,7 @@ class Runs(AbstractOverlaps):
     N: int = eqx.field(static=True)
     engine: str = eqx.field(static=True)
     # The shape and the digest of the table of inputs that the runs learnt from, if any.
-    input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
+    input_table: TableNote | None = eqx.field(default=None, static=True)
 
     noted: ClassVar = "N", "engine", "seed"
 
@@ -234,11 +234,11 @@ class Stream(AbstractResult):
     targets: Array
     B: Float[Array, "M N"]
     seed: Int[Array, ""]
-    tasks: Int[Array, " examples"] | None = eqx.field(default=None, metadata={"format": 2})
+    tasks: Int[Array, " examples"] | None = None
     W: Float[Array, "K N"] | None = None  # None if N leaves no room for them
     alpha: Float[Array, " T"] | None = None
     teachers: Float[Array, "T M N"] | None = None
-    input_table: TableNote | None = eqx.field(default=None, static=True, metadata={"format": 2})
+    input_table: TableNote | None = eqx.field(default=None, static=True)
 
     def variables(self) -> Variables:
         variables = {

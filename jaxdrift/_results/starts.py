@@ -9,9 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.checks import FINITE, is_traced
-from .._core.authorship import overrides
 from .._core.bands import Tracked
-from .._core.details import details_of
 from .._core.extras import completed
 from .._core.fields import with_fields
 from .._core.layout import Layout
@@ -39,6 +37,7 @@ from .._core.world import (
 )
 from .._jax.products import gram
 from .._jax.program import HostProgram
+from .._user_code.symmetry import starts_too_symmetric
 from .curve import Curve
 from .fixed_point import FixedPoint
 from .runs import Runs
@@ -54,8 +53,8 @@ def single_start(model: AbstractModel, start: Any) -> StateAt:
 def start_of_flow(model: AbstractModel, start: Any, name: str = "start") -> StateAt:
     """`resolve_start` for the theory, which needs the flow from there to be unique."""
     found = resolve_start(model, start, name)
-    if start is None and not overrides(model, "start"):
-        if is_traced(leans := details_of(model)._starts_too_symmetric()) or leans:
+    if start is None:
+        if is_traced(leans := starts_too_symmetric(model)) or leans:
             found = _leaning(model, found, jnp.asarray(leans, bool))
         if callable(model.teacher_overlaps):  # teachers that begin equal hide R's asymmetry
             found = with_fields(found, first_R=jnp.tile(model.start().R, layout_of(model).tasks))

@@ -14,13 +14,12 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from .._base.checks import is_traced
-from .._core.authorship import has_user_code, overrides
+from .._core.authorship import overrides
 from .._core.bands import Tracked
-from .._core.details import details_of
 from .._core.model import AbstractModel
 from .._core.optimizer import signal_of
 from .._core.state import RandomStart, State
-from .._core.step import Example, inputs_of, loss_of, step_of, told
+from .._core.step import Example, inputs_of, loss_of, step_of, told, traits_of
 from .._core.timeline import value_at
 from .._core.transformation import optax_steps, trial_steps, uses_optax
 from .._core.world import drift_of, has_spectrum
@@ -73,7 +72,8 @@ def refusals(model: AbstractModel, times: Any, everything: Any, use: str) -> Arr
         causes["a prior, which decides each example's label"] = priors
     if (tasks := now.tasks) is not None and tasks.count > 1:
         causes["a task's weight, which decides each example's task"] = tasks.weights
-    causes |= details_of(now)._chances()
+    for name in now.traits().chances:
+        causes[f"the rate of {name}, a chance for each example"] = getattr(now, name)
     if has_spectrum(model):
         causes["a band's fraction, which is rounded"] = now.spectrum.fractions
 
@@ -118,7 +118,7 @@ def _check_step(model: AbstractModel, everything: Any, use: str) -> Array:
 
     A flaw that needs a negative or zero number gives NaN instead, if the model has such a number.
     """
-    if not has_user_code(model) and details_of(model)._is_smooth():
+    if traits_of(model).is_smooth:
         return jnp.zeros(())
     now = model.at(0.0)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._core.authorship import is_built_in, keeps_default
+from .._core.authorship import is_trusted, keeps_default
 from .._core.bands import Tracked
 from .._core.learning import Learning, followed, followed_on_a_stream, respond
 from .._core.means import surroundings
@@ -118,7 +118,7 @@ def drift(space: Space, constants: Constants, vectors: Vectors, U: Rows | None) 
     move = drift_of(model).move(constants.amount, around)
     move = jax.tree.map(lambda x: jnp.asarray(x, E.dtype), move)
     if not drift_of(model).reacts:
-        if not is_built_in(drift_of(model)):
+        if not is_trusted(drift_of(model)):
             no_students = jnp.zeros((1, len(E)), E.dtype)
             move = nan_unless_orthonormal(move, diffusing_rows(model), no_students, is_rate=False)
         return frame_change(move, W, E, U)

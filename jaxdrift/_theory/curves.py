@@ -11,7 +11,6 @@ from jaxtyping import Array
 
 from .._base.checks import may_be_traced, times, times_valid
 from .._core.configured import is_valid
-from .._core.details import details_of
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.orders import is_costly
@@ -25,6 +24,7 @@ from .._results.resolution import resolved
 from .._results.starts import start_of_flow
 from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
+from .._user_code.symmetry import may_meet_saddles
 from .chart import Chart
 from .path import follow
 from .size import LEAST_SLOTS, check_size
@@ -97,9 +97,7 @@ def integrate(
 
 def _floored_if_need_be(model: Any, start: StateAt, alphas: Any, solver: Solver) -> dict[str, Any]:
     """Few curves need the floor of `asymmetry.py`, so a plain call first tries without it."""
-    is_gradual = (
-        model.schedules() and model.timeline.is_gradual and details_of(model)._may_meet_saddles()
-    )
+    is_gradual = model.schedules() and model.timeline.is_gradual and may_meet_saddles(model)
     if is_gradual and not mixes_frame(model) and not may_be_traced(model, start, alphas):
         found = at_times(curves, model, start, alphas, dataclasses.replace(solver, has_floor=False))
         if Status.diverged not in np.asarray(found["code"]):

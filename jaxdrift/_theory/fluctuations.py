@@ -14,7 +14,6 @@ from jaxtyping import Array, Float
 
 from .._averages.guards import root
 from .._base.checks import integer, is_traced, times, warn
-from .._core.details import details_of
 from .._core.fields import with_fields
 from .._core.measure import measure
 from .._core.model import AbstractModel
@@ -22,6 +21,7 @@ from .._core.moves import Move
 from .._core.optimizer import check_spans, spans_valid
 from .._core.parts import warn_if_narrow
 from .._core.state import StateAt
+from .._core.step import check_has_runs
 from .._core.tracking import missing_derivatives
 from .._core.verbs import Prepared, verb
 from .._core.world import has_spectrum, layout_of, shares_of
@@ -61,7 +61,7 @@ def fluctuations(
     """
     check_size("fluctuations", model, alphas)
     model = checked_for_theory(model)
-    details_of(model)._check_simulable()
+    check_has_runs(model)
     start = single_start(model, start)
     alphas, N = times(alphas, start.alpha), integer("N", N, 1)
     model.timeline.check(start.alpha, alphas[-1])

@@ -16,10 +16,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from .._core.authorship import has_user_code
-from .._core.details import details_of
 from .._core.fields import leaves_by_path
 from .._core.model import AbstractModel
+from .._core.step import traits_of
 from .._jax.derivatives import batched_alike
 from .chart import Chart, Point
 from .locate import Located
@@ -180,7 +179,7 @@ def _destroys_continuum(
         )
 
     # Decay and drift shrink idle directions of the students, on which nothing else depends.
-    is_idle = not has_user_code(model) and details_of(model)._has_idle_directions()
+    is_idle = traits_of(model).has_idle_directions
     return [
         destroys(force) & (any_force_counts | (not is_idle or path not in ("gamma", "delta")))
         for path, force in leaves_by_path(forces).items()

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from .._core.bands import Bands, Tracked, combined, flat, spread
 from .._core.flow import drift_rate, learnt
 from .._core.learning import respond
-from .._core.means import nodes_of, squares_of
+from .._core.means import squares_of
 from .._core.model import AbstractModel
 from .._core.moves import Move, fresh_variances
 from .._core.optimizer import signal_of
@@ -117,7 +117,7 @@ def _of_input(
         ax += 0 if on_means is None else combined(on_means, teachers)
         return of_ax(ax, c, aa, world.for_head(task, extras))
 
-    weights, examples, variances = nodes_of(now, view, alpha)
+    weights, examples, variances = now.step_nodes(view, alpha)
     each = jax.vmap(products, out_axes=-1)(examples, variances)
     mean, covariance = _moments(change, each, weights, len(chart.is_R))
     if regression is None:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._core.details import details_of
 from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.state import RUNAWAY, StateAt
@@ -16,6 +15,7 @@ from .._jax.derivatives import without_derivative
 from .._jax.modes import in_both_modes
 from .._jax.trees import select
 from .._user_code.dependence import suspects
+from .._user_code.symmetry import may_meet_saddles
 from .asymmetry import below_floor
 from .chart import Chart, Point
 from .solvers import Solver
@@ -63,7 +63,7 @@ def _follow(
     first = start.first_R
     if first is None and timeline:
         first = start.R
-    first = first if details_of(model)._may_meet_saddles() else None
+    first = first if may_meet_saddles(model) else None
 
     def stops(x: Point) -> Array:
         runs_away = chart.extent(x) > limit

@@ -12,14 +12,13 @@ import diffrax
 
 from .._base.checks import is_list, may_be_traced
 from .._base.host import check_memory, memory_limit
-from .._core.authorship import keeps_default
-from .._core.details import LEAST_POINTS, details_of
 from .._core.dry_runs import needs_loss
-from .._core.extras import default_extras
 from .._core.layout import Layout
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of, signal_shape
+from .._core.orders import closed_form
 from .._core.state import State
+from .._core.traits import LEAST_POINTS
 from .._core.world import layout_of
 from .._results.curve import Curve
 from .._results.fixed_point import FixedPoint
@@ -159,8 +158,9 @@ def bytes_needed(
 
 def _kind_of_averages(model: AbstractModel) -> tuple[str, int]:
     order = model.order or 0
-    by_points = keeps_default(model, "averages") and order >= LEAST_POINTS
-    return details_of(model)._kind_of_averages() or ("points" if by_points else "other", order)
+    by_points = closed_form(model) is None and order >= LEAST_POINTS
+    stated = getattr(model, "_kind_of_averages", None)
+    return stated() if stated else ("points" if by_points else "other", order)
 
 
 def _averages(model: AbstractModel, layout: Layout) -> _Averages:
@@ -193,7 +193,8 @@ def _averages(model: AbstractModel, layout: Layout) -> _Averages:
 def _coordinates(model: AbstractModel, layout: Layout) -> int:
     """The number of coordinates of the full `Chart`, without the cost of building one."""
     overlaps = layout.band_count * (layout.rows * layout.frame + _triangle(layout.rows))
-    extras = sum(x.size for x in default_extras(model)[0].values())
+    # A huge model's start is slow to make, and its extras count for little.
+    extras = sum(x.size for x in model.start().extras.values()) if layout.K < 1000 else 0
     extras *= layout.tasks if layout.heads else 1
     return overlaps + extras + len(optimizer_of(model).numbers) * math.prod(signal_shape(model))
 

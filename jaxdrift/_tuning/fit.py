@@ -17,10 +17,10 @@ from jaxtyping import Array
 
 from .._base.checks import choice, flag, integer, times, warn
 from .._core.configured import exposing
-from .._core.details import details_of
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
 from .._core.state import StateAt
+from .._core.step import check_has_runs
 from .._core.verbs import Prepared, verb
 from .._jax.program import HostProgram
 from .._jobs.simulate import simulate
@@ -100,7 +100,7 @@ def fit(
             f"can be measured, got {len(alphas)}; average over fewer examples for each"
         )
     if N is not None:
-        details_of(model)._check_simulable()
+        check_has_runs(model)
         N = choose_engine(model, "auto", N, float).N
 
     solver = default_solver(model, start, alphas[-1])

@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.configured import is_valid
-from .._core.details import details_of
 from .._core.fields import with_values
 from .._core.model import AbstractModel
 from .._core.state import StateAt
@@ -20,6 +19,7 @@ from .._core.tracking import can_start
 from .._jax.program import HostProgram
 from .._jax.trees import select
 from .._results.status import Status, first_of
+from .._user_code.symmetry import may_meet_saddles
 from ..schedules import Linear
 from .box import Box, Vector
 from .descent import Descent, Effort, Progress, begun, continued, is_falling, is_steep
@@ -194,7 +194,7 @@ class _Shapes(NamedTuple):
         over, rows = task.box.over, task.rows(box.values(constant))
         field = over.index("eta") if "eta" in over else 0
         low, high = task.box.scanned_ends()
-        count = _LEVELS if details_of(task.model)._may_meet_saddles() else _LEVELS_WITHOUT_PLATEAUS
+        count = _LEVELS if may_meet_saddles(task.model) else _LEVELS_WITHOUT_PLATEAUS
         line, spacing = jnp.linspace(jnp.maximum(low, high - _E_FOLDS), high, count, retstep=True)
         levels = jax.vmap(task.box.values)(line)[:, field, None]
         shaped = rows[field] + weights[:, None] * (levels - rows[field])

@@ -1,22 +1,26 @@
-"""The checks with which every verb begins: of the model's fields, and of any user's code in it."""
+"""The checks with which every verb begins: of the model's fields, and of any user's code in it.
+
+This is where trusted code and a user's part ways. A model that passes is stamped with a `Reading`
+of its code, and the solvers and engines then treat both kinds alike.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
 
+import jax
+
 from .._base.checks import require_float64
-from .._core.authorship import is_built_in
+from .._core.authorship import has_user_code, is_trusted
 from .._core.configured import exposing, in_full_precision
-from .._core.details import details_of
-from .._core.fields import stamped, with_fields
-from .._core.functions import Missing
+from .._core.fields import function_checks, stamped, with_fields
+from .._core.functions import Function, Missing
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
-from .._core.orders import integrands
-from .._core.step_averages import check_affordable
+from .._core.orders import closed_form
 from .._core.transformation import check_has_flow
 from .._core.world import drift_of
 from . import consistency, continuity, contract, drift_checks, optimizer_checks, reading
-from .trials import try_once
+from .trials import generic_model, try_once
 
 
 def checked[Model: AbstractModel](model: Model, varied: Collection[str] = ()) -> Model:
@@ -24,43 +28,32 @@ def checked[Model: AbstractModel](model: Model, varied: Collection[str] = ()) ->
 
     `varied` are the paths to which the verb will give other values.
     """
-    if not isinstance(model, AbstractModel):
-        raise TypeError(f"model must be a model such as jaxdrift.SCM(eta=0.5), got {model!r}")
-    model.check_values()
-    if isinstance(model.optimizer, Missing):
-        model.optimizer()  # pyright: ignore[reportCallIssue]  # which explains what is missing
-    model = stamped(in_full_precision(model), None)
-    has_user_optimizer, has_user_drift = (
-        not is_built_in(part) for part in (optimizer_of(model), drift_of(model))
-    )
-    if has_user_optimizer:
-        optimizer_checks.check_interface(model.at(0.0))
-    if has_user_drift:
-        drift_checks.check_interface(model.at(0.0))
-    contract.check(exposing(model, varied), varied)
-    if (model := reading.read_anew(model))._reading is None:
+    model = _with_checked_fields(model)
+    if not has_user_code(model):
         return model
-    if has_user_optimizer:
-        try_once(optimizer_checks.check_behaviour, model, varied)
-    if has_user_drift:
-        try_once(drift_checks.check_behaviour, model, varied)
-    # A rule or activation is scanned for kinks anew, as it may read a global that has changed.
-    if "functions" not in (findings := reading.findings(model)):
-        findings["functions"] = details_of(model)._scanned_functions()
-    return with_fields(model, **findings["functions"])
+    _check_interfaces(model, varied)
+    if not is_trusted(model):
+        contract.check_with_teachers(exposing(model, varied), varied)
+    return _check_behaviour(reading.read_anew(model), varied)
+
+
+def checked_for_replay[Model: AbstractModel](model: Model) -> Model:
+    """`checked`, for a learner that needs no teachers, and whose `loss` and `predict` are used."""
+    model = _with_checked_fields(model)
+    if not has_user_code(model):
+        return model
+    _check_interfaces(model, ())
+    contract.check_answers(model)
+    return _check_behaviour(reading.read_for_replay(model), ())
 
 
 def checked_for_any_verb[Model: AbstractModel](model: Model) -> Model:
-    """`checked`, for a user's function that may call any verb. A learner for `replay` alone has no
-    teachers, so it is checked as `replay` would check it first.
-    """
-    if not isinstance(model, AbstractModel) or is_built_in(model):
-        return checked(model)
-    for_replay = with_fields(model, _purpose="replay")
-    contract.check(for_replay)
-    if not contract.lacks_target(for_replay):
-        return checked(model)
-    return with_fields(checked(for_replay), _purpose=None)
+    """`checked`, for a user's function that may call any verb, and so perhaps only `replay`."""
+    if isinstance(model, AbstractModel) and not is_trusted(model):
+        contract.check_learner(model)
+        if contract.lacks_target(model):
+            return checked_for_replay(model)
+    return checked(model)
 
 
 def checked_for_theory[Model: AbstractModel](model: Model, varied: Collection[str] = ()) -> Model:
@@ -69,14 +62,57 @@ def checked_for_theory[Model: AbstractModel](model: Model, varied: Collection[st
     model = checked(model, varied)
     check_has_flow(model, "The theory")
     if reading.last_reading(model).may_mislead:
-        details_of(model)._check_averageable()
+        _check_functions_in_formulas(model)
         if "false derivative" not in (findings := reading.findings(model)):
             findings["false derivative"] = continuity.false_derivative(model)
         model = stamped(
             model, replace(model._reading, false_derivative=findings["false derivative"])
         )
-    if not is_built_in(model):
-        if integrands(model):
-            check_affordable(model)
+    if not is_trusted(model):
         consistency.check_theory(exposing(model, varied), varied)
     return model
+
+
+def _with_checked_fields[Model: AbstractModel](model: Model) -> Model:
+    if not isinstance(model, AbstractModel):
+        raise TypeError(f"model must be a model such as jaxdrift.SCM(eta=0.5), got {model!r}")
+    model.check_values()
+    if isinstance(model.optimizer, Missing):
+        model.optimizer()  # pyright: ignore[reportCallIssue]  # which explains what is missing
+    return stamped(in_full_precision(model), None)
+
+
+def _check_interfaces(model: AbstractModel, varied: Collection[str]) -> None:
+    """Checks the names and shapes that tracing the user's code takes for granted."""
+    if not is_trusted(optimizer_of(model)):
+        optimizer_checks.check_interface(model.at(0.0))
+    if not is_trusted(drift_of(model)):
+        drift_checks.check_interface(model.at(0.0))
+    if not is_trusted(model):
+        contract.check_learner(exposing(model, varied))
+
+
+def _check_behaviour[Model: AbstractModel](model: Model, varied: Collection[str]) -> Model:
+    """Tries a user's parts, and gives the model with the kinks that its functions have now."""
+    if not is_trusted(optimizer_of(model)):
+        try_once(optimizer_checks.check_behaviour, model, varied)
+    if not is_trusted(drift_of(model)):
+        try_once(drift_checks.check_behaviour, model, varied)
+    # A plain function is scanned anew, as it may read a global that has changed.
+    if "functions" not in (findings := reading.findings(model)):
+        findings["functions"] = {
+            name: checks.scan(name, value.fn, getattr(model, "kinks", None))
+            for name, checks in function_checks(model).items()
+            if isinstance(value := getattr(model, name), Function)
+        }
+    return with_fields(model, **findings["functions"])
+
+
+def _check_functions_in_formulas(model: AbstractModel) -> None:
+    if closed_form(model) is None:
+        return
+    with jax.ensure_compile_time_eval():
+        now = generic_model(model)
+        for name, checks in function_checks(now).items():
+            if checks.for_formulas and callable(function := getattr(now, name)):
+                checks.for_formulas(name, function)

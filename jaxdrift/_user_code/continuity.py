@@ -16,7 +16,7 @@ from jax.core import eval_jaxpr
 from jaxtyping import Array
 
 from .._base.checks import is_traced
-from .._core.authorship import is_built_in, overrides
+from .._core.authorship import is_trusted, overrides
 from .._core.dry_runs import as_a_view, observed, trial_example
 from .._core.state import State
 from .._core.step import Example, inputs_of
@@ -24,6 +24,7 @@ from .._core.timeline import value_at
 from .._jax.jaxprs import operation, within
 from .._jax.operations import may_bend, may_jump, misleading
 from .branches import abrupt_operations, branch_along
+from .reading import users_formulas
 from .scanner import find_jumps, zoom_in
 
 # The number of lines. The first ones run through the fields and the state, and the rest through
@@ -112,8 +113,9 @@ def false_derivative(model: Any) -> str:
     def scan(model: Any) -> None:
         def methods(example: Example, state: State, alpha: Array) -> dict[str, Any]:
             results = observed(now, example, state, alpha) | {"inputs": inputs_of(now, alpha)}
-            for name in "error", "observables", "averages":
-                results |= {name: getattr(now, name)(state, alpha)} if overrides(now, name) else {}
+            written = [name for name in ("error", "observables") if overrides(now, name)]
+            for name in *written, *users_formulas(now):
+                results[name] = getattr(now, name)(state, alpha)
             schedules = schedule_values(model, alpha)
             return {"step": results.pop("step"), "schedule": schedules, **results}
 
@@ -135,7 +137,7 @@ def refuse_derivative(part: str, *_: Any) -> NoReturn:
 
 def schedule_values(model: Any, alpha: Array) -> list[Array]:
     """The values at α of the model's schedules that the user has written."""
-    return [value_at(s, alpha) for s, _ in model.schedules().values() if not is_built_in(s)]
+    return [value_at(s, alpha) for s, _ in model.schedules().values() if not is_trusted(s)]
 
 
 class _Line(NamedTuple):

@@ -9,114 +9,186 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base.checks import is_traced
-from .._core.authorship import is_built_in, overrides
+from .._core.authorship import overrides
 from .._core.dry_runs import as_a_view, needs_loss, observed, trial_example, trial_examples
+from .._core.fields import declared
 from .._core.functions import traced_shape
 from .._core.optimizer import optimizer_of, signal_of
+from .._core.orders import closed_form
 from .._core.state import State, check_realisable, with_covariance, with_teachers
-from .._core.step import Inputs, Step, has_target, inputs_of, loss_of, step_of, told
+from .._core.step import (
+    Inputs,
+    Learner,
+    Step,
+    has_method,
+    has_target,
+    inputs_of,
+    loss_of,
+    step_of,
+    told,
+)
+from .._core.traits import Traits
 from .._jax.dataflow import reads
 
 # Results have attributes of these names, which would hide an observable or an extra.
 RESERVED = {"alpha", "error", "R", "Q", "specialization", "diverged", "status", "model", "final"}
+_ROUNDED_PRIORS = 1e-9  # by how much their sum may miss 1
 
 
-def check(model: Any, varied: Collection[str] = ()) -> None:
-    if is_built_in(model):
-        return
+def check_learner(model: Learner) -> None:
+    """Checks what every verb uses: the start, the inputs, the step and any loss that is needed."""
     if overrides(model, "flow"):
         raise TypeError(
             f"{type(model).__name__} cannot define flow, which follows from step; state the change "
-            "in step, and any closed forms in averages"
+            "in step, and any closed forms in mean_step"
         )
-    name, start, now = type(model).__name__, model.start(), model.at(0.0)
-    if not isinstance(start, State) or start.R.ndim != 2:
-        raise TypeError(f"{name}.start() must return one jaxdrift.State, got {start!r}")
-    for extra in start.extras.keys() & {"T", "covariance"}:
-        raise ValueError(f"{name} cannot call an extra {extra!r}, as every state has that already")
-    check_realisable(f"{name}.start()", start.R, start.Q)
-    start = as_a_view(now, start)
-    (K, M), examples, example = model.shape, trial_examples(model), trial_example(model)
-
-    def shapes(method: str, *args: Any, when: str = "") -> Any:
-        function = functools.partial(_as_arrays, getattr(now, method))
-        return traced_shape(
-            f"{name}.{method} must be a method that{when}", function, *args, array=False
-        )
-
-    inputs = shapes("inputs", 0.0)
-    found = [x.shape for x in inputs] if isinstance(inputs, Inputs) else None
-    if not found or len(found[0]) != 1 or found != [found[0], (*found[0], M), found[0]]:
-        raise ValueError(
-            f"{name}.inputs must return jaxdrift.Inputs of shapes (S,), (S, {M}) and (S,) for S "
-            f"clusters, got {found or inputs}"
-        )
-    given = f", given noises = {model.noises},"
-    if overrides(now, "target"):
-        shapes("target", example, 0.0, when=given)
-    example = told(now, example, 0.0)
-    step = shapes("step", example, start, 0.0, when=given)
-    if not isinstance(step, Step):
-        raise TypeError(f"{name}.step must return a jaxdrift.Step, got {step!r}")
-    allowed = {extra: [x.shape, ()] for extra, x in start.extras.items()}
-    allowed |= {"a": [(K,), *[()] * (K == 1)], "c": [(K,), (K, K), ()]}
-    for part, value in [("a", step.a), ("c", step.c), *(step.extras or {}).items()]:
-        if part not in allowed:
-            raise ValueError(f"{name}.step changes {part!r}, which {name}.start() does not hold")
-        if value.shape not in allowed[part]:
-            matrix = f" or {(K, K)}" * (part == "c")
-            raise ValueError(
-                f"{name}.step must give {part} the shape {allowed[part][0]}{matrix}, "
-                f"got {value.shape}"
-            )
+    now = model.at(0.0)
+    _check_start(model)
+    _check_traits(model)
+    _check_inputs(now)
+    _check_step(now)
     if needs_loss(model):
         check_loss(model, model.optimizer)
-    if now._purpose != "replay" and lacks_target(model):
+    _check_names(now)
+    _check_values(now)
+
+
+def check_with_teachers(model: Learner, varied: Collection[str] = ()) -> None:
+    """Checks the rest, which a learner for `replay` alone may lack: its target and its error."""
+    name, now = type(model).__name__, model.at(0.0)
+    if lacks_target(model):
         raise TypeError(
             f"{name} reads example.target, so outside replay it must define target(example, "
             "alpha), which says what the teachers tell it"
         )
-    _check_is_number(f"{name}.error", shapes("error", start, 0.0))
-    if taken := {*RESERVED, *optimizer_of(model).numbers} & {
-        *shapes("observables", start, 0.0),
-        *start.extras,
-    }:
-        raise ValueError(f"{name} cannot call an observable or an extra {taken.pop()!r}")
-
-    if model.tasks is not None and "task_errors" in shapes("observables", start, 0.0):
-        raise ValueError(f"{name} cannot call an observable 'task_errors' in a world of tasks")
+    start = _first_view(now)
+    _check_is_number(f"{name}.error", _shapes(now, "error", start, 0.0))
     _check_reads_covariance(model, now)
     _check_reads_teachers(model, now, varied)
+    _check_is_finite(f"{name}.error", now.error(start, 0.0))
 
-    inputs, error = inputs_of(now, 0.0), now.error(start, 0.0)
-    steps = jax.vmap(functools.partial(step_of, now), (0, None, None))(examples, start, 0.0)
-    if is_traced(inputs, error, steps):
+
+def _check_start(model: Learner) -> None:
+    name, start = type(model).__name__, model.start()
+    if not isinstance(start, State) or start.R.ndim != 2:
+        raise TypeError(f"{name}.start() must return one jaxdrift.State, got {start!r}")
+    if taken := start.extras.keys() & {"T", "covariance"}:
+        raise ValueError(
+            f"{name} cannot call an extra {taken.pop()!r}, as every state has that already"
+        )
+    check_realisable(f"{name}.start()", start.R, start.Q)
+
+
+def _check_traits(model: Learner) -> None:
+    name = type(model).__name__
+    if not isinstance(traits := model.traits(), Traits):
+        raise TypeError(f"{name}.traits() must return a jaxdrift.Traits, got {traits!r}")
+    if unknown := {*traits.extra_rates, *traits.chances} - declared(type(model)).keys():
+        raise ValueError(f"{name}.traits() names {unknown.pop()!r}, but it has no such field")
+
+
+def _check_inputs(now: Learner) -> None:
+    inputs, M = _shapes(now, "inputs", 0.0), now.shape[1]
+    found = [x.shape for x in inputs] if isinstance(inputs, Inputs) else None
+    if not found or len(found[0]) != 1 or found != [found[0], (*found[0], M), found[0]]:
+        raise ValueError(
+            f"{type(now).__name__}.inputs must return jaxdrift.Inputs of shapes (S,), (S, {M}) and "
+            f"(S,) for S clusters, got {found or inputs}"
+        )
+
+
+def _check_step(now: Learner) -> None:
+    name, K, start = type(now).__name__, now.shape[0], _first_view(now)
+    example, given = trial_example(now), f", given noises = {now.noises},"
+    if overrides(now, "target"):
+        _shapes(now, "target", example, 0.0, when=given)
+    step = _shapes(now, "step", told(now, example, 0.0), start, 0.0, when=given)
+    if not isinstance(step, Step):
+        raise TypeError(f"{name}.step must return a jaxdrift.Step, got {step!r}")
+    allowed = {extra: [x.shape, ()] for extra, x in start.extras.items()}
+    allowed |= {"a": [(K,), ()] if K == 1 else [(K,)], "c": [(K,), (K, K), ()]}
+    for part, value in [("a", step.a), ("c", step.c), *(step.extras or {}).items()]:
+        if part not in allowed:
+            raise ValueError(f"{name}.step changes {part!r}, which {name}.start() does not hold")
+        if value.shape not in allowed[part]:
+            matrix = f" or {(K, K)}" if part == "c" else ""
+            raise ValueError(
+                f"{name}.step must give {part} the shape {allowed[part][0]}{matrix}, "
+                f"got {value.shape}"
+            )
+
+
+def _check_names(now: Learner) -> None:
+    name, start = type(now).__name__, _first_view(now)
+    observables = _shapes(now, "observables", start, 0.0)
+    if taken := {*RESERVED, *optimizer_of(now).numbers} & {*observables, *start.extras}:
+        raise ValueError(f"{name} cannot call an observable or an extra {taken.pop()!r}")
+    if now.tasks is not None and "task_errors" in observables:
+        raise ValueError(f"{name} cannot call an observable 'task_errors' in a world of tasks")
+
+
+def _check_values(now: Learner) -> None:
+    """Tries the learner on a few examples at its default start."""
+    name, start, examples = type(now).__name__, _first_view(now), trial_examples(now)
+    inputs = inputs_of(now, 0.0)
+    steps = jax.vmap(lambda example: step_of(now, example, start, 0.0))(examples)
+    if is_traced(inputs, steps):
         return
-    for method, values in {"inputs": inputs, "error": error, "step": steps}.items():
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves(values)):
-            raise ValueError(f"{name}.{method} returned NaN or infinity at the default start")
+    _check_is_finite(f"{name}.inputs", inputs)
+    _check_is_finite(f"{name}.step", steps)
     if signal_of(now) == "loss":
         optimizer = optimizer_of(now)
-        least = jnp.min(
-            jax.vmap(functools.partial(loss_of, now), (0, None, None))(examples, start, 0.0)
-        ).astype(float)
+        losses = jax.vmap(lambda example: loss_of(now, example, start, 0.0))(examples)
+        least = jnp.min(losses).astype(float)
         if not is_traced(pace := optimizer.pace(optimizer.first_numbers(least))) and np.isnan(pace):
             raise ValueError(
                 f"{optimizer} needs a loss of at least 0, but {name}.loss gave {least:g}"
             )
     priors, _, variances = map(np.asarray, inputs)
-    if abs(priors.sum() - 1) > 1e-9 or priors.min() < 0 or variances.min() <= 0:
+    if abs(priors.sum() - 1) > _ROUNDED_PRIORS or priors.min() < 0 or variances.min() <= 0:
         raise ValueError(
             f"{name}.inputs must have priors that sum to 1 and positive variances, got {priors} "
             f"and {variances}"
         )
 
 
+def _check_is_finite(method: str, values: object) -> None:
+    if not is_traced(values) and not all(np.isfinite(x).all() for x in jax.tree.leaves(values)):
+        raise ValueError(f"{method} returned NaN or infinity at the default start")
+
+
+def _first_view(now: Learner) -> State:
+    return as_a_view(now, now.start())
+
+
+def _shapes(now: Learner, method: str, *arguments: object, when: str = "") -> Any:
+    """The shapes of what a method returns. Raises if JAX cannot trace it."""
+    function = functools.partial(_as_arrays, getattr(now, method))
+    must = f"{type(now).__name__}.{method} must be a method that{when}"
+    return traced_shape(must, function, *arguments, array=False)
+
+
+def check_answers(model: Learner) -> None:
+    """Checks `loss` and `predict`, of which `replay` needs one or both."""
+    name, now = type(model).__name__, model.at(0.0)
+    if has_method(now, "loss") or not has_method(now, "predict"):
+        check_loss(now, "replay")
+    if has_method(now, "predict") and (answer := trial_answer(now)).size != 1:
+        raise ValueError(f"{name}.predict must return one number, got shape {answer.shape}")
+
+
+def trial_answer(now: Learner) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of what `predict` returns."""
+    arguments = told(now, trial_example(now)), now.start(), 0.0
+    must = f"{type(now).__name__}.predict must be a method that"
+    return traced_shape(must, now.predict, *arguments)
+
+
 def check_loss(model: Any, user: Any) -> None:
     name, now = type(model).__name__, model.at(0.0)
-    if not callable(getattr(now, "loss", None)):
+    if not has_method(now, "loss"):
         raise TypeError(f"{user} needs {name} to define loss(example, state, alpha)")
-    arguments = trial_example(model), as_a_view(now, now.start()), 0.0
+    arguments = trial_example(model), _first_view(now), 0.0
     loss, must = functools.partial(_as_arrays, loss_of, now), f"{name}.loss must be a method that"
     _check_is_number(f"{name}.loss", traced_shape(must, loss, *arguments, array=False))
 
@@ -124,7 +196,7 @@ def check_loss(model: Any, user: Any) -> None:
 def lacks_target(model: Any) -> bool:
     """Whether the learner reads `example.target`, and only a stream can give it one."""
     now = model.at(0.0)
-    example, state = trial_example(now), as_a_view(now, now.start())
+    example, state = trial_example(now), _first_view(now)
 
     def learning(target: Any) -> Any:
         return observed(now, example._replace(target=target), state, 0.0)
@@ -142,7 +214,7 @@ def _check_reads_covariance(model: Any, now: Any) -> None:
     """Refuses code written for white inputs, which would give a plausible wrong number."""
     if model.spectrum is None:
         return
-    start = as_a_view(now, now.start())
+    start = _first_view(now)
     if method := _ignoring(now, functools.partial(with_covariance, start), start.covariance):
         raise ValueError(
             f"{type(model).__name__}.{method} does not read state.covariance, so it takes the "
@@ -168,7 +240,7 @@ def _check_reads_teachers(model: Any, now: Any, varied: Collection[str]) -> None
 
 def _ignoring(now: Any, state_with: Callable[[Any], State], matrix: Any) -> str | None:
     """The first of the user's own methods that does not read this part of a state."""
-    for method in "error", "averages":
+    for method in ["error", "averages"] if closed_form(now) == "averages" else ["error"]:
 
         def result(matrix: Any, method: str = method) -> Any:
             return getattr(now, method)(state_with(matrix), 0.0)

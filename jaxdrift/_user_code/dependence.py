@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import fields
-from .._core.authorship import is_built_in
+from .._core.authorship import is_trusted
 from .._core.bands import Tracked
 from .._core.dry_runs import trial_example
 from .._core.state import State
@@ -54,7 +54,7 @@ def suspects(model: Any, state: Tracked) -> tuple[Suspect | None, Suspect | None
 
     An operation that also reads an example's fields is left out, since the average smooths it.
     """
-    if is_built_in(model) and not _with_declared_at(model, 0.0).schedules():
+    if is_trusted(model) and not _with_declared_at(model, 0.0).schedules():
         return None, None
 
     def code(model: Any, state: State, example: Any, alpha: Any) -> Any:

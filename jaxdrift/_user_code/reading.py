@@ -16,20 +16,22 @@ import numpy as np
 
 from .._averages.quadrature import places
 from .._base.checks import is_traced, under_transformation
-from .._core.authorship import has_user_code, is_built_in, overrides, users_parts
+from .._core.authorship import has_user_code, is_trusted, overrides, users_parts
 from .._core.bands import Tracked
 from .._core.dry_runs import (
     as_a_view,
+    needs_loss,
     observed,
     trial_example,
 )
-from .._core.fields import stamped, with_fields
+from .._core.fields import stamped
 from .._core.learning import Learning
 from .._core.optimizer import optimizer_of, signal_shape
+from .._core.orders import closed_form, states_mean_loss
 from .._core.parts import Surroundings
 from .._core.settings import AbstractSettings
 from .._core.state import State
-from .._core.step import Example, inputs_of, loss_of, told
+from .._core.step import Example, Learner, has_method, inputs_of, loss_of, told
 from .._core.transformation import trial_steps, uses_optax
 from .._core.world import World, drift_of
 from .._jax.fingerprint import Identity, code_digest, fingerprint
@@ -58,16 +60,19 @@ class Reading:
     false_derivative: str = ""
 
 
-def read_anew[Model](model: Model, with_loss: bool = False) -> Model:
+def read_anew[Model: Learner](
+    model: Model, with_loss: bool = False, with_answer: bool = False
+) -> Model:
     """The model, stamped with what its code computes now.
 
-    `with_loss` reads the learner's loss even if no part of the model needs it.
+    `with_loss` reads the learner's `loss` even if no part of the model needs it, and `with_answer`
+    reads its `predict`.
     """
     if not has_user_code(model):
         return model
     model = stamped(model, None)
     # New lambdas, since JAX remembers a function's trace.
-    trace = jax.make_jaxpr(lambda *args: _trace_user_code(with_loss, *args))(
+    trace = jax.make_jaxpr(lambda *args: _trace_user_code(*args, with_loss, with_answer))(
         model, trial_example(model), 0.0, 0.0
     )
     jaxpr, doubtful = trace.jaxpr, misleading(*trace.jaxpr.eqns)
@@ -75,21 +80,22 @@ def read_anew[Model](model: Model, with_loss: bool = False) -> Model:
     rules = [_rule(x) for x in doubtful if operation(x) in CUSTOM_RULES]
     start = jax.make_jaxpr(lambda model: model.start())(model)
     reads_traced = is_traced(trace.consts, start.consts)
+    written = [trace, *rules, start] if overrides(model, "start") else [trace, *rules]
+    unique = [Identity(object())] if reads_traced else []
     reading = Reading(
-        digest=fingerprint(list(map(code_digest, [trace, start, *rules]))),
-        identities=(*map(_behaviour, callbacks(jaxpr)), *[Identity(object())] * reads_traced),
+        digest=fingerprint(list(map(code_digest, [trace, start, *rules])), repr(model.traits())),
+        identities=(*map(_behaviour, callbacks(jaxpr)), *unique),
         reads_alpha=any(variable is jaxpr.invars[-1] for variable in used),
         reads_traced=reads_traced,
-        holds_data=any(map(holds_data, [trace, *rules, *[start] * overrides(model, "start")])),
+        holds_data=any(map(holds_data, written)),
         may_mislead=bool(doubtful),
     )
     return stamped(model, reading)
 
 
-def read_for_replay[Model](model: Model) -> Model:
+def read_for_replay[Model: Learner](model: Model) -> Model:
     """`read_anew`, which also reads any `predict` and `loss`."""
-    has_loss = callable(getattr(model, "loss", None))
-    return read_anew(with_fields(model, _purpose="replay"), with_loss=has_loss)
+    return read_anew(model, has_method(model, "loss"), overrides(model, "predict"))
 
 
 def last_reading(model: Any) -> Reading:
@@ -152,12 +158,20 @@ def _behaviour(callback: Any) -> Any:
 
 def dynamics(now: Any, example: Example, state: State, alpha: Any) -> Any:
     """Calls all of a user's code that bears on the flow."""
-    averages = [now.averages(state, alpha)] if overrides(now, "averages") else []
-    return now.parameters(), inputs_of(now, alpha), observed(now, example, state, alpha), averages
+    formulas = [getattr(now, name)(state, alpha) for name in users_formulas(now)]
+    return now.parameters(), inputs_of(now, alpha), observed(now, example, state, alpha), formulas
+
+
+def users_formulas(model: Learner) -> list[str]:
+    """The methods with closed forms that the user has written, and that the flow uses."""
+    names = [closed_form(model)]
+    if needs_loss(model) and states_mean_loss(model):
+        names.append("mean_loss")
+    return [name for name in names if name and overrides(model, name)]
 
 
 def _trace_user_code(
-    with_loss: bool, model: Any, example: Example, scheduled_at: Any, alpha: Any
+    model: Any, example: Example, scheduled_at: Any, alpha: Any, with_loss: bool, with_answer: bool
 ) -> Any:
     """Calls all of a user's code that any verb may call."""
     now, parts = model.at(scheduled_at), users_parts(model)
@@ -167,19 +181,20 @@ def _trace_user_code(
     values = [dynamics(now, example, start, alpha), [x for x in places_of if not callable(x)]]
     if with_loss:
         values.append(loss_of(now, example, start, alpha))
-    if model._purpose == "replay" and overrides(now, "predict"):
+    if with_answer:
         values.append(now.predict(told(now, example, alpha), start, alpha))
     if any(isinstance(part, AbstractSettings) for part in parts):
         values.append(_moves(now, example.h))
     if uses_optax(now):
         W = example.h[:, None] * example.b
         values.append(trial_steps(now, W, W))
-    if is_built_in(model):
+    if is_trusted(model):
         return values
     fields = jnp.zeros(sum(model.shape) + model.noises)
     values += [places(border, fields[:j]) for j, border in enumerate(now.borders(start))]
-    for name in "error", "observables":
-        values += [getattr(now, name)(start, alpha)] if overrides(now, name) else []
+    for name in "error", "observables", "step_nodes":
+        if overrides(now, name):
+            values.append(getattr(now, name)(start, alpha))
     # A `target` that only `sample` reads must not make the model one that never settles.
     values += [now.target(example, scheduled_at)] if overrides(now, "target") else []
     return values

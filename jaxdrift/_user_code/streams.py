@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core.authorship import has_other_loss, is_built_in
-from .._core.details import details_of
+from .._core.authorship import LOSS_METHODS, is_current, is_trusted
 from .._core.dry_runs import trial_example
-from .._core.functions import traced_shape
 from .._core.state import State
-from .._core.step import Example, has_target, inputs_of, step_of, told
+from .._core.step import Example, has_method, has_target, inputs_of, step_of, told
 from .._jax.dataflow import sources_of
-from .contract import check_loss
+from .contract import trial_answer
 from .reading import findings
 from .trials import generic_model
 
@@ -52,41 +50,33 @@ class Targets:
 
 def targets_of(model: Any) -> Targets:
     """Checks a learner for `replay`. Its `labels` are empty if only y can say how many it has."""
-    labels = details_of(model)._labels()
-    if is_built_in(model):
+    labels = model.traits().labels
+    if is_trusted(model):
         return Targets(labels)
     if "targets" not in (found := findings(model)):
         with jax.ensure_compile_time_eval():
             now = generic_model(model)
-            _check_methods(now)
+            _check_names(now)
             targets = _found_by_trial(now)
-            if labels and not has_other_loss(model):
+            if labels and is_current(model, "traits", LOSS_METHODS):
                 targets = dataclasses.replace(targets, labels=labels)
             _check_reads(now, targets)
         found["targets"] = targets
     return found["targets"]
 
 
-def _check_methods(now: Any) -> None:
-    name = type(now).__name__
-    for taken in now.start().extras.keys() & _RESERVED:
-        raise ValueError(f"{name} cannot call an extra {taken!r}, as a Replay has that already")
-    if callable(getattr(now, "loss", None)) or not callable(getattr(now, "predict", None)):
-        check_loss(now, "replay")
-    if callable(getattr(now, "predict", None)) and (answer := _answer(now)).size != 1:
-        raise ValueError(f"{name}.predict must return one number, got shape {answer.shape}")
-
-
-def _answer(now: Any) -> Any:
-    arguments = told(now, trial_example(now)), now.start(), 0.0
-    must = f"{type(now).__name__}.predict must be a method that"
-    return traced_shape(must, now.predict, *arguments)
+def _check_names(now: Any) -> None:
+    if taken := now.start().extras.keys() & _RESERVED:
+        raise ValueError(
+            f"{type(now).__name__} cannot call an extra {taken.pop()!r}, as a Replay has that "
+            "already"
+        )
 
 
 def _found_by_trial(now: Any) -> Targets:
     """A learner is a classifier if its targets are integers, or without `target` its answers."""
     if not has_target(now):
-        kind = _answer(now).dtype.kind if callable(getattr(now, "predict", None)) else "f"
+        kind = trial_answer(now).dtype.kind if has_method(now, "predict") else "f"
         return Targets({"b": (0, 1), "f": None}.get(kind, ()))
     (K, M), rng, clusters = now.shape, np.random.default_rng(0), len(inputs_of(now).priors)
     h, b, noise = (2 * rng.normal(size=(_DRAWS, n)) for n in (K, M, now.noises))
@@ -111,7 +101,7 @@ def _check_reads(now: Any, targets: Targets) -> None:
         {} if targets.knows_clusters else {"label": "example.label"}
     )
     methods = {"step": lambda *x: step_of(now, *x)}
-    methods |= {k: getattr(now, k) for k in ("loss", "predict") if callable(getattr(now, k, None))}
+    methods |= {k: getattr(now, k) for k in ("loss", "predict") if has_method(now, k)}
     for name, method in methods.items():
 
         def call(parts: dict[str, Any], method: Any = method) -> Any:

@@ -1,4 +1,6 @@
-"""Finds which axes of a learner's extras are indexed by its students."""
+"""Finds by trial how a learner treats its students alike: whether the labels tell them apart, and
+which axes of its extras are indexed by them.
+"""
 
 import functools
 import itertools
@@ -7,14 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from .._base.checks import is_traced
-from .._core.authorship import is_built_in
-from .._core.dry_runs import trial_examples
+from .._core.authorship import has_user_code, is_trusted
+from .._core.dry_runs import trial_example, trial_examples
 from .._core.fields import without_parts
 from .._core.functions import Missing
 from .._core.state import State
-from .._core.step import Example, Step, step_of
+from .._core.step import Example, Learner, Step, step_of, traits_of
+from .._jax.dataflow import reads
+from .._jax.program import HostProgram
+from .reading import findings
 from .trials import generic_model, generic_state
 
 Axes = set[tuple[str, int]]  # each is an extra's name and the number of its axis
@@ -22,9 +28,44 @@ Axes = set[tuple[str, int]]  # each is an extra's name and the number of its axi
 _MOST_GUESSES = 256
 
 
+def may_meet_saddles(model: Learner) -> bool:
+    """Whether the flow may treat two students or two teachers alike."""
+    traits = traits_of(model)
+    is_in_doubt = traits.parted_by_labels and has_user_code(model)
+    return not traits.avoids_saddles or (is_in_doubt and not _reads_labels(model))
+
+
+def starts_too_symmetric(model: Learner) -> bool | Array:
+    """Whether the default start has a symmetry that the theory must break. It may be traced."""
+    traits = traits_of(model)
+    if traits.starts_too_symmetric or not (traits.parted_by_labels and has_user_code(model)):
+        return traits.starts_too_symmetric
+    return not _reads_labels(model) or _ignores_labels(model)
+
+
+def _reads_labels(model: Learner) -> bool:
+    if "reads labels" not in (found := findings(model)):
+        example, now = trial_example(model), model.at(0.0)
+
+        def step(label: Array) -> Step:
+            return step_of(now, example._replace(label=label), now.start())
+
+        found["reads labels"] = reads(step, example.label)
+    return found["reads labels"]
+
+
+@HostProgram
+def _ignores_labels(model: Learner) -> Array:
+    """Whether the step is the same for two labels at these parameters, even if it reads them."""
+    now = jax.lax.stop_gradient(model).at(0.0)
+    examples, step = trial_examples(now), jax.vmap(lambda x: step_of(now, x, now.start()))
+    first, second = (step(examples._replace(label=examples.label + label)) for label in (0, 1))
+    return jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, first, second))).all()
+
+
 def extra_dims(model: Any) -> dict[str, tuple[str, ...]]:
     """The names of the axes of each extra in a user's default start, declared or found."""
-    if is_built_in(model) or isinstance(model, Missing):
+    if is_trusted(model) or isinstance(model, Missing):
         return {}
     with jax.ensure_compile_time_eval():
         now = generic_model(without_parts(model))

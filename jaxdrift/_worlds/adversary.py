@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from .._averages.guards import inverse_root
+from .._core.authorship import trusted
 from .._core.moves import Move
 from .._core.parts import AbstractDrift, Surroundings
 from .._jax.products import gram, product
@@ -14,6 +15,7 @@ from .._jax.products import gram, product
 _ROUNDING = 50  # machine epsilons, by which the overlaps may be off
 
 
+@trusted
 class Adversary(AbstractDrift):
     """The teachers climb the error's gradient. This is greedy, not the worst in the long run."""
 

@@ -8,11 +8,13 @@ from jaxtyping import Array, Float
 
 from .._averages.guards import root
 from .._base.checks import Range
+from .._core.authorship import trusted
 from .._core.fields import real
 from .._core.moves import Move
 from .._core.parts import AbstractDrift, Surroundings, extremes
 
 
+@trusted
 class Diffusion(AbstractDrift):
     """The teachers' overlap with their past is e^(−δα)."""
 
@@ -23,6 +25,7 @@ class Diffusion(AbstractDrift):
         return Move.random_turn(amount)
 
 
+@trusted
 class Anchored(AbstractDrift):
     """A random drift that keeps returning: that `share` of each teacher never moves.
 

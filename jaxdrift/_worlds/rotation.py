@@ -6,10 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .._core.authorship import trusted
 from .._core.moves import Move
 from .._core.parts import AbstractDrift, Surroundings
 
 
+@trusted
 class Rotation(AbstractDrift):
     """The overlaps are taken in a frame that turns with the teachers, where fixed points exist."""
 

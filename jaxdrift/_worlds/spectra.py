@@ -18,6 +18,7 @@ from .._base.checks import (
 )
 from .._base.host import check_memory
 from .._base.input_table import Table
+from .._core.authorship import trusted
 from .._core.bands import Shares
 from .._core.fields import row
 from .._core.parts import AbstractSpectrum, warn_if_narrow
@@ -26,6 +27,7 @@ from .._jax.trees import on_device
 from .banding import in_bands
 
 
+@trusted
 class Spectrum(AbstractSpectrum):
     """The inputs' covariance: a share `fractions[s]` of the coordinates has `variances[s]`.
 

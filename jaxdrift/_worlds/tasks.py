@@ -8,11 +8,13 @@ from jaxtyping import Array, Float
 
 from .._base.checks import NONNEGATIVE, flag, is_list
 from .._core import overlap_matrices
+from .._core.authorship import trusted
 from .._core.fields import real, static
 from .._core.parts import AbstractTasks, extremes
 from .._core.timeline import Requirement, not_all_zero
 
 
+@trusted
 class Tasks(AbstractTasks):
     """A set of teachers for each of the `weights`, which are numbers or schedules.
 

@@ -168,7 +168,7 @@ def test_closed_forms_must_be_those_of_the_step():
             ax = self.factor * math.sqrt(2 / math.pi) * state.covariance[1:]
             return jd.Averages(ax, jnp.zeros(1), jnp.ones((1, 1)))
 
-    with pytest.raises(TypeError, match="changes step but inherits"):
+    with pytest.raises(ValueError, match=r"Slower\.step jumps .* or define closed-form averages"):
         jd.integrate(Slower(1), [1])
     checked_for_theory(Hebb(1, hebbian=True))
     with pytest.raises(ValueError, match=r"Hebb\.averages gives ax"):

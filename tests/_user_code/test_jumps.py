@@ -75,8 +75,6 @@ def test_a_jump_for_one_label_is_a_jump():
                 (example.label == jnp.arange(2)) * 1.0 * (alpha >= self.T * example.label)
             )
 
-        averages = jd.AbstractModel.averages
-
     assert np.isnan(jax.jit(jax.grad(lambda T: jd.integrate(Late(1, T), [4]).error[0]))(2.0))
 
 
