@@ -12,8 +12,6 @@ from typing import Any
 import jax
 import psutil
 
-from . import cgroups
-
 
 def backend() -> str:
     """The kind of device that programs go to here and now: "cpu", "gpu" or "tpu"."""
@@ -52,7 +50,7 @@ def cores() -> int:
         return 1
     process = psutil.Process()
     count = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
-    return math.ceil(min(count or 1, cgroups.core_limit()))
+    return math.ceil(min(count or 1, _cgroup_cores()))
 
 
 def processor() -> str:
@@ -88,9 +86,9 @@ def memory_limit() -> float:
     """The bytes that a job can have."""
     limit = (local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
     limit = min(limit, psutil.virtual_memory().total)
-    if cgroups.memory_limit() < limit:
+    if _cgroup_memory() < limit:
         # There is no swap to fall back on, so what the process holds already counts.
-        limit = max(0, cgroups.memory_limit() - psutil.Process().memory_info().rss)
+        limit = max(0, _cgroup_memory() - psutil.Process().memory_info().rss)
     return limit
 
 
@@ -100,6 +98,35 @@ def check_memory(what: str, needed: float, advice: str) -> None:
             f"{what} would need about {needed / 2**30:,.1f} GiB of memory, and this process can "
             f"have {limit / 2**30:,.1f} GiB; {advice}"
         )
+
+
+@functools.cache
+def _cgroup_memory(root: Path = Path("/")) -> float:
+    """The bytes that SLURM or a container allows this process, through Linux's control groups."""
+    limits = _cgroup_settings(root, "memory", "memory.max", "memory.limit_in_bytes")
+    return min((int(size) for (size,) in limits if size.isdigit()), default=math.inf)
+
+
+@functools.cache
+def _cgroup_cores(root: Path = Path("/")) -> float:
+    """How many cores' worth of CPU time the process's control groups allow it."""
+    limits = _cgroup_settings(root, "cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    shares = (int(quota) / int(period) for quota, period in limits if quota.isdigit())
+    return min(shares, default=math.inf)
+
+
+def _cgroup_settings(root: Path, controller: str, new: str, *old: str) -> Iterator[list[str]]:
+    """The words in file `new` (cgroup v2) or files `old` (v1), for our group and its parents."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount, path = root / "sys/fs/cgroup" / (controllers and controller), Path(group.lstrip("/"))
+        for folder in path, *path.parents:
+            with contextlib.suppress(OSError):  # a container sees only some of the groups
+                files = (mount / folder / name for name in (old if controllers else [new]))
+                yield " ".join(file.read_text() for file in files).split()
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import pytest
 from helpers import LVQ
 
 import jaxdrift as jd
-from jaxdrift._base import cgroups, host
+from jaxdrift._base import host
 
 
 @pytest.mark.parametrize(
@@ -34,13 +34,13 @@ def test_the_tightest_limit_of_a_control_group_is_read(listing, files, tmp_path)
     for name, text in (files | {"proc/self/cgroup": listing}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert (cgroups.memory_limit(tmp_path), cgroups.core_limit(tmp_path)) == (1000, 1.5)
-    assert cgroups.memory_limit(tmp_path / "no linux") == np.inf
+    assert (host._cgroup_memory(tmp_path), host._cgroup_cores(tmp_path)) == (1000, 1.5)
+    assert host._cgroup_memory(tmp_path / "no linux") == np.inf
 
 
 def test_what_a_control_group_would_kill_is_refused(monkeypatch):
-    monkeypatch.setattr(cgroups, "memory_limit", lambda: 2**30)
-    monkeypatch.setattr(cgroups, "core_limit", lambda: 0.5)
+    monkeypatch.setattr(host, "_cgroup_memory", lambda: 2**30)
+    monkeypatch.setattr(host, "_cgroup_cores", lambda: 0.5)
     assert host.cores() == 1
     with pytest.raises(ValueError, match="GiB of memory"):
         jd.simulate(LVQ, [0, 1, 3], N=20, runs=3 * 10**6)
