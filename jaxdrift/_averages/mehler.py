@@ -36,6 +36,15 @@ class Unit(NamedTuple):
         return self.slope(self.kinks + _BESIDE) - self.slope(self.kinks - _BESIDE)
 
 
+class _Ramps(NamedTuple):
+    """The ramps max(z − κ, 0) that are taken out of some units, one for each unit and kink."""
+
+    owners: np.ndarray  # each ramp's unit
+    size: Float[Array, " ramps"]
+    kappa: Float[Array, "ramps nodes"]
+    series: Float[Array, "terms ramps nodes"]
+
+
 class Network(NamedTuple):
     """e = Σ_a s_a g_a(x_a − θ_a) for x ~ N(0, C), whose first K entries are the students."""
 
@@ -116,17 +125,18 @@ class Network(NamedTuple):
         r = jnp.where(np.eye(len(C), dtype=bool), 1, C / (sigma[:, None] * sigma))
         r = -at_least(-at_least(r, -1), -1)
         groups = [(self.student, np.s_[:students]), (self.teacher, np.s_[students:])]
-        series, ramps = [], []
+        if self.student is self.teacher:
+            groups = [(self.student, np.s_[:])]
+        series: list[Array] = []
+        ramps: list[_Ramps] = []
         s, scatter = (s, None) if kept is None else dropped(s, kept)
         products = s[:, None] * s + (0 if scatter is None else jnp.diag(scatter))
-        for unit, part in (
-            groups if self.student is not self.teacher else [(self.student, np.s_[:])]
-        ):
+        for unit, part in groups:
             if units := np.arange(len(C))[part].tolist():
                 c, kappa, rho = _series(unit, means[part], sigma[part, None], points, terms)
                 series.append(c)
                 size = sigma[part, None] * unit.bends()
-                ramps.append((np.repeat(units, len(unit.kinks)), size.ravel(), kappa, rho))
+                ramps.append(_Ramps(np.repeat(units, len(unit.kinks)), size.ravel(), kappa, rho))
         c, powers = jnp.concatenate(series, axis=1), _powers(r, terms)
         # Sums are spelt out or are matrix times vector: XLA's other forms are several times slower.
         coupling = (np.arange(terms) > 0)[:, None, None] * powers * products
@@ -134,13 +144,14 @@ class Network(NamedTuple):
         variance = jnp.ones(terms * len(C)) @ (c * mixed).reshape(-1, means.shape[1])
         variance += 0 if scatter is None else scatter @ c[0] ** 2
 
-        owners = np.concatenate([ramp[0] for ramp in ramps])
+        owners = np.concatenate([ramp.owners for ramp in ramps])
         if len(owners):
-            size, kappa = (jnp.concatenate([ramp[j] for ramp in ramps]) for j in (1, 2))
-            rho, (p, q) = jnp.hstack([ramp[3] for ramp in ramps]), np.triu_indices(len(owners))
+            size = jnp.concatenate([ramp.size for ramp in ramps])
+            kappa = jnp.concatenate([ramp.kappa for ramp in ramps])
+            rho, (p, q) = jnp.hstack([ramp.series for ramp in ramps]), np.triu_indices(len(owners))
             a, b = owners[p], owners[q]
             summed = jnp.sum(rho[2:, p] * rho[2:, q] * powers[2:, a, b, None], axis=0)
-            tail = _ramps(kappa[p], kappa[q], r[a, b, None], max(8, terms // 3)) - summed
+            tail = _tail_of_ramps(kappa[p], kappa[q], r[a, b, None], max(8, terms // 3)) - summed
             variance += (np.where(p == q, 1, 2) * size[p] * size[q] * products[a, b]) @ tail
         return s @ c[0], variance
 
@@ -181,7 +192,7 @@ def _series(
     return c, kappa.reshape(-1, mean.shape[1]), rho.reshape(terms, -1, mean.shape[1])
 
 
-def _ramps(a: Array, b: Array, r: Array, order: int) -> Array:
+def _tail_of_ramps(a: Array, b: Array, r: Array, order: int) -> Array:
     """The terms from r² on of ⟨max(x − a, 0) max(y − b, 0)⟩: ∫₀ʳ (r − t) φ₂(a, b; t) dt."""
     u, w = (x[:, None, None] for x in legendre(order))
     side = jnp.where(r < 0, -1, 1)

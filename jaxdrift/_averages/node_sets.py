@@ -47,15 +47,16 @@ class Split(NamedTuple):
 
     def piece(self, C: Array, borders: Sequence[Kinks], index: Array | int) -> Piece:
         K, M, _, reads_b = self.fields
-        order, piece = np.arange(len(C)), index if self.pieces > 1 else None
+        permutation, piece = np.arange(len(C)), index if self.pieces > 1 else None
         kinks: Sequence[Kinks | None] = borders
         if not reads_b:
             kinks = [None if K <= j < K + M else x for j, x in enumerate(borders)]
         elif self.pieces > 1 and not any(map(callable, borders)):
-            order[: K + M] = np.roll(order[: K + M], M)  # as in `Fixed`, the teachers come first
-        F = factor(C[order][:, order])
-        z, weights = nested(F, [kinks[j] for j in order.tolist()], self.order, piece)
-        return _combine(F[np.argsort(order)], z), weights
+            # As in `Fixed`, the teachers come first.
+            permutation[: K + M] = np.roll(permutation[: K + M], M)
+        F = factor(C[permutation][:, permutation])
+        z, weights = nested(F, [kinks[j] for j in permutation.tolist()], self.order, piece)
+        return _combine(F[np.argsort(permutation)], z), weights
 
 
 class Scattered(NamedTuple):
@@ -76,7 +77,7 @@ class Fixed(NamedTuple):
     """The same standard normal nodes at every state, for a step that does not jump.
 
     The slightest bias for one teacher would end a plateau early. So the teachers' fields come
-    first, and each piece takes those in another cyclic order.
+    first, and each piece takes those in another cyclic permutation.
     """
 
     fields: Fields
@@ -86,7 +87,7 @@ class Fixed(NamedTuple):
 
     @classmethod
     def lattice(cls, fields: Fields, order: int, orthonormal: bool) -> "Fixed":
-        """The trapezoid rule. For orthonormal teachers all orders agree, so one piece does."""
+        """The trapezoid rule. With orthonormal teachers all pieces agree, so one does."""
         pieces = 1 if orthonormal or not fields.reads_b else fields.M
         return cls(fields, *_lattice(fields.dimensions, order), pieces)
 
@@ -98,8 +99,8 @@ class Fixed(NamedTuple):
     def piece(self, C: Array, borders: Sequence[Kinks], index: Array | int) -> Piece:
         K, M, noises, reads_b = self.fields
         h, b, noise = jnp.arange(K), K + (np.arange(M) + index) % M, K + M + jnp.arange(noises)
-        order = jnp.concatenate([b, h, noise] if reads_b else [h, noise, b])
-        F = factor(C[order][:, order])[jnp.argsort(order)]
+        permutation = jnp.concatenate([b, h, noise] if reads_b else [h, noise, b])
+        F = factor(C[permutation][:, permutation])[jnp.argsort(permutation)]
         return _combine(F, jnp.asarray(self.z)), jnp.asarray(self.weights / self.pieces)
 
 
