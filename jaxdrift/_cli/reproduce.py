@@ -10,8 +10,8 @@ from rich.table import Table
 
 from .._base.host import cores
 from .._io.result_tables import write_csv
+from .._jobs.devices import in_parallel
 from .._jobs.progress import progress_bar
-from .._jobs.threads import in_parallel
 from .._studies import STUDIES, load
 from .._studies.study import Claim
 

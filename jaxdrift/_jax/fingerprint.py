@@ -9,7 +9,6 @@ import itertools
 import re
 from collections.abc import Hashable, Iterable, MutableMapping
 from enum import Enum
-from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import jax
@@ -28,10 +27,6 @@ _COMMON, _NUMBERS = int | str | Enum | np.dtype, float | np.ndarray | np.generic
 # Operations whose other parameters decide no number: the layout of a loop's or a message's
 # arguments, and the functions of a random generator whose name stands beside them.
 _WITH_IDLE_OBJECTS = "scan", "debug_print", "random_seed", "random_wrap"
-
-
-def source_files() -> list[Path]:
-    return sorted(Path(__file__).parents[1].rglob("*.py"))
 
 
 def fingerprint(*trees: object) -> str:

@@ -97,8 +97,9 @@ def test_curves_and_checkpoints_follow_a_changed_global(hidden, tmp_path):
     assert sweep().value == pytest.approx(4)
     eta = 1.0
     for call in simulate, sweep:
-        with pytest.raises(ValueError, match="computes something else"):
+        with pytest.warns(UserWarning, match="computes something else"):
             call()
+    assert sweep().value == pytest.approx(1)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from jaxdrift._base.host import is_accelerated
 from jaxdrift._core.functions import Function
 from jaxdrift._jax import program_store as store
 from jaxdrift._jax.program import HostProgram, Program
-from jaxdrift._jobs.threads import in_parallel
+from jaxdrift._jobs.devices import in_parallel
 from jaxdrift._simulation.weights import WeightsEngine
 from jaxdrift._user_code.traced import Traced
 
