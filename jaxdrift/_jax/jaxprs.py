@@ -8,7 +8,7 @@ this package is such a rule.
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +23,8 @@ from .._base.checks import is_traced
 type EquationRule[T] = Callable[[JaxprEqn, list[T]], list[T]]
 # What it makes of a constant in the trace, from the constant and its abstract value (aval).
 type Constant[T] = Callable[[ArrayLike, AbstractValue], T]
+
+JAX, PACKAGE = Path(jax.__file__).parent, Path(__file__).parents[1]
 
 CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call"
 # Operations that only call a function.
@@ -42,6 +44,16 @@ _HIGH_LEVEL_NAMES = {
 _FEW = 8
 # So does a pattern of 0 and ±1, such as a mask or an identity matrix, up to this size.
 _PATTERN = 64
+
+
+class Callee(NamedTuple):
+    """A function that a trace calls."""
+
+    name: str = ""
+    file: str = ""
+
+    def is_in(self, *folders: Path) -> bool:
+        return bool(self.file) and any(map(Path(self.file).is_relative_to, folders))
 
 
 def operation(equation: JaxprEqn) -> str:
@@ -110,17 +122,16 @@ def needed(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr.replace(eqns=equations[::-1])
 
 
-def callee(equation: JaxprEqn) -> tuple[str, str]:
-    """The package ("jax", "jaxdrift" or "") and the name of the function that an equation calls."""
+def callee(equation: JaxprEqn) -> Callee:
+    """The function that an equation calls. Its name and file are empty if there is none."""
     if operation(equation) not in CALLS:
-        return "", ""
+        return Callee()
     inner = called(equation)[0]
     if equation.primitive.name == HIGH_LEVEL:
         # Its body was traced in this file, so only a single call within it can say whose it is.
-        return callee(inner.eqns[0]) if len(inner.eqns) == 1 else ("", "")
+        return callee(inner.eqns[0]) if len(inner.eqns) == 1 else Callee()
     name, _, file = inner.debug_info.func_src_info.partition(" at ")
-    folders = {"jax": Path(jax.__file__).parent, "jaxdrift": Path(__file__).parents[1]}
-    return next((k for k, x in folders.items() if Path(file).is_relative_to(x)), ""), name
+    return Callee(name, file)
 
 
 def bind(equation: JaxprEqn, *inputs: ArrayLike) -> list[Array]:
@@ -182,7 +193,7 @@ def holds_data(trace: Jaxpr, own_constants: bool = True) -> bool:
     used = {*map(id, trace.outvars), *(id(x) for each in equations for x in each.invars)}
     constants = zip(trace.constvars, trace.consts, strict=True)
     arrays = [x for variable, x in constants if own_constants and id(variable) in used]
-    for equation in within(*equations, skipped=lambda x: callee(x)[0] == "jaxdrift"):
+    for equation in within(*equations, skipped=lambda x: callee(x).is_in(PACKAGE)):
         if is_call(equation):
             arrays += called(equation)[1]
     return any(

@@ -6,7 +6,7 @@ that a new operation of JAX's is examined and not trusted.
 
 from jax.extend.core import JaxprEqn
 
-from .jaxprs import CALLS, CUSTOM_RULES, callee, is_real, operation, within
+from .jaxprs import CALLS, CUSTOM_RULES, JAX, PACKAGE, callee, is_real, operation, within
 
 # Smooth in their real inputs, as long as their outputs are real too.
 _SMOOTH = frozenset(
@@ -27,12 +27,27 @@ _POLES = "div", "rsqrt", "tan", "pow", "triangular_solve"
 # JAX's functions that are smooth although the operations in them could jump. The last one is part
 # of the derivative of erf.
 _SMOOTH_FUNCTIONS = "softplus", "log_sigmoid", "logaddexp", "ndtr", "exp_neg_sq"
+# The folders whose custom derivatives are tested. One in a learner, an optimiser, a world or a
+# study is examined like a user's.
+_WITH_TESTED_RULES = [
+    PACKAGE / folder
+    for folder in (
+        "_jax",
+        "_averages",
+        "_core",
+        "_results",
+        "_theory",
+        "_simulation",
+        "_jobs",
+        "_tuning",
+    )
+]
 
 
 def is_smooth_function(equation: JaxprEqn) -> bool:
     """Whether an equation calls one of JAX's smooth functions, whose body need not be examined."""
-    package, name = callee(equation)
-    return package == "jax" and name.lstrip("_") in _SMOOTH_FUNCTIONS
+    function = callee(equation)
+    return function.is_in(JAX) and function.name.lstrip("_") in _SMOOTH_FUNCTIONS
 
 
 def may_step(equation: JaxprEqn) -> bool:
@@ -68,7 +83,7 @@ def misleading(*equations: JaxprEqn) -> list[JaxprEqn]:
 
     def is_trusted(equation: JaxprEqn) -> bool:
         is_jaxs = operation(equation) == "jit" and is_smooth_function(equation)
-        return is_jaxs or callee(equation)[0] == "jaxdrift"
+        return is_jaxs or callee(equation).is_in(*_WITH_TESTED_RULES)
 
     foreign = within(*equations, skipped=is_trusted)
     return [x for x in foreign if operation(x) in ("stop_gradient", *CUSTOM_RULES)]
