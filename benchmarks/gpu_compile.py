@@ -23,7 +23,7 @@ from report import options, report
 import jaxdrift as jd
 from jaxdrift._base import host
 from jaxdrift._core.tracking import tracked
-from jaxdrift._jax.executable import Frame
+from jaxdrift._jax.program import Skeleton
 from jaxdrift._simulation import limits, random, segments
 
 N = 1000
@@ -70,7 +70,7 @@ def compiled(case: Case, place: Any) -> str:
         engine = limits.choose_engine(model, case.engine, N, float).for_any_N(model)
     factors = engine.factor(model, jax.tree.map(lambda x: x[None], tracked(model, model.start())))
     factors = jax.tree.map(lambda x: np.broadcast_to(x, (case.runs, *x.shape[1:])), factors)
-    frame, arrays = Frame.split((engine, model, runs, factors, np.arange(33), np.int64(32)))
+    frame, arrays = Skeleton.split((engine, model, runs, factors, np.arange(33), np.int64(32)))
 
     def simulation(arrays: Any) -> Any:
         engine, model, runs, factors, *span = frame.join(arrays)

@@ -1,20 +1,24 @@
-"""Checks of plain arguments. Concrete values raise here; traced ones become a status later."""
+"""Checks of plain arguments, and the `Condition`, in which every check of numbers is stated.
+
+Nothing may raise for a number that JAX traces. So a condition has two readers: `require` raises for
+concrete numbers at a verb's edge, and `all_hold` gives the flag for a solve's status.
+"""
 
 import difflib
 import inspect
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.extend.core import get_opaque_trace_state
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .containers import without_gaps
 
@@ -73,6 +77,34 @@ def _any_member(flag: Array) -> Array:
 _any_member.def_vmap(lambda size, batched, flags: (_any_member(jnp.any(flags)), False))
 
 
+class Condition(NamedTuple):
+    """Something that must be true of numbers which may be concrete or traced."""
+
+    holds: ArrayLike  # a flag, or an array of flags
+    # The message of the error. It is called only if the flags are concrete, and one is false.
+    explain: Callable[[], str]
+
+
+def require(conditions: Iterable[Condition]) -> None:
+    """Raises for the first condition that is known to fail. Later ones are not evaluated."""
+    for holds, explain in conditions:
+        if holds is not True and not is_traced(holds) and not np.all(holds):
+            raise ValueError(explain())
+
+
+def all_hold(conditions: Iterable[Condition], batch_axes: int = 0) -> Bool[Array, "*batch"]:
+    """Whether every condition holds, for each member along the flags' first `batch_axes`."""
+    result = jnp.array(True)
+    for holds, _ in conditions:
+        result &= jnp.all(holds, axis=tuple(range(batch_axes, jnp.ndim(holds))))
+    return result
+
+
+def first_failure(holds: ArrayLike) -> int:
+    """The flat index of the first false flag, for a condition's message."""
+    return int(np.argmin(np.asarray(holds)))
+
+
 def numbers(name: str, value: Any) -> Any:
     """`value` as floats: a NumPy array, or a JAX array if it is traced."""
     if not is_traced(value):
@@ -124,12 +156,19 @@ class Range:
                 else f"{name} must be a single number, got shape {array.shape}; "
                 "use jaxdrift.sweep or jax.vmap for several values"
             )
-        # Python compares a single number many times as fast as NumPy does.
-        if not is_traced(array) and not (
-            self.holds(array).all() if shape else self.holds(float(array))
-        ):
-            raise ValueError(f"{name} must be {self}, got {float(array[~self.holds(array)][0])!r}")
+        if not is_traced(array):
+            require([self.condition(name, array)])
         return array
+
+    def condition(self, name: str, values: Array | np.ndarray) -> Condition:
+        # Python compares a single number many times as fast as NumPy does.
+        is_single = isinstance(values, np.ndarray) and not values.ndim
+        holds = self.holds(float(values) if is_single else values)
+
+        def explain() -> str:
+            return f"{name} must be {self}, got {float(np.ravel(values)[first_failure(holds)])!r}"
+
+        return Condition(holds, explain)
 
     def interval(self, name: str, pair: Any, low: Any, high: Any) -> tuple[Any, Any]:
         """A checked pair (low, high). None, for the pair or for one end, means the default."""
@@ -214,31 +253,43 @@ def times(alphas: Any, begin: Any) -> Any:
         raise ValueError(
             f"alphas must be a list of one or more times, like [0, 400], got shape {alphas.shape}"
         )
-    if is_traced(alphas):
-        return alphas
-    for i in np.flatnonzero(~NONNEGATIVE.holds(alphas))[:1]:
-        raise ValueError(f"alphas must be finite and not negative, got alphas[{i}] = {alphas[i]}")
-    for i in np.flatnonzero(np.diff(alphas) < 0)[:1]:
-        raise ValueError(
-            f"alphas must be sorted in rising order, got alphas[{i}] = {alphas[i]} "
-            f"before {alphas[i + 1]}"
-        )
-    if not is_traced(begin) and alphas[0] < float(begin):
-        raise ValueError(
-            f"alphas must begin at or after {float(begin)}, where start ended (its clock goes on), "
-            f"got {alphas[0]}; pass start.final to begin again at 0"
-        )
+    if not is_traced(alphas):
+        require(time_conditions(alphas, begin if is_traced(begin) else float(begin)))
     return alphas
 
 
-def times_valid(alphas: Float[Array, " T"], begin: Any) -> Bool[Array, ""]:
-    """The conditions of `times` as a flag, for traced values."""
-    return jnp.all(jnp.diff(alphas, prepend=begin) >= 0) & jnp.isfinite(alphas[-1])
+def times_valid(alphas: Float[Array, " T"], begin: ArrayLike) -> Bool[Array, ""]:
+    return all_hold(time_conditions(alphas, begin))
+
+
+def time_conditions(alphas: Array | np.ndarray, begin: ArrayLike) -> Iterator[Condition]:
+    in_range, rising = NONNEGATIVE.holds(alphas), alphas[1:] >= alphas[:-1]
+
+    def out_of_range() -> str:
+        i = first_failure(in_range)
+        return f"alphas must be finite and not negative, got alphas[{i}] = {alphas[i]}"
+
+    def out_of_order() -> str:
+        i = first_failure(rising)
+        return (
+            f"alphas must be sorted in rising order, got alphas[{i}] = {alphas[i]} "
+            f"before {alphas[i + 1]}"
+        )
+
+    def too_early() -> str:
+        return (
+            f"alphas must begin at or after {begin}, where start ended (its clock goes on), "
+            f"got {alphas[0]}; pass start.final to begin again at 0"
+        )
+
+    yield Condition(in_range, out_of_range)
+    yield Condition(rising, out_of_order)
+    yield Condition(alphas[0] >= begin, too_early)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns at the line of the user's own code."""
-    ours, level, frame = {"jaxdrift", "equinox", "jax"}, 1, inspect.currentframe()
+    ours, level, frame = {"jaxdrift", "equinox", "jax", "contextlib"}, 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ours:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, level)

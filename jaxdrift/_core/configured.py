@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, ArrayLike, Bool
 
-from .._base.checks import NONNEGATIVE, integer
+from .._base.checks import NONNEGATIVE, all_hold, integer
 from . import fields, overlap_matrices
 from .authorship import is_trusted
 from .fields import optional, part_of_a_model, real
@@ -128,8 +128,9 @@ def exposing[Model: AbstractConfigured](model: Model, paths: Iterable[str]) -> M
     return fields.with_fields(model, **dict.fromkeys(off, jnp.zeros(()))) if off else model
 
 
-def is_valid(model: AbstractConfigured, t0: Any = 0.0, t1: Any = 0.0) -> Bool[Array, ""]:
-    """Whether every field is in its range from t0 to t1: `check_values` for traced numbers."""
-    parameters = model.parameters().items()
-    holds = [jnp.all(fields.range_at(model, path).holds(x)) for path, x in parameters]
-    return functools.reduce(jnp.logical_and, holds, model.timeline.valid(t0, t1))
+def is_valid(
+    model: AbstractConfigured, t0: ArrayLike = 0.0, t1: ArrayLike = 0.0
+) -> Bool[Array, ""]:
+    """Whether every field is in its range from t0 to t1."""
+    in_range = model._range_conditions(model.parameters())
+    return all_hold([*in_range, *model.timeline.conditions(t0, t1)])

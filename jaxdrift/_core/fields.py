@@ -211,6 +211,14 @@ def range_at(node: Any, path: str) -> Range:
     return allowed
 
 
+def holds_one_number(module: object, path: str, value: object) -> bool:
+    """Whether the path is a field of that module which must hold a single number."""
+    field = declared(type(module)).get(path)
+    if field is None or "range" not in field.metadata:
+        return False
+    return "row" not in field.metadata and not is_matrix(field, value)
+
+
 def is_matrix(field: dataclasses.Field, value: Any) -> bool:
     """Whether the field may hold a matrix, and the value is no single number or schedule."""
     several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0

@@ -1,14 +1,13 @@
 """The contract of an optimiser. The built-in ones are in `_optimizers`."""
 
 import functools
-import operator
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._base.checks import is_traced
+from .._base.checks import Condition, all_hold, is_traced, require
 from .authorship import trusted
 from .fields import derived
 from .settings import AbstractSettings, check_members
@@ -110,23 +109,25 @@ def optimizer_rate(model: Any) -> Any:
     return of_spans + sum(getattr(optimizer, name) for name in optimizer.rates)
 
 
-def check_spans(model: Any, N: int, t0: Any, t1: Any) -> None:
-    for path, shortest in _shortest_spans(model, t0, t1):
-        if not is_traced(shortest) and shortest * N < _ONE_EXAMPLE:
-            raise ValueError(
-                f"{path} = {float(shortest):g} is shorter than one example: it must be at least "
-                f"1/N, got N = {N}"
-            )
+def check_spans(model: Any, N: int, t0: ArrayLike, t1: ArrayLike) -> None:
+    require(span_conditions(model, N, t0, t1))
 
 
-def spans_valid(model: Any, N: Any, t0: Any, t1: Any) -> Any:
-    """The condition of `check_spans` as a flag, for traced values."""
-    holds = (shortest * N >= _ONE_EXAMPLE for _, shortest in _shortest_spans(model, t0, t1))
-    return functools.reduce(operator.and_, holds, True)
+def spans_valid(model: Any, N: ArrayLike, t0: ArrayLike, t1: ArrayLike) -> Bool[Array, ""]:
+    return all_hold(span_conditions(model, N, t0, t1))
 
 
-def _shortest_spans(model: Any, t0: Any, t1: Any) -> Iterator[tuple[str, Any]]:
+def span_conditions(model: Any, N: ArrayLike, t0: ArrayLike, t1: ArrayLike) -> Iterator[Condition]:
+    """From t0 to t1, each of the optimiser's spans is at least one example long."""
+
+    def explain(path: str, shortest: float) -> str:
+        return (
+            f"{path} = {shortest:g} is shorter than one example: it must be at least 1/N, "
+            f"got N = {N}"
+        )
+
     for path in (f"optimizer.{name}" for name in optimizer_of(model).spans):
         scheduled = {key: values for key, values, _ in model.timeline.values(t0, t1)}
         values = (model.parameters() | scheduled)[path]
-        yield path, (values if is_traced(values) else np.asarray(values)).min()
+        shortest = (values if is_traced(values) else np.asarray(values)).min()
+        yield Condition(shortest * N >= _ONE_EXAMPLE, functools.partial(explain, path, shortest))

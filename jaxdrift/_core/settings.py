@@ -3,15 +3,16 @@
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from .._base.checks import FINITE, Range, choice, is_traced, numbers
+from .._base.checks import FINITE, Condition, Range, choice, is_traced, numbers, require
 from . import fields
 from .functions import Function, Name, Zero, as_pytree, user_function
 from .state import show
@@ -46,13 +47,19 @@ class AbstractSettings(eqx.Module):
             path: s for path, s in self.schedules().items() if isinstance(s[0], AbstractSchedule)
         }
         Timeline(known, (), False).check(0, 0)
+        concrete = {}
         for path, value in fields.leaves_by_path(self).items():
-            field = fields.declared(type(self)).get(path)
-            single = field is not None and "range" in field.metadata and "row" not in field.metadata
-            single = single and not (field and fields.is_matrix(field, value))
-            if single or not is_traced(value):
-                fields.range_at(self, path).array(path, value, () if single else np.shape(value))
-        Timeline(known, (), False, list(self._requirements())).check_requirements(0, 0)
+            if fields.holds_one_number(self, path, value) and np.shape(value):
+                FINITE.scalar(path, value)  # which explains what to do with several
+            if not is_traced(value):
+                concrete[path] = numbers(path, value)
+        require(self._range_conditions(concrete))
+        require(requirement.condition(0, 0) for requirement in self._requirements())
+
+    def _range_conditions(self, leaves: Mapping[str, Array | np.ndarray]) -> Iterator[Condition]:
+        """Each of these leaves, by its path, is in its field's range."""
+        for path, values in leaves.items():
+            yield fields.range_at(self, path).condition(path, values)
 
     def _requirements(self) -> Iterator[Requirement]:
         """Conditions on several numbers at once, beyond the range of each."""

@@ -1,7 +1,6 @@
 """The order parameters, and which of their values real vectors can have."""
 
-import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -9,15 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._base.checks import is_traced, numbers
+from .._base.checks import FINITE, Condition, all_hold, is_traced, numbers, require
+from .._base.host import on_device
 from .._jax.products import gram
-from .._jax.trees import on_device
 from .bands import Bands, Shares, Tracked, of_teachers
 from .fields import derived, with_fields
 from .layout import Layout
 
 # Q has "diverged" along a curve or a run once it is this many times its first size (at least 1).
 RUNAWAY = 1e12
+# A state may miss being realisable by this share of its largest overlap. That admits the end of a
+# curve or of a float32 run, which has been rounded.
+_ROUNDED = 1e-6
+
+type Numbers = Array | np.ndarray
 
 
 class Hidden(eqx.Module):
@@ -254,36 +258,46 @@ def specialization(R: Float[Array, "*batch K M"], xp: Any = jnp) -> Float[Array,
     return xp.mean(ordered[..., -1] - ordered[..., -2], axis=-1)
 
 
-def _defects(xp: Any, R: Any, Q: Any) -> tuple[Any, Any, Any]:
-    """Whether Q is asymmetric, whether Q − RRᵀ is indefinite, and the latter's least eigenvalue."""
-    # The slack admits the end of a curve or of a float32 run, which has been rounded.
-    slack = 1e-6 * xp.max(abs(Q), axis=(-2, -1))
+def overlap_conditions(
+    name: str, R: Numbers, Q: Numbers, rest: str = "Q - R Rᵀ"
+) -> Iterator[Condition]:
+    """Vectors with these overlaps exist. Each flag has the axes of the batch."""
+    xp = np if isinstance(R, np.ndarray) and isinstance(Q, np.ndarray) else jnp
+    matrix = -2, -1
+    yield Condition(
+        xp.isfinite(R).all(axis=matrix) & xp.isfinite(Q).all(axis=matrix),
+        lambda: f"{name} must be finite, got R = {show(R)}, Q = {show(Q)}",
+    )
+    slack = _ROUNDED * abs(Q).max(axis=matrix)
+    yield Condition(
+        abs(Q - Q.mT).max(axis=matrix) <= slack,
+        lambda: f"{name} must have a symmetric Q, got {show(Q)}",
+    )
     lowest = xp.linalg.eigvalsh(Q - gram(R))[..., 0]
-    asymmetry = xp.max(abs(Q - xp.swapaxes(Q, -2, -1)), axis=(-2, -1))
-    return asymmetry > slack, ~(lowest >= -slack), lowest
+    yield Condition(
+        lowest >= -slack,
+        lambda: (
+            f"no vectors have the overlaps of {name}: {rest} must be positive semidefinite, "
+            f"but has the eigenvalue {lowest.min():.3g}"
+        ),
+    )
+
+
+def extra_conditions(name: str, state: State | Tracked) -> Iterator[Condition]:
+    """The state's extras are finite."""
+    for extra, values in state.extras.items():
+        values = values if is_traced(values) else np.asarray(values)
+        yield FINITE.condition(f"the {extra} of {name}", values)
 
 
 def realisable(state: State | Tracked) -> Bool[Array, "*batch"]:
-    asymmetric, indefinite, _ = _defects(jnp, state.R, state.Q)
-    batch = state.R.shape[:-2]
-    finite = [jnp.isfinite(x).reshape(*batch, -1).all(axis=-1) for x in state.extras.values()]
-    return functools.reduce(jnp.logical_and, finite, ~asymmetric & ~indefinite)
+    conditions = *overlap_conditions("", state.R, state.Q), *extra_conditions("", state)
+    return all_hold(conditions, batch_axes=state.R.ndim - 2)
 
 
-def check_realisable(name: str, R: Any, Q: Any, rest: str = "Q - R Rᵀ") -> None:
-    if is_traced(R, Q):
-        return
-    R, Q = np.asarray(R), np.asarray(Q)
-    if not (np.isfinite(R).all() and np.isfinite(Q).all()):
-        raise ValueError(f"{name} must be finite, got R = {show(R)}, Q = {show(Q)}")
-    asymmetric, indefinite, lowest = _defects(np, R, Q)
-    if asymmetric.any():
-        raise ValueError(f"{name} must have a symmetric Q, got {show(Q)}")
-    if indefinite.any():
-        raise ValueError(
-            f"no vectors have the overlaps of {name}: {rest} must be positive semidefinite, "
-            f"but has the eigenvalue {lowest.min():.3g}"
-        )
+def check_realisable(name: str, R: Numbers, Q: Numbers, rest: str = "Q - R Rᵀ") -> None:
+    if not is_traced(R, Q):
+        require(overlap_conditions(name, np.asarray(R), np.asarray(Q), rest))
 
 
 def check_state(model: Any, state: State) -> None:

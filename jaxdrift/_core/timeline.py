@@ -9,9 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._base.checks import POSITIVE, Range, is_traced
+from .._base.checks import POSITIVE, Condition, Range, first_failure, is_traced, require
 from .._jax.roots import forgiving
 from .fields import real
 from .moves import Move
@@ -19,6 +19,10 @@ from .state import show
 
 _SAMPLES = 1025  # times at which a function of α is checked
 OVERLAP = Range(-1, 1)
+
+# A function of α, and what a user may pass for a real field: a number or such a function.
+type Schedule = Callable[[Array], ArrayLike]
+type Setting = ArrayLike | Schedule
 
 
 class Switch(eqx.Module):
@@ -111,7 +115,23 @@ class Requirement(NamedTuple):
     subject: str
     verb: str
     value: Any
-    holds: Callable[[Any], Any]  # at that α
+    holds: Callable[[ArrayLike], ArrayLike]  # at that α
+
+    def condition(self, t0: ArrayLike, t1: ArrayLike) -> Condition:
+        """That it is met from t0 to t1."""
+        values = self.value if isinstance(self.value, tuple) else (self.value,)
+        if any(map(callable, values)):
+            jumps = [jnp.asarray(getattr(x, "jumps", ()), float).ravel() for x in values]
+            times = jnp.concatenate([_samples(t0, t1), *jumps])
+            holds = jax.vmap(self.holds)(times)
+        else:
+            times, holds = None, self.holds(0.0)
+
+        def explain() -> str:
+            at = "" if times is None else f", as at α = {times[first_failure(holds)]:g}"
+            return f"{self.subject} must {self.verb}{at}, got {', '.join(map(show, values))}"
+
+        return Condition(holds, explain)
 
 
 def not_all_zero(subject: str, weights: Any) -> Requirement:
@@ -123,6 +143,27 @@ def not_all_zero(subject: str, weights: Any) -> Requirement:
         return sum(value_at(x, alpha) if callable(x) else x for x in weights) > 0
 
     return Requirement(subject, "not all be zero", weights, any_positive)
+
+
+def _schedule_conditions(
+    path: str, schedule: Schedule, values: Array, allowed: Range, t0: ArrayLike, t1: ArrayLike
+) -> Iterator[Condition]:
+    in_range = allowed.holds(values if is_traced(values) else np.asarray(values))
+
+    def out_of_range() -> str:
+        i = first_failure(in_range)
+        at = "" if isinstance(schedule, AbstractSchedule) else f" at α = {_samples(t0, t1)[i]:g}"
+        return f"{path} must be {allowed}, but its schedule reaches {np.ravel(values)[i]:g}{at}"
+
+    yield Condition(in_range, out_of_range)
+    if isinstance(schedule, AbstractSchedule):
+        unsorted = f"the times of {path} must be sorted and distinct: "
+        yield Condition(schedule.ordered(), lambda: f"{unsorted}{schedule}")
+
+
+def _samples(t0: ArrayLike, t1: ArrayLike) -> Array | np.ndarray:
+    """The times at which a function of α is checked."""
+    return t0 + (t1 - t0) * np.linspace(0, 1, _SAMPLES)
 
 
 class Timeline:
@@ -191,51 +232,19 @@ class Timeline:
             if isinstance(schedule, AbstractSchedule):
                 yield path, schedule.extremes(), allowed
             else:
-                times = t0 + (t1 - t0) * np.linspace(0, 1, _SAMPLES)
+                times = _samples(t0, t1)
                 values = jax.vmap(lambda t, s=schedule: value_at(s, t))(times)
                 yield path, allowed.snapped(values), allowed
 
-    def check(self, t0: Any, t1: Any) -> None:
+    def check(self, t0: ArrayLike, t1: ArrayLike) -> None:
+        require(self.conditions(t0, t1))
+
+    def conditions(self, t0: ArrayLike, t1: ArrayLike) -> Iterator[Condition]:
+        """From t0 to t1 the schedules stay in their ranges, and the requirements are met."""
         for path, values, allowed in self.values(t0, t1):
-            if is_traced(values):
-                continue
-            schedule, values = self.schedules[path][0], np.asarray(values)
-            for i in np.flatnonzero(~allowed.holds(values))[:1]:
-                known = isinstance(schedule, AbstractSchedule)
-                at = "" if known else f" at α = {t0 + (t1 - t0) * i / (_SAMPLES - 1):g}"
-                raise ValueError(
-                    f"{path} must be {allowed}, but its schedule reaches {values[i]:g}{at}"
-                )
-            ordered = not isinstance(schedule, AbstractSchedule) or schedule.ordered()
-            if not is_traced(ordered) and not ordered:
-                raise ValueError(f"the times of {path} must be sorted and distinct: {schedule}")
-        self.check_requirements(t0, t1)
-
-    def check_requirements(self, t0: Any, t1: Any) -> None:
-        for requirement, times, holds in self._tried(t0, t1):
-            if not is_traced(holds) and not np.all(holds):
-                subject, verb, value, _ = requirement
-                text = ", ".join(map(show, value)) if isinstance(value, tuple) else show(value)
-                at = f", as at α = {times[np.argmin(holds)]:g}" if np.ndim(holds) else ""
-                raise ValueError(f"{subject} must {verb}{at}, got {text}")
-
-    def _tried(self, t0: Any, t1: Any) -> Iterator[tuple[Requirement, Any, Any]]:
-        """Each requirement, the times at which it was tried, and whether it holds at those."""
+            yield from _schedule_conditions(path, self.schedules[path][0], values, allowed, t0, t1)
         for requirement in self._requirements:
-            values = requirement.value if isinstance(requirement.value, tuple) else ()
-            if not any(map(callable, values)):
-                yield requirement, None, requirement.holds(0.0)
-                continue
-            jumps = [jnp.asarray(getattr(x, "jumps", ()), float).ravel() for x in values]
-            times = jnp.concatenate([t0 + (t1 - t0) * np.linspace(0, 1, _SAMPLES), *jumps])
-            yield requirement, times, jax.vmap(requirement.holds)(times)
-
-    def valid(self, t0: Any, t1: Any) -> Bool[Array, ""]:
-        """The conditions of `check` as a flag, for traced values."""
-        holds = [jnp.all(allowed.holds(values)) for _, values, allowed in self.values(t0, t1)]
-        holds += [s.ordered() for s in self._each() if isinstance(s, AbstractSchedule)]
-        holds += [jnp.all(each) for _, _, each in self._tried(t0, t1)]
-        return jnp.all(jnp.array(holds, bool))
+            yield requirement.condition(t0, t1)
 
     def _each(self) -> list[Any]:
         return [schedule for schedule, _ in self.schedules.values()]

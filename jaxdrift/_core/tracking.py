@@ -4,13 +4,15 @@ A user's state has only the students that predict, and R for the teachers of all
 or an optimiser tracks more than that, a result's state carries the rest as its `Hidden` overlaps.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, ArrayLike, Bool
 
+from .._base.checks import Condition, all_hold
 from .._jax.derivatives import without_derivative
 from .._jax.products import gram, product
 from . import overlap_matrices
@@ -21,7 +23,7 @@ from .layout import Layout
 from .means import mean_signal, surroundings
 from .optimizer import optimizer_of
 from .parts import extremes
-from .state import Hidden, State, realisable, with_hidden
+from .state import Hidden, State, realisable, show, with_hidden
 from .world import World, drift_of
 
 # Singular values of the teachers below this share of the largest are rounding errors.
@@ -123,19 +125,33 @@ def is_undecided(model: Any, state: Tracked, alpha: Any) -> Any:
     return drift_of(now).is_undecided(surroundings(now, World.of(now), lambda: state, alpha))
 
 
-def can_start(model: Any, state: State | Tracked, alpha: Any = 0.0) -> Bool[Array, ""]:
+def is_stuck(model: Any, state: Tracked, alpha: ArrayLike) -> Bool[Array, ""]:
+    """Whether the drift must move without a direction, so that the flow is not unique."""
+    return is_undecided(model, state, alpha) & (model.at(alpha).delta > 0)
+
+
+def can_start(model: Any, state: State | Tracked, alpha: ArrayLike = 0.0) -> Bool[Array, ""]:
     """Whether vectors can have that state, and the flow from it is unique."""
     state, model = jax.lax.stop_gradient((state, model))
     state = tracked(model, state, alpha)
     can = realisable(state) & has_lengths(model, state.Q)
-    if not drift_of(model).reacts:
-        return can
-    return can & ~(is_undecided(model, state, alpha) & (model.at(alpha).delta > 0))
+    return can & ~is_stuck(model, state, alpha) if drift_of(model).reacts else can
 
 
-def has_lengths(model: Any, Q: Any) -> Any:
-    """False if the optimiser would have to keep a length of zero."""
-    return not optimizer_of(model).keeps_lengths or (Q.diagonal(0, -2, -1) > 0).all(axis=-1)
+def length_conditions(model: Any, name: str, Q: Array | np.ndarray) -> Iterator[Condition]:
+    """An optimiser that keeps the students' lengths has lengths to keep."""
+    if optimizer_of(model).keeps_lengths:
+        yield Condition(
+            ~(Q.diagonal(0, -2, -1) <= 0),  # a NaN is for `overlap_conditions` to report
+            lambda: (
+                f"{model.optimizer} keeps each student's length, which must be above 0, but "
+                f"{name} has Q = {show(Q)}"
+            ),
+        )
+
+
+def has_lengths(model: Any, Q: Array) -> Bool[Array, "*batch"]:
+    return all_hold(length_conditions(model, "", Q), batch_axes=Q.ndim - 2)
 
 
 def missing_derivatives(model: Any, state: Tracked, alpha: Any) -> Any:

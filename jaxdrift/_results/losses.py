@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from .._base.checks import is_traced
+from .._base.host import on_device
 from .._core.authorship import keeps_default, overrides, trusted
 from .._core.functions import Missing
 from .._core.measure import measure
@@ -24,7 +25,6 @@ from .._core.timeline import value_at
 from .._core.transformation import uses_optax
 from .._jax.derivatives import checked_derivative
 from .._jax.program import HostProgram
-from .._jax.trees import on_device
 from .._user_code.admission import checked_for_theory
 from .._user_code.continuity import refuse_derivative
 from .number import Number

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import FINITE, is_traced
+from .._base.checks import is_traced, require
 from .._core.bands import Tracked
 from .._core.extras import completed
 from .._core.fields import with_fields
@@ -21,11 +21,12 @@ from .._core.state import (
     State,
     StateAt,
     check_realisable,
+    extra_conditions,
     recast,
     show,
     with_hidden,
 )
-from .._core.tracking import check_fits, has_lengths, is_undecided, nearest, same_shares, tracked
+from .._core.tracking import check_fits, is_stuck, length_conditions, nearest, same_shares, tracked
 from .._core.world import (
     World,
     drift_of,
@@ -88,8 +89,7 @@ def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> Stat
             f"and {Q.shape}"
         )
     check_fits(name, start, layout)
-    for extra, values in start.extras.items():
-        FINITE.array(f"the {extra} of {name}", values, values.shape)
+    require(extra_conditions(name, start))
     start = jax.tree.map(lambda x: x.astype(float), start)
     start = with_fields(start, extras=completed(model, start.state, name).extras)
     check_lengths(model, name, Q)
@@ -103,11 +103,8 @@ def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> Stat
 
 
 def check_lengths(model: AbstractModel, name: str, Q: Array) -> None:
-    if not is_traced(Q) and not np.all(has_lengths(model, np.nan_to_num(Q, nan=1))):
-        raise ValueError(
-            f"{model.optimizer} keeps each student's length, which must be above 0, but "
-            f"{name} has Q = {show(Q)}"
-        )
+    if not is_traced(Q):
+        require(length_conditions(model, name, np.asarray(Q)))
 
 
 def _check_pace(model: AbstractModel, name: str, start: StateAt) -> None:
@@ -227,8 +224,7 @@ def _leaning(model: AbstractModel, start: StateAt, leans: Array) -> StateAt:
 @HostProgram
 def _is_stuck(model: AbstractModel, start: StateAt) -> Array:
     def one(state: Tracked) -> Array:
-        return is_undecided(model, state, start.alpha)
+        return is_stuck(model, state, start.alpha)
 
     states = in_frame(model, start)
-    undecided = (one if start.R.ndim == 2 else jax.vmap(one))(states)
-    return jnp.any(undecided) & (model.at(start.alpha).delta > 0)
+    return jnp.any((one if start.R.ndim == 2 else jax.vmap(one))(states))

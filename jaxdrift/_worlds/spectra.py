@@ -16,14 +16,13 @@ from .._base.checks import (
     numbers,
     one_each,
 )
-from .._base.host import check_memory
+from .._base.host import check_memory, on_device
 from .._base.input_table import Table
 from .._core.authorship import trusted
 from .._core.bands import Shares
 from .._core.fields import row
 from .._core.parts import AbstractSpectrum, warn_if_narrow
 from .._core.timeline import Requirement, not_all_zero
-from .._jax.trees import on_device
 from .banding import in_bands
 
 
