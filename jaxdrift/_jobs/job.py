@@ -127,7 +127,7 @@ def make_job(
             engine = choose_engine(model, engine, start.N, float).name
         _check_continuation(model, start, N, engine, dtype)
         engine, dtype, clock = start.engine, start.dtype, start.alpha
-        (old_seed, old_first, origin), batch = start.resume, start.runs
+        old_seed, old_first, origin, batch = start.seed, start.first_run, start.carry, start.runs
     else:
         start = fresh_start(model, start)
         origin, clock = (
@@ -167,9 +167,11 @@ def make_job(
 def _paused(model: AbstractModel, runs: Runs, seed: Any, first_run: Any) -> Paused:
     """A leap that is under way goes on only with its own model and random numbers."""
     start = dataclasses.replace(runs.paused, made=runs.made if model.switches else None)
-    if not isinstance(carry := start.resume.carry, Leaps):
+    if not isinstance(carry := start.carry, Leaps):
         return start
-    pairs = zip(("seed", "first_run"), (seed, first_run), start.resume, strict=False)
+    pairs = zip(
+        ("seed", "first_run"), (seed, first_run), (start.seed, start.first_run), strict=True
+    )
     given = [(random.index(name, new), old) for name, new, old in pairs if new is not None]
     given.append((code_number(model), carry.code.max()))
     (ours, structure), (theirs, other) = map(jax.tree.flatten, (stamped(model, None), runs.model))
@@ -178,7 +180,7 @@ def _paused(model: AbstractModel, runs: Runs, seed: Any, first_run: Any) -> Paus
     for new, old in [*given, *zip(ours, theirs, strict=True)] if is_same else ():
         is_same &= jnp.array_equal(new, old)
     carry = select(is_same, carry, Leaps.begun(carry.now))
-    return dataclasses.replace(start, resume=start.resume._replace(carry=carry))
+    return dataclasses.replace(start, carry=carry)
 
 
 def tile_size(job: Job) -> int:
@@ -236,13 +238,11 @@ def _check_continuation(
             f"start comes from a model with {earlier}, and cannot go on under one with "
             f"{layout_of(model)}. Pass State(R, Q) and a new seed to begin anew"
         )
-    if start.resume.carry is None:
+    if start.carry is None:
         raise ValueError(f"start has no weights to go on from: use keep_weights=True, or {fresh}")
-    if not is_traced(same := keeps_division(model, start.N, start.resume.carry)) and not np.all(
-        same
-    ):
+    if not is_traced(same := keeps_division(model, start.N, start.carry)) and not np.all(same):
         raise ValueError(f"start comes from a spectrum with other fractions; {fresh}")
-    if isinstance(carry := start.resume.carry, Weights):
+    if isinstance(carry := start.carry, Weights):
         check_same_state(model, carry.W, carry.optax_state, fresh)
     held = carry.extras
     if missing := {*model.start().extras, *optimizer_of(model).numbers} - held.keys():

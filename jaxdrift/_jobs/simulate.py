@@ -13,7 +13,7 @@ from .._core.model import AbstractModel
 from .._core.verbs import Prepared, verb
 from .._jax.trees import on_device
 from .._results.moments import Moments, Statistic
-from .._results.runs import Resume, Runs
+from .._results.runs import Runs
 from .._results.status import Status, first_of
 from .._simulation.segments import Records
 from .collectors import quantities
@@ -137,8 +137,9 @@ def _runs(
     dead = xp.isnan(found.error[:, -1])
     code = first_of(*failures, (dead, Status.diverged), xp=xp)
     _warn_of(dead.sum(), job, "are NaN from there on (see .ok)")
-    resume = Resume(job.seed, job.first_run, carry if job.keep_carry else None)
-    return Runs(**shared, **on_device({"code": code, "resume": resume, **found._asdict()}))
+    resume = {"seed": job.seed, "first_run": job.first_run}
+    resume["carry"] = carry if job.keep_carry else None
+    return Runs(**shared, **on_device({"code": code, **resume, **found._asdict()}))
 
 
 def _moments(

@@ -1,6 +1,6 @@
 """Each engine's own form of its runs' state. A result keeps it, so that runs continue exactly."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,17 @@ from jaxtyping import Array, Float, Int
 from .._core.bands import Tracked
 from .._core.optax_steps import KEY, OptaxState
 from .axes import Dims, in_order
+
+
+class Carry(Protocol):
+    """A pytree of arrays whose first axis is the runs. Each kind has an entry in `kinds.py`."""
+
+    @property
+    def extras(self) -> dict[str, Array]: ...
+
+    def renumber(self, order: Array, dims: Dims) -> "Carry":
+        """The carry with each run's students in that order. `dims` names the extras' axes."""
+        ...
 
 
 class Overlaps(NamedTuple):

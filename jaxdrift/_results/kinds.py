@@ -31,7 +31,7 @@ from .number import Number
 from .optimum import History, Optimum, Search
 from .placeholders import MissingFunction, MissingModel
 from .replayed import Bookmark, EachRow, Learnt, Replay, Scaling
-from .runs import Paused, Resume, Runs, Stream
+from .runs import Paused, Runs, Stream
 from .schedule_optimum import ScheduleOptimum
 from .spread import Fluctuations
 
@@ -91,11 +91,6 @@ def _build_state[S: State](cls: type[S], attributes: Attributes) -> S:
     return with_hidden(state, state._hidden)
 
 
-def _build_with_resume[T](cls: type[T], attributes: Attributes) -> T:
-    resume = assemble(Resume, {name: attributes[f"resume.{name}"] for name in Resume._fields})
-    return assemble(cls, attributes | {"resume": resume})
-
-
 def _build_leaps(cls: type[Leaps], attributes: Attributes) -> Leaps:
     """Of leaps of format 3 only the present state is kept, and a new leap begins there."""
     if list(attributes) != ["now"] or not isinstance(now := attributes["now"], Tracked):
@@ -109,6 +104,7 @@ def _build_leaps(cls: type[Leaps], attributes: Attributes) -> Leaps:
 _RESULT = "model code"
 _OVERLAPS = f"{_RESULT} error R Q observables extras"
 _IN_ANY_WORLD = f"{_OVERLAPS} hidden_overlaps quadrature_error"
+_CONTINUATION = "alpha seed first_run carry N engine"
 _OPTIMUM = f"{_RESULT} value at_bound hessian history flat search over"
 
 _RESULTS = (
@@ -116,15 +112,7 @@ _RESULTS = (
     Kind("FixedPoint", FixedPoint, f"{_IN_ANY_WORLD} eigenvalues escape_rate stable start verb"),
     Kind("Fluctuations", Fluctuations, f"{_OVERLAPS} alpha reliable start N"),
     Kind("Number", Number, f"{_RESULT} value verb arguments"),
-    Kind(
-        "Runs",
-        Runs,
-        f"{_IN_ANY_WORLD} alpha examples start N engine input_table",
-        build=_build_with_resume,
-        seed="resume.seed",
-        first_run="resume.first_run",
-        carry="resume.carry",
-    ),
+    Kind("Runs", Runs, f"{_IN_ANY_WORLD} {_CONTINUATION} examples start input_table"),
     Kind(
         "Moments",
         Moments,
@@ -170,15 +158,7 @@ _STATES = (
         hidden_overlaps="_hidden",
     ),
     Kind("RandomStart", RandomStart, "Q"),
-    Kind(
-        "Paused",
-        Paused,
-        "alpha N engine dtype shape runs made layout",
-        build=_build_with_resume,
-        seed="resume.seed",
-        first_run="resume.first_run",
-        carry="resume.carry",
-    ),
+    Kind("Paused", Paused, f"{_CONTINUATION} dtype shape runs made layout"),
     Kind("Hidden", Hidden, "frame teachers chances layout gram bands shares"),
     Kind("Layout", Layout, "K M tasks blocks heads vectors bands"),
     Kind("Tracked", Tracked, "bands extras"),

@@ -12,6 +12,7 @@ from .._core.fields import with_fields
 from .axes import quantity_dims
 from .base import AbstractResult, Variables, error_name, short
 from .losses import loss_from_error
+from .runs import RecordedStart
 
 
 class Statistic(eqx.Module):
@@ -40,7 +41,7 @@ class Moments(AbstractResult):
     diverged: Int[Array, " T"]
     seed: Int[Array, ""]
     first_run: Int[Array, ""]
-    start: Any
+    start: RecordedStart
     dtype: str = eqx.field(static=True)
     runs: int = eqx.field(static=True)
     N: int = eqx.field(static=True)

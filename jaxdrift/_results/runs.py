@@ -1,13 +1,13 @@
 """Simulated runs at finite N, and the data that they learn from."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._base.checks import NONNEGATIVE, is_traced, warn
 from .._base.input_table import TableNote
@@ -15,29 +15,23 @@ from .._core.functions import Missing
 from .._core.layout import Layout
 from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.state import EndOfRuns, State
+from .._core.state import EndOfRuns, RandomStart, State, StateAt
 from .._core.timeline import made_among
 from .._jax.derivatives import without_derivative
 from .axes import dims_of_extras, in_order, renumbered
 from .base import AbstractResult, Variables, error_name, short
+from .carries import Carry, Weights
 from .curve import Curve
 from .quantities import AbstractOverlaps
-
-
-class Resume(NamedTuple):
-    """What a later `simulate` needs to continue the runs exactly."""
-
-    seed: Int[Array, ""]
-    first_run: Int[Array, ""]
-    # The overlaps engine's own state, or the weights engine's if it was kept; runs come first.
-    carry: Any
 
 
 class Paused(eqx.Module):
     """The engine's state of earlier runs at the time `alpha`, from which later runs continue."""
 
     alpha: Float[Array, ""]
-    resume: Resume
+    seed: Int[Array, ""]
+    first_run: Int[Array, ""]
+    carry: Carry | None
     N: int = eqx.field(static=True)
     engine: str = eqx.field(static=True)
     dtype: str = eqx.field(static=True)
@@ -49,6 +43,10 @@ class Paused(eqx.Module):
     layout: Layout | None = eqx.field(default=None, static=True)
 
 
+# A start of runs as a result holds it. With the model and the seed it reproduces them.
+type RecordedStart = StateAt | RandomStart | Paused
+
+
 class Runs(AbstractOverlaps):
     """`error` (runs, T), `R` (runs, T, K, M), `Q` and `specialization` at the times `alpha`.
 
@@ -58,9 +56,11 @@ class Runs(AbstractOverlaps):
 
     alpha: Float[Array, " T"]
     examples: Int[Array, " T"]
-    resume: Resume
-    # With the model, `seed`, `N` and `engine`, the start reproduces the runs.
-    start: Any
+    seed: Int[Array, ""]
+    first_run: Int[Array, ""]
+    # The engine's own state, from which the runs go on exactly. Real vectors are kept on request.
+    carry: Carry | None
+    start: RecordedStart
     N: int = eqx.field(static=True)
     engine: str = eqx.field(static=True)
     # The shape and the digest of the table of inputs that the runs learnt from, if any.
@@ -69,19 +69,21 @@ class Runs(AbstractOverlaps):
     noted: ClassVar = "N", "engine", "seed"
 
     @property
-    def seed(self) -> Int[Array, ""]:
-        return self.resume.seed
-
-    @property
-    def first_run(self) -> Int[Array, ""]:
-        return self.resume.first_run
-
-    @property
     def paused(self) -> Paused:
-        settings = self.N, self.engine, self.error.dtype.name, self.model.shape, self.code.shape[-1]
+        """The runs at their last time, without their records."""
         layout = self.hidden_overlaps and self.hidden_overlaps.layout
-        layout = None if layout == Layout(*self.model.shape) else layout
-        return Paused(self.alpha[..., -1], self.resume, *settings, layout=layout)
+        return Paused(
+            alpha=self.alpha[..., -1],
+            seed=self.seed,
+            first_run=self.first_run,
+            carry=self.carry,
+            N=self.N,
+            engine=self.engine,
+            dtype=self.error.dtype.name,
+            shape=self.model.shape,
+            runs=self.code.shape[-1],
+            layout=None if layout == Layout(*self.model.shape) else layout,
+        )
 
     @property
     def made(self) -> Array:
@@ -98,16 +100,19 @@ class Runs(AbstractOverlaps):
     @property
     def W(self) -> Float[Array, "runs K N"] | None:
         """The students at the end, or with `Averaging` their average, if `keep_weights=True`."""
-        rows = getattr(self.resume.carry, "W", None)
-        return None if rows is None else rows[..., : self.R.shape[-2], :]
+        if not isinstance(self.carry, Weights):
+            return None
+        return self.carry.W[..., : self.R.shape[-2], :]
 
     @property
     def B(self) -> Float[Array, "runs M N"] | None:
         """The teachers of all tasks at the end, with `keep_weights=True`."""
-        frame = getattr(self.resume.carry, "B", None)
-        if frame is None or self.hidden_overlaps is None:
-            return frame
-        return jnp.matmul(self.hidden_overlaps.teachers[..., -1, :, :], frame, precision="highest")
+        if not isinstance(self.carry, Weights):
+            return None
+        if self.hidden_overlaps is None:
+            return self.carry.B
+        teachers = self.hidden_overlaps.teachers[..., -1, :, :]
+        return jnp.matmul(teachers, self.carry.B, precision="highest")
 
     def aligned(self, to: Curve | None = None) -> Self:
         """Each run's students renumbered to match the teachers, so that R and Q can be averaged.
@@ -123,10 +128,10 @@ class Runs(AbstractOverlaps):
             return self
         fits = self._heaviest()[..., -1, :, :] if to is None else self._fits_to(to)
         order = jnp.vectorize(_matching, signature="(k,m)->(k)")(fits)
-        dims, carry = dims_of_extras(self.model, self._states()), self.resume.carry
+        dims = dims_of_extras(self.model, self._states())
         state = renumbered(self._states(), order[..., None, :], dims)
-        resume = self.resume._replace(carry=None if carry is None else carry.renumber(order, dims))
-        changes = {"R": state.R, "Q": state.Q, "extras": state.extras, "resume": resume}
+        carry = None if self.carry is None else self.carry.renumber(order, dims)
+        changes = {"R": state.R, "Q": state.Q, "extras": state.extras, "carry": carry}
         changes["observables"] = self._observed(state, order[..., None, :])
         return dataclasses.replace(self, hidden_overlaps=state._hidden, **changes)
 
@@ -168,7 +173,7 @@ class Runs(AbstractOverlaps):
             return values * jnp.nan
         return in_order(values, dims or (), order)
 
-    def escape_time(self, threshold: Any) -> Float[Array, " runs"]:
+    def escape_time(self, threshold: ArrayLike) -> Float[Array, " runs"]:
         """The α of each run's last upward crossing of that specialisation.
 
         With one teacher it is that of the overlap: the mean over students of |R_i1|.
@@ -198,7 +203,7 @@ class Runs(AbstractOverlaps):
         return variables
 
     def coordinates(self) -> Variables:
-        run = self.resume.first_run[..., None] + jnp.arange(self.code.shape[-1])
+        run = self.first_run[..., None] + jnp.arange(self.code.shape[-1])
         return {"alpha": (("alpha",), self.alpha), "run": (("run",), run)}
 
     def summary(self) -> str:

@@ -67,6 +67,6 @@ def test_a_state_gets_the_teachers_overlaps_that_its_hidden_ones_imply():
 
 def test_leaps_of_format_3_begin_anew_from_their_last_state():
     runs = jd.load(STORED / "release-0.3.0" / "leaps.nc")
-    leaps = runs.resume.carry
+    leaps = runs.carry
     np.testing.assert_array_equal(leaps.anchor.bands.R[..., 0], runs.R[:, -1])
     np.testing.assert_array_equal(leaps.position, np.full(len(runs.R), -1))

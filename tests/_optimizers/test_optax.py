@@ -288,7 +288,7 @@ def test_a_state_is_known_by_its_names_and_keeps_its_keys_when_aligned():
     same_shapes = optax.chain(noisy, optax.sgd(1.0, momentum=0.9))
     with pytest.raises(ValueError, match="another kind of optimiser"):
         simulate(MODEL.replace(optimizer=same_shapes), [2], start=runs)
-    before, after = (x.resume.carry.optax_state["1_random_key"] for x in (runs, runs.aligned()))
+    before, after = (x.carry.optax_state["1_random_key"] for x in (runs, runs.aligned()))
     np.testing.assert_array_equal(before, after)
     assert len(np.unique(before, axis=0)) == len(before) > 1
 
@@ -315,7 +315,7 @@ def test_a_checkpoint_resumes_exactly_and_knows_the_hyperparameters(tmp_path, mo
 @pytest.mark.slow
 def test_each_run_has_its_own_random_keys():
     noisy = MODEL.replace(optimizer=optax.add_noise(1.0, 0, key=0))
-    first, second = simulate(noisy, [1]).resume.carry.optax_state["1_random_key"]
+    first, second = simulate(noisy, [1]).carry.optax_state["1_random_key"]
     assert first.tolist() != second.tolist()
 
 
