@@ -11,7 +11,7 @@ from .._jax.jaxprs import needed, within
 from .._jax.operations import may_bend
 from .authorship import has_user_code, keeps_default
 from .optimizer import signal_of
-from .state import State, gram_of, with_covariance, with_teachers
+from .state import State, View, gram_of, with_covariance
 from .step import Example, loss_of, step_of
 from .world import World, has_spectrum
 
@@ -49,7 +49,7 @@ def as_a_view(now: Any, state: State) -> State:
     if now.teacher_overlaps is not None:
         world = World.of(now)
         R = state.R @ world.A[0, :, : world.layout.M].T
-        state = with_teachers(State(R, state.Q, **state.extras), world.T)
+        state = View(State(R, state.Q, **state.extras), world.T)
     if not has_spectrum(now):
         return state
     # Any covariance will do, as long as it differs from the overlaps.

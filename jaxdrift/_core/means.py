@@ -15,7 +15,7 @@ from .bands import Tracked
 from .optimizer import signal_of
 from .orders import closed_form, integrands, states_mean_loss
 from .parts import Surroundings
-from .state import State
+from .state import State, weighted_covariance_of
 from .step import Averages, MeanStep, inputs_of, unweighted
 from .world import World, shares_of
 
@@ -57,7 +57,7 @@ def solve_mean_step(model: Any, view: State, alpha: Any) -> MeanStep:
     can_average = closed_form(model) != "averages" or "step" in integrands(model)
     ax, c, aa, extras = _stated_or_summed(model, view, alpha)
     C, on_means = view.covariance, None
-    if view._C is not None and not keeps_default(model, "inputs"):
+    if weighted_covariance_of(view) is not None and not keeps_default(model, "inputs"):
         unknown = jnp.where(jnp.any(inputs_of(model, alpha).means), jnp.nan, 0) * view.R
         on_means = step_averages.on_means(model, view, alpha) if can_average else unknown
         ax -= unweighted(on_means, view)

@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import ArrayLike
 
 from .bands import Tracked
 from .extras import head_shape, own_shape
 from .fields import with_fields
-from .state import State, with_teachers
+from .state import State, View
+from .step import Learner
 from .tracking import check_fits, missing_derivatives, public_state, tracked
 from .world import World, has_spectrum, is_plain, mixes_frame
 
@@ -40,50 +42,47 @@ def measure(
     return jax.tree.map(lambda x: x + zero, found)
 
 
-def for_any_state(method: Callable[..., Any]) -> Any:
-    """Extends a built-in method, written for one task's `State` (a view), to any user's state.
+type Method[Model, T] = Callable[[Model, State, ArrayLike], T]
+
+
+def for_any_state[Model: Learner, T](method: Method[Model, T]) -> Callable[..., T]:
+    """Extends a learner's method, which is written for one task's view, to any user's state.
 
     For a result's state the method then gives the mean over the tasks. A bare `State(R, Q)` gets
     the model's T and spectrum.
     """
 
     @functools.wraps(method)
-    def wrapper(self: Any, state: State, alpha: Any = 0) -> Any:
-        def call(view: State) -> Any:
-            return method(self, view, alpha)
-
-        if not (mixes_frame(self) or has_spectrum(self)) or not isinstance(state, State):
-            return call(state)
-        M, is_correlated = self.shape[1], self.teacher_overlaps is not None
-        is_view = state._hidden is None and state.R.shape[-1] == M
-        knows_T = state._T is not None or not is_correlated
-        if is_view and knows_T and (state._C is not None or not has_spectrum(self)):
-            return call(state)
-        now = self.at(alpha)
-        world = World.of(now)
-        if has_spectrum(self):
-            return _in_bands(call, with_fields(now, tasks=None) if is_view else now, state, alpha)
-        if is_view:
-            return call(with_teachers(state, world.T))
-        check_fits("state", state, world.layout)
-        T = world.T if state._T is None else state._T[:M, :M]
-
-        def of_task(task: int) -> Any:
-            head = {
-                name: x[task] if head_shape(self, name) and x.shape != own_shape(self, name) else x
-                for name, x in state.extras.items()
-            }
-            return call(
-                with_teachers(State(state.R[:, task * M : (task + 1) * M], state.Q, **head), T)
-            )
-
-        each = map(of_task, range(world.layout.tasks))
-        return world.mean(jax.tree.map(lambda *x: jnp.stack(x), *each))
+    def wrapper(self: Model, state: State, alpha: ArrayLike = 0) -> T:
+        needs_view = isinstance(state, State) and not isinstance(state, View)
+        if needs_view and (mixes_frame(self) or has_spectrum(self)):
+            return _over_views(lambda view: method(self, view, alpha), self.at(alpha), state, alpha)
+        return method(self, state, alpha)
 
     return wrapper
 
 
-def _in_bands(call: Callable[[State], Any], now: Any, state: State, alpha: Any) -> Any:
+def _over_views[T](call: Callable[[State], T], now: Learner, state: State, alpha: ArrayLike) -> T:
+    """The mean of call(view) over the views that a user's state holds."""
+    M = now.shape[1]
+    is_one_task = state._hidden is None and state.R.shape[-1] == M
+    if has_spectrum(now):
+        now = with_fields(now, tasks=None) if is_one_task else now
+        world = World.of(now)
+        students = world.rows_of(tracked(now, state, alpha), world.layout.predicting)
+        return world.mean(world.each_task(lambda view, _: call(view), students, in_turn=True))
     world = World.of(now)
-    students = world.rows_of(tracked(now, state, alpha), world.layout.predicting)
-    return world.mean(world.each_task(lambda view, _: call(view), students, in_turn=True))
+    if is_one_task:
+        return call(View(state, world.T))
+    check_fits("state", state, world.layout)
+    overlaps = world.T if state._hidden is None else state.T[:M, :M]
+
+    def of_task(task: int) -> T:
+        head = {
+            name: x[task] if head_shape(now, name) and x.shape != own_shape(now, name) else x
+            for name, x in state.extras.items()
+        }
+        return call(View(State(state.R[:, task * M : (task + 1) * M], state.Q, **head), overlaps))
+
+    each = map(of_task, range(world.layout.tasks))
+    return world.mean(jax.tree.map(lambda *x: jnp.stack(x), *each))

@@ -60,11 +60,7 @@ class State(eqx.Module):
     R: Float[Array, "*batch K M"]
     Q: Float[Array, "*batch K K"]
     extras: dict[str, Array]
-    # The teachers' overlaps, unless they are orthonormal.
-    _T: Float[Array, "*batch M M"] | None = None
     _hidden: Hidden | None = None
-    # The covariance of the fields. It is set only for a learner's methods, under a spectrum.
-    _C: Float[Array, "K+M K+M"] | None = None
 
     def __init__(
         self, R: Any, Q: Any, readout: Any = None, thresholds: Any = None, **extras: Any
@@ -89,7 +85,7 @@ class State(eqx.Module):
                     f"{value.shape}; an extra of another shape needs another name"
                 )
         self.extras = {name: jnp.asarray(value) for name, value in extras.items()}
-        self._T = self._hidden = self._C = None  # as in a state that is loaded
+        self._hidden = None
 
     @property
     def readout(self) -> Float[Array, "*batch K"] | None:
@@ -102,7 +98,8 @@ class State(eqx.Module):
     @property
     def T(self) -> Float[Array, "*batch M M"]:
         """B Bᵀ, the overlaps among the teachers."""
-        return jnp.eye(self.R.shape[-1], dtype=self.R.dtype) if self._T is None else self._T
+        T = teacher_overlaps_of(self)
+        return jnp.eye(self.R.shape[-1], dtype=self.R.dtype) if T is None else T
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -126,7 +123,8 @@ class State(eqx.Module):
         if (hidden := self._hidden) and hidden.bands and hidden.shares:
             students = hidden.bands.rows(hidden.layout.predicting)
             return of_teachers(students.covariance(hidden.shares), hidden.teachers)
-        return gram_of(self) if self._C is None else self._C
+        C = weighted_covariance_of(self)
+        return gram_of(self) if C is None else C
 
     def __repr__(self) -> str:
         parts = {"R": self.R, "Q": self.Q, **self.extras}
@@ -134,38 +132,58 @@ class State(eqx.Module):
         return f"State({', '.join(f'{name}={show(x)}' for name, x in parts.items())}{more})"
 
 
-def gram_of(state: State) -> Float[Array, "K+M K+M"]:
-    """The Gram matrix of the state's students and teachers."""
-    K, M = state.R.shape
-    across = jnp.pad(state.R, ((0, M), (K, 0)))
-    teachers = np.diag(np.arange(K + M) >= K) if state._T is None else jnp.pad(state._T, (K, 0))
-    return jnp.pad(state.Q, (0, M)) + across + across.T + teachers
+class View(State):
+    """What a learner's methods get in any world but the plain one: K students and one task's M
+    teachers, with the overlaps `T` and the `covariance` that they have in that world.
+
+    No result holds a view, and no verb starts from one.
+    """
+
+    _T: Float[Array, "M M"] | None = None  # None for orthonormal teachers
+    _C: Float[Array, "K+M K+M"] | None = None  # None for white inputs
+
+    def __init__(self, state: State, T: Array | None = None, C: Array | None = None) -> None:
+        self.R, self.Q, self.extras, self._hidden = state.R, state.Q, state.extras, None
+        self._T, self._C = T, C
+
+
+def teacher_overlaps_of(state: State) -> Float[Array, "*batch M M"] | None:
+    """The state's T, or None if its teachers are known to be orthonormal."""
+    if isinstance(state, View):
+        return state._T
+    return None if state._hidden is None else gram(state._hidden.teachers)
+
+
+def weighted_covariance_of(state: State) -> Float[Array, "K+M K+M"] | None:
+    """The covariance of a view's fields, or None if that is the Gram matrix of its vectors."""
+    return state._C if isinstance(state, View) else None
 
 
 def has_white_teachers(view: State) -> bool:
     """Whether the teachers' fields are known to be independent standard normals."""
-    return view._T is None and view._C is None
+    return teacher_overlaps_of(view) is None and weighted_covariance_of(view) is None
 
 
-def with_covariance[S: "State"](state: S, C: Any) -> S:
-    """The state with this covariance of its fields. None stands for white inputs."""
-    return state if C is None else with_fields(state, _C=C)
+def gram_of(state: State) -> Float[Array, "K+M K+M"]:
+    """The Gram matrix of the state's students and teachers."""
+    (K, M), T = state.R.shape, teacher_overlaps_of(state)
+    across = jnp.pad(state.R, ((0, M), (K, 0)))
+    teachers = np.diag(np.arange(K + M) >= K) if T is None else jnp.pad(T, (K, 0))
+    return jnp.pad(state.Q, (0, M)) + across + across.T + teachers
 
 
-def with_teachers[S: "State"](state: S, T: Any) -> S:
-    """The state with these overlaps among its teachers. None stands for orthonormal ones."""
-    return state if T is None else with_fields(state, _T=T)
+def with_covariance(state: State, C: Array | None) -> State:
+    """A view with this covariance of its fields. None stands for white inputs."""
+    return state if C is None else View(state, teacher_overlaps_of(state), C)
 
 
-def with_hidden[S: "State"](state: S, hidden: Hidden | None) -> S:
-    """The state with these hidden overlaps, and with the teachers' overlaps T that they imply."""
-    return state if hidden is None else with_fields(state, _T=gram(hidden.teachers), _hidden=hidden)
+def with_hidden[S: State](state: S, hidden: Hidden | None) -> S:
+    return with_fields(state, _hidden=hidden)
 
 
-def recast[S: "State"](state: State, kind: type[S]) -> S:
-    """The same numbers, hidden ones too, in a class that adds no fields to `State`."""
-    new = with_fields(kind(state.R, state.Q), extras=state.extras)
-    return new if state._T is None else with_fields(new, _T=state._T, _hidden=state._hidden)
+def plain_state(state: State) -> State:
+    """The same numbers, hidden ones too, without what a subclass adds."""
+    return with_fields(State(state.R, state.Q), extras=state.extras, _hidden=state._hidden)
 
 
 class StateAt(State):
@@ -179,7 +197,7 @@ class StateAt(State):
 
     def __init__(self, state: State, alpha: Any, made: Any = None, first_R: Any = None) -> None:
         self.R, self.Q, self.extras = state.R, state.Q, state.extras
-        self._T, self._hidden, self._C = state._T, state._hidden, None
+        self._hidden = state._hidden
         self.alpha, self.made, self.first_R = numbers("alpha", alpha), made, first_R
 
     def with_state(self, state: State) -> "StateAt":
@@ -191,7 +209,7 @@ class StateAt(State):
     @property
     def state(self) -> State:
         """The plain `State`, without α."""
-        return recast(self, State)
+        return plain_state(self)
 
 
 class EndOfRuns(State):
@@ -204,7 +222,7 @@ class EndOfRuns(State):
 
     def __init__(self, state: State, seed: Array, on_data: bool) -> None:
         self.R, self.Q, self.extras = state.R, state.Q, state.extras
-        self._T, self._hidden, self._C = state._T, state._hidden, None
+        self._hidden = state._hidden
         self._seed, self._on_data = seed, on_data
 
 

@@ -18,7 +18,7 @@ from .authorship import (
     overrides,
 )
 from .configured import AbstractConfigured
-from .state import State, gram_of
+from .state import State, gram_of, weighted_covariance_of
 from .traits import Traits
 
 
@@ -96,9 +96,9 @@ class MeanStep(NamedTuple):
 
 def unweighted(on_means: Array | None, state: State) -> Any:
     """ax − G C: the clusters' means enter ax through the overlaps, and not the covariance."""
-    if on_means is None or state._C is None:
+    if on_means is None or (C := weighted_covariance_of(state)) is None:
         return 0
-    return product(on_means, (gram_of(state) - state._C)[len(state.Q) :])
+    return product(on_means, (gram_of(state) - C)[len(state.Q) :])
 
 
 def for_each(extras: dict[str, Array], changes: Mapping[str, ArrayLike] | None) -> dict[str, Array]:

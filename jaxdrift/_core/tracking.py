@@ -23,7 +23,7 @@ from .layout import Layout
 from .means import mean_signal, surroundings
 from .optimizer import optimizer_of
 from .parts import extremes
-from .state import Hidden, State, realisable, show, with_hidden
+from .state import Hidden, State, realisable, show
 from .world import World, drift_of
 
 # Singular values of the teachers below this share of the largest are rounding errors.
@@ -69,7 +69,7 @@ def public_state(world: World, state: Tracked) -> State:
     whole = state.Q if layout.rows > layout.K else None
     bands, shares = (state.bands, world.shares) if layout.bands else (None, None)
     hidden = Hidden(state.R, teachers, chances, layout, whole, bands, shares)
-    return with_hidden(with_fields(students, R=product(students.R, world.teachers.T)), hidden)
+    return with_fields(students, R=product(students.R, world.teachers.T), _hidden=hidden)
 
 
 def same_shares(old: Shares, new: Shares) -> Bool[Array, ""]:

@@ -1,7 +1,7 @@
 """A model's world at one time: its teachers as combinations of the frame, its tasks and its inputs.
 
 The *frame* is a set of orthonormal vectors. A learner's methods never get a `Tracked` state, but a
-*view* of it: a `State` of K students with R and T for one task's teachers, and that task's extras.
+`View` of it: a `State` of K students with R and T for one task's teachers, and that task's extras.
 """
 
 from collections.abc import Callable
@@ -21,8 +21,9 @@ from .optimizer import optimizer_of
 from .parts import AbstractDrift, drift_from
 from .state import (
     State,
+    View,
+    weighted_covariance_of,
     with_covariance,
-    with_teachers,
 )
 
 
@@ -134,8 +135,11 @@ class World(eqx.Module):
         if not self.mixes:
             return state
         head = self._on_heads(state.extras, lambda x: jnp.sum(_only(task, x, x.ndim), axis=0))
-        view = with_teachers(State(product(state.R, task.A.T), state.Q, **head), self.T)
-        return view if state._C is None else with_covariance(view, of_teachers(state._C, task.A))
+        students, C = (
+            State(product(state.R, task.A.T), state.Q, **head),
+            weighted_covariance_of(state),
+        )
+        return View(students, self.T, None if C is None else of_teachers(C, task.A))
 
     def for_head(self, task: Task, changes: dict[str, Array]) -> dict[str, Array]:
         """Expands changes of one task's extras to all heads, with zeros for the other tasks'."""

@@ -22,7 +22,7 @@ from .._core.state import (
     StateAt,
     check_realisable,
     extra_conditions,
-    recast,
+    plain_state,
     show,
     with_hidden,
 )
@@ -42,6 +42,9 @@ from .._user_code.symmetry import starts_too_symmetric
 from .curve import Curve
 from .fixed_point import FixedPoint
 from .runs import Runs
+
+# What a user may pass as `start=` to a verb of the theory. None is the learner's default start.
+type StartLike = State | Curve | Runs | FixedPoint | None
 
 
 def single_start(model: AbstractModel, start: Any) -> StateAt:
@@ -193,7 +196,7 @@ def in_frame(model: AbstractModel, start: StateAt) -> Tracked:
 @HostProgram
 def _default_start(model: AbstractModel) -> State:
     """The learner's default start, with its R for each task as nearly as the teachers allow."""
-    single, world = recast(model.start(), State), World.of(model.at(0.0))
+    single, world = plain_state(model.start()), World.of(model.at(0.0))
     state = with_fields(single, R=jnp.tile(single.R, world.layout.tasks))
     R, misses = nearest(state, world.teachers)
     return with_fields(state, R=jnp.where(misses, R @ world.teachers.T, state.R))

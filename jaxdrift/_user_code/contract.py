@@ -15,7 +15,7 @@ from .._core.fields import declared
 from .._core.functions import traced_shape
 from .._core.optimizer import optimizer_of, signal_of
 from .._core.orders import closed_form
-from .._core.state import State, check_realisable, with_covariance, with_teachers
+from .._core.state import State, View, check_realisable, with_covariance
 from .._core.step import (
     Inputs,
     Learner,
@@ -231,7 +231,7 @@ def _check_reads_teachers(model: Any, now: Any, varied: Collection[str]) -> None
     known = hasattr(T, "ndim") and not is_traced(T) and "teacher_overlaps" not in varied
     if known and np.array_equal(T if T.ndim else np.where(identity, 1, T), identity):
         return
-    if method := _ignoring(now, functools.partial(with_teachers, start), identity):
+    if method := _ignoring(now, functools.partial(View, start), identity):
         raise ValueError(
             f"{type(model).__name__}.{method} reads neither state.T nor state.covariance, so "
             "it takes the teachers to be orthonormal, which with teacher_overlaps they are not"

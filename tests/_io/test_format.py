@@ -33,11 +33,10 @@ def test_the_present_format_keeps_its_names():
 
 
 def test_the_table_leaves_out_no_field_and_gives_none_a_private_name():
-    implied = {"_T", "_C"}
     for kind in kinds.by_name().values():
         is_module = dataclasses.is_dataclass(kind.cls)
         fields = {field.name for field in stored(kind.cls)} if is_module else set(kind.cls._fields)
-        assert {path.split(".")[0] for path in kind.attributes.values()} == fields - implied
+        assert {path.split(".")[0] for path in kind.attributes.values()} == fields
         assert not any(name.startswith("_") for name in kind.attributes), kind.name
 
 
