@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import START, Linear, rare, slow
+from helpers import START, Linear, rare
 
 import jaxdrift as jd
 
@@ -24,30 +24,41 @@ def best_schedule(eta):
 
 
 # Each is a function of a rate, which fails where that is negative.
-VERBS = [
-    pytest.param(lambda eta: jd.asymptote(lvq(eta)).error, id="asymptote"),
-    rare(lambda eta: jd.integrate(lvq(eta), [2]).error[0], id="integrate"),
-    rare(lambda eta: jd.escape_time(machine(eta)), id="escape_time"),
-    slow(lambda eta: jd.simulate(Linear(eta), [2], N=20, runs=2).error.sum(), id="simulate"),
-    rare(lambda eta: jd.optimize(jd.LVQ(1, delta=eta), "eta", scan=False).value, id="optimize"),
-    rare(lambda eta: jd.plateau(machine(eta)).escape_rate, id="plateau"),
-    rare(lambda eta: jd.fixed_point(lvq(eta), START).error, id="fixed_point"),
-    rare(lambda eta: jd.critical(machine(eta)), id="critical"),
-    rare(lambda eta: jd.fluctuations(lvq(eta), [2], N=1000).error[0], id="fluctuations"),
-    rare(best_schedule, id="optimize_schedule"),
-]
+VERBS = {
+    "asymptote": lambda eta: jd.asymptote(lvq(eta)).error,
+    "integrate": lambda eta: jd.integrate(lvq(eta), [2]).error[0],
+    "escape_time": lambda eta: jd.escape_time(machine(eta)),
+    "simulate": lambda eta: jd.simulate(Linear(eta), [2], N=20, runs=2).error.sum(),
+    "optimize": lambda eta: jd.optimize(jd.LVQ(1, delta=eta), "eta", scan=False).value,
+    "plateau": lambda eta: jd.plateau(machine(eta)).escape_rate,
+    "fixed_point": lambda eta: jd.fixed_point(lvq(eta), START).error,
+    "critical": lambda eta: jd.critical(machine(eta)),
+    "fluctuations": lambda eta: jd.fluctuations(lvq(eta), [2], N=1000).error[0],
+    "optimize_schedule": best_schedule,
+}
+RATES = np.array([0.5, -1, 0.5001, 0.4999])
+
+
+def assert_slopes(values, slopes):
+    """The first slope is that between the last two values, and the failed member is NaN."""
+    expected = (values[2] - values[3]) / 2e-4
+    assert np.isnan(values[1]) and np.isnan(slopes[1]) and abs(expected) > 1e-6
+    np.testing.assert_allclose(slopes[0], expected, rtol=1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("verb", VERBS)
 def test_the_gradient_of_a_batch(verb):
-    etas = jnp.array([0.5, -1, 0.5001, 0.4999])
-    values, pullback = jax.vjp(jax.vmap(verb), etas)
-    slope = (values[2] - values[3]) / 2e-4
-    assert np.isnan(values[1]) and abs(slope) > 1e-6
-    for slopes in pullback(jnp.ones(4))[0], jax.vmap(jax.grad(verb))(etas):
-        assert np.isnan(slopes[1])
-        np.testing.assert_allclose(slopes[0], slope, rtol=1e-4)
+    values, pullback = jax.vjp(jax.vmap(VERBS[verb]), RATES)
+    assert_slopes(values, pullback(jnp.ones(4))[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "verb", [name if name in ("asymptote", "simulate") else rare(name) for name in VERBS]
+)
+def test_a_batch_of_gradients(verb):
+    assert_slopes(*jax.vmap(jax.value_and_grad(VERBS[verb]))(RATES))
 
 
 @pytest.mark.slow
