@@ -14,9 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._base.host import check_memory
 from .closed_form import AbstractClosedForm
 from .guards import arcsin, ratio, root
 from .relu_i4 import PARALLEL, distinct_I4
+
+# Bytes that a compiled flow holds at least for each integral over four distinct units. Their tables
+# are made before the compiler can count them, so too many are refused here.
+_BYTES_FOR_EACH_INTEGRAL = 4096
 
 
 class _Angles(NamedTuple):
@@ -86,6 +91,8 @@ def _pairs(
     """⟨Θ_i Θ_k e²⟩ for distinct students, summed by which of the four indices coincide."""
     _, r, sin, asin = angles
     K, n, _ = terms.shape
+    needed = _BYTES_FOR_EACH_INTEGRAL * len(i) * math.comb(n - 2, 2)
+    check_memory(f"the averages of {K:,} ReLU students", needed, "use fewer students or teachers")
     a = np.array([np.setdiff1d(np.arange(n), pair) for pair in zip(i, k, strict=True)])
     total = terms[k, i, i] + terms[i, k, k] + 2 * terms[k, i, k]
     i, k = i[:, None], k[:, None]

@@ -16,11 +16,17 @@ import numpy as np
 from jax.stages import Compiled, CompilerOptions
 
 from .._base.checks import may_be_traced
-from .._base.host import notice, on_cpu
+from .._base.host import check_memory, notice, on_cpu
 from . import program_store as store
 
 # Programs in memory. Each takes over 100 memory mappings, and beyond Linux's 65,530 XLA crashes.
 _KEPT = 256
+
+_ALWAYS_FITS = 2**26  # bytes, for which a program need not ask the system about its memory
+_SMALLER = (
+    "use fewer students (K), teachers (M), labels, tasks or bands, or a lower order, or ask for "
+    "fewer times, starts or runs"
+)
 
 # A leaf that a program traces.
 ArrayLeaf = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
@@ -72,6 +78,13 @@ class Executable(NamedTuple):
 
     def __call__(self, arrays: list[ArrayLeaf]) -> Any:
         return self.result.join(self.compiled(*arrays))
+
+    def check_fits(self) -> None:
+        """Raises if the device has no room for the program's buffers, as XLA has counted them."""
+        if (sizes := self.compiled.memory_analysis()) is None:
+            return
+        if (needed := sizes.temp_size_in_bytes + sizes.output_size_in_bytes) > _ALWAYS_FITS:
+            check_memory("the compiled program of this call", needed, _SMALLER)
 
     def shapes(self) -> Any:
         """The result's shapes, with their shardings if they lie on several devices."""
@@ -137,7 +150,9 @@ class Program:
         table, key = _table.eval_shape().programs, (self, skeleton, tuple(map(_kind, arrays)))
         if (found := table.get(key)) is None:
             with self._lock:  # threads that need the same program wait for the first
-                found = table[key] = table.get(key) or self._load_or_compile(skeleton, arrays)
+                found = table.get(key) or self._load_or_compile(skeleton, arrays)
+                found.check_fits()
+                table[key] = found
                 for oldest in list(table)[:-_KEPT]:
                     table.pop(oldest, None)
         return found

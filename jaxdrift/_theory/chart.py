@@ -69,6 +69,11 @@ class Chart:
     def full(self) -> "Chart":
         return dataclasses.replace(self, unspecialised=False)
 
+    @property
+    def dimension(self) -> int:
+        """The number of coordinates."""
+        return len(self.is_R)
+
     def __reduce__(self) -> Any:
         """Pickles without the cached properties, since the pickle names a stored program."""
         return Chart, tuple(getattr(self, field.name) for field in dataclasses.fields(self))

@@ -24,7 +24,7 @@ from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
 from .escape import check_can_specialise
 from .fixed_points import check_has_plateau, solve
-from .size import check_size
+from .size import WITH_JACOBIAN, check_size
 
 Scalar = Float[Array, ""]
 
@@ -47,7 +47,7 @@ def critical(
     >>> round(float(critical(jd.SCM(eta=0.5), "delta")), 8)
     0.02822496
     """
-    check_size("critical", model)
+    check_size("critical", model, matrices=WITH_JACOBIAN)
     model = checked_for_theory(model, [str(field)])
     check_has_plateau(model)
     check_can_specialise(model)

@@ -27,11 +27,12 @@ from .._user_code.admission import checked_for_theory
 from .._user_code.symmetry import may_meet_saddles
 from .chart import Chart
 from .path import follow
-from .size import LEAST_SLOTS, check_size
-from .solvers import Solver, default_solver, make_solver, with_second_try
+from .size import WITH_JACOBIAN, check_size
+from .solvers import Solver, default_solver, make_solver, needs_jacobian, with_second_try
 
 # The default rtol and atol for a quadrature over many fields, whose own error is far larger.
 _FOR_COSTLY_FLOWS = 1e-7, 1e-9
+_LEAST_SLOTS = 32  # a curve's program records at least this many times
 
 ADVICE = {
     Status.diverged: "the students grow without bound; lower eta or add weight decay (gamma)",
@@ -67,7 +68,7 @@ def integrate(
     >>> [round(float(e), 7) for e in curve.error]
     [0.019861, 0.0132852]
     """
-    check_size("integrate", model, alphas, start, solver)
+    check_size("integrate", model, alphas, WITH_JACOBIAN if needs_jacobian(solver) else 0)
     model = checked_for_theory(model)
     start = start_of_flow(model, start)
     alphas = times(alphas, start.alpha)
@@ -114,7 +115,7 @@ def at_times(
     if may_be_traced(model, start, alphas):
         return program(model, start, alphas, *more) | {"alpha": jnp.asarray(alphas)}
     T = len(alphas)
-    slots = max(LEAST_SLOTS, 1 << (T - 1).bit_length())
+    slots = max(_LEAST_SLOTS, 1 << (T - 1).bit_length())
     found = program(model, start, alphas[np.minimum(np.arange(slots), T - 1)], *more)
     code, asked = found.pop("code"), (*[slice(None)] * (start.R.ndim - 2), slice(T))
     # NumPy cuts the padding off, since JAX would compile a program for each length.

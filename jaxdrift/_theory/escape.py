@@ -26,7 +26,7 @@ from .._user_code.admission import checked_for_theory
 from .chart import Chart, Point
 from .fixed_points import ADVICE, at_asymptote
 from .path import follow
-from .size import check_size
+from .size import WITH_JACOBIAN, check_size
 from .solvers import Solver, make_solver, with_second_try
 
 _FRACTION = Range(0, 1, open_low=True, open_high=True)
@@ -57,7 +57,7 @@ def escape_time(
     >>> round(float(escape_time(jd.SCM(eta=0.5, delta=0.005))), 2)
     343.94
     """
-    check_size("escape_time", model)
+    check_size("escape_time", model, matrices=WITH_JACOBIAN)
     model = checked_for_theory(model)
     check_can_specialise(model)
     fraction = jnp.asarray(_FRACTION.scalar("fraction", fraction))

@@ -33,7 +33,7 @@ from .eigenvalues import modes
 from .implicit import known_jacobian, measure_at
 from .locate import Located, attractor, nearest
 from .path import follow
-from .size import check_size
+from .size import WITH_JACOBIAN, check_size
 from .solvers import Solver, default_solver
 
 ADVICE = curves.ADVICE | {
@@ -141,7 +141,7 @@ def _settled(chart: Chart, model: AbstractModel, start: StateAt, solver: Solver)
 def _prepared(
     kind: str, model: AbstractModel, start: Any, throw: bool, advice: Any
 ) -> Prepared[FixedPoint]:
-    check_size(kind, model, start=start)
+    check_size(kind, model, matrices=WITH_JACOBIAN)
     model = checked_for_theory(model)
     if kind == "plateau":
         check_has_plateau(model)

@@ -36,7 +36,7 @@ from . import noise
 from .chart import Chart, Point
 from .curves import ADVICE, at_times, made_safe
 from .path import follow
-from .size import WATCHED, check_size
+from .size import check_size, count_times
 from .solvers import Solver
 from .stretch import Rider
 
@@ -44,6 +44,7 @@ Matrix = Float[Array, "n n"]
 
 # Σ is integrated times this factor, so that its tolerance stays relative when it is tiny.
 _MAGNIFIED = 1e10
+_WATCHED = 256  # further times, evenly spaced, at which the approximation is checked
 
 
 @verb
@@ -59,7 +60,7 @@ def fluctuations(
     >>> round(float(spread.R[0, 0, 0]), 3)
     0.041
     """
-    check_size("fluctuations", model, alphas)
+    check_size("fluctuations", model, alphas, matrices=_WATCHED + count_times(alphas))
     model = checked_for_theory(model)
     check_has_runs(model)
     start = single_start(model, start)
@@ -106,7 +107,7 @@ def _fluctuations(model: AbstractModel, start: StateAt, alphas: Array, N: Array)
     valid, origin, ts = made_safe(model, start, alphas)
     t0 = origin.alpha
     valid &= spans_valid(model, N, t0, ts[-1])
-    ts = jnp.append(ts, jax.lax.stop_gradient(jnp.linspace(t0, ts[-1], WATCHED + 1)[1:-1]))
+    ts = jnp.append(ts, jax.lax.stop_gradient(jnp.linspace(t0, ts[-1], _WATCHED + 1)[1:-1]))
     order = jnp.argsort(ts)
     ts, asked = ts[order], jnp.argsort(order)[: len(alphas)]
 

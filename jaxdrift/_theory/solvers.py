@@ -18,7 +18,8 @@ from .._core.verbs import note_limited_means
 from .._core.world import drift_of
 from .._results.status import Status
 from .._user_code.reading import last_reading
-from .size import size_with_jacobian
+from .chart import Chart
+from .size import has_room_for_jacobian
 
 # Tsit5 is stable for steps of up to about this many times the flow's fastest time.
 _STABLE = 3.0
@@ -42,6 +43,12 @@ class Solver(eqx.Module):
     @property
     def is_stiff(self) -> bool:
         return isinstance(self.method, diffrax.AbstractImplicitSolver)
+
+
+def needs_jacobian(method: object) -> bool:
+    """Whether a user's `solver=`, which has not been checked yet, is an implicit one."""
+    is_stiff = isinstance(method, str) and method == "stiff"
+    return is_stiff or isinstance(method, diffrax.AbstractImplicitSolver)
 
 
 def make_solver(
@@ -85,10 +92,12 @@ def default_solver(
         return settings
     # A stiff curve costs about this many explicit steps, for its Jacobians and their factors. It
     # begins anew at each knot.
-    n, fits = size_with_jacobian(model, [end], start)
+    n = Chart.of(model, start).dimension
     knots = sum(np.size(getattr(s, "times", ())) for s, _ in model.schedules().values())
     cost = (100 * n + n**2 / 3) * (1 + knots / 5)
-    return _as_stiff(settings, settings.max_steps) if fits and steps > cost else settings
+    if steps > cost and has_room_for_jacobian(n):
+        return _as_stiff(settings, settings.max_steps)
+    return settings
 
 
 def with_second_try[Result](
@@ -101,7 +110,7 @@ def with_second_try[Result](
         note_limited_means()
     if not failed or settings.is_stiff or not _suits_stiff_solver(model):
         return result
-    if not size_with_jacobian(model, [0], start).fits:
+    if not has_room_for_jacobian(Chart.of(model, start).dimension):
         return result
     second: Any = solve(_as_stiff(settings, min(settings.max_steps, _SECOND_TRY)))
     return result if known_any(result.ok & ~second.ok) else second

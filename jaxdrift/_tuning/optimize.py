@@ -25,7 +25,7 @@ from .._results.resolution import resolved
 from .._results.starts import single_start
 from .._results.status import Status, nan_unless
 from .._theory.fixed_points import at_asymptote
-from .._theory.size import check_size
+from .._theory.size import WITH_JACOBIAN, check_size
 from .._user_code.admission import checked_for_any_verb, checked_for_theory
 from .box import Box, Limits, make_box, names
 from .objective import UserObjective
@@ -102,7 +102,8 @@ def optimize(
     >>> round(float(best.params["eta"]), 3), round(float(best.value), 6)
     (1.589, 0.21154)
     """
-    check_size("optimize" if objective is None else None, model)
+    if objective is None:
+        check_size("optimize", model, matrices=WITH_JACOBIAN)
     over, scan = names(over), flag("scan", scan)
     # With a user's objective, the verbs that it calls check the averages.
     model = checked_for_theory(model, over) if objective is None else checked_for_any_verb(model)

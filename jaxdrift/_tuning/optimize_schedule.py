@@ -76,7 +76,7 @@ def optimize_schedule(
     >>> bool(best.value < best.constant_value)
     True
     """
-    check_size("optimize_schedule", model, range(_RECORDS) if callable(objective) else None)
+    check_size("optimize_schedule", model, range(_RECORDS) if callable(objective) else ())
     over, horizon = names(over), jnp.asarray(POSITIVE.scalar("horizon", horizon))
     model = exposing(checked_for_theory(model, over), over)
     start = single_start(model, start)

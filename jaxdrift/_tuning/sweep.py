@@ -36,7 +36,7 @@ from .._jobs.stream_data import recorded_argument
 from .._results.base import dataset, model_attributes
 from .._results.codec import encode
 from .._results.number import with_status
-from .._theory.size import check_sizes
+from .._theory.size import check_size
 from .._user_code.admission import checked_for_any_verb
 
 if TYPE_CHECKING:
@@ -97,7 +97,9 @@ def sweep(
     real = {name: values for name, values in axes.items() if isinstance(values, np.ndarray)}
     static = {name: values for name, values in axes.items() if isinstance(values, list)}
     blocks = list(_make_blocks(with_status(fn), model, keywords, static, real))
-    check_sizes(blocks)
+    for block in blocks:  # so that a huge last block is refused before the first is solved
+        if block.verb not in (None, simulate, sample, replay):
+            check_size(name_of(fn), block.model)
     call = {"fn": name_of(fn), "model": model, "keywords": recorded}
     call["over"] = {
         name: [_as_recorded(fn, name, x) for x in axis] for name, axis in static.items()

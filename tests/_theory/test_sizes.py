@@ -1,19 +1,22 @@
-"""The theory refuses at once what cannot fit in memory, and nothing that can."""
+"""A solve that cannot fit in memory is refused: an absurd one at once, and any other once it is
+compiled.
+"""
 
 import functools
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Linear, rare
+from helpers import rare
 
 import jaxdrift as jd
 from jaxdrift._base import host
+from jaxdrift._core.world import layout_of
 from jaxdrift._results.starts import start_of_flow
 from jaxdrift._theory import size
 from jaxdrift._theory.chart import Chart
+from jaxdrift._theory.solvers import default_solver
 
 
 def scm(K, M=None, **more):
@@ -31,11 +34,9 @@ def _16_gib(monkeypatch):
         monkeypatch.setattr(module, "memory_limit", lambda: 16 * 2**30)
 
 
-def assert_refused_at_once(call, message):
-    begin = time.process_time()
-    with pytest.raises(ValueError, match=f"GiB of memory.*{message}"):
+def assert_refused_by_the_bound(call, message):
+    with pytest.raises(ValueError, match=rf"overlaps\) would need .* GiB of memory.*{message}"):
         call()
-    assert time.process_time() - begin < 2
 
 
 @pytest.mark.parametrize(
@@ -62,77 +63,89 @@ def assert_refused_at_once(call, message):
         jax.grad(lambda model: jd.asymptote(model).error),
     ],
 )
-def test_every_verb_refuses_a_huge_network(verb):
-    assert_refused_at_once(lambda: verb(scm(10**5)), r"fewer students \(K\)")
+def test_every_verb_refuses_a_huge_network_before_it_makes_a_start(verb, monkeypatch):
+    huge, small_start = scm(10**5), jd.SCM.start
 
+    def start(model):
+        assert max(model.shape) < 10**5
+        return small_start(model)
 
-STARTS = jd.State(np.zeros((10**4, 2, 2)), np.tile(np.eye(2), (10**4, 1, 1)))
+    monkeypatch.setattr(jd.SCM, "start", start)
+    assert_refused_by_the_bound(lambda: verb(huge), r"fewer students \(K\)")
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: jd.integrate(scm(200), [1]), "students"),
-        (lambda: jd.integrate(scm(64, activation="relu"), [1]), "students"),
-        (lambda: jd.optimize(scm(16, activation="relu"), "eta"), "students"),
-        (lambda: jd.asymptote(scm(100, activation=jnp.tanh)), "students"),
+        (lambda: jd.integrate(scm(400), [1]), "students"),
+        (lambda: jd.asymptote(scm(150, activation=jnp.tanh)), "students"),
         (lambda: jd.integrate(scm(1, 10**5), [1]), "teachers"),
         (lambda: jd.integrate(scm(50, tasks=jd.Tasks([1] * 100)), [1]), "tasks"),
-        (lambda: jd.integrate(jd.Prototypes(1, labels=[0, 1] * 100), [1]), "labels"),
-        (
-            lambda: jd.asymptote(Linear(1, order=2**22, spectrum=banded(500).spectrum)),
-            "lower order",
-        ),
         (lambda: jd.integrate(scm(2), range(10**10)), "times"),
-        (lambda: jd.integrate(banded(1000), [1], start=STARTS), "starts"),
         (lambda: jd.asymptote(banded(20_000)), "Spectrum.of.*power_law"),
-        (lambda: jd.asymptote(banded(1000, optimizer=jd.Momentum(1))), "optimizer"),
+        (lambda: jd.asymptote(banded(2000, optimizer=jd.Momentum(1))), "optimizer"),
         (lambda: jd.integrate(banded(20_000), [1], solver="stiff"), "default solver"),
         (lambda: jd.fluctuations(banded(1000), [1], N=10**6), "bands"),
     ],
 )
 def test_every_way_to_be_large_is_named(call, message):
-    assert_refused_at_once(call, message)
+    assert_refused_by_the_bound(call, message)
+
+
+def test_the_integrals_of_many_relu_students_are_refused_before_their_tables_are_made():
+    with pytest.raises(ValueError, match=r"100 ReLU students.*GiB of memory"):
+        jd.integrate(scm(100, activation="relu"), [1])
 
 
 def test_large_solves_that_fit_are_let_through():
     for model in scm(32), scm(100), scm(32, activation="relu"), banded(20_000):
         size.check_size("integrate", model, range(100))
     for model in scm(16), scm(32), banded(1000):
-        size.check_size("asymptote", model)
+        size.check_size("asymptote", model, matrices=size.WITH_JACOBIAN)
 
 
-def test_whether_a_jacobian_fits_can_be_asked():
-    assert size.size_with_jacobian(banded(32)) == (7 * 32, True)
-    assert size.size_with_jacobian(banded(20_000), [1]) == (7 * 20_000, False)
+def test_the_stiff_solver_is_chosen_only_if_its_jacobian_fits(monkeypatch):
+    model = banded(200)
+    start = start_of_flow(model, None)
+    assert default_solver(model, start, 1e9).is_stiff
+    monkeypatch.setattr(size, "memory_limit", lambda: 2**27)
+    assert not default_solver(model, start, 1e9).is_stiff
 
 
 @pytest.mark.parametrize(
     "model",
-    [
-        scm(3, 2, readout_eta=0.1, threshold_eta=0.1, tasks=jd.Tasks([1, 1], heads=True)),
-        banded(3, optimizer=jd.Momentum(1), drift="rotation"),
-        jd.LVQ(1, optimizer=jd.Feedback(0.5, 1)),
-        Linear(1),
-    ],
+    [scm(3, 2, tasks=jd.Tasks([1, 1])), banded(3, optimizer=jd.Momentum(1), drift="rotation")],
 )
-def test_the_coordinates_are_those_of_the_chart(model):
+def test_the_overlaps_are_those_of_the_chart(model):
     chart = Chart.of(model, start_of_flow(model, None))
-    assert size.size_with_jacobian(model).coordinates == len(chart.is_R)
+    assert size.count_overlaps(layout_of(model)) == chart.dimension
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("verb", "model", "arguments"),
+    "call",
     [
-        ("integrate", scm(32), {"alphas": np.arange(32.0)}),
-        rare("integrate", scm(12, activation="relu"), {"alphas": np.arange(32.0)}),
-        rare("integrate", banded(200), {"alphas": np.arange(32.0), "solver": "stiff"}),
-        rare("asymptote", banded(200), {}),
+        lambda: jd.integrate(scm(40), [1]),
+        rare(lambda: jd.sweep(jd.integrate, scm(40), {"eta": [0.1, 0.2]}, alphas=[1])),
     ],
 )
-def test_the_estimate_is_near_the_compilers_own(verb, model, arguments):
+def test_averages_that_do_not_fit_are_refused_once_they_are_compiled(call, monkeypatch):
+    monkeypatch.setattr(host, "memory_limit", lambda: 2**26)
+    with pytest.raises(ValueError, match=r"compiled program.*GiB of memory.*fewer students"):
+        call()
+
+
+@pytest.mark.slow
+@pytest.mark.rare
+@pytest.mark.parametrize(
+    ("verb", "model", "arguments", "matrices"),
+    [
+        ("integrate", scm(32, small_eta=True), {"alphas": np.arange(32.0)}, 0),
+        ("asymptote", banded(200), {}, size.WITH_JACOBIAN),
+    ],
+)
+def test_the_bound_is_below_the_compilers_own_count(verb, model, arguments, matrices):
     program = jax.jit(lambda model: jax.tree.leaves(getattr(jd, verb)(model, **arguments)))
     found = program.lower(model).compile().memory_analysis()
-    actual = found.temp_size_in_bytes + found.output_size_in_bytes
-    assert 1 / 3 < size.bytes_needed(verb, model, **arguments) / actual < 3
+    bound = size._least_bytes(layout_of(model), len(arguments.get("alphas", ())), matrices)
+    assert bound < found.temp_size_in_bytes + found.output_size_in_bytes
