@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from ._base.checks import FINITE, POSITIVE, is_traced, numbers
+from ._base.checks import FINITE, POSITIVE, NumbersLike, first_failure, is_traced, numbers
 from ._core.authorship import trusted
 from ._core.fields import INHERITED, real
 from ._core.state import show
@@ -31,7 +31,7 @@ class _AbstractKnots(AbstractSchedule):
     def ordered(self) -> Any:
         return ((jnp if is_traced(self.times) else np).diff(self.times) > 0).all()
 
-    def _passed(self, alpha: Any) -> Array:
+    def _passed(self, alpha: ArrayLike) -> Array:
         """How many of the times are not after alpha."""
         method = "compare_all" if len(self.times) < 200 else "scan_unrolled"
         return jnp.searchsorted(self.times, jnp.asarray(alpha, float), "right", method=method)
@@ -44,7 +44,7 @@ class _AbstractKnots(AbstractSchedule):
 
 @trusted
 class Linear(_AbstractKnots):
-    def __call__(self, alpha: Any) -> Array:
+    def __call__(self, alpha: ArrayLike) -> Array:
         passed = self._passed(alpha)
         i, k = jnp.maximum(passed - 1, 0), jnp.minimum(passed, len(self.times) - 1)
         span = jnp.where(i < k, self.times[k] - self.times[i], 1)
@@ -61,7 +61,7 @@ class Linear(_AbstractKnots):
 class Steps(_AbstractKnots):
     is_stepwise: ClassVar = True
 
-    def __call__(self, alpha: Any) -> Array:
+    def __call__(self, alpha: ArrayLike) -> Array:
         return jnp.asarray(self.values)[self._passed(alpha)]
 
     @property
@@ -75,7 +75,7 @@ class Periodic(AbstractSchedule):
     amplitude: Float[Array, ""] = real(FINITE)
     period: Float[Array, ""] = real(POSITIVE)
 
-    def __call__(self, alpha: Any) -> Array:
+    def __call__(self, alpha: ArrayLike) -> Array:
         return self.mean + self.amplitude * jnp.cos(2 * math.pi * jnp.asarray(alpha) / self.period)
 
     def extremes(self) -> Array:
@@ -97,7 +97,7 @@ class Periodic(AbstractSchedule):
         return f"periodic(mean={mean}, amplitude={amplitude}, period={period})"
 
 
-def linear(times: Any, values: Any) -> Linear:
+def linear(times: NumbersLike, values: NumbersLike) -> Linear:
     """Straight lines through the knots, and constant beyond the first and the last.
 
     >>> float(linear([20, 200], [0.5, 0.8])(110))
@@ -106,7 +106,7 @@ def linear(times: Any, values: Any) -> Linear:
     return Linear(*_knots(times, values, 0))
 
 
-def steps(times: Any, values: Any) -> Steps:
+def steps(times: NumbersLike, values: NumbersLike) -> Steps:
     """values[0] before times[0], and values[i + 1] from times[i] on.
 
     >>> float(steps([400], [1.0, 0.5])(400))
@@ -115,7 +115,7 @@ def steps(times: Any, values: Any) -> Steps:
     return Steps(*_knots(times, values, 1))
 
 
-def periodic(mean: Any, amplitude: Any, period: Any) -> Periodic:
+def periodic(mean: ArrayLike, amplitude: ArrayLike, period: ArrayLike) -> Periodic:
     """mean + amplitude · cos(2πα / period).
 
     >>> float(periodic(0.5, 0.25, 50)(25))
@@ -125,8 +125,8 @@ def periodic(mean: Any, amplitude: Any, period: Any) -> Periodic:
     return Periodic(*map(jnp.asarray, (mean, amplitude, POSITIVE.scalar("period", period))))
 
 
-def _knots(times: Any, values: Any, more: int) -> tuple[Array, Array]:
-    times, values = numbers("times", times), numbers("values", values)
+def _knots(given_times: NumbersLike, given_values: NumbersLike, more: int) -> tuple[Array, Array]:
+    times, values = numbers("times", given_times), numbers("values", given_values)
     if times.ndim != 1 or values.shape != (times.size + more,) or not values.size:
         wanted = "one more value than times" if more else "a value for each of one or more times"
         raise ValueError(
@@ -136,7 +136,8 @@ def _knots(times: Any, values: Any, more: int) -> tuple[Array, Array]:
     for name, array in ("times", times), ("values", values):
         if not is_traced(array) and not np.isfinite(array).all():
             raise ValueError(f"{name} must be finite, got {show(array)}")
-    for i in [] if is_traced(times) else np.flatnonzero(np.diff(times) <= 0)[:1]:
+    if not is_traced(times) and not (rising := np.diff(times) > 0).all():
+        i = first_failure(rising)
         raise ValueError(
             f"times must be sorted in strictly rising order, got times[{i}] = {times[i]:g} "
             f"before {times[i + 1]:g}"

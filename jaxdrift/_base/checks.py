@@ -8,14 +8,15 @@ import difflib
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax.custom_batching import custom_vmap
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, ArrayLike, Bool, Float
@@ -23,23 +24,29 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from .containers import without_gaps
 
 _LARGEST_INTEGER = 2**63 - 1  # loops count in 64 bits
+_MOST_LISTED = 30  # choices in one message
+# A rate that a schedule computes may miss its range by this much, through rounding.
+_ROUNDING = 1e-14
 _TRACER = jax.core.Tracer  # pyright: ignore[reportAttributeAccessIssue]
+
+# What a user may pass for an array of numbers: also nested lists, and pandas's and xarray's types.
+type NumbersLike = npt.ArrayLike | Array | Sequence[ArrayLike]
 
 
 with jax.ensure_compile_time_eval():
     _UNTRANSFORMED = get_opaque_trace_state()
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, _TRACER) for leaf in jax.tree.leaves(trees))
 
 
-def may_be_traced(*trees: Any) -> bool:
+def may_be_traced(*trees: object) -> bool:
     """True anywhere inside a transformation, since a user's function may read its numbers."""
     return get_opaque_trace_state() != _UNTRANSFORMED or is_traced(trees)
 
 
-def under_transformation(*trees: Any) -> bool:
+def under_transformation(*trees: object) -> bool:
     """Whether results will be traced, as under any `jit`, even one that traces no argument."""
     return may_be_traced(trees) and (is_traced(trees) or is_staging())
 
@@ -49,7 +56,7 @@ def is_staging() -> bool:
     return is_traced(jax.lax.iota(np.int32, 1))
 
 
-def known_any(flags: Any) -> bool | None:
+def known_any(flags: ArrayLike) -> bool | None:
     """Whether any flag is true, in any member of a `vmap`. None inside a `jit` or a loop."""
     if not is_traced(flags):
         return bool(np.any(flags))
@@ -105,7 +112,7 @@ def first_failure(holds: ArrayLike) -> int:
     return int(np.argmin(np.asarray(holds)))
 
 
-def numbers(name: str, value: Any) -> Any:
+def numbers(name: str, value: object) -> Any:
     """`value` as floats: a NumPy array, or a JAX array if it is traced."""
     if not is_traced(value):
         return without_gaps(name, value)
@@ -118,7 +125,7 @@ def numbers(name: str, value: Any) -> Any:
     return array.astype(float)
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> TypeGuard[Sequence[Any]]:
     """Whether the value is a sequence or an array with one axis."""
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1
 
@@ -142,12 +149,12 @@ class Range:
     def snapped(self, value: Array) -> Array:
         """Moves a value that rounding has put out of range to the end, as for a rate of −10⁻¹⁷."""
         inside = jnp.clip(value, self.low, self.high)
-        return jnp.where((inside != value) & (abs(inside - value) < 1e-14), inside, value)
+        return jnp.where((inside != value) & (abs(inside - value) < _ROUNDING), inside, value)
 
-    def scalar(self, name: str, value: Any) -> Any:
+    def scalar(self, name: str, value: object) -> Any:
         return self.array(name, value, ())
 
-    def array(self, name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    def array(self, name: str, value: object, shape: tuple[int, ...]) -> Any:
         array = numbers(name, value)
         if array.shape != shape:
             raise ValueError(
@@ -219,13 +226,13 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
     return whole
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
-def one_each(name: str, values: Any, count: int, things: str) -> tuple[Any, ...]:
+def one_each(name: str, values: object, count: int, things: str) -> tuple[Any, ...]:
     """A list with a number, or a schedule, for each of `count` things."""
     if not is_list(values) or len(values) != count:
         raise ValueError(
@@ -234,8 +241,10 @@ def one_each(name: str, values: Any, count: int, things: str) -> tuple[Any, ...]
     return tuple(values)
 
 
-def choice(name: str, value: Any, allowed: Collection[str]) -> str:
-    listed = ", ".join(map(repr, list(allowed)[:30])) + ", …" * (len(allowed) > 30)
+def choice(name: str, value: object, allowed: Collection[str]) -> str:
+    listed = ", ".join(map(repr, list(allowed)[:_MOST_LISTED]))
+    if len(allowed) > _MOST_LISTED:
+        listed += ", …"
     if not isinstance(value, str):
         raise TypeError(f"{name} must be one of {listed}, got {value!r}")
     if value not in allowed:
@@ -246,15 +255,15 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     return value
 
 
-def times(alphas: Any, begin: Any) -> Any:
+def times(value: object, begin: ArrayLike) -> Any:
     """Checks the times to record: not empty, sorted, and none before the start's α, `begin`."""
-    alphas = numbers("alphas", alphas)
+    alphas = numbers("alphas", value)
     if alphas.ndim != 1 or alphas.size == 0:
         raise ValueError(
             f"alphas must be a list of one or more times, like [0, 400], got shape {alphas.shape}"
         )
     if not is_traced(alphas):
-        require(time_conditions(alphas, begin if is_traced(begin) else float(begin)))
+        require(time_conditions(alphas, begin if is_traced(begin) else np.asarray(begin)))
     return alphas
 
 

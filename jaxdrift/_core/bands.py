@@ -77,7 +77,7 @@ class Tracked(NamedTuple):
     extras: dict[str, Array]
 
     @classmethod
-    def of(cls, R: Any, Q: Any, extras: dict[str, Array]) -> "Tracked":
+    def of(cls, R: Array, Q: Array, extras: dict[str, Array]) -> "Tracked":
         """The state with these overlaps in a single band."""
         return cls(Bands(R[..., None], Q[..., None]), extras)
 
@@ -104,7 +104,7 @@ def flat(X: Float[Array, "rows columns bands"]) -> Float[Array, "rows columns*ba
     return X.reshape(len(X), -1)
 
 
-def combined(A: Any, X: Float[Array, "m k bands"]) -> Float[Array, "n k bands"]:
+def combined(A: Array, X: Float[Array, "m k bands"]) -> Float[Array, "n k bands"]:
     """A X in each band."""
     if X.shape[-1] == 1:  # it may have many rows, for which a spelt-out sum compiles slowly
         return product(A, flat(X))[..., None]

@@ -3,7 +3,7 @@
 import abc
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -27,7 +27,7 @@ class AbstractConfigured(AbstractSettings):
     eta: Any = real(NONNEGATIVE)
     delta: Any = real(NONNEGATIVE, default=0, kw_only=True)
     gamma: Any = real(NONNEGATIVE, default=0, kw_only=True)
-    switches: tuple[Switch, ...] = optional(())
+    switches: Sequence[Switch] = optional(())
     # The resolution of the quadrature, where averages have no closed form.
     order: int | None = optional(None, static=True)
     drift: Any = part_of_a_model(Name("random"))
@@ -75,7 +75,7 @@ class AbstractConfigured(AbstractSettings):
         if (T := self.teacher_overlaps) is not None:
             yield from overlap_matrices.requirements("teacher_overlaps", T, self.shape[1])
 
-    def at(self, alpha: Any) -> Self:
+    def at(self, alpha: ArrayLike) -> Self:
         """The constant model with the values that hold at that α, and no switches."""
         schedules = self.schedules()
         if not schedules and not self.switches:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike
 
 from .._jax.dataflow import sources_of
 from .._jax.jaxprs import needed, within
@@ -12,31 +13,31 @@ from .._jax.operations import may_bend
 from .authorship import has_user_code, keeps_default
 from .optimizer import signal_of
 from .state import State, View, gram_of, with_covariance
-from .step import Example, loss_of, step_of
+from .step import Example, Learner, loss_of, step_of
 from .world import World, has_spectrum
 
 
-def trial_examples(model: Any) -> Example:
+def trial_examples(model: Learner) -> Example:
     """Sixteen fixed random examples on which to try a step."""
     return Example(*map(jnp.asarray, _trial_examples(model)))
 
 
-def _trial_examples(model: Any) -> tuple[np.ndarray, ...]:
+def _trial_examples(model: Learner) -> tuple[np.ndarray, ...]:
     (K, M), rng = model.shape, np.random.default_rng(0)
     h, b, noise = (2 * rng.normal(size=(16, n)) for n in (K, M, model.noises))
     return h, b, np.zeros(16, np.int32), noise
 
 
-def trial_example(model: Any) -> Example:
+def trial_example(model: Learner) -> Example:
     return Example(*(jnp.asarray(x[0]) for x in _trial_examples(model)))
 
 
-def largest_array(model: Any) -> int:
+def largest_array(model: Learner) -> int:
     """The size of the largest array in a user's step, or 0 if the model has no user's code."""
     if not has_user_code(model):
         return 0
 
-    def step(now: Any) -> Any:
+    def step(now: Learner) -> Any:
         return step_of(now, trial_example(now), as_a_view(now, now.start()), 0.0)
 
     equations = within(*needed(jax.make_jaxpr(lambda model: step(model.at(0.0)))(model).jaxpr).eqns)
@@ -44,7 +45,7 @@ def largest_array(model: Any) -> int:
     return max((getattr(x, "size", 0) for x in arrays), default=0)
 
 
-def as_a_view(now: Any, state: State) -> State:
+def as_a_view(now: Learner, state: State) -> State:
     """Adapts a state for orthonormal teachers and white inputs to the model's T and spectrum."""
     if now.teacher_overlaps is not None:
         world = World.of(now)
@@ -55,15 +56,15 @@ def as_a_view(now: Any, state: State) -> State:
     # Any covariance will do, as long as it differs from the overlaps.
     K, M = state.R.shape
     deviations = np.repeat([0.9, 1.2], [K, M])
-    return with_covariance(state, deviations[:, None] * gram_of(state) * deviations)
+    return with_covariance(state, gram_of(state) * deviations[:, None] * deviations)
 
 
-def needs_loss(model: Any) -> bool:
+def needs_loss(model: Learner) -> bool:
     """Whether the optimiser reads the learner's `loss`, or its mean is the error."""
     return signal_of(model) == "loss" or keeps_default(model, "error")
 
 
-def observed(now: Any, example: Example, state: State, alpha: Any) -> dict[str, Any]:
+def observed(now: Learner, example: Example, state: State, alpha: ArrayLike) -> dict[str, Any]:
     """The learner's step for an example, and its loss if that is needed."""
     step = {"step": step_of(now, example, state, alpha)}
     return step | {"loss": loss_of(now, example, state, alpha)} if needs_loss(now) else step
@@ -74,7 +75,7 @@ class UseOfFields(NamedTuple):
     is_smooth: bool  # whether no operation on the fields can make a jump or a kink
 
 
-def use_of_fields(model: Any) -> UseOfFields:
+def use_of_fields(model: Learner) -> UseOfFields:
     """How the learner's step, and its loss if that is needed, depend on an example's fields."""
     now = model.at(0.0)
     state, found = as_a_view(now, now.start()), []

@@ -6,15 +6,17 @@ With *heads*, each task has a separate copy of the learner's extras.
 from typing import Any
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from .fields import with_fields
 from .optimizer import optimizer_of, signal_shape
 from .state import State
+from .step import Learner
 
 Shape = tuple[int, ...]
 
 
-def own_shape(model: Any, name: str) -> Shape:
+def own_shape(model: Learner, name: str) -> Shape:
     """An extra's shape without heads. It is (K,) if the default start lacks that extra."""
     if name in optimizer_of(model).numbers:
         return signal_shape(model)
@@ -22,7 +24,7 @@ def own_shape(model: Any, name: str) -> Shape:
     return declared[name].shape if name in declared else model.shape[:1]
 
 
-def head_shape(model: Any, name: str) -> Shape:
+def head_shape(model: Learner, name: str) -> Shape:
     """The leading shape of an extra: (tasks,) if each head has a copy of it, and else ()."""
     tasks = model.tasks
     if tasks is None or not tasks.heads or name in optimizer_of(model).numbers:
@@ -30,12 +32,12 @@ def head_shape(model: Any, name: str) -> Shape:
     return (tasks.count,)
 
 
-def of_learner(model: Any, extras: dict[str, Any]) -> dict[str, Any]:
+def of_learner(model: Learner, extras: dict[str, Array]) -> dict[str, Any]:
     """The extras without the optimiser's numbers, which may be huge without any divergence."""
     return {name: x for name, x in extras.items() if name not in optimizer_of(model).numbers}
 
 
-def completed(model: Any, state: State, name: str = "state") -> State:
+def completed(model: Learner, state: State, name: str = "state") -> State:
     """The state with defaults for the extras that it lacks, and a copy of each for every head.
 
     An optimiser's numbers stay as they are, since their defaults depend on the world.

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._base.checks import FINITE, Range
 
@@ -17,7 +18,14 @@ INHERITED = Range()
 PARTS = "drift", "teacher_overlaps", "tasks", "optimizer", "spectrum"
 
 
-def static(**options: Any) -> Any:
+class _Options(TypedDict, total=False):
+    """What a declaration passes on to `equinox.field`."""
+
+    default: object
+    kw_only: bool
+
+
+def static(**options: Unpack[_Options]) -> Any:
     """Declares a static field: each new value of it compiles new programs."""
     return eqx.field(static=True, **options)
 
@@ -28,7 +36,7 @@ class FunctionChecks(NamedTuple):
     # scan(field's name, function, model's kinks) is the field's value, with the kinks it has now.
     scan: Callable[[str, object, tuple[float, ...] | None], object]
     # for_formulas(field's name, function) raises if the learner's `mean_step` cannot take it.
-    for_formulas: Callable[[str, Callable[..., object]], None] | None = None
+    for_formulas: Callable[..., None] | None = None
 
 
 def part(checks: FunctionChecks | None = None, optional: bool = False) -> Any:
@@ -45,44 +53,51 @@ def function_checks(module: object) -> dict[str, FunctionChecks]:
     return {name: x["checks"] for name, x in metadata.items() if "checks" in x}
 
 
-def real(allowed: Any, several: bool = False, matrix: bool = False, **options: Any) -> Any:
+def real(
+    allowed: Range | Callable[..., Range],
+    several: bool = False,
+    matrix: bool = False,
+    **options: Unpack[_Options],
+) -> Any:
     """Declares a field that holds a number within `allowed`, a tuple of `several`, or also a
     `matrix` of any finite numbers. `allowed` is a `Range`, or gives one for the field's owner.
     """
     return eqx.field(metadata={"range": allowed, "several": several, "matrix": matrix}, **options)
 
 
-def row(allowed: Range, schedules: bool = False, **options: Any) -> Any:
+def row(allowed: Range, schedules: bool = False, **options: Unpack[_Options]) -> Any:
     """Declares a field with many numbers in one array. With `schedules`, an entry may be a
     schedule, and the field is then a tuple.
     """
     metadata = {"range": allowed, "several": True, "row": True, "constant": not schedules}
-    metadata |= {"hidden": options["default"]} if options else {}
+    metadata |= {"hidden": options["default"]} if "default" in options else {}
     return eqx.field(metadata=metadata, **options)
 
 
 def optional(
-    default: Any,
+    default: object,
     allowed: Range | None = None,
     several: bool = False,
-    **options: Any,
+    static: bool = False,
 ) -> Any:
     """Declares a keyword-only field, which `repr` leaves out while it has its default."""
     metadata = {"hidden": default, **({"range": allowed, "several": several} if allowed else {})}
-    return eqx.field(default=default, kw_only=True, metadata=metadata, **options)
+    return eqx.field(default=default, kw_only=True, metadata=metadata, static=static)
 
 
-def part_of_a_model(default: Any, allowed: Any = None) -> Any:
+def part_of_a_model(default: object, allowed: Callable[..., Range] | None = None) -> Any:
     """Declares one of the `PARTS`. With `allowed` it holds a number in that range, or a matrix."""
     numbers = {"range": allowed, "matrix": True} if allowed else {}
     return eqx.field(default=default, kw_only=True, metadata={"hidden": default, **numbers})
 
 
-def derived(**options: Any) -> Any:
+def derived(static: bool = False) -> Any:
     """Declares a field that a verb works out anew in each call. No user sets it, and no file or
     checkpoint holds it.
     """
-    return eqx.field(default=None, init=False, repr=False, metadata={"derived": True}, **options)
+    return eqx.field(
+        default=None, init=False, repr=False, metadata={"derived": True}, static=static
+    )
 
 
 def stored(kind: Any) -> list[dataclasses.Field]:
@@ -90,7 +105,7 @@ def stored(kind: Any) -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(kind) if "derived" not in field.metadata]
 
 
-def stamped[T](model: T, reading: Any) -> T:
+def stamped[T](model: T, reading: object) -> T:
     """The model with that `Reading` of its user's code (`_user_code/reading.py`), or with None."""
     unchanged = model._reading is reading  # pyright: ignore[reportAttributeAccessIssue]
     return model if unchanged else with_fields(model, _reading=reading)
@@ -107,7 +122,7 @@ def without_parts[T](model: T) -> T:
     return with_fields(model, **{name: declared(type(model))[name].default for name in PARTS})
 
 
-def with_fields[T](module: T, **fields: Any) -> T:
+def with_fields[T](module: T, **fields: object) -> T:
     """A copy with those fields replaced. No constructor runs, so nothing is checked."""
     copy = object.__new__(type(module))
     for field in dataclasses.fields(module):  # pyright: ignore[reportArgumentType]
@@ -115,16 +130,16 @@ def with_fields[T](module: T, **fields: Any) -> T:
     return copy
 
 
-def with_entry(entries: tuple[Any, ...], index: str, value: Any) -> tuple[Any, ...]:
+def with_entry(entries: tuple[object, ...], index: str, value: object) -> tuple[Any, ...]:
     return (*entries[: int(index)], value, *entries[int(index) + 1 :])
 
 
-def with_values[T](module: T, values: dict[str, Any]) -> T:
+def with_values[T](module: T, values: Mapping[str, object]) -> T:
     """`with_fields`, where a name may also be a dotted path, as "tasks.weights.0" is."""
 
-    def changed(node: Any, path: str, value: Any) -> Any:
+    def changed(node: object, path: str, value: object) -> Any:
         name, _, rest = path.partition(".")
-        node = tuple(node) if eqx.is_array(node) else node
+        node = tuple(node) if isinstance(node, jax.Array | np.ndarray) else node
         if isinstance(node, tuple):
             return with_entry(node, name, changed(node[int(name)], rest, value) if rest else value)
         new = changed(getattr(node, name), rest, value) if rest else value
@@ -135,28 +150,28 @@ def with_values[T](module: T, values: dict[str, Any]) -> T:
     return module
 
 
-def _name(path: Any) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     held = jax.tree_util.keystr(path, simple=True, separator=".")
     return held.replace("._numbers", "").removeprefix("_numbers.")
 
 
-def leaves_by_path(tree: Any) -> dict[str, Any]:
+def leaves_by_path(tree: object) -> dict[str, Any]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def whole_paths(tree: Any) -> list[str]:
+def whole_paths(tree: object) -> list[str]:
     """The path of every leaf, and of every module or tuple that holds any."""
     names = [path.split(".") for path in leaves_by_path(tree)]
     return list({".".join(name[: i + 1]): None for name in names for i in range(len(name))})
 
 
-def arrays_at(tree: Any, path: str) -> dict[str, Any]:
+def arrays_at(tree: object, path: str) -> dict[str, Any]:
     """All the numbers that a path stands for, by the paths of their leaves."""
     leaves = leaves_by_path(tree).items()
     return {k: x for k, x in leaves if f"{k}.".startswith(f"{path}.")} or {path: read(tree, path)}
 
 
-def part_at(tree: Any, path: str) -> Any:
+def part_at(tree: object, path: str) -> Any:
     """The number, array, tuple or module at that path.
 
     A loaded placeholder has lost its inner modules, so for one of those this gives `arrays_at`.
@@ -166,7 +181,7 @@ def part_at(tree: Any, path: str) -> Any:
     return found[0] if found else (arrays := arrays_at(tree, path)).get(path, arrays)
 
 
-def scalar_paths(tree: Any) -> list[str]:
+def scalar_paths(tree: object) -> list[str]:
     """The path of every single number. An entry of a vector is "eta.values.0"."""
     return [
         f"{path}.{i}" if leaf.ndim else path
@@ -176,12 +191,12 @@ def scalar_paths(tree: Any) -> list[str]:
     ]
 
 
-def read(tree: Any, path: str) -> Any:
+def read(tree: object, path: str) -> Any:
     leaves, (vector, _, index) = leaves_by_path(tree), path.rpartition(".")
     return leaves[path] if path in leaves else leaves[vector][..., int(index)]
 
 
-def write[T](tree: T, values: dict[str, Any]) -> T:
+def write[T](tree: T, values: Mapping[str, object]) -> T:
     """A copy with those numbers at those paths, which are neither checked nor converted."""
     if not values:
         return tree
@@ -195,7 +210,7 @@ def write[T](tree: T, values: dict[str, Any]) -> T:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves.values())
 
 
-def range_at(node: Any, path: str) -> Range:
+def range_at(node: object, path: str) -> Range:
     allowed: Any = FINITE
     for name in path.split("."):
         known = declared(type(node)) if hasattr(node, "__dataclass_fields__") else {}
@@ -219,7 +234,7 @@ def holds_one_number(module: object, path: str, value: object) -> bool:
     return "row" not in field.metadata and not is_matrix(field, value)
 
 
-def is_matrix(field: dataclasses.Field, value: Any) -> bool:
+def is_matrix(field: dataclasses.Field, value: object) -> bool:
     """Whether the field may hold a matrix, and the value is no single number or schedule."""
     several = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
     return bool(field.metadata.get("matrix")) and several

@@ -7,11 +7,9 @@ frame's own block of Γ is fixed, and is left out.
 Each band of the inputs has its own Γ, and its variance weights the input's part of A and D.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._jax.products import diagonal, product, transposed
 from .authorship import is_trusted
@@ -22,13 +20,13 @@ from .moves import Move, applied, fresh_variances, nan_unless_orthonormal
 from .optimizer import optimizer_of, optimizer_rate, signal_of
 from .orders import quadrature_order
 from .state import State, check_state
-from .step import Averages, MeanStep, for_each
+from .step import Averages, Learner, MeanStep, for_each
 from .tracking import public_state, tracked
 from .transformation import check_has_flow
 from .world import Task, World, diffusing_rows, drift_of, effective_eta, shares_of
 
 
-def flow(now: Any, state: Tracked, alpha: Any) -> Tracked:
+def flow(now: Learner, state: Tracked, alpha: ArrayLike) -> Tracked:
     """The state's derivative in α, under a constant model."""
     world, optimizer = World.of(now), optimizer_of(now)
     ax, c, aa, extras = _averages(now, world, state, alpha)
@@ -41,7 +39,7 @@ def flow(now: Any, state: Tracked, alpha: Any) -> Tracked:
 
 
 def learnt(
-    now: Any, state: Tracked, ax: Float[Array, "K tracked bands"], c: Array, aa: Array | None
+    now: Learner, state: Tracked, ax: Float[Array, "K tracked bands"], c: Array, aa: Array | None
 ) -> Bands:
     """N times what learning adds to the overlaps: in one step, or from averages in the mean.
 
@@ -60,7 +58,7 @@ def learnt(
     return Bands(dR, dQ, None if T is None else jnp.zeros_like(T))
 
 
-def _drifted(now: Any, bands: Bands, move: Move) -> tuple[Array, Array | None]:
+def _drifted(now: Learner, bands: Bands, move: Move) -> tuple[Array, Array | None]:
     """What the drift adds to R, and to the frame's overlaps T if the state tracks those."""
     R, Q, T = transposed(bands.R), bands.Q, bands.T
     dR = transposed(move.change(flat(R), flat(Q)).reshape(R.shape))
@@ -71,7 +69,7 @@ def _drifted(now: Any, bands: Bands, move: Move) -> tuple[Array, Array | None]:
     return dR, half + transposed(half) + fresh[..., None] * shares_of(now).teacher
 
 
-def drift_rate(now: Any, world: World, state: Tracked, alpha: Any) -> Move:
+def drift_rate(now: Learner, world: World, state: Tracked, alpha: ArrayLike) -> Move:
     """The frame's move in a unit of α."""
     around = surroundings(now, world, lambda: state, alpha)
     none = jnp.zeros_like(now.delta)
@@ -81,7 +79,7 @@ def drift_rate(now: Any, world: World, state: Tracked, alpha: Any) -> Move:
     return nan_unless_orthonormal(rate, diffusing_rows(now), state.R, is_rate=True)
 
 
-def _averages(now: Any, world: World, state: Tracked, alpha: Any) -> Averages:
+def _averages(now: Learner, world: World, state: Tracked, alpha: ArrayLike) -> Averages:
     """The learner's averages over all tasks, with `ax` for every tracked vector and band."""
     K, rows = world.layout.K, world.layout.learning
     students = world.rows_of(state, rows)
@@ -109,11 +107,11 @@ def _averages(now: Any, world: World, state: Tracked, alpha: Any) -> Averages:
     return Averages(ax, c, aa, extras)
 
 
-def public_flow(model: Any, state: State, alpha: Any) -> State:
+def public_flow(model: Learner, state: State, alpha: ArrayLike) -> State:
     """`flow` for a user's state. A schedule that moves the teachers changes R too."""
     check_has_flow(now := model.at(alpha), "The theory")
     if not (world := World.of(now)).has_hidden:
-        check_state(model, state)
+        check_state(model.shape, state)
         return public_state(world, flow(now, tracked(now, state, alpha), alpha))
 
     def public(state: Tracked, alpha: Array) -> State:
@@ -123,7 +121,7 @@ def public_flow(model: Any, state: State, alpha: Any) -> State:
     return jax.jvp(public, (inner, alpha), (flow(now, inner, alpha), jnp.ones(())))[1]
 
 
-def fastest_rate(now: Any) -> Float[Array, ""]:
+def fastest_rate(now: Learner) -> Float[Array, ""]:
     """The order of magnitude of the flow's fastest rates."""
     of_extras = sum(getattr(now, name) for name in now.traits().extra_rates)
     others, eta = optimizer_rate(now) + of_extras, effective_eta(now)

@@ -1,14 +1,15 @@
 """Users' functions and modules as parts of a model, which must be a pytree of float64 arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from .._base.checks import Range, is_traced, numbers
+from .._base.checks import Range, first_failure, is_traced, numbers
 
 
 @jax.tree_util.register_static
@@ -21,7 +22,7 @@ class Zero(float):
     """A rate that is known to be off when the model is compiled, and so costs nothing."""
 
 
-def or_zero(name: str, value: Any, allowed: Range) -> Any:
+def or_zero(name: str, value: object, allowed: Range) -> Any:
     """`Zero` for a plain 0, and else the value."""
     is_off = not callable(value) and not is_traced(value) and allowed.scalar(name, value) == 0
     return Zero() if is_off else value
@@ -37,10 +38,10 @@ class Function:
     # For an activation: the root mean square of g″ over that of g′, for a standard normal field.
     steepness: float = 0.0
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         return self.fn(*args)
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         if not isinstance(other, Function):
             return self.fn == other
         return self.fn is other.fn and (self.found, self.steepness) == (
@@ -59,18 +60,18 @@ class Missing:
     """The base class of the placeholders for a user's code in a loaded result."""
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     inner = getattr(function, "func", function)  # of a partial
     return getattr(inner, "__name__", type(inner).__name__)
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """A line of text for a value that need not be a number."""
     plain = callable(value) and jax.tree_util.all_leaves([value])
     return name_of(value) if plain else " ".join(repr(value).split())
 
 
-def as_pytree(name: str, value: Any) -> Any:
+def as_pytree(name: str, value: object) -> Any:
     """The value with its numbers as float64 arrays, and its text and functions static."""
 
     def leaf(x: Any) -> Any:
@@ -91,7 +92,7 @@ def as_pytree(name: str, value: Any) -> Any:
 
 def user_function(
     name: str,
-    value: Any,
+    value: Callable[..., object],
     signature: str,
     shape: tuple[int, ...],
     *samples: np.ndarray,
@@ -124,8 +125,10 @@ def user_function(
     return Function(value) if plain else function
 
 
-def traced_shape(what: str, function: Callable[..., Any], *args: Any, array: bool = True) -> Any:
-    def call(*args: Any) -> Any:
+def traced_shape(
+    what: str, function: Callable[..., object], *args: object, array: bool = True
+) -> Any:
+    def call(*args: object) -> Any:
         return jnp.asarray(function(*args)) if array else function(*args)
 
     try:
@@ -137,9 +140,9 @@ def traced_shape(what: str, function: Callable[..., Any], *args: Any, array: boo
         raise TypeError(f"{what} JAX can trace{how}. Tracing it raised {cause}") from error
 
 
-def check_finite(name: str, values: Any, samples: Any) -> None:
+def check_finite(name: str, values: Array, samples: Sequence[np.ndarray]) -> None:
     if not is_traced(values):
         finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
-        for i in np.flatnonzero(~finite)[:1]:
-            at = ", ".join(f"{sample[i]:g}" for sample in samples)
+        if not finite.all():
+            at = ", ".join(f"{sample[first_failure(finite)]:g}" for sample in samples)
             raise ValueError(f"{name} must be finite, but returned NaN or infinity at ({at})")

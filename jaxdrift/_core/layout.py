@@ -57,9 +57,12 @@ class Layout(NamedTuple):
         return slice(first, first + self.K)
 
     def __str__(self) -> str:
-        more = f", {self.tasks} tasks" * (self.tasks > 1) + ", heads" * self.heads
-        more += f", {self.bands} bands" * (self.bands > 0)
-        more += "".join(
-            f", an optimizer that keeps the {name}" for name in self.vectors if name != "students"
-        )
-        return f"K = {self.K}, M = {self.M}{more} and a frame of {' and '.join(self.blocks)}"
+        parts = [f"K = {self.K}", f"M = {self.M}"]
+        if self.tasks > 1:
+            parts.append(f"{self.tasks} tasks")
+        if self.heads:
+            parts.append("heads")
+        if self.bands:
+            parts.append(f"{self.bands} bands")
+        parts += [f"an optimizer that keeps the {x}" for x in self.vectors if x != "students"]
+        return f"{', '.join(parts)} and a frame of {' and '.join(self.blocks)}"

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .fields import with_fields
 from .moves import applied
 from .optimizer import AbstractOptimizer, Numbers, optimizer_of, signal_of
 from .state import State
-from .step import Example, Step, loss_of, step_of
+from .step import Example, Learner, Step, loss_of, step_of
 
 
 class Learning(NamedTuple):
@@ -33,7 +33,9 @@ class Learning(NamedTuple):
     eta: Any
 
     @classmethod
-    def of(cls, now: Any, c: Array, extras: dict[str, Array], duration: Any = None) -> "Learning":
+    def of(
+        cls, now: Learner, c: Array, extras: dict[str, Array], duration: ArrayLike | None = None
+    ) -> "Learning":
         return cls(now, c, duration, paced_eta(now, extras))
 
     def change(self, V: Float[Array, "rows n"], Y: Float[Array, "K n"]) -> Float[Array, "rows n"]:
@@ -47,7 +49,7 @@ class Learning(NamedTuple):
         blocks = {name: V[i * K : (i + 1) * K] for i, name in enumerate(optimizer.vectors)}
         W = blocks["students"]
 
-        def change(duration: Any) -> Array:
+        def change(duration: ArrayLike) -> Array:
             descent, decay = eta * duration * (Y - applied(c, W)), -now.gamma * duration * W
             changes = optimizer.move(blocks, descent, decay, duration)
             return jnp.concatenate([changes[name] for name in blocks])
@@ -92,18 +94,20 @@ class Learning(NamedTuple):
         return is_descent(self.now) and jnp.ndim(self.c) == 1
 
 
-def is_descent(model: Any) -> bool:
+def is_descent(model: Learner) -> bool:
     """Whether the optimiser does no more than set the rate of plain descent."""
     optimizer = optimizer_of(model)
     return type(optimizer).move is AbstractOptimizer.move and not optimizer.keeps_lengths
 
 
-def paced_eta(now: Any, extras: dict[str, Array]) -> Any:
+def paced_eta(now: Learner, extras: dict[str, Array]) -> Any:
     """The η that the optimiser chooses at a state with these extras."""
     return now.eta if now.optimizer is None else now.eta * now.optimizer.pace(extras)
 
 
-def followed(now: Any, extras: dict[str, Array], squares: Array, unit: Array) -> dict[str, Array]:
+def followed(
+    now: Learner, extras: dict[str, Array], squares: Array, unit: Array
+) -> dict[str, Array]:
     """The extras after the optimiser's numbers have followed one example's `squares`."""
     gains = now.optimizer.gains(extras, squares)
     return extras | {
@@ -127,7 +131,7 @@ def followed_on_a_stream(
     return before, {name: x + unit * gains[name] for name, x in before.items()}
 
 
-def respond(now: Any, example: Example, view: State, alpha: Any) -> Step:
+def respond(now: Learner, example: Example, view: State, alpha: ArrayLike) -> Step:
     """The learner's step, with the gains of any numbers that follow its loss among the extras'."""
     step, optimizer = step_of(now, example, view, alpha), optimizer_of(now)
     if signal_of(now) != "loss":

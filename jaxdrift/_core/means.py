@@ -1,11 +1,10 @@
 """The mean step and the mean loss of any learner: from its formulas, or else by quadrature."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._averages.quadrature import factor
 from .._jax.products import diagonal
@@ -16,41 +15,40 @@ from .optimizer import signal_of
 from .orders import closed_form, integrands, states_mean_loss
 from .parts import Surroundings
 from .state import State, weighted_covariance_of
-from .step import Averages, MeanStep, inputs_of, unweighted
+from .step import Averages, Learner, MeanStep, inputs_of, unweighted
 from .world import World, shares_of
 
 # C⁻¹ loses too many digits if the other fields explain all but this share of a field's variance.
 _INDEPENDENT = 1e-6
 
 
-def mean_loss_of(model: Any, view: State, alpha: Any) -> Float[Array, ""]:
+def mean_loss_of(model: Learner, view: State, alpha: ArrayLike) -> Float[Array, ""]:
     if states_mean_loss(model):
         return jnp.asarray(model.mean_loss(view, alpha))
     return step_averages.default_mean_loss(model, view, alpha)
 
 
-def averages_of(model: Any, view: State, alpha: Any) -> Averages:
+def averages_of(model: Learner, view: State, alpha: ArrayLike) -> Averages:
     """The averages of the step for one task, which are all that R and Q need."""
     if closed_form(model) == "mean_step":
         return mean_step_of(model, view, alpha).averages(view)
     return _stated_or_summed(model, view, alpha)
 
 
-def mean_step_of(model: Any, view: State, alpha: Any) -> MeanStep:
+def mean_step_of(model: Learner, view: State, alpha: ArrayLike) -> MeanStep:
     """The mean step for one task, which serves any further vectors too."""
     if closed_form(model) != "mean_step":
         return solve_mean_step(model, view, alpha)
-    G, *others = MeanStep(*model.mean_step(view, alpha))
-    return MeanStep(jnp.asarray(G), *others)
+    return model.mean_step(view, alpha)
 
 
-def _stated_or_summed(model: Any, view: State, alpha: Any) -> Averages:
+def _stated_or_summed(model: Learner, view: State, alpha: ArrayLike) -> Averages:
     if closed_form(model) == "averages":
         return Averages(*model.averages(view, alpha))
     return step_averages.default_averages(model, view, alpha)
 
 
-def solve_mean_step(model: Any, view: State, alpha: Any) -> MeanStep:
+def solve_mean_step(model: Learner, view: State, alpha: ArrayLike) -> MeanStep:
     """The mean step of a learner that does not state it. G is solved from ax = G C, or comes from a
     quadrature of `step` where C is nearly singular.
     """
@@ -73,13 +71,13 @@ def solve_mean_step(model: Any, view: State, alpha: Any) -> MeanStep:
     return MeanStep(jax.lax.cond(regular, solved, by_quadrature), c, aa, extras, on_means)
 
 
-def mean_loss(now: Any, world: World, state: Tracked, alpha: Any) -> Float[Array, ""]:
+def mean_loss(now: Learner, world: World, state: Tracked, alpha: ArrayLike) -> Float[Array, ""]:
     """The loss that the learner expects to observe in that state, over all tasks."""
     students = world.rows_of(state, world.layout.learning)
     return world.mean(world.each_task(lambda view, _: mean_loss_of(now, view, alpha), students))
 
 
-def squares_of(now: Any, aa: Array | None) -> Float[Array, "K bands"]:
+def squares_of(now: Learner, aa: Array | None) -> Float[Array, "K bands"]:
     """The mean of (aξ − cW)² over each band's coordinates for N → ∞, from ⟨v a aᵀ⟩."""
     if aa is None:
         raise ValueError(
@@ -89,18 +87,20 @@ def squares_of(now: Any, aa: Array | None) -> Float[Array, "K bands"]:
     return diagonal(jnp.asarray(aa))[:, None] * shares_of(now).variances
 
 
-def mean_signal(now: Any, world: World, state: Tracked, alpha: Any) -> Array:
+def mean_signal(now: Learner, world: World, state: Tracked, alpha: ArrayLike) -> Array:
     """The mean of what the optimiser's numbers follow, over all tasks."""
     if signal_of(now) == "loss":
         return mean_loss(now, world, state, alpha)
 
-    def of_task(view: State, _: Any) -> Array:
+    def of_task(view: State, _: object) -> Array:
         return squares_of(now, averages_of(now, view, alpha).aa)
 
     return world.mean(world.each_task(of_task, world.rows_of(state, world.layout.learning)))
 
 
-def surroundings(now: Any, world: World, state: Callable[[], Tracked], alpha: Any) -> Surroundings:
+def surroundings(
+    now: Learner, world: World, state: Callable[[], Tracked], alpha: ArrayLike
+) -> Surroundings:
     """What the drift may look at. `state` is called only if it does."""
 
     def error(R: Array) -> Array:

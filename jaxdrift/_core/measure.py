@@ -18,7 +18,7 @@ from .world import World, has_spectrum, is_plain, mixes_frame
 
 
 def measure(
-    model: Any, state: State | Tracked, alpha: Any = 0, of_task: Any = None
+    model: Learner, state: State | Tracked, alpha: ArrayLike = 0, of_task: Any = None
 ) -> dict[str, Any]:
     """A result's fields at that state.
 
@@ -27,7 +27,7 @@ def measure(
     now = model.at(alpha)
     world, state = World.of(now), tracked(now, state, alpha)
 
-    def by_model(view: State, _: Any) -> dict[str, Any]:
+    def by_model(view: State, _: object) -> dict[str, Any]:
         return {"error": now.error(view, alpha), "observables": now.observables(view, alpha)}
 
     each = world.each_task(of_task or by_model, world.rows_of(state, world.layout.predicting))

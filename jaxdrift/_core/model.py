@@ -5,7 +5,7 @@ import inspect
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from . import means, measure, step_averages
 from .authorship import default, keeps_default, trusted
@@ -52,7 +52,7 @@ class AbstractModel(Learner):
     # The names of the axes of each of `observables` and of the extras.
     observable_dims: ClassVar[dict[str, tuple[str, ...]]] = {}
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         fields = inspect.get_annotations(cls)
         for name in {*fields, *vars(cls)}:
@@ -72,12 +72,12 @@ class AbstractModel(Learner):
         """The default start. Its shapes give K and M, and its extras those of every state."""
 
     @abc.abstractmethod
-    def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
+    def step(self, example: Example, state: State, alpha: ArrayLike = 0) -> Step:
         """The learning rule. Every engine calls this method."""
 
     @default
     @measure.for_any_state
-    def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def error(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         """The generalisation error; by default the mean of `loss`."""
         if not needs_loss(self):
             raise TypeError(
@@ -87,12 +87,12 @@ class AbstractModel(Learner):
         return means.mean_loss_of(self, state, alpha)
 
     @default
-    def inputs(self, alpha: Any = 0) -> Inputs:
+    def inputs(self, alpha: ArrayLike = 0) -> Inputs:
         """The distribution of the inputs; by default standard normal."""
         return Inputs(jnp.ones(1), jnp.zeros((1, self.shape[1])), jnp.ones(1))
 
     @default
-    def target(self, example: Example, alpha: Any = 0) -> Array:
+    def target(self, example: Example, alpha: ArrayLike = 0) -> Array:
         """What the learner is told, as `example.target`. It must not read `example.h`.
 
         If the inputs have several clusters, the default is the cluster's label.
@@ -101,18 +101,18 @@ class AbstractModel(Learner):
             raise TypeError(f"sample needs {type(self).__name__} to define target(example, alpha)")
         return example.label
 
-    def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
+    def observables(self, state: State, alpha: ArrayLike = 0) -> dict[str, Array]:
         """Further quantities, which results offer as attributes."""
         return {}
 
     @default
-    def mean_step(self, state: State, alpha: Any = 0) -> MeanStep:
+    def mean_step(self, state: State, alpha: ArrayLike = 0) -> MeanStep:
         """The mean of `step` over `inputs`, in the form that serves every world and optimiser."""
         return means.solve_mean_step(self, state, alpha)
 
     @default
     @measure.for_any_state
-    def averages(self, state: State, alpha: Any = 0) -> Averages:
+    def averages(self, state: State, alpha: ArrayLike = 0) -> Averages:
         """The averages of `step` that R and Q need: from `mean_step`, or else from a quadrature.
 
         A learner may state these in place of `mean_step`. Where a world or an optimiser tracks
@@ -120,14 +120,14 @@ class AbstractModel(Learner):
         """
         if keeps_default(self, "mean_step") or closed_form(self) is None:
             return step_averages.default_averages(self, state, alpha)
-        return MeanStep(*self.mean_step(state, alpha)).averages(state)
+        return self.mean_step(state, alpha).averages(state)
 
     @default
-    def mean_loss(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def mean_loss(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         """The mean of `loss` over `inputs`; by default from a quadrature."""
         return step_averages.default_mean_loss(self, state, alpha)
 
-    def step_nodes(self, state: State, alpha: Any = 0) -> Nodes:
+    def step_nodes(self, state: State, alpha: ArrayLike = 0) -> Nodes:
         """Weighted examples that give the covariance of a step, for `fluctuations`."""
         return step_averages.default_nodes(self, state, alpha)
 
@@ -148,11 +148,11 @@ class AbstractModel(Learner):
         K, M = self.start().R.shape
         return K, M
 
-    def flow(self, state: State, alpha: Any = 0) -> State:
+    def flow(self, state: State, alpha: ArrayLike = 0) -> State:
         """The state's derivative in α for N → ∞, which follows from `step`."""
         return public_flow(self, state, alpha)
 
-    def measure(self, state: State, alpha: Any = 0) -> dict[str, Any]:
+    def measure(self, state: State, alpha: ArrayLike = 0) -> dict[str, Any]:
         """What a result holds of a state, such as its "error" and "observables" over all tasks."""
         check_fits("state", state, layout_of(self))
         return measure.measure(self, state, alpha)

@@ -29,7 +29,7 @@ class Move(NamedTuple):
     fresh: Any = None
 
     @classmethod
-    def random_turn(cls, one_minus_cos: Any) -> "Move":
+    def random_turn(cls, one_minus_cos: Array | float) -> "Move":
         """Each row turns towards a fresh direction, by one angle or by an angle of its own.
 
         The argument is 1 − cos and not the cosine, which would round to 1 at large N.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
@@ -11,6 +11,7 @@ from .._base.checks import Condition, all_hold, is_traced, require
 from .authorship import trusted
 from .fields import derived
 from .settings import AbstractSettings, check_members
+from .timeline import Timeline
 
 # Blocks of K rows by name: vectors, or their overlaps with any other vectors.
 Blocks = dict[str, Float[Array, "K n"]]
@@ -53,14 +54,14 @@ class AbstractOptimizer(AbstractSettings):
     # In a search for a fixed point, the squared lengths to keep and the rate of a return to them.
     _anchor: Any = derived()
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         check_members(cls, AbstractOptimizer)
 
     def __check_init__(self) -> None:
         object.__setattr__(self, "_anchor", None)  # unset, it would make another pytree than a copy
 
-    def move(self, vectors: Blocks, descent: Array, decay: Array, duration: Any) -> Blocks:
+    def move(self, vectors: Blocks, descent: Array, decay: Array, duration: ArrayLike) -> Blocks:
         """Each block's change in one step, which lasts for duration = 1/N.
 
         `descent` is (η/N)(aξ − cW) and `decay` is −(γ/N) W. The result must be a linear combination
@@ -85,42 +86,63 @@ class AbstractOptimizer(AbstractSettings):
 _DESCENT = AbstractOptimizer()
 
 
-def optimizer_of(model: Any) -> AbstractOptimizer:
+class WithOptimizer(Protocol):
+    """What the functions below need of a model, whose own class is built on this module."""
+
+    @property
+    def optimizer(self) -> Any: ...
+    @property
+    def spectrum(self) -> Any: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def timeline(self) -> Timeline: ...
+    @property
+    def eta(self) -> Any: ...
+    def at(self, alpha: ArrayLike) -> Self: ...
+    def parameters(self) -> dict[str, Array]: ...
+
+
+def optimizer_of(model: WithOptimizer) -> AbstractOptimizer:
     optimizer = model.optimizer
     return _DESCENT if optimizer is None else optimizer
 
 
-def signal_of(model: Any) -> str | None:
+def signal_of(model: WithOptimizer) -> str | None:
     """What the optimiser's numbers follow: "loss", "squares", or None if it has no numbers."""
     optimizer = optimizer_of(model)
     return optimizer.follows if optimizer.numbers else None
 
 
-def signal_shape(model: Any) -> tuple[int, ...]:
+def signal_shape(model: WithOptimizer) -> tuple[int, ...]:
     """The shape of the signal, and of each of the optimiser's numbers."""
     bands = 1 if model.spectrum is None else model.spectrum.count
     return (model.shape[0], bands) if signal_of(model) == "squares" else ()
 
 
-def optimizer_rate(model: Any) -> Any:
+def optimizer_rate(model: WithOptimizer) -> Any:
     """The rate of the optimiser's fastest change."""
     optimizer = optimizer_of(model)
     of_spans = sum(1 / getattr(optimizer, name) for name in optimizer.spans)
     return of_spans + sum(getattr(optimizer, name) for name in optimizer.rates)
 
 
-def check_spans(model: Any, N: int, t0: ArrayLike, t1: ArrayLike) -> None:
+def check_spans(model: WithOptimizer, N: int, t0: ArrayLike, t1: ArrayLike) -> None:
     require(span_conditions(model, N, t0, t1))
 
 
-def spans_valid(model: Any, N: ArrayLike, t0: ArrayLike, t1: ArrayLike) -> Bool[Array, ""]:
+def spans_valid(
+    model: WithOptimizer, N: ArrayLike, t0: ArrayLike, t1: ArrayLike
+) -> Bool[Array, ""]:
     return all_hold(span_conditions(model, N, t0, t1))
 
 
-def span_conditions(model: Any, N: ArrayLike, t0: ArrayLike, t1: ArrayLike) -> Iterator[Condition]:
+def span_conditions(
+    model: WithOptimizer, N: ArrayLike, t0: ArrayLike, t1: ArrayLike
+) -> Iterator[Condition]:
     """From t0 to t1, each of the optimiser's spans is at least one example long."""
 
-    def explain(path: str, shortest: float) -> str:
+    def explain(path: str, shortest: ArrayLike) -> str:
         return (
             f"{path} = {shortest:g} is shorter than one example: it must be at least 1/N, "
             f"got N = {N}"

@@ -3,7 +3,7 @@
 `closed_form` and `integrands` make that choice, and `means.py` carries it out.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 from .._averages.node_sets import MANY
 from .authorship import LOSS_METHODS, STEP_METHODS, is_current, keeps_default
@@ -11,6 +11,7 @@ from .bands import Tracked
 from .dry_runs import needs_loss
 from .fields import with_fields
 from .state import State
+from .step import Learner
 from .step_averages import MOST_NODES, fields_of, is_affordable, is_smooth, order_of
 from .traits import LEAST_POINTS, Quadrature
 from .world import has_hidden_overlaps
@@ -22,7 +23,7 @@ _MOST_POINTS, _MOST_GROWTH = 2**18, 100
 _FEW_FIELDS_ACCURACY, _MANY_FIELDS_ACCURACY, _POINTS_ACCURACY = 1e-4, 1e-3, 1e-2
 
 
-def closed_form(model: Any) -> Literal["mean_step", "averages"] | None:
+def closed_form(model: Learner) -> Literal["mean_step", "averages"] | None:
     """The method with the learner's own formulas for the mean of its step, if it has any.
 
     Formulas that a class inherits do not count if it has changed the step.
@@ -34,12 +35,12 @@ def closed_form(model: Any) -> Literal["mean_step", "averages"] | None:
     return None
 
 
-def states_mean_loss(model: Any) -> bool:
+def states_mean_loss(model: Learner) -> bool:
     """Whether the learner has its own formula for the mean of its present `loss`."""
     return is_current(model, "mean_loss", LOSS_METHODS) and not keeps_default(model, "mean_loss")
 
 
-def integrands(model: Any) -> list[str]:
+def integrands(model: Learner) -> list[str]:
     """Which of the methods "step" and "loss" are averaged by a quadrature of the method itself.
 
     Closed forms in `averages` cover only R and Q, so if more is tracked the step is averaged too.
@@ -53,18 +54,18 @@ def integrands(model: Any) -> list[str]:
     return methods
 
 
-def order_or(model: Any, default: int) -> int:
+def order_or(model: Learner, default: int) -> int:
     """The model's `order`, for a quadrature that takes no quasi-random points."""
     return model.order if model.order and model.order < LEAST_POINTS else default
 
 
-def _can_be_averaged(model: Any) -> bool:
+def _can_be_averaged(model: Learner) -> bool:
     if order_of(model) >= LEAST_POINTS:
         return is_smooth(model, model.start())
     return is_affordable(model)
 
 
-def _quadrature(model: Any, state: State | Tracked | None) -> Quadrature | None:
+def _quadrature(model: Learner, state: State | Tracked | None) -> Quadrature | None:
     """The quadrature that decides the order: that of the `integrands`, or else the formulas'."""
     if not integrands(model):
         return _within_formulas(model, state)
@@ -72,39 +73,39 @@ def _quadrature(model: Any, state: State | Tracked | None) -> Quadrature | None:
     return Quadrature(order, _most_affordable_order(model), takes_points=order >= LEAST_POINTS)
 
 
-def _within_formulas(model: Any, state: State | Tracked | None) -> Quadrature | None:
+def _within_formulas(model: Learner, state: State | Tracked | None) -> Quadrature | None:
     found = model.traits().quadrature
     if found is None or found.only_with is None:
         return found
     return found if state is not None and found.only_with in state.extras else None
 
 
-def quadrature_order(model: Any, state: State | Tracked | None) -> int | None:
+def quadrature_order(model: Learner, state: State | Tracked | None) -> int | None:
     """The `order` in use at that state or at the default start, or None for exact averages."""
     found = _quadrature(model, state)
     return found and found.order
 
 
-def takes_points(model: Any, state: State | Tracked | None) -> bool:
+def takes_points(model: Learner, state: State | Tracked | None) -> bool:
     """Whether any of the model's averages is a mean over quasi-random points."""
     both = _quadrature(model, state), _within_formulas(model, state)
     return any(x and x.takes_points for x in both)
 
 
-def accuracy(model: Any, state: State | Tracked | None) -> float:
+def accuracy(model: Learner, state: State | Tracked | None) -> float:
     """The relative accuracy to which the model's results are held. Many fields allow less."""
     if integrands(model) and takes_points(model, state):
         return _POINTS_ACCURACY
     return _MANY_FIELDS_ACCURACY if is_costly(model, state) else _FEW_FIELDS_ACCURACY
 
 
-def is_costly(model: Any, state: State | Tracked | None) -> bool:
+def is_costly(model: Learner, state: State | Tracked | None) -> bool:
     """Whether the model's averages are a quadrature over many fields."""
     has_many = closed_form(model) is None and fields_of(model).dimensions >= MANY
     return has_many or (not integrands(model) and takes_points(model, state))
 
 
-def refined[Model](model: Model, state: State | Tracked | None) -> Model:
+def refined[Model: Learner](model: Model, state: State | Tracked | None) -> Model:
     """The model with a much more accurate quadrature, at a few times the cost, if it has one."""
     if (order := quadrature_order(model, state)) is None:
         return model
@@ -116,7 +117,7 @@ def refined[Model](model: Model, state: State | Tracked | None) -> Model:
     return with_fields(model, order=min(order + more, LEAST_POINTS - 1))
 
 
-def raised[Model](model: Model, state: State | Tracked | None) -> Model | None:
+def raised[Model: Learner](model: Model, state: State | Tracked | None) -> Model | None:
     """The next model to try once this one's quadrature has proved too coarse, or None if that
     would cost too much. It takes a longer stride than `refined`.
     """
@@ -126,7 +127,7 @@ def raised[Model](model: Model, state: State | Tracked | None) -> Model | None:
     return with_fields(model, order=order) if order <= found.most_affordable else None
 
 
-def _most_affordable_order(model: Any) -> int:
+def _most_affordable_order(model: Learner) -> int:
     default = order_of(with_fields(model, order=None))
     if default >= LEAST_POINTS:
         return _MOST_POINTS

@@ -46,7 +46,7 @@ def requirements(name: str, value: Any, n: int, unit: bool = False) -> Iterator[
         yield Requirement(name, "have ones on its diagonal", value, lambda _: ones)
 
 
-def symmetric_root(value: Any, n: int) -> Matrix:
+def symmetric_root(value: Array, n: int) -> Matrix:
     """The matrix's square root. Where `is_singular`, its derivative is finite but meaningless."""
     if value.ndim:
         return _root((value + value.T) / 2)
@@ -55,7 +55,7 @@ def symmetric_root(value: Any, n: int) -> Matrix:
     return root(across) * (np.eye(n) - mean) + root(along) * mean
 
 
-def is_singular(value: Any, n: int) -> Bool[Array, ""]:
+def is_singular(value: Array, n: int) -> Bool[Array, ""]:
     """Whether the overlaps are singular. For a row of common overlaps, whether any of them is."""
     value = jax.lax.stop_gradient(value)
     if value.ndim < 2:
@@ -85,7 +85,7 @@ def _root_jvp(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Matrix, 
     X, (roots, V) = _root(*primals), _decomposed(*primals)
     weights = ratio(jnp.ones_like(X), roots[:, None] + roots)
 
-    def solve(_: Any, dT: Matrix) -> Matrix:
+    def solve(_: object, dT: Matrix) -> Matrix:
         return V @ (weights * (V.T @ dT @ V)) @ V.T
 
     return X, jax.lax.custom_linear_solve(lambda D: X @ D + D @ X, *tangents, solve, symmetric=True)

@@ -58,7 +58,7 @@ class AbstractDrift(AbstractSettings):
     # Whether the move depends on the students. The frame is then made orthonormal after each step.
     reacts: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         check_members(cls, AbstractDrift)
         if name := vars(cls).get("_name"):
@@ -118,7 +118,7 @@ class AbstractSpectrum(AbstractSettings):
     def shares(self) -> Shares: ...
 
 
-def warn_if_narrow(subject: str, variances: np.ndarray, counts: Any = 1) -> None:
+def warn_if_narrow(subject: str, variances: np.ndarray, counts: np.ndarray | int = 1) -> None:
     """Warns if few directions hold the variance. `counts` are the variances' multiplicities."""
     effective = np.sum(counts * variances) ** 2 / np.sum(counts * variances**2)
     if effective < _FEW_DIRECTIONS:
@@ -129,7 +129,7 @@ def warn_if_narrow(subject: str, variances: np.ndarray, counts: Any = 1) -> None
         )
 
 
-def check_spectrum(value: Any, drift: Any) -> None:
+def check_spectrum(value: object, drift: str | AbstractDrift) -> None:
     if value is not None and not isinstance(value, AbstractSpectrum):
         raise TypeError(
             "spectrum must be like Spectrum([3, 0.5], [0.2, 0.8]) or Spectrum.of(table), in a file "
@@ -142,7 +142,7 @@ def check_spectrum(value: Any, drift: Any) -> None:
         )
 
 
-def check_drift(value: Any) -> Any:
+def check_drift(value: object) -> Any:
     if isinstance(value, AbstractDrift):
         return value
     others = 'or Anchored(share), in a file { kind = "anchored", share = 0.5 }'
@@ -158,11 +158,11 @@ def check_drift(value: Any) -> Any:
         raise ValueError(f"{error} (It may also be {others.removeprefix('or ')}.)") from None
 
 
-def drift_from(value: Any) -> AbstractDrift:
+def drift_from(value: str | AbstractDrift) -> AbstractDrift:
     return object.__new__(NAMED_DRIFTS[value]) if isinstance(value, str) else value
 
 
-def check_tasks(value: Any) -> None:
+def check_tasks(value: object) -> None:
     if value is not None and not isinstance(value, AbstractTasks):
         raise TypeError(
             "tasks must be like Tasks([1, 1], similarity=0.5), in a file "

@@ -92,7 +92,7 @@ class AbstractSettings(eqx.Module):
                 found |= {f"{name}.{path}": x for path, x in value.schedules().items()}
         return found
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with other values. A name may be a dotted path, such as "rule.softness"."""
         kind = type(self)
         values = {name: getattr(self, name) for name in fields.declared(kind)}
@@ -126,7 +126,7 @@ class AbstractSettings(eqx.Module):
     def _constructed(self, values: dict[str, Any]) -> Self:
         return type(self)(**values)
 
-    def number(self, path: str, value: Any) -> Any:
+    def number(self, path: str, value: object) -> Any:
         """`value` as that field's checked leaf or schedule."""
         if isinstance(value, AbstractSchedule | Function):
             return value
@@ -135,7 +135,7 @@ class AbstractSettings(eqx.Module):
         return jnp.asarray(fields.range_at(self, path).scalar(path, value))
 
     def __repr__(self) -> str:
-        def text(value: Any) -> str:
+        def text(value: object) -> str:
             if isinstance(value, tuple):
                 return f"({', '.join(map(text, value))}{',' * (len(value) == 1)})"
             return " ".join(show(value).split())
@@ -149,11 +149,11 @@ class AbstractSettings(eqx.Module):
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
-def is_leaf(value: Any) -> bool:
+def is_leaf(value: object) -> bool:
     return isinstance(value, jax.Array) and value.dtype == float and not value.weak_type
 
 
-def is_left_out(field: dataclasses.Field, value: Any) -> bool:
+def is_left_out(field: dataclasses.Field, value: object) -> bool:
     """Whether the field is optional and has its default, so that `repr` leaves it out."""
     plain = (
         value is None or isinstance(value, Zero | Name) or (isinstance(value, tuple) and not value)

@@ -1,14 +1,15 @@
 """The order parameters, and which of their values real vectors can have."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._base.checks import FINITE, Condition, all_hold, is_traced, numbers, require
+from .._base.checks import FINITE, Condition, NumbersLike, all_hold, is_traced, numbers, require
 from .._base.host import on_device
 from .._jax.products import gram
 from .bands import Bands, Shares, Tracked, of_teachers
@@ -20,6 +21,7 @@ RUNAWAY = 1e12
 # A state may miss being realisable by this share of its largest overlap. That admits the end of a
 # curve or of a float32 run, which has been rounded.
 _ROUNDED = 1e-6
+_MOST_SHOWN = 16  # numbers of one array, in a message or a repr
 
 type Numbers = Array | np.ndarray
 
@@ -63,16 +65,26 @@ class State(eqx.Module):
     _hidden: Hidden | None = None
 
     def __init__(
-        self, R: Any, Q: Any, readout: Any = None, thresholds: Any = None, **extras: Any
+        self,
+        R: NumbersLike,
+        Q: NumbersLike,
+        readout: NumbersLike | None = None,
+        thresholds: NumbersLike | None = None,
+        **extras: NumbersLike | None,
     ) -> None:
-        R, Q = _floats("R", R), _floats("Q", Q)
+        self._store(
+            _floats("R", R),
+            _floats("Q", Q),
+            extras | {"readout": readout, "thresholds": thresholds},
+        )
+
+    def _store(self, R: Array, Q: Array, given: Mapping[str, NumbersLike | None]) -> None:
         if R.ndim < 2 or Q.shape != (*R.shape[:-1], R.shape[-2]):
             raise ValueError(
                 f"R must have shape (K, M) and Q shape (K, K), got {R.shape} and {Q.shape}"
             )
         self.R, self.Q = on_device((R, Q))
-        extras |= {"readout": readout, "thresholds": thresholds}
-        extras = {name: _floats(name, x) for name, x in sorted(extras.items()) if x is not None}
+        extras = {name: _floats(name, x) for name, x in sorted(given.items()) if x is not None}
         for name, value in extras.items():
             if value.shape[: R.ndim - 2] != R.shape[:-2]:
                 raise ValueError(
@@ -109,10 +121,10 @@ class State(eqx.Module):
 
     def with_defaults(self, defaults: dict[str, Array], allowed: Collection[str]) -> "State":
         """Adds the `defaults` for missing extras. Raises for any other extra not in `allowed`."""
-        for name in self.extras.keys() - {*defaults, *allowed}:
+        if unknown := self.extras.keys() - {*defaults, *allowed}:
             raise ValueError(
-                f"the state holds {name!r}, which this model does not know. Pass State(R, Q) to "
-                "begin from its overlaps alone"
+                f"the state holds {min(unknown)!r}, which this model does not know. Pass "
+                "State(R, Q) to begin from its overlaps alone"
             )
         spread = {k: jnp.broadcast_to(x, self.R.shape[:-2] + x.shape) for k, x in defaults.items()}
         return State(self.R, self.Q, **spread | self.extras) if defaults else self
@@ -195,7 +207,13 @@ class StateAt(State):
     # If it continues a result of the theory: that result's first R, whose asymmetry lasts.
     first_R: Float[Array, "K M"] | None = None
 
-    def __init__(self, state: State, alpha: Any, made: Any = None, first_R: Any = None) -> None:
+    def __init__(
+        self,
+        state: State,
+        alpha: ArrayLike,
+        made: Array | None = None,
+        first_R: Array | None = None,
+    ) -> None:
         self.R, self.Q, self.extras = state.R, state.Q, state.extras
         self._hidden = state._hidden
         self.alpha, self.made, self.first_R = numbers("alpha", alpha), made, first_R
@@ -203,7 +221,7 @@ class StateAt(State):
     def with_state(self, state: State) -> "StateAt":
         return StateAt(state, self.alpha, self.made, self.first_R)
 
-    def with_clock(self, alpha: Any) -> "StateAt":
+    def with_clock(self, alpha: ArrayLike) -> "StateAt":
         return StateAt(self, alpha, self.made, self.first_R)
 
     @property
@@ -231,18 +249,18 @@ class RandomStart(eqx.Module):
 
     Q: Float[Array, "K K"]
 
-    def __init__(self, Q: Any) -> None:
-        Q = numbers("Q", Q)
-        if Q.ndim != 2 or Q.shape[0] != Q.shape[1]:
-            raise ValueError(f"Q must have shape (K, K), got {Q.shape}")
-        check_realisable("RandomStart", np.zeros((len(Q), 1)), Q)
-        self.Q = jnp.asarray(Q)
+    def __init__(self, Q: NumbersLike) -> None:
+        matrix = numbers("Q", Q)
+        if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+            raise ValueError(f"Q must have shape (K, K), got {matrix.shape}")
+        check_realisable("RandomStart", np.zeros((len(matrix), 1)), matrix)
+        self.Q = jnp.asarray(matrix)
 
     def __repr__(self) -> str:
         return f"RandomStart(Q={show(self.Q)})"
 
 
-def _floats(name: str, value: Any) -> Any:
+def _floats(name: str, value: NumbersLike) -> Any:
     # The engines build states in float32.
     keep = isinstance(value, Array) and jnp.issubdtype(value.dtype, jnp.floating)
     return value if keep else numbers(name, value)
@@ -252,13 +270,15 @@ def show(value: Any) -> str:
     """A short text for a leaf, whatever a transformation has put there."""
     if is_traced(value) or not hasattr(value, "shape") or not hasattr(value, "tolist"):
         return repr(value)
-    if value.size > 16:
+    if value.size > _MOST_SHOWN:
         return f"<array {tuple(value.shape)}>"
     text = np.array2string(np.asarray(value), separator=", ", formatter={"all": "{:.8g}".format})
     return " ".join(text.split())
 
 
-def heaviest(R: Float[Array, "*batch K teachers"], hidden: Hidden | None, xp: Any = jnp) -> Array:
+def heaviest(
+    R: Float[Array, "*batch K teachers"], hidden: Hidden | None, xp: ModuleType = jnp
+) -> Array:
     """The columns of R that belong to the task with the largest weight."""
     if hidden is None:
         return R
@@ -268,7 +288,7 @@ def heaviest(R: Float[Array, "*batch K teachers"], hidden: Hidden | None, xp: An
     return xp.take_along_axis(by_task, index, axis=-2)[..., 0, :]
 
 
-def specialization(R: Float[Array, "*batch K M"], xp: Any = jnp) -> Float[Array, "*batch"]:
+def specialization(R: Float[Array, "*batch K M"], xp: ModuleType = jnp) -> Float[Array, "*batch"]:
     """The mean over students of the largest overlap less the second largest. NaN if M = 1."""
     if R.shape[-1] == 1:
         return xp.full(R.shape[:-2], xp.nan, R.dtype)
@@ -318,12 +338,12 @@ def check_realisable(name: str, R: Numbers, Q: Numbers, rest: str = "Q - R Rᵀ"
         require(overlap_conditions(name, np.asarray(R), np.asarray(Q), rest))
 
 
-def check_state(model: Any, state: State) -> None:
+def check_state(shape: tuple[int, int], state: State) -> None:
     """Broadcasting would turn a batch, or another model's state, into a wrong number."""
     if not isinstance(state, State):
         raise TypeError(f"state must be a State, got {state!r}")
-    if state.R.shape != model.shape:
+    if state.R.shape != shape:
         raise ValueError(
-            f"state must have R of shape {model.shape} for this model, got {state.R.shape}; "
+            f"state must have R of shape {shape} for this model, got {state.R.shape}; "
             "use jax.vmap for a batch"
         )

@@ -200,11 +200,11 @@ def told(model: Learner, example: Example, alpha: ArrayLike = 0) -> Example:
     return example._replace(target=target)
 
 
-def loss_of(model: Any, example: Example, state: State, alpha: Any = 0) -> Any:
+def loss_of(model: Learner, example: Example, state: State, alpha: ArrayLike = 0) -> Any:
     return model.loss(told(model, example, alpha), state, alpha)
 
 
-def step_of(model: Any, example: Example, state: State, alpha: Any = 0) -> Step:
+def step_of(model: Learner, example: Example, state: State, alpha: ArrayLike = 0) -> Step:
     """The learner's `step`, with every part an array of the example's shape and dtype."""
     a, c, extras = Step(*model.step(told(model, example, alpha), state, alpha))
     h = example.h
@@ -213,7 +213,7 @@ def step_of(model: Any, example: Example, state: State, alpha: Any = 0) -> Step:
     return Step(a, c, for_each(state.extras, extras))
 
 
-def inputs_of(model: Any, alpha: Any = 0) -> Inputs:
+def inputs_of(model: Learner, alpha: ArrayLike = 0) -> Inputs:
     """The learner's `inputs`, as arrays of the model's dtype."""
     now = model.at(alpha)
     return Inputs(*(jnp.asarray(x, now.eta.dtype) for x in now.inputs(alpha)))

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._averages.node_sets import MANY, Fields, Fixed, Scattered, Split
 from .._averages.quadrature import places
 from .authorship import overrides
 from .dry_runs import use_of_fields
 from .state import State, gram_of, has_white_teachers
-from .step import Averages, Example, Nodes, has_target, inputs_of, loss_of, step_of
+from .step import Averages, Example, Learner, Nodes, has_target, inputs_of, loss_of, step_of
 from .traits import LEAST_POINTS
 
 Rule = Split | Scattered | Fixed
@@ -31,7 +31,7 @@ _FEW_FIELDS = 2
 _SOBOL_POINTS, _FEWER_POINTS, _MANY_CLUSTERS = 2**15, 2**12, 2
 
 
-def fields_of(model: Any) -> Fields:
+def fields_of(model: Learner) -> Fields:
     K, M = model.shape
     every = Fields(K, M, model.noises)
     if every.dimensions < MANY:
@@ -39,7 +39,7 @@ def fields_of(model: Any) -> Fields:
     return every._replace(reads_b=use_of_fields(model).reads_b)
 
 
-def order_of(model: Any) -> int:
+def order_of(model: Learner) -> int:
     if model.order:
         return model.order
     fields = fields_of(model)
@@ -49,13 +49,13 @@ def order_of(model: Any) -> int:
     return _ORDERS.get(fields.dimensions, _POINTS)
 
 
-def is_affordable(model: Any) -> bool:
+def is_affordable(model: Learner) -> bool:
     order, fields = order_of(model), fields_of(model)
     product = (2 * order) ** fields.dimensions / 2**fields.noises
     return order >= LEAST_POINTS or product <= MOST_NODES
 
 
-def check_affordable(model: Any) -> None:
+def check_affordable(model: Learner) -> None:
     if not is_affordable(model):
         raise ValueError(
             f"a quadrature of order {order_of(model)} over {fields_of(model).dimensions} fields "
@@ -64,7 +64,7 @@ def check_affordable(model: Any) -> None:
         )
 
 
-def rule_of(model: Any, state: State) -> Split | Fixed:
+def rule_of(model: Learner, state: State) -> Split | Fixed:
     order, fields = order_of(model), fields_of(model)
     if order >= LEAST_POINTS:
         return Fixed.quasi_random(fields, order)
@@ -73,14 +73,14 @@ def rule_of(model: Any, state: State) -> Split | Fixed:
     return Split(fields, order)
 
 
-def is_smooth(model: Any, state: State) -> bool:
+def is_smooth(model: Learner, state: State) -> bool:
     """Whether the step has no jumps or kinks, by the user's `borders` or else by its trace."""
     if not any(callable(x) or np.size(x) for x in model.borders(state)):
         return True
     return not overrides(model, "borders") and use_of_fields(model).is_smooth
 
 
-def _by_its_rule(average: Callable[[Rule], Any], model: Any, state: State, judged: Any) -> Any:
+def _by_its_rule(average: Callable[[Rule], Any], model: Learner, state: State, judged: Any) -> Any:
     """average(rule) with the model's rule. If judged(result) differs on a coarser lattice, the step
     is too steep for a lattice, as for long students, and the `Split` rule takes over.
     """
@@ -94,13 +94,15 @@ def _by_its_rule(average: Callable[[Rule], Any], model: Any, state: State, judge
     return jax.lax.cond(resolved, lambda: found, lambda: average(Split(rule.fields, order)))
 
 
-def default_averages(model: Any, state: State, alpha: Any) -> Averages:
+def default_averages(model: Learner, state: State, alpha: ArrayLike) -> Averages:
     check_affordable(model)
     average = functools.partial(averages, model, state, alpha)
     return _by_its_rule(average, model, state, lambda found: found.aa)
 
 
-def averages(model: Any, state: State, alpha: Any, rule: Rule, piece: Any = None) -> Averages:
+def averages(
+    model: Learner, state: State, alpha: ArrayLike, rule: Rule, piece: Array | None = None
+) -> Averages:
     """The step's averages by that rule. With a `piece`, only that piece's share of them."""
 
     def sums(weights: Array, examples: Example, variance: Array) -> Averages:
@@ -113,12 +115,12 @@ def averages(model: Any, state: State, alpha: Any, rule: Rule, piece: Any = None
     return _summed(sums, model, state, alpha, rule, piece=piece)
 
 
-def default_mean_loss(model: Any, state: State, alpha: Any) -> Float[Array, ""]:
+def default_mean_loss(model: Learner, state: State, alpha: ArrayLike) -> Float[Array, ""]:
     return _by_its_rule(functools.partial(mean_loss, model, state, alpha), model, state, abs)
 
 
 def mean_loss(
-    model: Any, state: State, alpha: Any, rule: Rule, piece: Any = None
+    model: Learner, state: State, alpha: ArrayLike, rule: Rule, piece: Array | None = None
 ) -> Float[Array, ""]:
     """The mean of `loss` by that rule. With a `piece`, only that piece's share of it."""
 
@@ -128,7 +130,7 @@ def mean_loss(
     return _summed(sums, model, state, alpha, rule, piece=piece)
 
 
-def coefficients(model: Any, state: State, alpha: Any) -> Float[Array, "K K+M"]:
+def coefficients(model: Learner, state: State, alpha: ArrayLike) -> Float[Array, "K K+M"]:
     """G = ⟨v ∂a/∂x⟩ + ⟨a mean⟩. The derivative is that in the fields' mean, so jumps count."""
 
     def average(rule: Rule) -> Array:
@@ -139,12 +141,14 @@ def coefficients(model: Any, state: State, alpha: Any) -> Float[Array, "K K+M"]:
     return _by_its_rule(average, model, state, lambda G: G)
 
 
-def on_means(model: Any, state: State, alpha: Any) -> Float[Array, "K M"]:
+def on_means(model: Learner, state: State, alpha: ArrayLike) -> Float[Array, "K M"]:
     """⟨a mean⟩."""
     return _by_its_rule(lambda rule: _mean_a(model, state, alpha, rule)[1], model, state, abs)
 
 
-def _mean_a(model: Any, state: State, alpha: Any, rule: Rule, shift: Any = 0) -> Any:
+def _mean_a(
+    model: Learner, state: State, alpha: ArrayLike, rule: Rule, shift: Array | int = 0
+) -> Any:
     """⟨a⟩ and ⟨a mean⟩."""
     means = inputs_of(model, alpha).means
 
@@ -155,7 +159,7 @@ def _mean_a(model: Any, state: State, alpha: Any, rule: Rule, shift: Any = 0) ->
     return _summed(sums, model, state, alpha, rule, shift)
 
 
-def default_nodes(model: Any, state: State, alpha: Any) -> Nodes:
+def default_nodes(model: Learner, state: State, alpha: ArrayLike) -> Nodes:
     """Nodes for the covariance of a step, in all clusters, along a first axis."""
     if sum(model.shape) + model.noises <= _FEW_FIELDS and order_of(model) < LEAST_POINTS:
         rule = rule_of(model, state)
@@ -171,11 +175,13 @@ def default_nodes(model: Any, state: State, alpha: Any) -> Nodes:
     return jax.vmap(cluster)(_labels(model, alpha)).flattened()
 
 
-def _labels(model: Any, alpha: Any) -> Array:
+def _labels(model: Learner, alpha: ArrayLike) -> Array:
     return jnp.arange(len(inputs_of(model, alpha).priors), dtype=np.int32)
 
 
-def _along_nodes(method: Callable[..., Any], examples: Example, state: State, alpha: Any) -> Any:
+def _along_nodes(
+    method: Callable[..., Any], examples: Example, state: State, alpha: ArrayLike
+) -> Any:
     return jax.vmap(lambda example: method(example, state, alpha), -1, -1)(examples)
 
 
@@ -185,13 +191,19 @@ def _products(X: Float[Array, "K nodes"], Y: Float[Array, "n nodes"]) -> Float[A
 
 
 def _summed(
-    sums: Any, model: Any, state: State, alpha: Any, rule: Rule, shift: Any = 0, piece: Any = None
+    sums: Any,
+    model: Learner,
+    state: State,
+    alpha: ArrayLike,
+    rule: Rule,
+    shift: Array | int = 0,
+    piece: Array | None = None,
 ) -> Any:
     """The total of sums(weights, examples, variance) over the clusters and the rule's pieces."""
     labels = _labels(model, alpha)
     pieces = jnp.arange(rule.pieces) if piece is None else jnp.reshape(piece, 1)
 
-    def one(both: tuple[Any, Any]) -> Any:
+    def one(both: tuple[Array, Array]) -> Any:
         return sums(*_piece(model, state, alpha, rule, *both, shift))
 
     if len(labels) * len(pieces) == 1:
@@ -201,7 +213,13 @@ def _summed(
 
 
 def _piece(
-    model: Any, state: State, alpha: Any, rule: Rule, label: Array, index: Any, shift: Any
+    model: Learner,
+    state: State,
+    alpha: ArrayLike,
+    rule: Rule,
+    label: Array,
+    index: Array | int,
+    shift: Array | int,
 ) -> tuple[Array, Example, Array]:
     """Weights, examples along a last axis, and the variance, for one piece of one cluster.
 
@@ -213,7 +231,7 @@ def _piece(
     centre = jnp.pad(centre, (0, noises))
     borders = [*(declared := model.borders(state)), *[()] * (len(centre) - len(declared))]
 
-    def centred(j: int, earlier: Any = None) -> Array:
+    def centred(j: int, earlier: Array | None = None) -> Array:
         return places(borders[j], earlier if earlier is None else earlier + centre[:j]) - centre[j]
 
     about_centre = [

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -18,6 +18,7 @@ from .moves import Move
 from .state import show
 
 _SAMPLES = 1025  # times at which a function of α is checked
+_LEAST_STEPS = 256  # of a solver, where a function of α does not say how fast it changes
 OVERLAP = Range(-1, 1)
 
 # A function of α, and what a user may pass for a real field: a number or such a function.
@@ -35,7 +36,7 @@ class Switch(eqx.Module):
     alpha: Float[Array, ""] = real(POSITIVE)
     overlap: Float[Array, ""] = real(OVERLAP)
 
-    def __init__(self, alpha: Any, overlap: Any) -> None:
+    def __init__(self, alpha: ArrayLike, overlap: ArrayLike) -> None:
         self.alpha = jnp.asarray(POSITIVE.scalar("a switch's alpha", alpha))
         self.overlap = jnp.asarray(OVERLAP.scalar("a switch's overlap", overlap))
 
@@ -44,7 +45,7 @@ class Switch(eqx.Module):
         """The switch as a random turn of the whole frame."""
         return Move.random_turn(1 - self.overlap)
 
-    def ahead(self, clock: Any, made: Float[Array, "m 2"] | None) -> Bool[Array, " n"]:
+    def ahead(self, clock: ArrayLike, made: Float[Array, "m 2"] | None) -> Bool[Array, " n"]:
         """Which of a batch of switches are still to come at that α.
 
         `made` has the α and overlap of the switches that an earlier result has made. A switch
@@ -61,11 +62,11 @@ class Switch(eqx.Module):
         return f"Switch(alpha={show(self.alpha)}, overlap={show(self.overlap)})"
 
 
-def stacked(switches: tuple[Switch, ...]) -> Switch:
+def stacked(switches: Sequence[Switch]) -> Switch:
     return jax.tree.map(lambda *each: jnp.stack(each, axis=-1), *switches)
 
 
-def made_among(switches: tuple[Switch, ...], is_made: Callable[[Array], Any]) -> Array:
+def made_among(switches: Sequence[Switch], is_made: Callable[[Array], Array]) -> Array:
     """The `made` that `Switch.ahead` takes. The row of a switch that is still to come is −1."""
     if not switches:
         return jnp.zeros((0, 2))
@@ -78,7 +79,7 @@ class AbstractSchedule(eqx.Module):
     """A function of α that declares its extremes and jumps, so they need not be searched for."""
 
     @abc.abstractmethod
-    def __call__(self, alpha: Any) -> Array: ...
+    def __call__(self, alpha: ArrayLike) -> Array: ...
 
     @abc.abstractmethod
     def extremes(self) -> Array:
@@ -104,7 +105,7 @@ class AbstractSchedule(eqx.Module):
         return True
 
 
-def value_at(schedule: Any, alpha: Any) -> Float[Array, ""]:
+def value_at(schedule: Schedule, alpha: ArrayLike) -> Float[Array, ""]:
     function = schedule if isinstance(schedule, AbstractSchedule) else forgiving(schedule)
     return jnp.asarray(function(jnp.asarray(alpha, float)), float)
 
@@ -134,10 +135,10 @@ class Requirement(NamedTuple):
         return Condition(holds, explain)
 
 
-def not_all_zero(subject: str, weights: Any) -> Requirement:
+def not_all_zero(subject: str, weights: Array | tuple[Array | Schedule, ...]) -> Requirement:
     """Requires a positive sum of non-negative weights: an array, or numbers and schedules."""
 
-    def any_positive(alpha: Any) -> Any:
+    def any_positive(alpha: ArrayLike) -> Any:
         if not isinstance(weights, tuple):
             return (weights if is_traced(weights) else np.asarray(weights)).sum() > 0
         return sum(value_at(x, alpha) if callable(x) else x for x in weights) > 0
@@ -161,7 +162,7 @@ def _schedule_conditions(
         yield Condition(schedule.ordered(), lambda: f"{unsorted}{schedule}")
 
 
-def _samples(t0: ArrayLike, t1: ArrayLike) -> Array | np.ndarray:
+def _samples(t0: Any, t1: Any) -> Array | np.ndarray:
     """The times at which a function of α is checked."""
     return t0 + (t1 - t0) * np.linspace(0, 1, _SAMPLES)
 
@@ -171,8 +172,8 @@ class Timeline:
 
     def __init__(
         self,
-        schedules: dict[str, tuple[Any, Range]],
-        switches: tuple[Switch, ...],
+        schedules: Mapping[str, tuple[Schedule, Range]],
+        switches: Sequence[Switch],
         opaque: bool,
         requirements: Sequence[Requirement] = (),
     ) -> None:
@@ -195,7 +196,7 @@ class Timeline:
         return jax.tree.map(lambda x: x[jnp.argsort(batch.alpha)], batch)
 
     def breaks(
-        self, clock: Any = 0.0, made: Array | None = None
+        self, clock: ArrayLike = 0.0, made: Array | None = None
     ) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
         """The sorted times at which a solver must land, and the teachers' overlap across each.
 
@@ -210,12 +211,13 @@ class Timeline:
         order = jnp.argsort(times)
         return times[order], overlaps[order]
 
-    def longest_step(self, span: Any) -> Any:
+    def longest_step(self, span: ArrayLike) -> Any:
         """The solver's longest step. A plain function needs short ones, as its trace may hide some
         of its features.
         """
-        steps = [getattr(s, "longest_step", span / 256) for s in self._each()]
-        return jnp.min(jnp.array([span / 256 if self._opaque else math.inf, *steps]))
+        short = span / _LEAST_STEPS
+        steps = [getattr(s, "longest_step", short) for s in self._each()]
+        return jnp.min(jnp.array([short if self._opaque else math.inf, *steps]))
 
     def check_settles(self) -> None:
         restless = [path for path, (s, _) in self.schedules.items() if not getattr(s, "settles", 0)]
@@ -226,7 +228,7 @@ class Timeline:
                 "it with integrate, or freeze its schedules with model.at(alpha)"
             )
 
-    def values(self, t0: Any, t1: Any) -> Iterator[tuple[str, Any, Range]]:
+    def values(self, t0: ArrayLike, t1: ArrayLike) -> Iterator[tuple[str, Any, Range]]:
         """For each schedule, values that span what it takes, at least from t0 to t1."""
         for path, (schedule, allowed) in self.schedules.items():
             if isinstance(schedule, AbstractSchedule):

@@ -24,6 +24,7 @@ from .means import mean_signal, surroundings
 from .optimizer import optimizer_of
 from .parts import extremes
 from .state import Hidden, State, realisable, show
+from .step import Learner
 from .world import World, drift_of
 
 # Singular values of the teachers below this share of the largest are rounding errors.
@@ -32,7 +33,7 @@ _DEPENDENT = 1e-6
 _ROUNDED = 1e-6
 
 
-def tracked(model: Any, state: State | Tracked, alpha: Any = 0.0) -> Tracked:
+def tracked(model: Learner, state: State | Tracked, alpha: ArrayLike = 0.0) -> Tracked:
     """Converts a user's state. Overlaps that it lacks get their starting values.
 
     R and Q take precedence, even if changed by hand, and the hidden overlaps fill in the rest. The
@@ -77,7 +78,7 @@ def same_shares(old: Shares, new: Shares) -> Bool[Array, ""]:
     return jnp.allclose(jnp.stack(old[1:], -1), jnp.stack(new[1:], -1), rtol=1e-5, atol=0)
 
 
-def from_frame(now: Any, students: State, alpha: Any) -> Tracked:
+def from_frame(now: Learner, students: State, alpha: ArrayLike) -> Tracked:
     """The tracked state that begins from K students, given by their overlaps with the frame."""
     world, R, Q = World.of(now), students.R, students.Q
     if len(multiples := np.array([*optimizer_of(now).vectors.values()])[:, None]) > 1:
@@ -85,7 +86,7 @@ def from_frame(now: Any, students: State, alpha: Any) -> Tracked:
     return _with_numbers(now, world, Tracked(spread(R, Q, world.shares), students.extras), alpha)
 
 
-def _with_numbers(now: Any, world: World, state: Tracked, alpha: Any) -> Tracked:
+def _with_numbers(now: Learner, world: World, state: Tracked, alpha: ArrayLike) -> Tracked:
     """The state with a starting value for each of the optimiser's numbers that it lacks."""
     if all(name in state.extras for name in world.shared):
         return state
@@ -113,24 +114,25 @@ def check_fits(name: str, state: State, layout: Layout) -> None:
         )
     R, shape = state.R, (layout.K, layout.teachers)
     if R.shape[-2:] != shape:
-        tasks = f", with the teachers of all {layout.tasks} tasks side by side" * (layout.tasks > 1)
+        side_by_side = f", with the teachers of all {layout.tasks} tasks side by side"
+        tasks = side_by_side if layout.tasks > 1 else ""
         raise ValueError(
             f"{name} must have R of shape {shape} for this model{tasks}, got {R.shape}"
         )
 
 
-def is_undecided(model: Any, state: Tracked, alpha: Any) -> Any:
+def is_undecided(model: Learner, state: Tracked, alpha: ArrayLike) -> Any:
     """Whether the drift has no direction at that tracked state."""
     now = model.at(alpha)
     return drift_of(now).is_undecided(surroundings(now, World.of(now), lambda: state, alpha))
 
 
-def is_stuck(model: Any, state: Tracked, alpha: ArrayLike) -> Bool[Array, ""]:
+def is_stuck(model: Learner, state: Tracked, alpha: ArrayLike) -> Bool[Array, ""]:
     """Whether the drift must move without a direction, so that the flow is not unique."""
     return is_undecided(model, state, alpha) & (model.at(alpha).delta > 0)
 
 
-def can_start(model: Any, state: State | Tracked, alpha: ArrayLike = 0.0) -> Bool[Array, ""]:
+def can_start(model: Learner, state: State | Tracked, alpha: ArrayLike = 0.0) -> Bool[Array, ""]:
     """Whether vectors can have that state, and the flow from it is unique."""
     state, model = jax.lax.stop_gradient((state, model))
     state = tracked(model, state, alpha)
@@ -138,7 +140,7 @@ def can_start(model: Any, state: State | Tracked, alpha: ArrayLike = 0.0) -> Boo
     return can & ~is_stuck(model, state, alpha) if drift_of(model).reacts else can
 
 
-def length_conditions(model: Any, name: str, Q: Array | np.ndarray) -> Iterator[Condition]:
+def length_conditions(model: Learner, name: str, Q: Array | np.ndarray) -> Iterator[Condition]:
     """An optimiser that keeps the students' lengths has lengths to keep."""
     if optimizer_of(model).keeps_lengths:
         yield Condition(
@@ -150,11 +152,11 @@ def length_conditions(model: Any, name: str, Q: Array | np.ndarray) -> Iterator[
         )
 
 
-def has_lengths(model: Any, Q: Array) -> Bool[Array, "*batch"]:
+def has_lengths(model: Learner, Q: Array) -> Bool[Array, "*batch"]:
     return all_hold(length_conditions(model, "", Q), batch_axes=Q.ndim - 2)
 
 
-def missing_derivatives(model: Any, state: Tracked, alpha: Any) -> Any:
+def missing_derivatives(model: Learner, state: Tracked, alpha: ArrayLike) -> Any:
     """Zero, with NaN for its derivative in those of the world's numbers that have none here."""
     drift, tasks, T = drift_of(model), model.tasks, model.teacher_overlaps
     edges = drift.edges() + ([] if tasks is None else tasks.edges())

@@ -5,7 +5,7 @@ It may treat each coordinate in its own way, so it has no flow and runs on real 
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from .authorship import trusted
 from .fields import part
 from .functions import traced_shape
 from .optax_steps import OptaxState, OptaxSteps, Rows, WrongShape
-from .optimizer import AbstractOptimizer
+from .optimizer import AbstractOptimizer, WithOptimizer
 
 _TRIAL_STUDENTS = np.ones((2, 3))
 
@@ -51,12 +51,25 @@ class OptaxOptimizer(AbstractTransformation):
         return "<Optax transformation>"
 
 
-def is_transformation(value: object) -> bool:
+class Transformation(Protocol):
+    """A ready transformation of Optax, which is imported only by those who use one."""
+
+    @property
+    def init(self) -> Callable[..., object]: ...
+    @property
+    def update(self) -> Callable[..., object]: ...
+
+
+# What a user may pass as `optimizer=`. None is plain descent.
+type OptimizerLike = AbstractOptimizer | Transformation | None
+
+
+def is_transformation(value: object) -> TypeGuard[Transformation]:
     methods = [getattr(value, name, None) for name in ("init", "update")]
     return not isinstance(value, type) and all(map(callable, methods))
 
 
-def optimizer_from(value: Any) -> AbstractOptimizer | None:
+def optimizer_from(value: object) -> AbstractOptimizer | None:
     """The checked value of `optimizer=`."""
     if value is None or isinstance(value, AbstractOptimizer):
         return value
@@ -97,17 +110,17 @@ def check_steps(make: Callable[[PyTree, Rows], OptaxSteps], numbers: PyTree = No
         raise
 
 
-def uses_optax(model: Any) -> bool:
+def uses_optax(model: WithOptimizer) -> bool:
     return isinstance(model.optimizer, AbstractTransformation)
 
 
-def optax_steps(now: Any, W: Rows) -> OptaxSteps:
+def optax_steps(now: WithOptimizer, W: Rows) -> OptaxSteps:
     """The steps of a constant model's transformation, for students like W."""
     optimizer, rate = jax.tree.map(lambda x: x.astype(W.dtype), (now.optimizer, now.eta))
     return optimizer.steps(rate / W.shape[1], W)
 
 
-def trial_steps(now: Any, W: Rows, *gradients: Rows) -> tuple[Rows, OptaxState]:
+def trial_steps(now: WithOptimizer, W: Rows, *gradients: Rows) -> tuple[Rows, OptaxState]:
     """The last update and state after steps with these gradients, for those who examine them."""
     steps = optax_steps(now, W)
     update, state = W, steps.first_state(W, 0)
@@ -116,11 +129,11 @@ def trial_steps(now: Any, W: Rows, *gradients: Rows) -> tuple[Rows, OptaxState]:
     return update, state
 
 
-def first_optax_state(model: Any, W: Rows, run: Array) -> OptaxState | None:
+def first_optax_state(model: WithOptimizer, W: Rows, run: Array) -> OptaxState | None:
     return optax_steps(model.at(0.0), W).first_state(W, run) if uses_optax(model) else None
 
 
-def check_has_flow(model: Any, user: str) -> None:
+def check_has_flow(model: WithOptimizer, user: str) -> None:
     if uses_optax(model):
         raise ValueError(
             f"{user} cannot follow an Optax transformation, which needs real vectors. Use simulate "
@@ -129,7 +142,7 @@ def check_has_flow(model: Any, user: str) -> None:
         )
 
 
-def check_same_state(model: Any, W: Any, held: OptaxState | None, advice: str) -> None:
+def check_same_state(model: WithOptimizer, W: Array, held: OptaxState | None, advice: str) -> None:
     """Raises unless earlier students W, with any axes of runs, hold the state that is needed."""
     one = jax.ShapeDtypeStruct(W.shape[-2:], W.dtype)
     needed = jax.eval_shape(lambda W: first_optax_state(model, W, jnp.uint32(0)), one)

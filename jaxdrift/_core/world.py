@@ -25,13 +25,14 @@ from .state import (
     weighted_covariance_of,
     with_covariance,
 )
+from .step import Learner
 
 
-def drift_of(model: Any) -> AbstractDrift:
+def drift_of(model: Learner) -> AbstractDrift:
     return drift_from(model.drift)
 
 
-def layout_of(model: Any) -> Layout:
+def layout_of(model: Learner) -> Layout:
     tasks, blocks = model.tasks, drift_of(model).blocks
     count, heads = (1, False) if tasks is None else (tasks.count, tasks.heads)
     blocks = blocks if len(blocks) > 1 else AbstractDrift.blocks  # a single one is the teachers
@@ -40,38 +41,38 @@ def layout_of(model: Any) -> Layout:
     return Layout(K, M, count, blocks, heads, tuple(optimizer_of(model).vectors), bands)
 
 
-def has_spectrum(model: Any) -> bool:
+def has_spectrum(model: Learner) -> bool:
     return model.spectrum is not None
 
 
-def shares_of(now: Any) -> Shares:
+def shares_of(now: Learner) -> Shares:
     return WHITE if now.spectrum is None else now.spectrum.shares()
 
 
-def effective_eta(now: Any) -> Any:
+def effective_eta(now: Learner) -> Any:
     """The η that moves the overlaps as fast under white inputs, or faster."""
     if not has_spectrum(now):
         return now.eta
     return now.eta * jnp.maximum(1, shares_of(now).typical_variance)
 
 
-def mixes_frame(model: Any) -> bool:
+def mixes_frame(model: Learner) -> bool:
     """Whether the model's teachers are anything but the frame itself."""
     mixed = model.teacher_overlaps is not None or model.tasks is not None
     return mixed or len(drift_of(model).blocks) > 1
 
 
-def has_hidden_overlaps(model: Any) -> bool:
+def has_hidden_overlaps(model: Learner) -> bool:
     """Whether the model tracks overlaps beyond a result's R and Q."""
     return mixes_frame(model) or has_spectrum(model) or len(optimizer_of(model).vectors) > 1
 
 
-def is_plain(model: Any) -> bool:
+def is_plain(model: Learner) -> bool:
     """Whether the model has white inputs and one task, whose orthonormal teachers diffuse."""
     return not (mixes_frame(model) or has_spectrum(model)) and model.drift == "random"
 
 
-def diffusing_rows(model: Any) -> int:
+def diffusing_rows(model: Learner) -> int:
     return drift_of(model).diffusing * layout_of(model).teachers
 
 
@@ -95,7 +96,7 @@ class World(eqx.Module):
     shared: tuple[str, ...] = eqx.field(static=True)
 
     @classmethod
-    def of(cls, now: Any) -> "World":
+    def of(cls, now: Learner) -> "World":
         """The world of a constant model."""
         layout, tasks = layout_of(now), now.tasks
         within, T = np.eye(layout.M), now.teacher_overlaps
@@ -127,7 +128,7 @@ class World(eqx.Module):
             return students
         return with_covariance(students, state.bands.rows(rows).covariance(self.shares))
 
-    def task(self, index: Any, A: Array) -> Task:
+    def task(self, index: Array | int, A: Array) -> Task:
         return Task(A, np.arange(self.layout.tasks) == index)
 
     def view(self, state: State, task: Task) -> State:
@@ -145,7 +146,9 @@ class World(eqx.Module):
         """Expands changes of one task's extras to all heads, with zeros for the other tasks'."""
         return self._on_heads(changes, lambda x: _only(task, x, x.ndim + 1))
 
-    def _on_heads(self, extras: dict[str, Array], function: Any) -> dict[str, Array]:
+    def _on_heads(
+        self, extras: dict[str, Array], function: Callable[[Array], Array]
+    ) -> dict[str, Array]:
         changed = {
             k: function(x) for k, x in extras.items() if self.layout.heads and k not in self.shared
         }
@@ -180,5 +183,5 @@ def _only(task: Task, x: Array, ndim: int) -> Array:
     return jnp.where(task.is_own.reshape(-1, *[1] * (ndim - 1)), x, 0)
 
 
-def _first(x: Any) -> Any:
+def _first(x: Array) -> Any:
     return x[0]

@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .._averages.closed_form import AbstractClosedForm
@@ -18,12 +19,15 @@ from .._averages.relu import ReLU
 from .._base.checks import choice, is_traced
 from .._core.fields import FunctionChecks
 from .._core.functions import Function, Name, check_finite, user_function
-from .._user_code.kinks import SAMPLES, adopted, declared_kinks, jumps, undeclared
+from .._user_code.kinks import SAMPLES, Kinks, adopted, declared_kinks, jumps, undeclared
+
+# The name of an activation with closed forms, or any function of one number.
+type Activation = str | Callable[[Array], ArrayLike]
 
 CLOSED_FORMS: dict[str, AbstractClosedForm] = {"erf": Erf(), "relu": ReLU(), "linear": Identity()}
 
 
-def check_activation(name: str, value: Any, kinks: Any) -> Any:
+def check_activation(name: str, value: object, kinks: Kinks) -> Any:
     if not callable(value):
         return Name(choice(name, value, CLOSED_FORMS))
     function = user_function(name, value, "of one number", (), SAMPLES)
@@ -31,18 +35,19 @@ def check_activation(name: str, value: Any, kinks: Any) -> Any:
         return function
     with jax.ensure_compile_time_eval():
         check_finite(f"the slope of {name}", _slope(function, jnp.asarray(SAMPLES)), [SAMPLES])
-    for place in jumps(function, _g)[:1]:
+    if steps := jumps(function, _g):
         raise ValueError(
-            f"{name} must be continuous, but jumps at {place:g}; use a steep ramp, such as "
+            f"{name} must be continuous, but jumps at {steps[0]:g}; use a steep ramp, such as "
             "jnp.clip(20 * x, -1, 1)"
         )
     places = undeclared(function, kinks, jumps(function, _slope))
     if not isinstance(function, Function):
         return adopted(name, function, places)
-    return Function(function.fn, (*places, *[0.0] * _is_kinked(function)), _steepness(function))
+    at_zero = [0.0] if _is_kinked(function) else []
+    return Function(function.fn, (*places, *at_zero), _steepness(function))
 
 
-def check_true_slope(name: str, activation: Any) -> None:
+def check_true_slope(name: str, activation: Callable[..., ArrayLike]) -> None:
     """The theory takes the gradient of the error, which is the mean step only with the true g′."""
     x, h = jnp.asarray(SAMPLES / 3), 1e-6
     slopes = _slope(activation, x)
@@ -58,24 +63,23 @@ def check_true_slope(name: str, activation: Any) -> None:
 ACTIVATION_CHECKS = FunctionChecks(scan=check_activation, for_formulas=check_true_slope)
 
 
-def unit(activation: Any, kinks: tuple[float, ...] | None) -> Unit:
+def unit(activation: Activation, kinks: tuple[float, ...] | None) -> Unit:
     """The activation's g, g′ and kinks. A module that declares none is given a kink at 0."""
     if isinstance(activation, str):
         form = CLOSED_FORMS[activation]
         return Unit(form.g, form.slope, jnp.zeros(int(activation == "relu")))
-    at_zero = (
-        kinks is None and not isinstance(activation, Function) and not hasattr(activation, "kinks")
-    )
-    places = jnp.sort(declared_kinks(activation, (*(kinks or ()), *[0.0] * at_zero)))
+    if kinks is None and not isinstance(activation, Function) and not hasattr(activation, "kinks"):
+        kinks = (0.0,)
+    places = jnp.sort(declared_kinks(activation, kinks))
     return Unit(functools.partial(_g, activation), functools.partial(_slope, activation), places)
 
 
-def _g(function: Any, x: Array) -> Array:
+def _g(function: Callable[..., ArrayLike], x: Array) -> Array:
     values = jax.vmap(lambda x: jnp.asarray(function(x)).astype(x.dtype))(x.ravel())
     return values.reshape(x.shape)
 
 
-def _slope(function: Any, x: Array) -> Array:
+def _slope(function: Callable[..., ArrayLike], x: Array) -> Array:
     return jax.jvp(functools.partial(_g, function), (x,), (jnp.ones_like(x),))[1]
 
 

@@ -2,25 +2,25 @@
 
 import abc
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._averages import orthants
 from .._averages.guards import ratio
-from .._base.checks import NONNEGATIVE, POSITIVE, integer, is_list, one_each
+from .._base.checks import NONNEGATIVE, POSITIVE, NumbersLike, integer, is_list, one_each
 from .._core.authorship import trusted
 from .._core.fields import optional, real, static
 from .._core.measure import for_any_state
 from .._core.model import AbstractModel
 from .._core.state import State, check_state
 from .._core.step import Example, Inputs
-from .._core.timeline import Requirement, not_all_zero
+from .._core.timeline import Requirement, Setting, not_all_zero
 
 # Two students have merged if their squared distance is below this share of their squared lengths.
 _MERGED = 1e-15
@@ -50,7 +50,13 @@ class AbstractClassifier(AbstractModel):
     def _points(self) -> int:
         """The number of quasi-random points for the chance of winning among many students."""
 
-    def _store_clusters(self, clusters: Any, priors: Any, variances: Any, offset: Any) -> None:
+    def _store_clusters(
+        self,
+        clusters: Sequence[int],
+        priors: Sequence[Setting] | NumbersLike | None,
+        variances: Setting | Sequence[Setting],
+        offset: Setting,
+    ) -> None:
         self.clusters, self.offset = checked_labels("clusters", clusters), offset
         for_each = functools.partial(one_each, count=len(self.clusters), things="clusters")
         self.priors = priors if priors is None else for_each("priors", priors)
@@ -72,20 +78,20 @@ class AbstractClassifier(AbstractModel):
     def _has_many_students(self) -> bool:
         return len(self.labels) - 1 > orthants.EXACT
 
-    def inputs(self, alpha: Any = 0) -> Inputs:
+    def inputs(self, alpha: ArrayLike = 0) -> Inputs:
         return self._clusters(alpha)
 
-    def _clusters(self, alpha: Any) -> Inputs:
+    def _clusters(self, alpha: ArrayLike) -> Inputs:
         now, M = self.at(alpha), len(self.clusters)
         means = now.offset * jnp.eye(M, dtype=now.offset.dtype)
         priors = jnp.ones(M, means.dtype) if now.priors is None else jnp.stack(now.priors)
         variances = jnp.broadcast_to(jnp.asarray(now.variances), M)
         return Inputs(priors / jnp.sum(priors), means, variances)
 
-    def target(self, example: Example, alpha: Any = 0) -> Array:
+    def target(self, example: Example, alpha: ArrayLike = 0) -> Array:
         return entry(self.clusters, example.label == np.arange(len(self.clusters)))
 
-    def predict(self, example: Example, state: State, alpha: Any = 0) -> Array:
+    def predict(self, example: Example, state: State, alpha: ArrayLike = 0) -> Array:
         return entry(self.labels, self._wins(example, state))
 
     def _wins(self, example: Example, state: State) -> Array:
@@ -97,11 +103,11 @@ class AbstractClassifier(AbstractModel):
         return jnp.sum(beaten.astype(d.dtype), axis=1) == 0
 
     @for_any_state
-    def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def error(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         return jnp.sum(self._clusters(alpha).priors * self._cluster_errors(state, alpha))
 
     @for_any_state
-    def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
+    def observables(self, state: State, alpha: ArrayLike = 0) -> dict[str, Array]:
         """`class_errors` has an entry for each of the clusters' labels, in rising order."""
         members = np.unique(self.clusters)[:, None] == self.clusters
         weights = jnp.where(members, self._clusters(alpha).priors, 0)
@@ -110,17 +116,17 @@ class AbstractClassifier(AbstractModel):
         shares = jnp.where(totals > 0, ratio(weights, totals), members / members.sum(1)[:, None])
         return {"class_errors": jnp.sum(shares * self._cluster_errors(state, alpha), axis=1)}
 
-    def _cluster_errors(self, state: State, alpha: Any) -> Float[Array, " M"]:
+    def _cluster_errors(self, state: State, alpha: ArrayLike) -> Float[Array, " M"]:
         wins = self._for_each(orthants.probability, *self._margins(state, alpha)[:2])
         return jnp.sum(~self._is_right * wins, axis=1)
 
-    def _margins(self, state: State, alpha: Any) -> tuple[Array, Array, Array]:
+    def _margins(self, state: State, alpha: ArrayLike) -> tuple[Array, Array, Array]:
         """The standardised means, correlations and reciprocal deviations of the margins d_j − d_k.
 
         The axes are (cluster, k, j). Student k wins where all its margins are positive. Merged
         students tie, and win equally often, unless their thresholds differ.
         """
-        check_state(self, state)
+        check_state(self.shape, state)
         (_, means, v), C, K = self._clusters(alpha), state.covariance, len(self.labels)
         k, j = np.arange(K)[:, None], orthants.others(K)
         distances = self._biases(state) - 2 * jnp.sum(means[:, None] * state.R, axis=2)
@@ -137,7 +143,7 @@ class AbstractClassifier(AbstractModel):
         z, r, scale = jax.vmap(jax.vmap(orthants.standardised))(mean, covariance)
         return z, r, jnp.where(merged, 0, scale)
 
-    def _for_each(self, function: Any, z: Array, r: Array) -> Array:
+    def _for_each(self, function: Callable[..., Array], z: Array, r: Array) -> Array:
         return jax.vmap(jax.vmap(functools.partial(function, points=self._points)))(z, r)
 
     @property
@@ -146,12 +152,12 @@ class AbstractClassifier(AbstractModel):
         return np.array(self.clusters)[:, None] == self.labels
 
 
-def entry(labels: Any, is_chosen: Array) -> Array:
+def entry(labels: Sequence[int] | np.ndarray, is_chosen: Array) -> Array:
     """The one label that is chosen. Unlike indexing, a sum vectorises over the runs."""
     return jnp.sum(jnp.where(is_chosen, np.array(labels, np.int32), 0), dtype=np.int32)
 
 
-def checked_labels(name: str, values: Any) -> tuple[int, ...]:
+def checked_labels(name: str, values: object) -> tuple[int, ...]:
     if not is_list(values) or not len(values):
         raise ValueError(
             f"{name} must be a list of one or more labels, like (0, 1), got {values!r}"

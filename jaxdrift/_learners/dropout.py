@@ -5,7 +5,6 @@ weighted by 1 − p for every distinct student in it, so its cost does not grow 
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +20,17 @@ RATES = Range(0, 1, open_high=True)
 _GRID = 8  # nodes are drawn at the nearest rate that is a multiple of one over this
 
 
-def masks(noise: Float[Array, "*nodes K"], rate: Any) -> Bool[Array, "*nodes K"]:
+def masks(noise: Float[Array, "*nodes K"], rate: Array) -> Bool[Array, "*nodes K"]:
     """Whether each student is kept."""
     return noise > math.sqrt(2) * jax.lax.erf_inv(2 * rate - 1)
 
 
-def chances(rate: Any, K: int, M: int) -> Float[Array, " K+M"]:
+def chances(rate: Array, K: int, M: int) -> Float[Array, " K+M"]:
     """The chance that each student, and then each teacher, is kept."""
     return 1 - rate * (np.arange(K + M) < K)
 
 
-def both_kept(rate: Any, K: int) -> Float[Array, "K K"]:
+def both_kept(rate: Array, K: int) -> Float[Array, "K K"]:
     return (1 - rate) * jnp.where(np.eye(K), 1, 1 - rate)
 
 
@@ -47,7 +46,7 @@ def response(form: AbstractClosedForm, C: Array, s: Array, K: int, kept: Array) 
     return kept[:K, None] * (form.response(C, kept * s, K) + own)
 
 
-def reweighted(nodes: Nodes, rate: Any) -> Nodes:
+def reweighted(nodes: Nodes, rate: Array) -> Nodes:
     """Nodes whose masks stay as the rate changes, while their weights follow it smoothly.
 
     The first noise is the label's, and the others make the masks.

@@ -1,25 +1,29 @@
 """Learning vector quantisation: two prototypes for two Gaussian clusters."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._averages.guards import ratio, root
 from .._averages.quadrature import LARGEST_ORDER, cumulative, density, factor, split
-from .._base.checks import NONNEGATIVE, POSITIVE, PROBABILITY, integer, is_list
+from .._base.checks import NONNEGATIVE, POSITIVE, PROBABILITY, NumbersLike, integer, is_list
 from .._core.authorship import STEP_METHODS, is_current, trusted
 from .._core.fields import optional, part, real
 from .._core.measure import for_any_state
 from .._core.model import AbstractModel
 from .._core.orders import order_or
+from .._core.parts import AbstractDrift, AbstractSpectrum, AbstractTasks
 from .._core.state import State, check_state, gram_of
 from .._core.step import Example, Inputs, MeanStep, Nodes, Step
+from .._core.timeline import Setting, Switch
 from .._core.traits import Quadrature, Traits
+from .._core.transformation import OptimizerLike
 from .._user_code.kinks import check_kinks, declared_kinks
-from .rules import LABELS, RULE_CHECKS, TABLES, check_rule
+from .rules import LABELS, RULE_CHECKS, TABLES, Rule, check_rule
 
 _SIDE = np.array([1.0, -1.0])
 _ORDER = 32
@@ -54,22 +58,22 @@ class LVQ(AbstractModel):
 
     def __init__(
         self,
-        eta: Any,
+        eta: Setting,
         *,
-        delta: Any = 0,
-        gamma: Any = 0,
-        offset: Any = 1,
-        variances: Any = (0.5, 0.5),
-        prior: Any = 0.5,
-        rule: Any = "lvq1",
-        switches: Any = (),
-        kinks: Any = None,
+        delta: Setting = 0,
+        gamma: Setting = 0,
+        offset: Setting = 1,
+        variances: Setting | Sequence[Setting] = (0.5, 0.5),
+        prior: Setting = 0.5,
+        rule: Rule = "lvq1",
+        switches: Sequence[Switch] = (),
+        kinks: NumbersLike | None = None,
         order: int | None = None,
-        drift: Any = "random",
-        teacher_overlaps: Any = None,
-        tasks: Any = None,
-        optimizer: Any = None,
-        spectrum: Any = None,
+        drift: str | AbstractDrift = "random",
+        teacher_overlaps: Setting | NumbersLike | None = None,
+        tasks: AbstractTasks | None = None,
+        optimizer: OptimizerLike = None,
+        spectrum: AbstractSpectrum | None = None,
     ) -> None:
         self.drift, self.teacher_overlaps, self.tasks = drift, teacher_overlaps, tasks
         self.optimizer, self.spectrum = optimizer, spectrum
@@ -101,29 +105,29 @@ class LVQ(AbstractModel):
             loss_is_error=True,
         )
 
-    def inputs(self, alpha: Any = 0) -> Inputs:
+    def inputs(self, alpha: ArrayLike = 0) -> Inputs:
         now = self.at(alpha)
         means = now.offset * jnp.eye(2, dtype=now.offset.dtype)
         return Inputs(jnp.stack([now.prior, 1 - now.prior]), means, jnp.stack(now.variances))
 
-    def target(self, example: Example, alpha: Any = 0) -> Array:
+    def target(self, example: Example, alpha: ArrayLike = 0) -> Array:
         return example.label
 
-    def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
+    def step(self, example: Example, state: State, alpha: ArrayLike = 0) -> Step:
         f = self._f(_gap(example, state), example.label)
         return Step(a=f, c=f)
 
-    def loss(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def loss(self, example: Example, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         """1 for a wrong label, and else 0."""
         return ((_gap(example, state) > 0) != (example.label == 1)).astype(example.h.dtype)
 
-    def predict(self, example: Example, state: State, alpha: Any = 0) -> Array:
+    def predict(self, example: Example, state: State, alpha: ArrayLike = 0) -> Array:
         return (_gap(example, state) > 0).astype(np.int32)
 
-    def mean_loss(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def mean_loss(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         return jnp.sum(self.inputs(alpha).priors * self._class_errors(state, alpha))
 
-    def mean_step(self, state: State, alpha: Any = 0) -> MeanStep:
+    def mean_step(self, state: State, alpha: ArrayLike = 0) -> MeanStep:
         p, means, v = self.inputs(alpha)
         z, t = self._margin(state, alpha)
         # For each label ⟨f⟩, ⟨f fᵀ⟩ and ⟨ζ f⟩, where d_2 − d_1 = t (z + ζ).
@@ -150,7 +154,7 @@ class LVQ(AbstractModel):
         G = jnp.hstack([on_students, on_teachers])
         return MeanStep(G, mixed(p, mean), mixed(p * v, square), on_means=on_teachers)
 
-    def step_nodes(self, state: State, alpha: Any = 0) -> Nodes:
+    def step_nodes(self, state: State, alpha: ArrayLike = 0) -> Nodes:
         """At a fixed gap a step is affine in the fields, so two points on each axis are exact."""
         if not is_current(self, "step_nodes", STEP_METHODS):
             return super().step_nodes(state, alpha)
@@ -162,26 +166,28 @@ class LVQ(AbstractModel):
         x = jnp.sqrt(v)[:, None, None, None] * (zeta[..., None, None] * normal + across) @ F.T
         x += (means @ gram_of(state)[2:])[:, None, None]
 
-        def spread(y: Any) -> Array:
+        def spread(y: Array | np.ndarray) -> Array:
             return jnp.broadcast_to(y.reshape(2, -1, 1), x.shape[:-1])
 
         examples = Example(x[..., :2], x[..., 2:], spread(LABELS), x[..., :0])
         return Nodes(spread(p[:, None] * weights / 8), examples, spread(v)).flattened()
 
     @for_any_state
-    def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def error(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         return jnp.sum(self.inputs(alpha).priors * self.observables(state, alpha)["class_errors"])
 
     @for_any_state
-    def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
+    def observables(self, state: State, alpha: ArrayLike = 0) -> dict[str, Array]:
         return {"class_errors": self._class_errors(state, alpha)}
 
-    def _class_errors(self, state: State, alpha: Any) -> Float[Array, "2"]:
+    def _class_errors(self, state: State, alpha: ArrayLike) -> Float[Array, "2"]:
         return cumulative(-self._margin(state, alpha)[0] * _SIDE)
 
-    def _margin(self, state: State, alpha: Any) -> tuple[Float[Array, "2"], Float[Array, "2"]]:
+    def _margin(
+        self, state: State, alpha: ArrayLike
+    ) -> tuple[Float[Array, "2"], Float[Array, "2"]]:
         """For each label, d_2 − d_1 has the mean z t and the deviation t."""
-        check_state(self, state)
+        check_state(self.shape, state)
         _, means, v = self.inputs(alpha)
         R, Q, C = state.R, state.Q, state.covariance
         t = 2 * root(v * ((C[0, 0] - C[0, 1]) + (C[1, 1] - C[1, 0])))

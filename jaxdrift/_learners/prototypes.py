@@ -1,20 +1,24 @@
 """Any number of labelled prototypes, of which the nearest one learns."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._averages import orthants
-from .._base.checks import choice, integer, warn
+from .._base.checks import NumbersLike, choice, integer, warn
 from .._core.authorship import trusted
 from .._core.fields import part, static
 from .._core.functions import Name
+from .._core.parts import AbstractDrift, AbstractSpectrum, AbstractTasks
 from .._core.state import State
 from .._core.step import Example, MeanStep, Step, told
+from .._core.timeline import Setting, Switch
 from .._core.traits import Quadrature, Traits
+from .._core.transformation import OptimizerLike
 from .clusters import AbstractClassifier, checked_labels
 
 # The winner's f if it has the example's label, and if it has another.
@@ -45,23 +49,23 @@ class Prototypes(AbstractClassifier):
 
     def __init__(
         self,
-        eta: Any,
+        eta: Setting,
         *,
-        labels: Any = (0, 1),
-        clusters: Any = (0, 1),
-        priors: Any = None,
-        variances: Any = 0.5,
-        offset: Any = 1,
-        rule: Any = "lvq1",
-        delta: Any = 0,
-        gamma: Any = 0,
-        switches: Any = (),
+        labels: Sequence[int] = (0, 1),
+        clusters: Sequence[int] = (0, 1),
+        priors: Sequence[Setting] | NumbersLike | None = None,
+        variances: Setting | Sequence[Setting] = 0.5,
+        offset: Setting = 1,
+        rule: str = "lvq1",
+        delta: Setting = 0,
+        gamma: Setting = 0,
+        switches: Sequence[Switch] = (),
         order: int | None = None,
-        drift: Any = "random",
-        teacher_overlaps: Any = None,
-        tasks: Any = None,
-        optimizer: Any = None,
-        spectrum: Any = None,
+        drift: str | AbstractDrift = "random",
+        teacher_overlaps: Setting | NumbersLike | None = None,
+        tasks: AbstractTasks | None = None,
+        optimizer: OptimizerLike = None,
+        spectrum: AbstractSpectrum | None = None,
     ) -> None:
         self.drift, self.teacher_overlaps, self.tasks = drift, teacher_overlaps, tasks
         self.optimizer, self.spectrum = optimizer, spectrum
@@ -96,12 +100,12 @@ class Prototypes(AbstractClassifier):
     def _biases(self, state: State) -> Float[Array, " K"]:
         return jnp.stack([state.Q[k, k] for k in range(len(self.labels))])
 
-    def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
+    def step(self, example: Example, state: State, alpha: ArrayLike = 0) -> Step:
         is_right = told(self, example, alpha).target == np.array(self.labels, np.int32)
         f = jnp.where(self._wins(example, state), jnp.where(is_right, *_RULES[self.rule]), 0)
         return Step(a=f.astype(example.h.dtype), c=f.astype(example.h.dtype))
 
-    def loss(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def loss(self, example: Example, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         """1 for a wrong label, and else 0."""
         is_wrong = self.predict(example, state) != told(self, example, alpha).target
         return is_wrong.astype(example.h.dtype)
@@ -116,7 +120,7 @@ class Prototypes(AbstractClassifier):
         later = [functools.partial(border, k) for k in range(1, len(lengths))]
         return [(), *later, *[()] * len(self.clusters)]
 
-    def mean_step(self, state: State, alpha: Any = 0) -> MeanStep:
+    def mean_step(self, state: State, alpha: ArrayLike = 0) -> MeanStep:
         (p, means, v), K = self.inputs(alpha), len(self.labels)
         f = np.where(self._is_right, *_RULES[self.rule]).astype(float)
         z, r, scale = self._margins(state, alpha)
@@ -130,7 +134,7 @@ class Prototypes(AbstractClassifier):
         G = jnp.hstack([on_students, on_teachers])
         return MeanStep(G, jnp.sum(mean, axis=0), aa, on_means=on_teachers)
 
-    def mean_loss(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def mean_loss(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         return AbstractClassifier.error(self, state, alpha)
 
     @property

@@ -1,12 +1,13 @@
 """The LVQ rules: f(gap, label) for both prototypes, with gap = d_1 − d_2 of squared distances."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._base.checks import POSITIVE, choice, is_traced
 from .._core.authorship import trusted
@@ -14,6 +15,9 @@ from .._core.fields import FunctionChecks, real
 from .._core.functions import Function, Name, user_function
 from .._core.state import show
 from .._user_code.kinks import SAMPLES, adopted, branch_points, jumps, undeclared
+
+# A rule's name, or its function f(gap, label).
+type Rule = str | Callable[[Array, Array], ArrayLike]
 
 _SAME = np.eye(2)
 _WINS = np.broadcast_to(_SAME, (2, 2, 2))
@@ -30,7 +34,7 @@ TABLES = {
 LABELS: Any = np.array([0, 1], np.int32)
 
 
-def check_rule(name: str, rule: Any, kinks: tuple[float, ...] | None) -> Any:
+def check_rule(name: str, rule: object, kinks: tuple[float, ...] | None) -> Any:
     if not callable(rule):
         return Name(choice(name, rule, TABLES))
     if isinstance(rule, RSLVQ):
@@ -49,7 +53,7 @@ def check_rule(name: str, rule: Any, kinks: tuple[float, ...] | None) -> Any:
 RULE_CHECKS = FunctionChecks(scan=check_rule)
 
 
-def _answers(rule: Any, gaps: Array) -> Array:
+def _answers(rule: Callable[..., ArrayLike], gaps: Array) -> Array:
     one = jax.vmap(lambda gap, label: jnp.asarray(rule(gap, label), float), (None, 0))
     return jax.vmap(one, (0, None))(gaps, LABELS)
 
@@ -64,7 +68,7 @@ class RSLVQ(eqx.Module):
 
     softness: Float[Array, ""] = real(POSITIVE)
 
-    def __init__(self, softness: Any) -> None:
+    def __init__(self, softness: ArrayLike) -> None:
         self.softness = jnp.asarray(POSITIVE.scalar("softness", softness))
 
     def __call__(self, gap: Array, label: Array) -> Float[Array, "2"]:

@@ -1,27 +1,31 @@
 """The soft committee machine: a two-layer network that learns its first layer by gradient."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._averages.guards import at_least
 from .._averages.mehler import Network, Unit
 from .._averages.quadrature import LARGEST_ORDER
-from .._base.checks import FINITE, NONNEGATIVE, flag, integer, one_each
+from .._base.checks import FINITE, NONNEGATIVE, NumbersLike, flag, integer, one_each
 from .._core.authorship import trusted
 from .._core.fields import optional, part, real, static
 from .._core.functions import Zero, or_zero
 from .._core.measure import for_any_state
 from .._core.model import AbstractModel
 from .._core.orders import order_or
+from .._core.parts import AbstractDrift, AbstractSpectrum, AbstractTasks
 from .._core.state import State, check_state, has_white_teachers
 from .._core.step import Example, MeanStep, Nodes, Step, told
+from .._core.timeline import Setting, Switch
 from .._core.traits import Quadrature, Traits
+from .._core.transformation import OptimizerLike
 from .._user_code.kinks import check_kinks
-from .activations import ACTIVATION_CHECKS, CLOSED_FORMS, check_activation, unit
+from .activations import ACTIVATION_CHECKS, CLOSED_FORMS, Activation, check_activation, unit
 from .dropout import RATES, both_kept, chances, masks, mean_weights, response, reweighted
 
 _ORDER = 24
@@ -93,29 +97,29 @@ class SCM(AbstractModel):
 
     def __init__(
         self,
-        eta: Any,
+        eta: Setting,
         *,
-        delta: Any = 0,
-        gamma: Any = 0,
+        delta: Setting = 0,
+        gamma: Setting = 0,
         K: int = 2,
         M: int = 2,
-        activation: Any = "erf",
-        noise_std: Any = 0,
+        activation: Activation = "erf",
+        noise_std: Setting = 0,
         small_eta: bool = False,
-        switches: Any = (),
-        teacher_activation: Any = None,
-        readout_eta: Any = 0,
-        threshold_eta: Any = 0,
-        teacher_readout: Any = None,
-        teacher_thresholds: Any = None,
-        dropout: Any = 0,
-        kinks: Any = None,
+        switches: Sequence[Switch] = (),
+        teacher_activation: Activation | None = None,
+        readout_eta: Setting = 0,
+        threshold_eta: Setting = 0,
+        teacher_readout: Sequence[Setting] | NumbersLike | None = None,
+        teacher_thresholds: Sequence[Setting] | NumbersLike | None = None,
+        dropout: Setting = 0,
+        kinks: NumbersLike | None = None,
         order: int | None = None,
-        drift: Any = "random",
-        teacher_overlaps: Any = None,
-        tasks: Any = None,
-        optimizer: Any = None,
-        spectrum: Any = None,
+        drift: str | AbstractDrift = "random",
+        teacher_overlaps: Setting | NumbersLike | None = None,
+        tasks: AbstractTasks | None = None,
+        optimizer: OptimizerLike = None,
+        spectrum: AbstractSpectrum | None = None,
     ) -> None:
         self.drift, self.teacher_overlaps, self.tasks = drift, teacher_overlaps, tasks
         self.optimizer, self.spectrum = optimizer, spectrum
@@ -159,7 +163,7 @@ class SCM(AbstractModel):
 
     # One example.
 
-    def target(self, example: Example, alpha: Any = 0) -> Array:
+    def target(self, example: Example, alpha: ArrayLike = 0) -> Array:
         now, b = self.at(alpha), example.b
         if now.teacher_thresholds is not None:
             b = b - jnp.stack(now.teacher_thresholds)
@@ -167,7 +171,7 @@ class SCM(AbstractModel):
         g = g if now.teacher_readout is None else jnp.stack(now.teacher_readout) * g
         return jnp.sum(g) + now.noise_std * example.noise[0]
 
-    def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
+    def step(self, example: Example, state: State, alpha: ArrayLike = 0) -> Step:
         """a_k = (τ − y) u_k g′(x_k), where y = Σ u_k g(x_k) and x_k = h_k − θ_k."""
         now, (g, slope, _) = self.at(alpha), self._units()[0]
         x, u = _fields_and_readout(example, state)
@@ -183,14 +187,14 @@ class SCM(AbstractModel):
         }
         return Step(a, jnp.zeros_like(x), {k: v for k, v in gains.items() if k in state.extras})
 
-    def loss(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def loss(self, example: Example, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         """½ (τ − y)², with the noise."""
         return (told(self, example, alpha).target - self._output(example, state, alpha)) ** 2 / 2
 
-    def predict(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def predict(self, example: Example, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         return self._output(example, state, alpha)
 
-    def _output(self, example: Example, state: State, alpha: Any) -> Float[Array, ""]:
+    def _output(self, example: Example, state: State, alpha: ArrayLike) -> Float[Array, ""]:
         x, u = _fields_and_readout(example, state)
         return (1 - self.at(alpha).dropout) * jnp.sum(u * self._units()[0].g(x))
 
@@ -202,14 +206,14 @@ class SCM(AbstractModel):
     # Averages over the examples. The residual is τ − y = Σ_a s_a g(x_a), over all K + M units.
 
     @for_any_state
-    def error(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
-        check_state(self, state)
+    def error(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
+        check_state(self.shape, state)
         return self._half_squared_difference(state, alpha)
 
-    def mean_loss(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def mean_loss(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         return self._half_squared_difference(state, alpha) + self.at(alpha).noise_std ** 2 / 2
 
-    def _half_squared_difference(self, state: State, alpha: Any) -> Float[Array, ""]:
+    def _half_squared_difference(self, state: State, alpha: ArrayLike) -> Float[Array, ""]:
         """½ Σ s_a s_b ⟨g(x_a) g(x_b)⟩."""
         C, (s, thresholds) = state.covariance, self.at(alpha)._layer(state)
         s = s * chances(self.at(alpha).dropout, *self.shape) if self._drops else s
@@ -218,7 +222,7 @@ class SCM(AbstractModel):
             return at_least(jnp.sum(s[:, None] * s * I2) / 2, 0)
         return at_least(self._network().error(C, s, thresholds), 0)
 
-    def mean_step(self, state: State, alpha: Any = 0) -> MeanStep:
+    def mean_step(self, state: State, alpha: ArrayLike = 0) -> MeanStep:
         now = self.at(alpha)
         C, (s, thresholds), noise = state.covariance, now._layer(state), now.noise_std**2
         u = -s[: self.K]
@@ -261,7 +265,7 @@ class SCM(AbstractModel):
         }
         return G, aa, gains
 
-    def step_nodes(self, state: State, alpha: Any = 0) -> Nodes:
+    def step_nodes(self, state: State, alpha: ArrayLike = 0) -> Nodes:
         nodes = super().step_nodes(state, alpha)
         return reweighted(nodes, self.at(alpha).dropout) if self._drops else nodes
 

@@ -2,24 +2,28 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._averages import logistic
 from .._averages.quadrature import LARGEST_ORDER
-from .._base.checks import NONNEGATIVE, PROBABILITY, integer
+from .._base.checks import NONNEGATIVE, PROBABILITY, NumbersLike, integer
 from .._core.authorship import trusted
 from .._core.fields import optional
 from .._core.functions import Zero, or_zero
 from .._core.measure import for_any_state
 from .._core.orders import order_or, states_mean_loss
+from .._core.parts import AbstractDrift, AbstractSpectrum, AbstractTasks
 from .._core.state import State, check_state
 from .._core.step import Example, Inputs, MeanStep, Step, told
+from .._core.timeline import Setting, Switch
 from .._core.traits import Quadrature, Traits
+from .._core.transformation import OptimizerLike
 from .clusters import AbstractClassifier, entry
 
 # The default order by the number of labels. That of two is exact to rounding.
@@ -48,23 +52,23 @@ class Softmax(AbstractClassifier):
 
     def __init__(
         self,
-        eta: Any,
+        eta: Setting,
         *,
-        clusters: Any = (0, 1),
-        priors: Any = None,
-        variances: Any = 0.5,
-        offset: Any = 1,
-        label_noise: Any = 0,
-        threshold_eta: Any = 0,
-        delta: Any = 0,
-        gamma: Any = 0,
-        switches: Any = (),
+        clusters: Sequence[int] = (0, 1),
+        priors: Sequence[Setting] | NumbersLike | None = None,
+        variances: Setting | Sequence[Setting] = 0.5,
+        offset: Setting = 1,
+        label_noise: Setting = 0,
+        threshold_eta: Setting = 0,
+        delta: Setting = 0,
+        gamma: Setting = 0,
+        switches: Sequence[Switch] = (),
         order: int | None = None,
-        drift: Any = "random",
-        teacher_overlaps: Any = None,
-        tasks: Any = None,
-        optimizer: Any = None,
-        spectrum: Any = None,
+        drift: str | AbstractDrift = "random",
+        teacher_overlaps: Setting | NumbersLike | None = None,
+        tasks: AbstractTasks | None = None,
+        optimizer: OptimizerLike = None,
+        spectrum: AbstractSpectrum | None = None,
     ) -> None:
         self.drift, self.teacher_overlaps, self.tasks = drift, teacher_overlaps, tasks
         self.optimizer, self.spectrum = optimizer, spectrum
@@ -88,7 +92,7 @@ class Softmax(AbstractClassifier):
         thresholds = None if isinstance(self.threshold_eta, Zero) else np.zeros(K)
         return State(np.zeros(self.shape), np.eye(K), thresholds=thresholds)
 
-    def inputs(self, alpha: Any = 0) -> Inputs:
+    def inputs(self, alpha: ArrayLike = 0) -> Inputs:
         """With label noise, each cluster stands once for every label that it may be given."""
         clusters, K = self._clusters(alpha), len(self.labels)
         if isinstance(noise := self.at(alpha).label_noise, Zero):
@@ -96,13 +100,13 @@ class Softmax(AbstractClassifier):
         priors = [(1 - noise) * clusters.priors, *[noise / (K - 1) * clusters.priors] * (K - 1)]
         return Inputs(jnp.concatenate(priors), *(jnp.concatenate([x] * K) for x in clusters[1:]))
 
-    def target(self, example: Example, alpha: Any = 0) -> Array:
+    def target(self, example: Example, alpha: ArrayLike = 0) -> Array:
         K, ranks = len(self.labels), np.searchsorted(self.labels, self.clusters)
         shifts = np.arange(1 if isinstance(self.label_noise, Zero) else K)
         labels = np.take(self.labels, (shifts[:, None] + ranks).ravel() % K)
         return entry(labels, example.label == np.arange(len(labels)))
 
-    def step(self, example: Example, state: State, alpha: Any = 0) -> Step:
+    def step(self, example: Example, state: State, alpha: ArrayLike = 0) -> Step:
         is_told, x = self._logits(example, state, alpha)
         if len(x) == 2:  # one exponential, and half the work
             second = is_told[1] - jax.nn.sigmoid(x[1])
@@ -115,13 +119,13 @@ class Softmax(AbstractClassifier):
         }
         return Step(a, jnp.zeros_like(a), gains)
 
-    def loss(self, example: Example, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def loss(self, example: Example, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         """The cross-entropy: −log of the probability of the label that the learner is told."""
         is_told, x = self._logits(example, state, alpha)
         x -= _largest(x)
         return jnp.log(jnp.sum(jnp.exp(x))) - jnp.sum(is_told * x)
 
-    def _logits(self, example: Example, state: State, alpha: Any) -> tuple[Array, Array]:
+    def _logits(self, example: Example, state: State, alpha: ArrayLike) -> tuple[Array, Array]:
         """The label that the learner is told, as a one-hot vector, and h − θ less its first."""
         is_told = told(self, example, alpha).target == np.array(self.labels, np.int32)
         x = example.h if state.thresholds is None else example.h - state.thresholds
@@ -134,7 +138,7 @@ class Softmax(AbstractClassifier):
     def borders(self, state: State) -> list[Any]:
         return [()] * sum(self.shape)
 
-    def mean_step(self, state: State, alpha: Any = 0) -> MeanStep:
+    def mean_step(self, state: State, alpha: ArrayLike = 0) -> MeanStep:
         (priors, means, v), K = self._clusters(alpha), len(self.labels)
         y, (p, pp, _) = self._told_chances(alpha), self._moments(state, alpha)
 
@@ -149,23 +153,23 @@ class Softmax(AbstractClassifier):
         G = jnp.hstack([on_students, on_teachers])
         return MeanStep(G, jnp.zeros(K), aa, gains, on_means=on_teachers)
 
-    def mean_loss(self, state: State, alpha: Any = 0) -> Float[Array, ""]:
+    def mean_loss(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         surprise = self._told_chances(alpha) * self._moments(state, alpha).surprise
         return jnp.sum(self._clusters(alpha).priors[:, None] * surprise)
 
     @for_any_state
-    def observables(self, state: State, alpha: Any = 0) -> dict[str, Array]:
+    def observables(self, state: State, alpha: ArrayLike = 0) -> dict[str, Array]:
         """`class_errors` for each label, and the mean `loss` unless a subclass has another."""
         found = super().observables(state, alpha)
         return found | ({"loss": self.mean_loss(state, alpha)} if states_mean_loss(self) else {})
 
-    def _told_chances(self, alpha: Any) -> Float[Array, "M K"]:
+    def _told_chances(self, alpha: ArrayLike) -> Float[Array, "M K"]:
         noise = self.at(alpha).label_noise
         return jnp.where(self._is_right, 1 - noise, noise / (len(self.labels) - 1))
 
-    def _moments(self, state: State, alpha: Any) -> logistic.Logistic:
+    def _moments(self, state: State, alpha: ArrayLike) -> logistic.Logistic:
         """The averages within each cluster."""
-        check_state(self, state)
+        check_state(self.shape, state)
         (_, means, v), K = self._clusters(alpha), len(self.labels)
         centres = jnp.sum(means[:, None] * state.R, axis=2) - self._biases(state) / 2
         C = v[:, None, None] * state.covariance[:K, :K]

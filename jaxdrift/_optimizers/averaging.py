@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._base.checks import NONNEGATIVE, POSITIVE
 from .._core.authorship import trusted
@@ -29,7 +29,7 @@ class Averaging(AbstractOptimizer):
     spans: ClassVar = ("memory",)
     rates: ClassVar = ("pull",)
 
-    def move(self, vectors: Blocks, descent: Array, decay: Array, duration: Any) -> Blocks:
+    def move(self, vectors: Blocks, descent: Array, decay: Array, duration: ArrayLike) -> Blocks:
         ahead = vectors["students"] - vectors["average"]
         dW = descent + decay - self.pull * duration * ahead
         return {"students": dW, "average": duration / self.memory * (ahead + dW)}

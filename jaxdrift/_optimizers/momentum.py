@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._base.checks import POSITIVE
 from .._core.authorship import trusted
@@ -26,7 +26,7 @@ class Momentum(AbstractOptimizer):
     vectors: ClassVar = {"students": 1, "momentum": 0}
     spans: ClassVar = ("memory",)
 
-    def move(self, vectors: Blocks, descent: Array, decay: Array, duration: Any) -> Blocks:
+    def move(self, vectors: Blocks, descent: Array, decay: Array, duration: ArrayLike) -> Blocks:
         P, share = vectors["momentum"], duration / self.memory
         dP = descent - share * P
         return {"momentum": dP, "students": decay + share * (P + dP)}

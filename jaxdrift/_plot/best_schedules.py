@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
@@ -37,7 +38,8 @@ def schedules(
     fields = [fields] if isinstance(fields, str) else list(found) if fields is None else fields
     shown = _times_to_show(source, model) if alphas is None else times(alphas, 0)
     values = {
-        path: jax.vmap(found[choice("each of fields", path, found)])(shown) for path in fields
+        path: jax.vmap(found[choice("each of fields", path, found)])(jnp.asarray(shown))
+        for path in fields
     }
     sizes = [np.median(abs(x)) + 0.01 * np.max(abs(x)) for x in values.values()]
     ax = axes_or_new(ax)

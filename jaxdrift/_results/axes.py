@@ -1,7 +1,5 @@
 """The names of a quantity's axes, and what becomes of them when the students are renumbered."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
@@ -86,7 +84,7 @@ def renumbered(state: State, order: Int[Array, "*batch K"], dims: Dims) -> State
     return with_fields(state, R=R, Q=Q, extras=extras, _hidden=hidden)
 
 
-def in_order(values: Any, dims: tuple[str, ...], order: Int[Array, "*batch K"]) -> Array:
+def in_order(values: Array, dims: tuple[str, ...], order: Int[Array, "*batch K"]) -> Array:
     """`values`, whose last axes are `dims`, with its students in that order.
 
     Along an axis that also has an optimiser's rows, each block of K is put in that order.

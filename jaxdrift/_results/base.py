@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from .._base.checks import is_traced
 from .._base.version import __version__
@@ -78,7 +78,7 @@ class AbstractResult(eqx.Module):
         """The numbers that a finer quadrature must leave as they are."""
         return {name: x for name, (_, x) in self.variables().items() if name in ("error", "value")}
 
-    def failing(self, where: Any, status: Status) -> Self:
+    def failing(self, where: ArrayLike, status: Status) -> Self:
         """A copy with that status, and with NaN for its answers, wherever `where` is true."""
         answers = {name: getattr(self, name) for name in self.answers}
         answers = nan_unless(~jnp.asarray(where), answers, self.model)
@@ -105,18 +105,21 @@ class AbstractResult(eqx.Module):
         batch = tuple(f"batch_{i}" for i in range(len(self.batch)))
         return dataset(variables, self.coordinates(), batch, self.attributes())
 
-    def raise_if_failed(self, throw: bool, advice: Mapping[Status, str], model: Any = None) -> Self:
+    def raise_if_failed(
+        self, throw: bool, advice: Mapping[Status, str], model: AbstractModel | None = None
+    ) -> Self:
         """Raises for the first failure, unless a JAX transformation is at work."""
-        if not is_traced(self):
-            for code in sorted(set(np.ravel(self.code).tolist())) if throw else ():
-                if status := Status(code):
-                    raise SolveError(
-                        f"{status} for {model or self.model}: "
-                        f"{ {**_ADVICE, **advice}.get(status, 'check the input') }. "
-                        "Pass throw=False for NaN values and a status instead.",
-                        status,
-                    )
-        return self
+        if not throw or is_traced(self):
+            return self
+        if not (failures := set(np.ravel(self.code).tolist()) - {Status.ok}):
+            return self
+        status = Status(min(failures))
+        remedy = {**_ADVICE, **advice}.get(status, "check the input")
+        raise SolveError(
+            f"{status} for {model or self.model}: {remedy}. Pass throw=False for NaN values and a "
+            "status instead.",
+            status,
+        )
 
     def __repr__(self) -> str:
         name = type(self).__name__
@@ -131,7 +134,7 @@ class AbstractResult(eqx.Module):
 
 def index_dims(path: str, count: int) -> tuple[str, ...]:
     """Names for the axes of an array among a model's fields."""
-    return tuple(f"{path}_index" + f"_{axis}" * bool(axis) for axis in range(count))
+    return tuple(f"{path}_index_{axis}" if axis else f"{path}_index" for axis in range(count))
 
 
 def model_attributes(model: AbstractModel) -> dict[str, Any]:
@@ -139,12 +142,15 @@ def model_attributes(model: AbstractModel) -> dict[str, Any]:
 
 
 def dataset(
-    variables: Variables, coordinates: Variables, batch: tuple[str, ...], attrs: dict[str, Any]
+    variables: Variables,
+    coordinates: Variables,
+    batch: tuple[str, ...],
+    attrs: Mapping[str, object],
 ) -> "xarray.Dataset":
     """A Dataset whose leading axes are named `batch`. A shared coordinate is stored only once."""
     import xarray
 
-    def named(dims: tuple[str, ...], value: Any) -> tuple[tuple[str, ...], np.ndarray]:
+    def named(dims: tuple[str, ...], value: ArrayLike) -> tuple[tuple[str, ...], np.ndarray]:
         return (*batch[: np.ndim(value) - len(dims)], *dims), np.asarray(value)
 
     data = {name: named(*variable) for name, variable in variables.items()}
@@ -162,10 +168,10 @@ def dataset(
     return result
 
 
-def error_name(table: Any) -> str:
+def error_name(table: object) -> str:
     """What a result's `error` is. On the rows that were learnt from, it may be far too hopeful."""
     return "error on the table's rows" if table else "error"
 
 
-def short(value: Any) -> str:
+def short(value: Array | np.ndarray | float) -> str:
     return f"{float(value):.6g}" if np.ndim(value) == 0 else show(value)

@@ -1,6 +1,6 @@
 """The result of `fit`: the values of a model's fields that best explain observed errors."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import numpy as np
@@ -74,7 +74,7 @@ class Fit(AbstractSearchResult):
         }
 
     def summary(self) -> str:
-        def text(path: str, value: Any) -> str:
+        def text(path: str, value: Array) -> str:
             if path in self.undetermined:
                 return f"{path} undetermined"
             return f"{path} = {short(value)} ± {self.stderr[path]:.2g}"

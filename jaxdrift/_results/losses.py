@@ -6,6 +6,8 @@ other it is a quadrature, which is taken only when it is asked for.
 
 import dataclasses
 import functools
+import types
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,14 +33,14 @@ from .number import Number
 from .resolution import resolved
 
 
-def loss_from_error(result: Any, error: Any) -> Array | None:
+def loss_from_error(result: Any, error: Array) -> Array | None:
     """The loss that goes with these errors of the result's, or None if they do not determine it."""
     noise = _target_noise_std(result.model, bool(getattr(result, "input_table", None)))
     if noise is None or isinstance(noise, Missing):
         return None
     if callable(noise):
 
-        def at_its_times(noise: Any, alphas: Array) -> Array:
+        def at_its_times(noise: Callable[..., Any], alphas: Array) -> Array:
             return jax.vmap(lambda alpha: value_at(noise, alpha))(alphas.ravel()).reshape(
                 alphas.shape
             )
@@ -126,7 +128,7 @@ class _JudgedByLoss:
 
 @functools.cache
 def _subclass_judged_by_loss(kind: type[AbstractModel]) -> type[AbstractModel]:
-    return type(kind)(kind.__name__, (_JudgedByLoss, kind), {"__module__": kind.__module__})
+    return types.new_class(kind.__name__, (_JudgedByLoss, kind))
 
 
 def _judged_by_loss(model: AbstractModel) -> AbstractModel:

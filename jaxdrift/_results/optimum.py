@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._base.checks import is_traced
 from .._core import fields
@@ -48,7 +48,7 @@ class AbstractSearchResult(AbstractResult):
     def params(self) -> dict[str, Any]:
         return {path: fields.part_at(self.model, path) for path in self.over}
 
-    def failing(self, where: Any, status: Status) -> Self:
+    def failing(self, where: ArrayLike, status: Status) -> Self:
         best = {k: x for path in self.over for k, x in fields.arrays_at(self.model, path).items()}
         best = {k: x for k, x in best.items() if not k.endswith(".times")}  # a schedule's knots
         model = write(self.model, nan_unless(~jnp.asarray(where), best, self.model))

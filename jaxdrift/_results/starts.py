@@ -1,7 +1,6 @@
 """Checks a verb's `start=`, and converts it to a state with the time α at which it holds."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,18 +42,22 @@ from .curve import Curve
 from .fixed_point import FixedPoint
 from .runs import Runs
 
+_ALIKE = 1e-13  # overlaps that differ by less than this share of the largest are equal by symmetry
+_LEANING = 1e-5  # the asymmetry that a start is given: that of the paper's start for the SCM
+_AT_RANDOM = 0.1  # the share of it that follows no pattern, so that no symmetry at all remains
+
 # What a user may pass as `start=` to a verb of the theory. None is the learner's default start.
 type StartLike = State | Curve | Runs | FixedPoint | None
 
 
-def single_start(model: AbstractModel, start: Any) -> StateAt:
+def single_start(model: AbstractModel, start: StartLike) -> StateAt:
     found = start_of_flow(model, start)
     if found.R.ndim > 2:
         raise ValueError(f"start must be one State, got a batch of {len(found.R)}; use jax.vmap")
     return found
 
 
-def start_of_flow(model: AbstractModel, start: Any, name: str = "start") -> StateAt:
+def start_of_flow(model: AbstractModel, start: StartLike, name: str = "start") -> StateAt:
     """`resolve_start` for the theory, which needs the flow from there to be unique."""
     found = resolve_start(model, start, name)
     if start is None:
@@ -73,17 +76,20 @@ def start_of_flow(model: AbstractModel, start: Any, name: str = "start") -> Stat
     return found
 
 
-def resolve_start(model: AbstractModel, start: Any, name: str = "start") -> StateAt:
+def resolve_start(model: AbstractModel, start: StartLike, name: str = "start") -> StateAt:
     """The checked state, or batch of states, with the α at which it holds."""
-    if start is None and not has_hidden_overlaps(model):
-        check_lengths(model, "the default start", (start := model.start()).Q)
-        return StateAt(start, 0.0)
-    if start is None:
-        start, name = (
-            _default_start(model),
-            "the default start, which this world needs you to replace",
-        )
-    start = _with_clock(model, start, name)
+    if start is not None:
+        return _checked_start(model, _with_clock(model, start, name), name)
+    if has_hidden_overlaps(model):
+        name = "the default start, which this world needs you to replace"
+        return _checked_start(model, StateAt(_default_start(model), 0.0), name)
+    default = model.start()
+    check_lengths(model, "the default start", default.Q)
+    return StateAt(default, 0.0)
+
+
+def _checked_start(model: AbstractModel, start: StateAt, name: str) -> StateAt:
+    """The start in float64, with all its extras, and in the form that the model's world needs."""
     R, Q, layout = start.R, start.Q, layout_of(model)
     if R.ndim > 3 or not R.size or Q.shape != (*R.shape[:-1], R.shape[-2]):
         raise ValueError(
@@ -118,7 +124,7 @@ def _check_pace(model: AbstractModel, name: str, start: StateAt) -> None:
             raise ValueError(f"{model.optimizer} has no rate for {name}, which holds {held}")
 
 
-def _with_clock(model: AbstractModel, start: Any, name: str) -> StateAt:
+def _with_clock(model: AbstractModel, start: StartLike, name: str) -> StateAt:
     if getattr(start.final if isinstance(start, Runs) else start, "_on_data", False):
         raise ValueError(
             f"{name} is the end of runs on a table, whose R and Q do not say how the students lie "
@@ -147,7 +153,7 @@ def _with_clock(model: AbstractModel, start: Any, name: str) -> StateAt:
     return start if isinstance(start, StateAt) else StateAt(start, 0.0)
 
 
-def check_same_shares(name: str, model: AbstractModel, hidden: Any) -> None:
+def check_same_shares(name: str, model: AbstractModel, hidden: Hidden | None) -> None:
     if not (hidden and hidden.shares and has_spectrum(model)):
         return
     old, new = hidden.shares, shares_of(model.at(0.0))
@@ -213,12 +219,12 @@ def _leaning(model: AbstractModel, start: StateAt, leans: Array) -> StateAt:
     state = jax.lax.stop_gradient(start.state)
     alike = True
     for x in state.R.ravel(), now.flow(state).R.ravel():
-        alike &= abs(x[:, None] - x) <= 1e-13 * jnp.max(abs(x))
+        alike &= abs(x[:, None] - x) <= _ALIKE * jnp.max(abs(x))
     # The students lean towards the teachers in turn, and a little at random.
     (K, M), tasks = model.shape, layout_of(model).tasks
     in_turn = np.tile((np.arange(K)[:, None] - np.arange(M)) % min(K, M) == 0, tasks).ravel()
-    pattern = in_turn + 0.1 * np.sin(np.arange(1, len(in_turn) + 1) ** 2)
-    lean = 1e-5 * leans * (pattern - jnp.sum(alike * pattern, axis=1) / jnp.sum(alike, axis=1))
+    pattern = in_turn + _AT_RANDOM * np.sin(np.arange(1, len(in_turn) + 1) ** 2)
+    lean = _LEANING * leans * (pattern - jnp.sum(alike * pattern, axis=1) / jnp.sum(alike, axis=1))
     return with_fields(
         start, R=start.R + lean.reshape(state.R.shape) @ gram(World.of(now).teachers)
     )

@@ -1,11 +1,11 @@
 """How a solve ended, and what becomes of a failed one."""
 
 import enum
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from .._jax.derivatives import batched_alike
 
@@ -33,11 +33,13 @@ class SolveError(RuntimeError):
 
 
 def first_of(
-    *cases: tuple[Any, Any], otherwise: Any = Status.ok, xp: Any = jnp
+    *cases: tuple[ArrayLike, Status | ArrayLike],
+    otherwise: Status | ArrayLike = Status.ok,
+    xp: ModuleType = jnp,
 ) -> Int[Array, "..."]:
     """The status of the first (condition, status) whose condition holds."""
 
-    def code(status: Any) -> Array:
+    def code(status: Status | ArrayLike) -> Array:
         return xp.asarray(status.value if isinstance(status, Status) else status, jnp.int32)
 
     result = code(otherwise)
@@ -46,7 +48,7 @@ def first_of(
     return result
 
 
-def nan_unless[T](ok: Bool[Array, "*first"], values: T, inputs: Any) -> T:
+def nan_unless[T](ok: Bool[Array, "*first"], values: T, inputs: object) -> T:
     """`values` where ok; otherwise NaN, with NaN derivatives of every order in all of `inputs`.
 
     `where(ok, values, nan)` would have the gradient zero, which stalls an optimiser in silence.

@@ -5,17 +5,16 @@ A jump between the quadrature's nodes would make the flow a staircase, whose der
 
 import functools
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._averages.quadrature import places
 from .._base.checks import is_traced
 from .._core.orders import integrands, takes_points
-from .._core.step import Example, inputs_of, loss_of, step_of
+from .._core.step import Example, Learner, inputs_of, loss_of, step_of
 from .kinks import jumps
 from .trials import Trial
 
@@ -58,7 +57,7 @@ def check_borders(trial: Trial) -> None:
                     else f"which {name}.borders does not declare; return such places from "
                     "borders(state)"
                 )
-                closed = ", or define closed-form averages" * (method == "step")
+                closed = ", or define closed-form averages" if method == "step" else ""
                 raise ValueError(
                     f"{name}.{method} jumps at {entry} = {x:.6g} "
                     f"in the example {entries} = {y.round(3).tolist()}, {why}{closed}. "
@@ -66,7 +65,7 @@ def check_borders(trial: Trial) -> None:
                 )
 
 
-def _example(now: Any, y: Array, label: Any) -> Example:
+def _example(now: Learner, y: Array, label: ArrayLike) -> Example:
     K, M = now.shape
     return Example(y[:K], y[K : K + M], jnp.asarray(label, np.int32), y[K + M :])
 

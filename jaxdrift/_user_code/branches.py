@@ -8,11 +8,12 @@ So the bisection in `scanner` finds a pulse however narrow it is.
 """
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn
 from jaxtyping import Array
 
 from .._jax.jaxprs import CALLS, bind, called, interpret, interpret_call, is_real, operation, within
@@ -34,17 +35,19 @@ _TABLE_SIZE = 64
 _FLAT_SLOPE = 1e-7
 
 
-def branch_along(jaxpr: Any, inputs: Callable[[Any], list[Any]]) -> Branch:
+def branch_along(jaxpr: Jaxpr, inputs: Callable[[Array], list[Array]]) -> Branch:
     """The branch along a line, for a trace whose constants and arguments at x are inputs(x)."""
     counted = abrupt_operations(jaxpr)
     return lambda x: branch_of(jaxpr, inputs(x), counted)
 
 
-def branch_of(jaxpr: Any, inputs: list[Any], counted: Container[Any] | None = None) -> Array:
+def branch_of(
+    jaxpr: Jaxpr, inputs: list[Array], counted: Container[JaxprEqn] | None = None
+) -> Array:
     """A trace's branch at its constants and arguments, from the `counted` equations or from all."""
     found = [jnp.zeros(0)]
 
-    def rule(equation: Any, values: list[Any]) -> list[Any]:
+    def rule(equation: JaxprEqn, values: list[Array]) -> list[Any]:
         name = operation(equation)
         if name in CALLS:
             return interpret_call(equation, values, rule)
@@ -78,11 +81,11 @@ def branch_of(jaxpr: Any, inputs: list[Any], counted: Container[Any] | None = No
     return jnp.concatenate([jnp.nan_to_num(jnp.ravel(x).astype(float)) for x in found])
 
 
-def _branch_of_loop(equation: Any, values: list[Any]) -> Array:
+def _branch_of_loop(equation: JaxprEqn, values: list[Array]) -> Array:
     """The branches of all rounds of a scan, whose scanned arrays lose an axis in its body."""
     body, consts = called(equation)
 
-    def unscanned(outer: list[Any], inner: list[Any]) -> int:
+    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
 
     carried, end = (
@@ -91,7 +94,7 @@ def _branch_of_loop(equation: Any, values: list[Any]) -> Array:
     )
     fixed, counted = consts + values[: end - carried], abrupt_operations(body)
 
-    def one_round(carry: list[Any], scanned: list[Any]) -> tuple[list[Any], Array]:
+    def one_round(carry: list[Array], scanned: list[Array]) -> tuple[list[Any], Array]:
         inputs = [*fixed, *carry, *scanned]
         outputs = interpret(body, inputs, lambda x, values: bind(x, *values))
         return outputs[:carried], branch_of(body, inputs, counted)
@@ -100,7 +103,7 @@ def _branch_of_loop(equation: Any, values: list[Any]) -> Array:
     return jax.lax.scan(one_round, values[end - carried : end], values[end:], length, reverse)[1]
 
 
-def trends_of(jaxpr: Any, inputs: list[Any], counted: Container[Any]) -> Array:
+def trends_of(jaxpr: Jaxpr, inputs: list[Array], counted: Container[JaxprEqn]) -> Array:
     """For each comparison, whether the gap between its sides rises or falls with the last input.
 
     This reveals a pulse with the same signs on both sides, like `α * α - 1001 * α + 250500 < 0`.
@@ -109,7 +112,7 @@ def trends_of(jaxpr: Any, inputs: list[Any], counted: Container[Any]) -> Array:
     def sides(last: Array) -> list[tuple[Array, Array]]:
         found = []
 
-        def rule(equation: Any, values: list[Any]) -> list[Any]:
+        def rule(equation: JaxprEqn, values: list[Array]) -> list[Any]:
             if (name := operation(equation)) in CALLS:
                 return interpret_call(equation, values, rule)
             if name in _COMPARISONS and equation in counted and is_real(equation.invars[0]):
@@ -131,7 +134,7 @@ def trends_of(jaxpr: Any, inputs: list[Any], counted: Container[Any]) -> Array:
     return jnp.concatenate([jnp.zeros(0), *trends])
 
 
-def abrupt_operations(jaxpr: Any) -> set[Any]:
+def abrupt_operations(jaxpr: Jaxpr) -> set[Any]:
     """The equations whose branches suffice to find a trace's jumps and kinks.
 
     The set is empty if the trace can have neither.

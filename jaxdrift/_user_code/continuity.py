@@ -6,7 +6,7 @@ same with or without `jit`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -19,7 +19,7 @@ from .._base.checks import is_traced
 from .._core.authorship import is_trusted, overrides
 from .._core.dry_runs import as_a_view, observed, trial_example
 from .._core.state import State
-from .._core.step import Example, inputs_of
+from .._core.step import Example, Learner, inputs_of
 from .._core.timeline import value_at
 from .._jax.jaxprs import operation, within
 from .._jax.operations import may_bend, may_jump, misleading
@@ -73,12 +73,12 @@ class Code(NamedTuple):
 
 
 def traced_code(
-    now: Any, methods: Callable[[Example, State, Any], dict[str, Any]]
+    now: Learner, methods: Callable[[Example, State, Array], Mapping[str, object]]
 ) -> tuple[Code, list[Any]]:
     """The trace of methods(example, state, α), and the numbers that it reads."""
     start = jax.tree.map(lambda x: np.ones(x.shape), now.start())
 
-    def call(example: Example, state: State, alpha: Array) -> dict[str, Any]:
+    def call(example: Example, state: State, alpha: Array) -> Mapping[str, object]:
         return methods(example, as_a_view(now, state), alpha)
 
     trace, shapes = jax.make_jaxpr(call, return_shape=True)(trial_example(now), start, np.zeros(()))
@@ -87,7 +87,7 @@ def traced_code(
     return Code(trace.jaxpr, names, start, now.noises, clusters), list(trace.consts)
 
 
-def flaws(code: Code, known: list[Any], moving: list[bool], order: int) -> list[Flaw]:
+def flaws(code: Code, known: list[Array | None], moving: list[bool], order: int) -> list[Flaw]:
     """The flaws that bias a derivative of this order, which needs the order below to be continuous.
 
     `known` has the value of each number that the code reads, or None if JAX traces it. `moving`
@@ -106,11 +106,11 @@ def flaws(code: Code, known: list[Any], moving: list[bool], order: int) -> list[
     ]
 
 
-def false_derivative(model: Any) -> str:
+def false_derivative(model: Learner) -> str:
     """The name of a part of the user's code whose derivative in JAX is not its true one, if any."""
     found = []
 
-    def scan(model: Any) -> None:
+    def scan(model: Learner) -> None:
         def methods(example: Example, state: State, alpha: Array) -> dict[str, Any]:
             results = observed(now, example, state, alpha) | {"inputs": inputs_of(now, alpha)}
             written = [name for name in ("error", "observables") if overrides(now, name)]
@@ -127,7 +127,7 @@ def false_derivative(model: Any) -> str:
     return next((x.method for x in found if not x.jumps and x.signs == "positive"), "")
 
 
-def refuse_derivative(part: str, *_: Any) -> NoReturn:
+def refuse_derivative(part: str, *_: object) -> NoReturn:
     raise TypeError(
         f"this needs derivatives of the model's {part}, and the one that JAX gives for it is not "
         "its true one. Remove any stop_gradient or custom derivative from it; a plain call of "
@@ -135,7 +135,7 @@ def refuse_derivative(part: str, *_: Any) -> NoReturn:
     )
 
 
-def schedule_values(model: Any, alpha: Array) -> list[Array]:
+def schedule_values(model: Learner, alpha: Array) -> list[Array]:
     """The values at α of the model's schedules that the user has written."""
     return [value_at(s, alpha) for s, _ in model.schedules().values() if not is_trusted(s)]
 
@@ -147,7 +147,7 @@ class _Line(NamedTuple):
     alpha: Any
 
 
-def _lines(code: Code, known: list[Any], moving: list[bool]) -> _Line:
+def _lines(code: Code, known: list[Array | None], moving: list[bool]) -> _Line:
     """All lines, along a first axis. Their scales vary widely, to reach thresholds of any size."""
     rng, (K, M) = np.random.default_rng(0), code.start.R.shape
     through_states = np.arange(_LINES) < _THROUGH_STATES
@@ -158,7 +158,7 @@ def _lines(code: Code, known: list[Any], moving: list[bool]) -> _Line:
     def log_uniform(low: float, high: float, *shape: int) -> np.ndarray:
         return np.exp(rng.uniform(np.log(low), np.log(high), (_LINES, *shape)))
 
-    def sometimes(rare: np.ndarray, usual: Any, chance: float) -> np.ndarray:
+    def sometimes(rare: np.ndarray, usual: np.ndarray | int, chance: float) -> np.ndarray:
         return np.where(per_line(rng.uniform(size=_LINES) < chance, rare), rare, usual)
 
     def constant_where(ends: np.ndarray, where: np.ndarray) -> np.ndarray:
@@ -206,13 +206,13 @@ class _Zoom(NamedTuple):
     size: Array
 
 
-def _scan(code: Code, known: list[Any], order: int, lines: _Line) -> tuple[Array, Array]:
+def _scan(code: Code, known: list[Array | None], order: int, lines: _Line) -> tuple[Array, Array]:
     """For each line and output: whether it jumps, and whether its derivative is false."""
     K = len(code.start.Q)
     has_vjp = any(operation(x) == "custom_vjp_call" for x in within(*code.jaxpr.eqns))
     differentiated = _by_reverse_mode if has_vjp else _by_forward_mode
 
-    def inputs(line: _Line, t: Array) -> list[Array]:
+    def inputs(line: _Line, t: Array) -> list[Any]:
         drawn, x, state = jax.tree.map(
             lambda ends: (ends[0] + t * (1.0 * ends[1] - ends[0])).astype(ends.dtype), line.ends
         )

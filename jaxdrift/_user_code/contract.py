@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from .._base.checks import is_traced
 from .._core.authorship import overrides
@@ -184,7 +185,7 @@ def trial_answer(now: Learner) -> jax.ShapeDtypeStruct:
     return traced_shape(must, now.predict, *arguments)
 
 
-def check_loss(model: Any, user: Any) -> None:
+def check_loss(model: Learner, user: object) -> None:
     name, now = type(model).__name__, model.at(0.0)
     if not has_method(now, "loss"):
         raise TypeError(f"{user} needs {name} to define loss(example, state, alpha)")
@@ -193,24 +194,24 @@ def check_loss(model: Any, user: Any) -> None:
     _check_is_number(f"{name}.loss", traced_shape(must, loss, *arguments, array=False))
 
 
-def lacks_target(model: Any) -> bool:
+def lacks_target(model: Learner) -> bool:
     """Whether the learner reads `example.target`, and only a stream can give it one."""
     now = model.at(0.0)
     example, state = trial_example(now), _first_view(now)
 
-    def learning(target: Any) -> Any:
+    def learning(target: Array) -> Any:
         return observed(now, example._replace(target=target), state, 0.0)
 
     return not has_target(now) and reads(learning, jnp.zeros((), np.int32))
 
 
-def _check_is_number(method: str, found: Any) -> None:
+def _check_is_number(method: str, found: object) -> None:
     if (shape := getattr(found, "shape", None)) != ():
         got = found if shape is None else f"shape {shape}"
         raise ValueError(f"{method} must return one number, got {got}")
 
 
-def _check_reads_covariance(model: Any, now: Any) -> None:
+def _check_reads_covariance(model: Learner, now: Learner) -> None:
     """Refuses code written for white inputs, which would give a plausible wrong number."""
     if model.spectrum is None:
         return
@@ -222,7 +223,7 @@ def _check_reads_covariance(model: Any, now: Any) -> None:
         )
 
 
-def _check_reads_teachers(model: Any, now: Any, varied: Collection[str]) -> None:
+def _check_reads_teachers(model: Learner, now: Learner, varied: Collection[str]) -> None:
     """Refuses code written for orthonormal teachers, which would give a plausible wrong number."""
     T, start = model.teacher_overlaps, now.start()
     identity: Any = np.eye(model.shape[1])
@@ -238,11 +239,11 @@ def _check_reads_teachers(model: Any, now: Any, varied: Collection[str]) -> None
         )
 
 
-def _ignoring(now: Any, state_with: Callable[[Any], State], matrix: Any) -> str | None:
+def _ignoring(now: Learner, state_with: Callable[[Array], State], matrix: Array) -> str | None:
     """The first of the user's own methods that does not read this part of a state."""
     for method in ["error", "averages"] if closed_form(now) == "averages" else ["error"]:
 
-        def result(matrix: Any, method: str = method) -> Any:
+        def result(matrix: Array, method: str = method) -> Any:
             return getattr(now, method)(state_with(matrix), 0.0)
 
         if overrides(now, method) and not reads(result, matrix):
@@ -250,6 +251,6 @@ def _ignoring(now: Any, state_with: Callable[[Any], State], matrix: Any) -> str 
     return None
 
 
-def _as_arrays(method: Any, *args: Any) -> Any:
+def _as_arrays(method: Callable[..., object], *args: object) -> Any:
     """Calls the method, and converts the lists and numbers in its result to arrays."""
     return jax.tree.map(jnp.asarray, method(*args), is_leaf=lambda x: type(x) in (list, tuple))

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax.extend.core import JaxprEqn
+from jaxtyping import Array, ArrayLike
 
 from .._core import fields
 from .._core.authorship import is_trusted
 from .._core.bands import Tracked
 from .._core.dry_runs import trial_example
 from .._core.state import State
-from .._core.step import inputs_of
-from .._core.timeline import value_at
+from .._core.step import Example, Learner, inputs_of
+from .._core.timeline import Schedule, value_at
 from .._core.world import World
 from .._jax.dataflow import Sources, sources_of
 from .._jax.jaxprs import HIGH_LEVEL, is_real, operation, within
@@ -39,7 +40,7 @@ class Suspect(NamedTuple):
     is_hidden: bool
 
 
-def _with_declared_at(model: Any, alpha: Any) -> Any:
+def _with_declared_at(model: Learner, alpha: ArrayLike) -> Any:
     """The model in which the schedules that declare their jumps hold their values at that α."""
     schedules = {path: s for path, (s, _) in model.schedules().items() if hasattr(s, "jumps")}
     return fields.with_values(
@@ -47,7 +48,7 @@ def _with_declared_at(model: Any, alpha: Any) -> Any:
     )
 
 
-def suspects(model: Any, state: Tracked) -> tuple[Suspect | None, Suspect | None]:
+def suspects(model: Learner, state: Tracked) -> tuple[Suspect | None, Suspect | None]:
     """The operations that could jump as α changes, and those that could as the state does.
 
     Either is None if there are none. `state` serves only for its shapes.
@@ -57,14 +58,14 @@ def suspects(model: Any, state: Tracked) -> tuple[Suspect | None, Suspect | None
     if is_trusted(model) and not _with_declared_at(model, 0.0).schedules():
         return None, None
 
-    def code(model: Any, state: State, example: Any, alpha: Any) -> Any:
+    def code(model: Learner, state: State, example: Example, alpha: ArrayLike) -> Any:
         # `at` would also compare each value with its range, which is no jump.
         held = _with_declared_at(model, 0.0)
         values = {path: value_at(s, alpha) for path, (s, _) in held.schedules().items()}
         now = fields.with_values(held, values).at(alpha)
         return dynamics(now, example, state, alpha)
 
-    def task_states(state: Tracked, alpha: Any) -> State:
+    def task_states(state: Tracked, alpha: ArrayLike) -> State:
         """The state as the learner sees it in each task. Any of these may reach a threshold."""
         world = World.of(model.at(alpha))
         return world.each_task(
@@ -90,7 +91,7 @@ def suspects(model: Any, state: Tracked) -> tuple[Suspect | None, Suspect | None
         if not (dependent if source == "alpha" else jumps):
             return None
 
-        def branch(state: Tracked, alpha: Any) -> Array:
+        def branch(state: Tracked, alpha: ArrayLike) -> Array:
             def of_cluster(task_state: State, label: Array) -> Array:
                 inputs = jax.tree.leaves(
                     (numbers, task_state, example._replace(label=label), alpha)
@@ -112,12 +113,12 @@ def suspects(model: Any, state: Tracked) -> tuple[Suspect | None, Suspect | None
     return suspect("alpha"), suspect("state")
 
 
-def _hides_steps(equation: Any) -> bool:
+def _hides_steps(equation: JaxprEqn) -> bool:
     is_loop = operation(equation) in ("scan", "while", HIGH_LEVEL)
     return is_loop and any(map(is_real, equation.outvars)) and any(map(may_step, within(equation)))
 
 
-def numbers_feeding(schedule: Any, is_selected: Callable[[Any], bool]) -> list[Any]:
+def numbers_feeding(schedule: Schedule, is_selected: Callable[[JaxprEqn], bool]) -> list[Any]:
     """The numbers that a function of α closes over and feeds into the selected operations."""
     trace, found = jax.make_jaxpr(lambda alpha: value_at(schedule, alpha))(0.0), []
     inputs = [*(frozenset([i]) for i in range(len(trace.consts))), frozenset()]

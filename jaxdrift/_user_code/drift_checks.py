@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from jaxtyping import ArrayLike
 
 from .._core.bands import Tracked
 from .._core.functions import traced_shape
 from .._core.moves import Move, fresh_variances, gram_change
 from .._core.parts import Surroundings
 from .._core.state import show
+from .._core.step import Learner
 from .._core.world import diffusing_rows, layout_of
 from .part_checks import SHORT_STEP, check_continuous, differs
 from .trials import Trial
@@ -19,7 +21,7 @@ from .trials import Trial
 _AMOUNTS = 1e-4, 0.02  # δ/N, at which the frame must stay orthonormal
 
 
-def check_interface(now: Any) -> None:
+def check_interface(now: Learner) -> None:
     """Checks the drift's names and shapes, which all other code takes for granted."""
     drift, name = now.drift, type(now.drift).__name__
     if not isinstance(drift.blocks, tuple) or drift.diffusing not in range(len(drift.blocks) + 1):
@@ -30,7 +32,7 @@ def check_interface(now: Any) -> None:
     if traced_shape(f"{name}.mix must be a method that", drift.mix).shape != (len(drift.blocks),):
         raise ValueError(f"{name}.mix must return a number for each of the blocks {drift.blocks}")
 
-    def move(amount: Any) -> Any:
+    def move(amount: ArrayLike) -> Any:
         found = drift.move(amount, _surroundings(now))
         if not isinstance(found, Move):
             return None
@@ -61,7 +63,7 @@ def check_behaviour(trial: Trial) -> None:
     if differs(jnp.sum(jnp.asarray(drift.mix()) ** 2), 1):
         raise ValueError(f"the squares of {name}.mix must sum to 1, got {show(drift.mix())}")
 
-    def move(amount: Any) -> Move:
+    def move(amount: ArrayLike) -> Move:
         return jax.tree.map(lambda x: jnp.asarray(x, float), drift.move(amount, around))
 
     rate = jax.jvp(move, (jnp.zeros(()),), (jnp.ones(()),))[1]
@@ -78,7 +80,7 @@ def check_behaviour(trial: Trial) -> None:
     check_continuous(drift, "mix", lambda part: part.mix)
 
 
-def _check_orthonormal(now: Any, move: Move, around: Surroundings, is_rate: bool) -> None:
+def _check_orthonormal(now: Learner, move: Move, around: Surroundings, is_rate: bool) -> None:
     name, rows = type(now.drift).__name__, around.rows
     fresh = fresh_variances(move, diffusing_rows(now), rows)
     # A reacting drift may never meet these made-up students, so the flow watches its sign.
@@ -97,13 +99,13 @@ def _check_orthonormal(now: Any, move: Move, around: Surroundings, is_rate: bool
         )
 
 
-def _surroundings(now: Any) -> Surroundings:
+def _surroundings(now: Learner) -> Surroundings:
     """Students in a generic position, at which a drift may look only if it says that it reacts."""
     layout, drift = layout_of(now), now.drift
     W = np.random.default_rng(0).normal(size=(layout.rows, layout.tracked)) / layout.tracked**0.5
     state = Tracked.of(jnp.asarray(W[:, : layout.frame]), jnp.asarray(W @ W.T), {})
 
-    def refuse(*_: Any) -> NoReturn:
+    def refuse(*_: object) -> NoReturn:
         raise ValueError(f"{type(drift).__name__} looks at the students, so it needs reacts = True")
 
     if not drift.reacts:

@@ -1,6 +1,6 @@
 """Finds the jumps and kinks of a user's rule or activation, which its quadrature must know."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._base.checks import FINITE, is_traced, numbers
+from .._base.checks import FINITE, NumbersLike, is_traced, numbers
 from .._core.functions import Function
 from .branches import abrupt_operations, branch_along
 from .scanner import Jumps, find_jumps, zoom_in
@@ -32,18 +32,19 @@ _MARGIN, _MIN_HEIGHT_ACROSS_MARGIN = 2e-10, 1e-5
 _DECIMALS = 10  # of a place, so that a jump at 0.5 is recorded as 0.5
 _SAME_PLACE = 1e-8  # two places that are closer count as one
 
+type Kinks = tuple[float, ...] | None  # a model's checked argument `kinks`
 # values(function, x) evaluates a user's function at each entry of x, along the first axis.
 Values = Callable[[Any, Array], Array]
 
 
-def check_kinks(kinks: Any) -> tuple[float, ...] | None:
+def check_kinks(kinks: NumbersLike | None) -> tuple[float, ...] | None:
     if kinks is None:
         return None
     values = np.atleast_1d(numbers("kinks", kinks))
     return tuple(np.unique(FINITE.array("kinks", values, (values.size,))).tolist())
 
 
-def declared_kinks(function: Any, kinks: tuple[float, ...] | None) -> Float[Array, " n"]:
+def declared_kinks(function: object, kinks: tuple[float, ...] | None) -> Float[Array, " n"]:
     """All known kinks of a function: the model's argument `kinks`, the places that a scan has
     found, and a module's property `kinks`, which may move with the module's numbers.
     """
@@ -52,26 +53,26 @@ def declared_kinks(function: Any, kinks: tuple[float, ...] | None) -> Float[Arra
     return jnp.concatenate([jnp.asarray(x, float).ravel() for x in (fixed, of_module)])
 
 
-def undeclared(function: Any, kinks: Any, places: list[float]) -> list[float]:
+def undeclared(function: object, kinks: Kinks, places: list[float]) -> list[float]:
     """The places that are neither a known kink nor 0, where a kink is always assumed."""
     with jax.ensure_compile_time_eval():
         known = np.append(declared_kinks(function, kinks), 0)
     return [x for x in places if not np.any(abs(known - x) < _SAME_PLACE)]
 
 
-def branch_points(function: Any, values: Values) -> list[float]:
+def branch_points(function: object, values: Values) -> list[float]:
     """The places at which an operation in values(function, x) can make a jump or a kink."""
     return _distinct(_jumps_by_branch(function, values)[0])
 
 
-def jumps(function: Any, values: Values) -> list[float]:
+def jumps(function: object, values: Values) -> list[float]:
     """The places at which values(function, x) jumps."""
     places, heights = _jumps_by_branch(function, values)
     high_enough = places[heights > _MIN_HEIGHT_ACROSS_MARGIN]
     return _distinct([*high_enough, *_jumps_on_grid(function, values)])
 
 
-def _jumps_by_branch(function: Any, values: Values) -> tuple[np.ndarray, np.ndarray]:
+def _jumps_by_branch(function: object, values: Values) -> tuple[np.ndarray, np.ndarray]:
     """The branch points of values(function, x), and its largest change across each of them."""
     with jax.ensure_compile_time_eval():
         traced = Traced(lambda x: values(function, x[None]), np.zeros(()))
@@ -93,7 +94,7 @@ def _scan_branches(traced: Traced) -> Jumps:
     )
 
 
-def _jumps_on_grid(function: Any, values: Values) -> list[float]:
+def _jumps_on_grid(function: object, values: Values) -> list[float]:
     """The jumps that stand out from their neighbourhood, even within a loop or a callback."""
 
     def measure(edges: np.ndarray) -> tuple[np.ndarray, float]:
@@ -114,12 +115,12 @@ def _jumps_on_grid(function: Any, values: Values) -> list[float]:
     return found
 
 
-def _distinct(places: Any) -> list[float]:
+def _distinct(places: Sequence[float] | np.ndarray) -> list[float]:
     places = np.sort(np.round(places, _DECIMALS)) + 0.0  # the sum turns −0 into 0
     return places[np.diff(places, prepend=-np.inf) > _SAME_PLACE].tolist()
 
 
-def adopted(name: str, function: Any, places: list[float]) -> Any:
+def adopted(name: str, function: object, places: list[float]) -> Any:
     """The function, with a record of the places at which it is not smooth.
 
     A module must declare them itself, since a record would go stale as its numbers are tuned.

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike
 
 from .._base.checks import choice, is_traced
 from .._core.fields import declared, with_fields
@@ -12,6 +13,7 @@ from .._core.functions import traced_shape
 from .._core.learning import Learning
 from .._core.optimizer import optimizer_rate, signal_shape
 from .._core.state import show
+from .._core.step import Learner
 from .contract import RESERVED
 from .part_checks import SHORT_STEP, check_continuous, differs
 from .trials import Trial
@@ -22,7 +24,7 @@ _OF_STATES = "T", "covariance", "readout", "thresholds", "task_errors"
 _SIGNALS = np.array([0, 1e-4, 0.1, 1, 30, 1e4])
 
 
-def check_interface(now: Any) -> None:
+def check_interface(now: Learner) -> None:
     """Checks the optimiser's names and shapes, which all other code takes for granted."""
     optimizer, K = now.optimizer, now.shape[0]
     name, vectors, numbers = type(optimizer).__name__, optimizer.vectors, optimizer.numbers
@@ -35,10 +37,14 @@ def check_interface(now: Any) -> None:
     for listed in "numbers", "spans", "rates":
         if not isinstance(names := getattr(optimizer, listed), tuple):
             raise TypeError(f"{name}.{listed} must be a tuple of names, got {names!r}")
-    for field in {*optimizer.spans, *optimizer.rates} - declared(type(optimizer)).keys():
-        raise ValueError(f"{name} lists {field!r} as a span or a rate, but has no such field")
-    for taken in {*RESERVED, *_OF_STATES, *now.observable_dims} & set(numbers):
-        raise ValueError(f"{name} cannot call a number {taken!r}, as results have that already")
+    if unknown := {*optimizer.spans, *optimizer.rates} - declared(type(optimizer)).keys():
+        raise ValueError(
+            f"{name} lists {min(unknown)!r} as a span or a rate, but has no such field"
+        )
+    if taken := {*RESERVED, *_OF_STATES, *now.observable_dims} & set(numbers):
+        raise ValueError(
+            f"{name} cannot call a number {min(taken)!r}, as results have that already"
+        )
 
     choice(f"{name}.follows", optimizer.follows, ["loss", "squares"])
     rows, one, signal = jnp.zeros((K, K + 3)), jnp.ones(()), jnp.ones(signal_shape(now))
@@ -59,7 +65,7 @@ def check_interface(now: Any) -> None:
             )
     pace = traced_shape(f"{name}.pace must be a method that", optimizer.pace, values)
     if pace.shape not in ((), signal.shape):
-        also = f", or an array of shape {signal.shape}" * bool(signal.shape)
+        also = f", or an array of shape {signal.shape}" if signal.shape else ""
         raise ValueError(f"{name}.pace must return one number{also}")
 
 
@@ -84,14 +90,14 @@ def check_behaviour(trial: Trial) -> None:
     check_continuous(optimizer, "gains", lambda part: part.gains, numbers, 0.5 * ramp)
 
 
-def _check_move(now: Any, K: int) -> None:
+def _check_move(now: Learner, K: int) -> None:
     optimizer, rng = now.optimizer, np.random.default_rng(0)
     name, rows = type(optimizer).__name__, len(optimizer.vectors) * K
     V, Y, c = (jnp.asarray(rng.normal(size=x)) for x in ((rows, 5), (K, 5), K))
     # These rates are not the model's, whose η or γ may be 0 and hide a term.
     now = with_fields(now, eta=jnp.asarray(0.7), gamma=jnp.asarray(0.3))
 
-    def change(duration: Any, columns: Any = None) -> Any:
+    def change(duration: ArrayLike | None, columns: np.ndarray | None = None) -> Any:
         vectors = (V, Y) if columns is None else (V @ columns, Y @ columns)
         return Learning(now, c, duration, now.eta).change(*vectors)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import ArrayLike
 
 from .._base.checks import is_traced
 from .._core.authorship import overrides
@@ -15,7 +16,7 @@ from .._jax.operations import is_smooth_function, may_step, misleading
 SHORT_STEP = 1e-6
 
 
-def differs(found: Any, expected: Any, relative: float = 1e-9) -> bool:
+def differs(found: ArrayLike, expected: ArrayLike, relative: float = 1e-9) -> bool:
     """Whether two arrays differ by more than that share of the largest entry, or are not finite."""
     if is_traced(found, expected):
         raise TypeError(
@@ -27,15 +28,17 @@ def differs(found: Any, expected: Any, relative: float = 1e-9) -> bool:
         return not np.max(abs(found - expected)) <= relative * np.max(abs(expected)) < np.inf
 
 
-def check_continuous(part: Any, name: str, method: Callable[[Any], Any], *arguments: Any) -> None:
+def check_continuous(
+    part: Any, name: str, method: Callable[[Any], Any], *arguments: object
+) -> None:
     """Refuses a method whose derivative may mislead, since no derivative would then be right."""
     if not overrides(part, name):
         return
     equations = jax.make_jaxpr(lambda part, *rest: method(part)(*rest))(part, *arguments).eqns
     steps = filter(may_step, within(*equations, skipped=is_smooth_function))
-    for equation in [*steps, *misleading(*equations)][:1]:
+    if refused := [*steps, *misleading(*equations)]:
         raise ValueError(
             f"{type(part).__name__}.{name} must be continuous and have JAX's own derivatives, but "
-            f"it uses the operation {operation(equation)!r}. Write it with smooth functions, abs, "
-            "minimum and maximum"
+            f"it uses the operation {operation(refused[0])!r}. Write it with smooth functions, "
+            "abs, minimum and maximum"
         )

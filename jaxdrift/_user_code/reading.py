@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
+from jaxtyping import Array, ArrayLike
 
 from .._averages.quadrature import places
 from .._base.checks import is_traced, under_transformation
@@ -71,8 +73,9 @@ def read_anew[Model: Learner](
     if not has_user_code(model):
         return model
     model = stamped(model, None)
-    # New lambdas, since JAX remembers a function's trace.
-    trace = jax.make_jaxpr(lambda *args: _trace_user_code(*args, with_loss, with_answer))(
+    # New functions, since JAX remembers a function's trace.
+    code = functools.partial(_trace_user_code, with_loss=with_loss, with_answer=with_answer)
+    trace = jax.make_jaxpr(lambda *arguments: code(*arguments))(
         model, trial_example(model), 0.0, 0.0
     )
     jaxpr, doubtful = trace.jaxpr, misleading(*trace.jaxpr.eqns)
@@ -98,39 +101,39 @@ def read_for_replay[Model: Learner](model: Model) -> Model:
     return read_anew(model, has_method(model, "loss"), overrides(model, "predict"))
 
 
-def last_reading(model: Any) -> Reading:
+def last_reading(model: Learner) -> Reading:
     return model._reading or read_anew(model)._reading or Reading()
 
 
-def code_number(model: Any) -> int:
+def code_number(model: Learner) -> int:
     """The reading's digest as a number that a result can hold; 0 without user code."""
     return int(last_reading(model).digest[:12] or "0", 16)
 
 
-def findings(model: Any) -> dict[Any, Any]:
+def findings(model: Learner) -> dict[Any, Any]:
     """A place for what checks have found out about this code, so that they need not run again."""
     leaves, structure = jax.tree.flatten(stamped(model, last_reading(model)))
     return _findings(structure, tuple(map(np.shape, leaves)))
 
 
 @functools.lru_cache(256)
-def _findings(*kind_of_model: Any) -> dict[Any, Any]:
+def _findings(*kind_of_model: object) -> dict[Any, Any]:
     return {}
 
 
-def is_traced_call(model: Any, *arguments: Any) -> bool:
+def is_traced_call(model: Learner, *arguments: object) -> bool:
     """Whether a verb's result will be traced. Inside `grad` or `vmap` it may be a constant."""
     return under_transformation(model, arguments) or last_reading(model).reads_traced
 
 
-def _rule(equation: Any) -> Any:
+def _rule(equation: JaxprEqn) -> Any:
     """The trace of a custom derivative, which may read variables that its function does not."""
 
-    def derivative(*inputs: Any) -> Any:
+    def derivative(*inputs: Array) -> Any:
         outputs, pullback = jax.vjp(lambda *x: real(bind(equation, *x)), *inputs)
         return [x for x in pullback(outputs) if x.dtype != jax.dtypes.float0]
 
-    def real(outputs: list[Any]) -> list[Any]:
+    def real(outputs: list[Array]) -> list[Any]:
         return [
             x for x, variable in zip(outputs, equation.outvars, strict=True) if is_real(variable)
         ]
@@ -141,7 +144,7 @@ def _rule(equation: Any) -> Any:
         return jax.make_jaxpr(lambda: None)()
 
 
-def _behaviour(callback: Any) -> Any:
+def _behaviour(callback: object) -> Any:
     """A key that is the same for two lambdas of one line of code with the same variables."""
     if isinstance(callback, types.MethodType):
         return _behaviour(callback.__func__), Identity(callback.__self__)
@@ -156,7 +159,7 @@ def _behaviour(callback: Any) -> Any:
     return callback.__code__, *map(Identity, (callback.__globals__, *bound))
 
 
-def dynamics(now: Any, example: Example, state: State, alpha: Any) -> Any:
+def dynamics(now: Learner, example: Example, state: State, alpha: ArrayLike) -> Any:
     """Calls all of a user's code that bears on the flow."""
     formulas = [getattr(now, name)(state, alpha) for name in users_formulas(now)]
     return now.parameters(), inputs_of(now, alpha), observed(now, example, state, alpha), formulas
@@ -171,7 +174,12 @@ def users_formulas(model: Learner) -> list[str]:
 
 
 def _trace_user_code(
-    model: Any, example: Example, scheduled_at: Any, alpha: Any, with_loss: bool, with_answer: bool
+    model: Learner,
+    example: Example,
+    scheduled_at: ArrayLike,
+    alpha: ArrayLike,
+    with_loss: bool,
+    with_answer: bool,
 ) -> Any:
     """Calls all of a user's code that any verb may call."""
     now, parts = model.at(scheduled_at), users_parts(model)
@@ -200,7 +208,7 @@ def _trace_user_code(
     return values
 
 
-def _moves(now: Any, h: Any) -> Any:
+def _moves(now: Learner, h: Array) -> Any:
     """Calls every method of the model's optimiser and of its world."""
     world, optimizer, x = World.of(now), optimizer_of(now), h[0]
     rows, frame, signal = world.layout.rows, world.layout.frame, jnp.full(signal_shape(now), x)

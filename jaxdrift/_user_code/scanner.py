@@ -71,14 +71,16 @@ def find_jumps(
     return jax.lax.while_loop(lambda loop: loop[0], find_next, (jnp.array(True), low, empty))[2]
 
 
-def first_change(branch: Branch, low: Any, high: Any) -> tuple[Bool[Array, ""], Scalar, Scalar]:
+def first_change(
+    branch: Branch, low: Scalar, high: Scalar
+) -> tuple[Bool[Array, ""], Scalar, Scalar]:
     """Whether the branch differs between `low` and `high`; and if so, two neighbouring numbers
     between which it first changes.
     """
     first = branch(low)
     changes = jnp.any(branch(high) != first)
 
-    def halve(_: Any, ends: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+    def halve(_: object, ends: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
         middle = (ends[0] + ends[1]) / 2
         same = jnp.all(branch(middle) == first)
         return jnp.where(same, middle, ends[0]), jnp.where(same, ends[1], middle)

@@ -1,17 +1,18 @@
 """What `replay` needs of a learner: that it reads no teachers, and what kind of target it takes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._core.authorship import LOSS_METHODS, is_current, is_trusted
 from .._core.dry_runs import trial_example
 from .._core.state import State
-from .._core.step import Example, has_method, has_target, inputs_of, step_of, told
+from .._core.step import Example, Learner, has_method, has_target, inputs_of, step_of, told
 from .._jax.dataflow import sources_of
 from .contract import trial_answer
 from .reading import findings
@@ -40,7 +41,7 @@ class Targets:
         target = jnp.sum(jnp.where(is_chosen, np.array(self.labels, np.int32), 0), dtype=np.int32)
         return target, y.astype(np.int32)
 
-    def read(self, prediction: Any) -> Array:
+    def read(self, prediction: ArrayLike) -> Array:
         """The inverse of `for_learner`. An answer that is no label is −1."""
         if self.labels is None:
             return jnp.asarray(prediction, float).reshape(())
@@ -48,7 +49,7 @@ class Targets:
         return jnp.sum(jnp.where(is_chosen, 1.0 + np.arange(len(self.labels)), 0)) - 1
 
 
-def targets_of(model: Any) -> Targets:
+def targets_of(model: Learner) -> Targets:
     """Checks a learner for `replay`. Its `labels` are empty if only y can say how many it has."""
     labels = model.traits().labels
     if is_trusted(model):
@@ -65,7 +66,7 @@ def targets_of(model: Any) -> Targets:
     return found["targets"]
 
 
-def _check_names(now: Any) -> None:
+def _check_names(now: Learner) -> None:
     if taken := now.start().extras.keys() & _RESERVED:
         raise ValueError(
             f"{type(now).__name__} cannot call an extra {taken.pop()!r}, as a Replay has that "
@@ -73,7 +74,7 @@ def _check_names(now: Any) -> None:
         )
 
 
-def _found_by_trial(now: Any) -> Targets:
+def _found_by_trial(now: Learner) -> Targets:
     """A learner is a classifier if its targets are integers, or without `target` its answers."""
     if not has_target(now):
         kind = trial_answer(now).dtype.kind if has_method(now, "predict") else "f"
@@ -94,7 +95,7 @@ def _found_by_trial(now: Any) -> Targets:
     return Targets(tuple(labels.tolist()), np.array_equal(indices, label))
 
 
-def _check_reads(now: Any, targets: Targets) -> None:
+def _check_reads(now: Learner, targets: Targets) -> None:
     """Refuses a method that reads what a stream does not have, and an answer that peeks."""
     example, start = told(now, trial_example(now)), now.start()
     teachers = {"b": "example.b", "R": "state.R"} | (
@@ -104,7 +105,7 @@ def _check_reads(now: Any, targets: Targets) -> None:
     methods |= {k: getattr(now, k) for k in ("loss", "predict") if has_method(now, k)}
     for name, method in methods.items():
 
-        def call(parts: dict[str, Any], method: Any = method) -> Any:
+        def call(parts: dict[str, Array], method: Callable[..., object] = method) -> Any:
             given = example._replace(b=parts["b"], label=parts["label"], target=parts["target"])
             return method(given, State(parts["R"], start.Q, **start.extras), 0.0)
 
@@ -115,8 +116,9 @@ def _check_reads(now: Any, targets: Targets) -> None:
         where = f"{type(now).__name__}.{name}"
         if name == "predict" and read & {"target", "label"}:
             raise TypeError(f"{where} reads the target, which is not known before the prediction")
-        for source in sorted(read & teachers.keys())[:1]:
+        if sources := read & teachers.keys():
             raise TypeError(
-                f"{where} reads the teachers, through {teachers[source]}, and a stream has none. "
-                "For replay it may read only example.h, example.target, state.Q and its extras"
+                f"{where} reads the teachers, through {teachers[min(sources)]}, and a stream has "
+                "none. For replay it may read only example.h, example.target, state.Q and its "
+                "extras"
             )

@@ -4,12 +4,13 @@ which axes of its extras are indexed by them.
 
 import functools
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._base.checks import is_traced
 from .._core.authorship import has_user_code, is_trusted
@@ -63,7 +64,7 @@ def _ignores_labels(model: Learner) -> Array:
     return jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, first, second))).all()
 
 
-def extra_dims(model: Any) -> dict[str, tuple[str, ...]]:
+def extra_dims(model: Learner) -> dict[str, tuple[str, ...]]:
     """The names of the axes of each extra in a user's default start, declared or found."""
     if is_trusted(model) or isinstance(model, Missing):
         return {}
@@ -81,7 +82,7 @@ def extra_dims(model: Any) -> dict[str, tuple[str, ...]]:
     return {name: model.observable_dims.get(name) or dims(name, x) for name, x in shapes.items()}
 
 
-def _moving_with_students(now: Any, shapes: dict[str, tuple[int, ...]], usual: Axes) -> Axes:
+def _moving_with_students(now: Learner, shapes: dict[str, tuple[int, ...]], usual: Axes) -> Axes:
     """The fewest axes that must be renumbered with the students, for a step to stay the same.
 
     An axis of length K need not index students: a second layer may also have K units.
@@ -92,7 +93,7 @@ def _moving_with_students(now: Any, shapes: dict[str, tuple[int, ...]], usual: A
     if is_traced(before):
         return usual
 
-    def moved(extras: dict[str, Any], axes: Axes, lead: int) -> dict[str, Any]:
+    def moved(extras: Mapping[str, ArrayLike], axes: Axes, lead: int) -> dict[str, Any]:
         extras = {name: np.asarray(x) for name, x in extras.items()}
         for name, axis in axes:
             extras[name] = np.take(extras[name], order, lead + axis)
@@ -118,7 +119,7 @@ def _moving_with_students(now: Any, shapes: dict[str, tuple[int, ...]], usual: A
 
 
 @jax.jit
-def _steps(now: Any, examples: Example, state: State) -> Step:
+def _steps(now: Learner, examples: Example, state: State) -> Step:
     return jax.vmap(functools.partial(step_of, now), (0, None, None))(
         examples, state, jnp.zeros(())
     )

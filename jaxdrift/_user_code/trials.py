@@ -13,6 +13,7 @@ from .._base.checks import is_traced
 from .._core import fields
 from .._core.dry_runs import as_a_view
 from .._core.state import State
+from .._core.step import Learner
 from .._jax.fingerprint import fingerprint
 from .._jax.program_store import withheld_from_jax
 from .reading import findings, last_reading
@@ -28,7 +29,7 @@ class Trial(NamedTuple):
     alpha: float
 
 
-def try_once(check: Callable[[Trial], None], model: Any, varied: Collection[str] = ()) -> None:
+def try_once(check: Callable[[Trial], None], model: Learner, varied: Collection[str] = ()) -> None:
     """Makes the check at the start and at a generic state, unless these values have passed it.
 
     Fields that are traced or scheduled, and those that a verb will vary, have generic values.
@@ -46,11 +47,11 @@ def try_once(check: Callable[[Trial], None], model: Any, varied: Collection[str]
             passed[key] = True
 
 
-def _privately(model: Any) -> contextlib.AbstractContextManager[None]:
+def _privately(model: Learner) -> contextlib.AbstractContextManager[None]:
     return withheld_from_jax() if last_reading(model).holds_data else contextlib.nullcontext()
 
 
-def generic_model(model: Any) -> Any:
+def generic_model(model: Learner) -> Any:
     """One concrete, constant model of the same kind as this one, or as a batch of them."""
     batch = np.ndim(next((x for x in (model.eta, model.delta, model.gamma) if not callable(x)), 0))
     if batch and not is_traced(model):
@@ -58,7 +59,7 @@ def generic_model(model: Any) -> Any:
     return _with_generic_values(model, set(model.schedules()))
 
 
-def _with_generic_values(model: Any, varied: set[str]) -> Any:
+def _with_generic_values(model: Learner, varied: set[str]) -> Any:
     now = model.at(0.0)
     defaults = {field.name: field.default for field in dataclasses.fields(now)}
     values = {}

@@ -1,6 +1,6 @@
 """Inputs of any covariance, whose eigenvalues are gathered in bands."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from .._base.checks import (
     FINITE,
     NONNEGATIVE,
     POSITIVE,
+    NumbersLike,
     integer,
     is_list,
     is_traced,
@@ -22,7 +23,7 @@ from .._core.authorship import trusted
 from .._core.bands import Shares
 from .._core.fields import row
 from .._core.parts import AbstractSpectrum, warn_if_narrow
-from .._core.timeline import Requirement, not_all_zero
+from .._core.timeline import Requirement, Setting, not_all_zero
 from .banding import in_bands
 
 
@@ -43,7 +44,12 @@ class Spectrum(AbstractSpectrum):
     fractions: Any = row(POSITIVE)
     teacher: Any = row(NONNEGATIVE, default=None)
 
-    def __init__(self, variances: Any, fractions: Any = None, teacher: Any = None) -> None:
+    def __init__(
+        self,
+        variances: Sequence[Setting] | NumbersLike,
+        fractions: NumbersLike | None = None,
+        teacher: NumbersLike | None = None,
+    ) -> None:
         if not is_list(variances) or not len(variances):
             raise ValueError(
                 "variances must be a list with a number or a schedule for each band, got "
@@ -59,7 +65,7 @@ class Spectrum(AbstractSpectrum):
 
     @classmethod
     def power_law(
-        cls, exponent: Any, N: int, source: Any = 0, bands: int | None = None
+        cls, exponent: float, N: int, source: float = 0, bands: int | None = None
     ) -> "Spectrum":
         """The eigenvalues j^(−exponent) for j = 1 … N, scaled to a mean of 1. The teachers'
         share of each is proportional to j^(−source).
@@ -82,7 +88,7 @@ class Spectrum(AbstractSpectrum):
         return cls(variances, fractions, teacher if powers[1] else None)
 
     @classmethod
-    def of(cls, data: Any, bands: int | None = None) -> "Spectrum":
+    def of(cls, data: NumbersLike, bands: int | None = None) -> "Spectrum":
         """The spectrum of a table with a row for each example.
 
         The columns are centred, and all scaled by one factor to a mean variance of 1. The
@@ -113,11 +119,11 @@ class Spectrum(AbstractSpectrum):
             yield not_all_zero("the teachers' shares", self.teacher)
 
 
-def _most(bands: Any) -> int | None:
+def _most(bands: int | None) -> int | None:
     return None if bands is None else integer("bands", bands, 1)
 
 
-def _row(name: str, values: Any, count: int) -> Any:
+def _row(name: str, values: object, count: int) -> Any:
     one_each(name, values, count, "bands")
     if isinstance(values, list | tuple) and any(map(callable, values)):
         raise TypeError(

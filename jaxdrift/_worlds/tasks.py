@@ -1,17 +1,17 @@
 """Several tasks, which a learner meets one after another or mixed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._base.checks import NONNEGATIVE, flag, is_list
+from .._base.checks import NONNEGATIVE, NumbersLike, flag, is_list
 from .._core import overlap_matrices
 from .._core.authorship import trusted
 from .._core.fields import real, static
 from .._core.parts import AbstractTasks, extremes
-from .._core.timeline import Requirement, not_all_zero
+from .._core.timeline import Requirement, Setting, not_all_zero
 
 
 @trusted
@@ -32,7 +32,12 @@ class Tasks(AbstractTasks):
     similarity: Any = real(lambda tasks: overlap_matrices.common_overlaps(tasks.count), matrix=True)
     heads: bool = static()
 
-    def __init__(self, weights: Any, similarity: Any = 0, heads: bool = False) -> None:
+    def __init__(
+        self,
+        weights: Sequence[Setting] | NumbersLike,
+        similarity: Setting | NumbersLike = 0,
+        heads: bool = False,
+    ) -> None:
         if not is_list(weights) or not len(weights):
             raise ValueError(
                 f"weights must be a list with a number or a schedule for each task, got {weights!r}"
