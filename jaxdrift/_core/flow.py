@@ -5,6 +5,13 @@ steps adds. The learner's rows of A Γ come from its move, and the frame's from 
 frame's own block of Γ is fixed, and is left out.
 
 Each band of the inputs has its own Γ, and its variance weights the input's part of A and D.
+
+For plain descent, a random drift and white inputs this is
+
+    dR_im/dα = η (⟨a_i b_m⟩ − ⟨c_i⟩ R_im) − (δ + γ) R_im
+    dQ_ik/dα = η (⟨a_i h_k + a_k h_i⟩ − ⟨c_i + c_k⟩ Q_ik) + η² ⟨v a_i a_k⟩ − 2γ Q_ik
+
+which `_learners/paper_equations.py` spells out for the paper's models, as the tested twin of this.
 """
 
 import jax
