@@ -1,12 +1,15 @@
 import gc
 import os
 import tempfile
+import zlib
 from pathlib import Path
 
 import jax
 import matplotlib
 import pytest
 from hypothesis import settings
+
+TURNS = 16  # CI runs one part of the rare tests, and the next part with the next commit
 
 # Compilation is most of the suite's time. All its processes share one cache, which ends with it
 # unless JAXDRIFT_TEST_CACHE names a folder.
@@ -19,6 +22,26 @@ gc.set_threshold(100_000, 20, 100)
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--turn",
+        type=int,
+        help=f"run only one of the {TURNS} parts of the rare tests: this number, modulo {TURNS}",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if (turn := config.getoption("turn")) is None:
+        return
+
+    def waits(item):
+        part = zlib.crc32(item.nodeid.encode()) % TURNS
+        return item.get_closest_marker("rare") and part != turn % TURNS
+
+    config.hook.pytest_deselected(items=list(filter(waits, items)))
+    items[:] = [item for item in items if not waits(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -71,7 +71,7 @@ def slow(*values, **options):
 
 
 def rare(*values, **options):
-    """A slow case that CI leaves out, since a similar one stays in."""
+    """A slow case that CI runs only in its turn, since a similar one always runs."""
     return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.rare], **options)
 
 

@@ -14,6 +14,7 @@ from scipy.optimize import minimize_scalar
 
 import jaxdrift as jd
 from jaxdrift._io.experiment import read
+from jaxdrift._results import vocabulary
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -36,19 +37,23 @@ def test_examples(page, tmp_path, monkeypatch):
     pyplot.close("all")
 
 
-@pytest.mark.slow
-@pytest.mark.rare
-def test_the_docstrings_examples(tmp_path, monkeypatch):
+def docstring_cases():
+    """A case for each public name with an example. Those that call a verb compile for long."""
+    calls_a_verb = re.compile(rf">>> .*\b({'|'.join(vocabulary.verbs())})\(")
+    for module in jd, jd.schedules, jd.gaussian:
+        for name in module.__all__:
+            if ">>>" in (text := (item := getattr(module, name)).__doc__ or ""):
+                case = pytest.param if not calls_a_verb.search(text) else rare
+                yield (slow if name in ("integrate", "simulate") else case)(item, id=name)
+
+
+@pytest.mark.parametrize("item", list(docstring_cases()))
+def test_a_docstrings_examples(item, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    public = [getattr(jd, name) for name in jd.__all__]
-    public += [getattr(jd.schedules, name) for name in jd.schedules.__all__]
-    public += [getattr(jd.gaussian, name) for name in jd.gaussian.__all__]
-    runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
-    for item in public:
-        names = {"jd": jd, "np": np, item.__name__: item}
-        runner.run(parser.get_doctest(item.__doc__ or "", names, item.__name__, None, 0))
-    assert runner.tries > 20
-    assert not runner.failures
+    names = {"jd": jd, "np": np, item.__name__: item}
+    examples = doctest.DocTestParser().get_doctest(item.__doc__, names, item.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert attempted and not failed
 
 
 @pytest.mark.slow
