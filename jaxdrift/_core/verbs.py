@@ -102,10 +102,6 @@ def reporting(is_a_verb: bool = False) -> Iterator[Report]:
             outer.names_order |= report.names_order and not is_a_verb
 
 
-def note_limited_means() -> None:
-    """Does nothing: a sweep tells by the status alone which cells a plain call may finish."""
-
-
 def note_limits(numbers: jax.Array, low: float, high: float) -> None:
     """Tells a search around this verb which values it allows for an array of its model."""
     if report := _REPORT.get():

@@ -1,29 +1,34 @@
-"""Raises the order of a quadrature until a finer one confirms the result.
+"""The remedy that raises the order of a quadrature until a finer one confirms the result.
 
 The result itself is worked out again and compared. A comparison of the averages would miss the
 small ones, which can decide where a slow flow ends.
 """
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike
 
-from .._base.checks import is_traced, known_any, warn
+from .._base.checks import is_traced, warn
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
 from .._core.orders import accuracy, quadrature_order, raised, refined, takes_points
 from .._core.state import State
-from .._core.verbs import note_limited_means
 from .base import AbstractResult, Judged
+from .driver import Attempt, Review, Settings, Solve, drive
 from .status import Status
 
 # Takes a result, its model and a finer model, and gives the numbers to compare at both orders.
-Comparison = Callable[[Any, Any, Any], tuple[Judged, Judged]]
+type Compare[Result] = Callable[[Result, AbstractModel, AbstractModel], tuple[Judged, Judged]]
+# Takes a result, whether it is too coarse, its model and the finer one, and marks it as failed.
+type Fail[Result] = Callable[[Result, ArrayLike, AbstractModel, AbstractModel], Result]
+# Takes a finer model and the coarser result, and gives the finer result.
+type Refine[Result] = Callable[[AbstractModel, Result], Result]
 
-_ABSOLUTE = 1e-8
+_ABSOLUTE = 1e-8  # the absolute accuracy that the manual promises of a quadrature
 # The finer result has an error too, so a difference may use up only this share of the accuracy.
 _MARGIN = 0.5
 
@@ -32,58 +37,87 @@ class QuadratureWarning(UserWarning):
     """A finer quadrature changes the result noticeably."""
 
 
-def resolved[Result: AbstractResult](
-    solve: Callable[[Any], Result],
-    model: AbstractModel,
-    start: State,
-    compare: Comparison | None = None,
-    fail: Callable[[Result, Any, Any, Any], Result] | None = None,
-    resume: Callable[[Any, Result], Result] | None = None,
-) -> Result:
-    """solve(model), at an order that a finer one confirms, or else with the status `inaccurate`.
+@dataclass(frozen=True)
+class ConfirmOrder[Result: AbstractResult]:
+    """A `Remedy` for a coarse quadrature. A result that no finer order confirms is `inaccurate`.
 
-    By default the whole result is computed again at the finer order. Under `jit` the outcome of the
-    comparison is not known in time to raise the order, so there the first order must do.
-
-    fail(result, verdict, its model, the finer one) may mark just a part of the result as failed.
-    resume(finer model, result) may reach the finer result from the coarser one, at less cost.
+    An order that the user has named is used as it is, with a warning if it is too coarse.
     """
-    if quadrature_order(model, start) is None:
-        return solve(model)
-    is_named, tolerance = model.order is not None, allowed_difference(model, start)
-    current, finer = model, refined(model, start)
-    result, second = solve(model), None
-    if is_named and is_traced(result):
-        return result
-    while True:
-        if compare:
-            old, new = jax.lax.stop_gradient(compare(result, current, finer))
+
+    model: AbstractModel  # as the user gave it
+    start: State
+    # By default the whole result is computed again at the finer order, and fails as a whole. These
+    # may compare less, mark just a part as failed, and reach the finer result at less cost.
+    compare: Compare[Result] | None = None
+    fail: Fail[Result] | None = None
+    refine: Refine[Result] | None = None
+
+    def __call__[Solver](
+        self, attempt: Attempt[Solver, Result], solve: Solve[Solver, Result]
+    ) -> Review[Solver, Result]:
+        (current, solver), result = attempt
+        model, start, is_named = self.model, self.start, self.model.order is not None
+        if quadrature_order(model, start) is None or (is_named and is_traced(result)):
+            return Review(result)
+        # The first comparison takes a short stride, since it usually confirms the result.
+        finer = refined(model, start) if current.order == model.order else raised(current, start)
+        assert finer is not None  # `retry` goes only to orders that have a finer one
+
+        second = None
+        if self.compare:
+            old, new = jax.lax.stop_gradient(self.compare(result, current, finer))
         else:
             fixed = jax.lax.stop_gradient(finer)
-            second = resume(fixed, jax.lax.stop_gradient(result)) if resume else solve(fixed)
-            old, new = jax.lax.stop_gradient((result.judged(), second.judged()))
-        excess = {name: excess_of(name, old[name], new[name], tolerance) for name in old}
-        # Each member of a batch of starts has its own verdict, unless `compare` has pooled them.
-        members = () if compare else result.code.shape
-        coarse = sum(x.reshape(*members, -1).max(axis=-1) > 1 for x in excess.values()) > 0
-        if is_named:
-            _warn_if_coarse(model, start, old, new, excess)
-            break
-        if (verdict := known_any(coarse)) is False:
-            break
-        if verdict is None or (finest := raised(finer, start)) is None:
-            if verdict is None:
-                note_limited_means()
-            if fail:
-                result = fail(result, coarse, current, finer)
+            if self.refine:
+                second = self.refine(fixed, jax.lax.stop_gradient(result))
             else:
-                result = result.failing(coarse, Status.inaccurate)
-            break
-        current, finer = finer, finest
-        result = solve(current) if second is None or is_traced(result) else second
-    if takes_points(model, start) and second is not None and hasattr(result, "quadrature_error"):
-        result = with_fields(result, quadrature_error=abs(new["error"] - old["error"]))
-    return with_fields(result, model=with_fields(result.model, order=model.order))
+                second = solve(Settings(fixed, solver))
+            old, new = jax.lax.stop_gradient((result.judged(), second.judged()))
+        tolerance = allowed_difference(model, start)
+        excess = {name: excess_of(name, old[name], new[name], tolerance) for name in old}
+
+        noted = with_fields(result, model=with_fields(result.model, order=model.order))
+        if takes_points(model, start) and second is not None and hasattr(noted, "quadrature_error"):
+            noted = with_fields(noted, quadrature_error=abs(new["error"] - old["error"]))
+        if is_named:
+            _warn_if_coarse(model, finer, old, new, excess)
+            return Review(noted)
+
+        # Each member of a batch of starts has its own verdict, unless `compare` has pooled them.
+        members = () if self.compare else result.code.shape
+        is_coarse = sum(x.reshape(*members, -1).max(axis=-1) > 1 for x in excess.values()) > 0
+
+        def retry() -> Attempt[Solver, Result] | None:
+            if raised(finer, start) is None:
+                return None
+            settings = Settings(finer, solver)
+            # The second result has no derivatives, so it serves only a plain call.
+            if second is None or is_traced(result):
+                return Attempt(settings, solve(settings))
+            return Attempt(settings, second)
+
+        def mark(result: Result) -> Result:
+            if self.fail:
+                return self.fail(result, is_coarse, current, finer)
+            return result.failing(is_coarse, Status.inaccurate)
+
+        return Review(noted, is_coarse, retry, mark)
+
+
+def solve_at_confirmed_order[Result: AbstractResult](
+    solve: Callable[[AbstractModel], Result],
+    model: AbstractModel,
+    start: State,
+    compare: Compare[Result] | None = None,
+    fail: Fail[Result] | None = None,
+    refine: Refine[Result] | None = None,
+) -> Result:
+    """Drives solve(model), for which `ConfirmOrder` is the only remedy."""
+    remedy = ConfirmOrder(model, start, compare, fail, refine)
+    return drive(lambda settings: solve(settings.model), Settings(model, None), [remedy])
+
+
+resolved = solve_at_confirmed_order
 
 
 def allowed_difference(model: AbstractModel, start: State) -> float:
@@ -91,23 +125,30 @@ def allowed_difference(model: AbstractModel, start: State) -> float:
     return _MARGIN * accuracy(model, start)
 
 
-def excess_of(name: str, old: Any, new: Any, tolerance: float) -> Any:
+def excess_of(name: str, old: ArrayLike, new: ArrayLike, tolerance: float) -> Array | np.ndarray:
     """|old − new| in units of the allowed difference. Two NaN agree, as do two infinities."""
-    xp: Any = jnp if is_traced(old, new) else np
-    old, new = xp.asarray(old), xp.asarray(new)
+    xp = jnp if is_traced(old, new) else np
+    before, after = xp.asarray(old), xp.asarray(new)
     # An overlap is judged against the largest of its matrix.
-    size = abs(new).max(axis=(-2, -1), keepdims=True) if name in ("R", "Q") else abs(new)
+    size = abs(after).max(axis=(-2, -1), keepdims=True) if name in ("R", "Q") else abs(after)
     with np.errstate(invalid="ignore"):
-        excess = xp.nan_to_num(abs(old - new) / (tolerance * size + _ABSOLUTE), nan=np.inf)
-    return xp.where((old == new) | (xp.isnan(old) & xp.isnan(new)), 0, excess)
+        excess = xp.nan_to_num(abs(before - after) / (tolerance * size + _ABSOLUTE), nan=np.inf)
+    return xp.where((before == after) | (xp.isnan(before) & xp.isnan(after)), 0, excess)
 
 
-def _warn_if_coarse(model: Any, start: State, old: Judged, new: Judged, excess: Judged) -> None:
-    for name in [name for name in excess if excess[name].max() > 1][:1]:
-        before, after = (np.asarray(x[name]).flat[np.argmax(excess[name])] for x in (old, new))
-        warn(
-            f"the quadrature of order {model.order} is too coarse: order "
-            f"{refined(model, start).order} changes {name} from {before:.6g} to {after:.6g}. Leave "
-            "order out, and it is chosen for you",
-            QuadratureWarning,
-        )
+def _warn_if_coarse(
+    model: AbstractModel,
+    finer: AbstractModel,
+    old: Judged,
+    new: Judged,
+    excess: dict[str, Array | np.ndarray],
+) -> None:
+    name = next((name for name in excess if excess[name].max() > 1), None)
+    if name is None:
+        return
+    before, after = (np.asarray(x[name]).flat[np.argmax(excess[name])] for x in (old, new))
+    warn(
+        f"the quadrature of order {model.order} is too coarse: order {finer.order} changes {name} "
+        f"from {before:.6g} to {after:.6g}. Leave order out, and it is chosen for you",
+        QuadratureWarning,
+    )

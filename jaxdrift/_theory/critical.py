@@ -18,7 +18,7 @@ from .._core.verbs import Prepared, verb
 from .._jax.program import HostProgram
 from .._jax.trees import select
 from .._results.number import Number, value_only
-from .._results.resolution import resolved
+from .._results.resolution import solve_at_confirmed_order
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
@@ -60,7 +60,9 @@ def critical(
 
     def run() -> Number:
         ends = jnp.float64(low), jnp.float64(high)
-        result = resolved(lambda model: _critical(model, field, start, *ends), model, start)
+        result = solve_at_confirmed_order(
+            lambda model: _critical(model, field, start, *ends), model, start
+        )
         searched = f"for {field} from {show(low)} to {show(high)}"
         advice = f"there is no crossing: the plateau's escape rate does not change sign {searched}"
         none = f"the model has no plateau {searched}, as when its teachers differ; try plateau"

@@ -1,6 +1,7 @@
 """The learning curve for N → ∞."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import diffrax
@@ -20,7 +21,8 @@ from .._core.verbs import Prepared, verb
 from .._core.world import mixes_frame
 from .._jax.program import HostProgram
 from .._results.curve import Curve
-from .._results.resolution import resolved
+from .._results.driver import Remedy, Settings, drive
+from .._results.resolution import ConfirmOrder
 from .._results.starts import start_of_flow
 from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
@@ -28,7 +30,14 @@ from .._user_code.symmetry import may_meet_saddles
 from .chart import Chart
 from .path import follow
 from .size import WITH_JACOBIAN, check_size
-from .solvers import Solver, default_solver, make_solver, needs_jacobian, with_second_try
+from .solvers import (
+    Solver,
+    add_floor,
+    default_solver,
+    make_solver,
+    needs_jacobian,
+    try_stiff_solver,
+)
 
 # The default rtol and atol for a quadrature over many fields, whose own error is far larger.
 _FOR_COSTLY_FLOWS = 1e-7, 1e-9
@@ -73,37 +82,36 @@ def integrate(
     start = start_of_flow(model, start)
     alphas = times(alphas, start.alpha)
     model.timeline.check(start.alpha, alphas[-1])
-    settings = make_solver(rtol, atol, max_steps, solver, adjoint)
+    chosen = make_solver(rtol, atol, max_steps, solver, adjoint)
     if rtol is Solver.rtol and atol is Solver.atol and is_costly(model, start):
-        settings = make_solver(*_FOR_COSTLY_FLOWS, max_steps, solver, adjoint)
+        chosen = make_solver(*_FOR_COSTLY_FLOWS, max_steps, solver, adjoint)
+    options = {"rtol": chosen.rtol, "atol": chosen.atol, "max_steps": chosen.max_steps}
+    remedies: list[Remedy[Solver, Curve]] = [add_floor]
     if solver is None:
-        settings = default_solver(model, start, alphas[-1], settings)
+        chosen = default_solver(model, start, alphas[-1], chosen)
+        remedies.append(functools.partial(try_stiff_solver, start))
+    else:
+        options |= {"solver": solver if isinstance(solver, str) else type(solver).__name__}
+    remedies.append(ConfirmOrder(model, start))
+
+    def solve(settings: Settings[Solver]) -> Curve:
+        found = at_times(curves, settings.model, start, alphas, settings.solver)
+        return Curve(model=settings.model, start=start, options=tuple(options.items()), **found)
 
     def run() -> Curve:
-        name = solver if isinstance(solver, str) else type(solver).__name__
-        options = {"rtol": settings.rtol, "atol": settings.atol, "max_steps": settings.max_steps}
-        options |= {} if solver is None else {"solver": name}
-
-        def solve(model: AbstractModel) -> Curve:
-            def by(settings: Solver) -> Curve:
-                found = _floored_if_need_be(model, start, alphas, settings)
-                return Curve(model=model, start=start, options=tuple(options.items()), **found)
-
-            return by(settings) if solver else with_second_try(by, model, start, settings)
-
-        return resolved(solve, model, start).raise_if_failed(throw, ADVICE)
+        shortcut = None
+        if _can_tell_if_floor_is_needed(model):
+            shortcut = Settings(model, dataclasses.replace(chosen, has_floor=False))
+        curve = drive(solve, Settings(model, chosen), remedies, shortcut)
+        return curve.raise_if_failed(throw, ADVICE)
 
     return Prepared(run)
 
 
-def _floored_if_need_be(model: Any, start: StateAt, alphas: Any, solver: Solver) -> dict[str, Any]:
-    """Few curves need the floor of `asymmetry.py`, so a plain call first tries without it."""
-    is_gradual = model.schedules() and model.timeline.is_gradual and may_meet_saddles(model)
-    if is_gradual and not mixes_frame(model) and not may_be_traced(model, start, alphas):
-        found = at_times(curves, model, start, alphas, dataclasses.replace(solver, has_floor=False))
-        if Status.diverged not in np.asarray(found["code"]):
-            return found
-    return at_times(curves, model, start, alphas, solver)
+def _can_tell_if_floor_is_needed(model: AbstractModel) -> bool:
+    """Whether the curve has the floor of `asymmetry.py`, but can be tried without. Few need it."""
+    is_gradual = bool(model.schedules()) and model.timeline.is_gradual
+    return is_gradual and may_meet_saddles(model) and not mixes_frame(model)
 
 
 def at_times(

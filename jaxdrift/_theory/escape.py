@@ -18,8 +18,9 @@ from .._core.tracking import tracked
 from .._core.verbs import Prepared, verb
 from .._jax.derivatives import batched_alike
 from .._jax.program import HostProgram
+from .._results.driver import Remedy, Settings, drive
 from .._results.number import Number, value_only
-from .._results.resolution import resolved
+from .._results.resolution import ConfirmOrder
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
@@ -27,7 +28,7 @@ from .chart import Chart, Point
 from .fixed_points import ADVICE, at_asymptote
 from .path import follow
 from .size import WITH_JACOBIAN, check_size
-from .solvers import Solver, make_solver, with_second_try
+from .solvers import Solver, make_solver, try_stiff_solver
 
 _FRACTION = Range(0, 1, open_low=True, open_high=True)
 _ADVICE = ADVICE | {
@@ -63,13 +64,15 @@ def escape_time(
     fraction = jnp.asarray(_FRACTION.scalar("fraction", fraction))
     model.timeline.check_settles()
     start = single_start(model, start)
-    settings = make_solver(Solver.rtol, Solver.atol, max_steps, solver)
+    first = Settings(model, make_solver(Solver.rtol, Solver.atol, max_steps, solver))
+    remedies: list[Remedy[Solver, Number]] = [ConfirmOrder(model, start)]
+    if solver is None:
+        remedies.insert(0, functools.partial(try_stiff_solver, start))
 
-    def solve(model: AbstractModel) -> Number:
-        by = functools.partial(_escape_time, model, start, fraction)
-        return by(settings) if solver else with_second_try(by, model, start, settings)
+    def solve(settings: Settings[Solver]) -> Number:
+        return _escape_time(settings.model, start, fraction, settings.solver)
 
-    return Prepared(lambda: resolved(solve, model, start).raise_if_failed(throw, _ADVICE))
+    return Prepared(lambda: drive(solve, first, remedies).raise_if_failed(throw, _ADVICE))
 
 
 def check_can_specialise(model: AbstractModel) -> None:

@@ -23,7 +23,7 @@ from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
 from .._jax.program import HostProgram
 from .._results.fixed_point import FixedPoint
-from .._results.resolution import resolved
+from .._results.resolution import solve_at_confirmed_order
 from .._results.starts import start_of_flow
 from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
@@ -151,7 +151,7 @@ def _prepared(
     else:
         start = start_of_flow(model, start)
 
-    def resume(finer: AbstractModel, coarse: FixedPoint) -> FixedPoint:
+    def refine(finer: AbstractModel, coarse: FixedPoint) -> FixedPoint:
         """A finer quadrature moves the point only a little, so the search begins from `coarse`."""
         if known_any(~coarse.ok):
             return solve(kind, finer, start)
@@ -159,7 +159,9 @@ def _prepared(
         return with_fields(found, model=finer, start=start)
 
     def run() -> FixedPoint:
-        result = resolved(functools.partial(solve, kind, start=start), model, start, resume=resume)
+        result = solve_at_confirmed_order(
+            functools.partial(solve, kind, start=start), model, start, refine=refine
+        )
         return result.raise_if_failed(throw, advice)
 
     return Prepared(run)

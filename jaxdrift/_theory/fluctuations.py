@@ -27,7 +27,7 @@ from .._core.verbs import Prepared, verb
 from .._core.world import has_spectrum, layout_of, shares_of
 from .._jax.derivatives import without_derivative
 from .._jax.program import HostProgram
-from .._results.resolution import resolved
+from .._results.resolution import solve_at_confirmed_order
 from .._results.spread import Fluctuations
 from .._results.starts import single_start
 from .._results.status import Status, first_of, nan_unless
@@ -75,7 +75,7 @@ def fluctuations(
             found = at_times(_fluctuations, model, start, alphas, np.float64(N))
             return Fluctuations(model=model, start=start, N=N, **found)
 
-        result = resolved(solve, model, start).raise_if_failed(throw, ADVICE)
+        result = solve_at_confirmed_order(solve, model, start).raise_if_failed(throw, ADVICE)
         # As for runs that diverge, the earlier times are still of use, so this does not raise.
         ends = result.ok & ~result.reliable[-1]
         if not is_traced(ends) and ends:

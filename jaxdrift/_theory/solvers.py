@@ -1,7 +1,6 @@
-"""Which solver integrates a curve, and with which settings."""
+"""Which solver integrates a curve at first, and the remedies that change it after a failure."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import diffrax
@@ -14,8 +13,9 @@ from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.parts import extremes
 from .._core.state import StateAt
-from .._core.verbs import note_limited_means
 from .._core.world import drift_of
+from .._results.base import AbstractResult
+from .._results.driver import Attempt, Review, Settings, Solve, has_status
 from .._results.status import Status
 from .._user_code.reading import last_reading
 from .chart import Chart
@@ -25,7 +25,7 @@ from .size import has_room_for_jacobian
 _STABLE = 3.0
 # Up to this many steps of Tsit5 take less time than the stiff solver needs to compile.
 _FEW_STEPS = 1e5
-_SECOND_TRY = 20_000  # steps of the stiff solver, which takes some hundreds where it is of any use
+_STIFF_RETRY_STEPS = 20_000  # the stiff solver takes some hundreds where it is of any use
 
 
 class Solver(eqx.Module):
@@ -100,20 +100,36 @@ def default_solver(
     return settings
 
 
-def with_second_try[Result](
-    solve: Callable[[Solver], Result], model: AbstractModel, start: StateAt, settings: Solver
-) -> Result:
-    """solve(settings), repeated with the stiff solver if the explicit one does not converge."""
-    result: Any = solve(settings)
-    code = result.code if is_traced(result.code) else np.asarray(result.code)
-    if (failed := known_any(code == Status.not_converged.value)) is None:
-        note_limited_means()
-    if not failed or settings.is_stiff or not _suits_stiff_solver(model):
-        return result
-    if not has_room_for_jacobian(Chart.of(model, start).dimension):
-        return result
-    second: Any = solve(_as_stiff(settings, min(settings.max_steps, _SECOND_TRY)))
-    return result if known_any(result.ok & ~second.ok) else second
+def add_floor[Result: AbstractResult](
+    attempt: Attempt[Solver, Result], solve: Solve[Solver, Result]
+) -> Review[Solver, Result]:
+    """A `Remedy` for a curve without the floor of `asymmetry.py`, which stops where it needs it."""
+    (model, solver), result = attempt
+    if solver.has_floor:
+        return Review(result)
+    floored = Settings(model, dataclasses.replace(solver, has_floor=True))
+    return Review(
+        result, has_status(result, Status.diverged), lambda: Attempt(floored, solve(floored))
+    )
+
+
+def try_stiff_solver[Result: AbstractResult](
+    start: StateAt, attempt: Attempt[Solver, Result], solve: Solve[Solver, Result]
+) -> Review[Solver, Result]:
+    """Given the start, a `Remedy` for an explicit solver that has run out of steps."""
+    (model, solver), result = attempt
+
+    def retry() -> Attempt[Solver, Result] | None:
+        if solver.is_stiff or not _suits_stiff_solver(model):
+            return None
+        if not has_room_for_jacobian(Chart.of(model, start).dimension):
+            return None
+        stiff = Settings(model, _as_stiff(solver, min(solver.max_steps, _STIFF_RETRY_STEPS)))
+        second = solve(stiff)
+        # In a batch, the members that were solved must not be lost for the sake of the others.
+        return None if known_any(result.ok & ~second.ok) else Attempt(stiff, second)
+
+    return Review(result, has_status(result, Status.not_converged), retry)
 
 
 def _suits_stiff_solver(model: AbstractModel) -> bool:

@@ -27,7 +27,7 @@ from .._jobs.simulate import simulate
 from .._results.curve import Curve
 from .._results.fitted import Fit
 from .._results.optimum import Search
-from .._results.resolution import resolved
+from .._results.resolution import solve_at_confirmed_order
 from .._results.starts import single_start
 from .._results.status import Status, first_of
 from .._simulation.limits import choose_engine
@@ -160,7 +160,7 @@ def fit(
         return best.judged(), {name: getattr(found, name) for name in best.judged()}
 
     def run() -> Fit:
-        if (result := resolved(solve, model, start, compare)).ok:
+        if (result := solve_at_confirmed_order(solve, model, start, compare)).ok:
             _warn_of_doubts(result)
         return result.raise_if_failed(throw, _ADVICE, model)
 

@@ -21,7 +21,7 @@ from .._core.verbs import Prepared, verb
 from .._jax.derivatives import stop_gradients
 from .._jax.program import HostProgram
 from .._results.optimum import History, Optimum, Search
-from .._results.resolution import resolved
+from .._results.resolution import solve_at_confirmed_order
 from .._results.starts import single_start
 from .._results.status import Status, nan_unless
 from .._theory.fixed_points import at_asymptote
@@ -132,12 +132,12 @@ def optimize(
         settings = tuple(options.items())
         return _describe(function, trial, allowed, found, start, goal, settings).trimmed()
 
-    run = resolved_search(solve, function_of, model, start)
+    run = prepare_search(solve, function_of, model, start)
     advice = _ADVICE_FOR_MANY if is_many else _ADVICE
     return Prepared(lambda: run().raise_if_failed(throw, advice, model))
 
 
-def resolved_search[Best: Optimum](
+def prepare_search[Best: Optimum](
     solve: Callable[[Any, AbstractModel], Best],
     objective_of: Callable[[AbstractModel], Any],
     model: AbstractModel,
@@ -161,7 +161,7 @@ def resolved_search[Best: Optimum](
         at_best = with_fields(jax.lax.stop_gradient(best.model), order=finer.order)
         return best.judged(), {"value": _evaluated(objective_of(at_best), at_best, *arguments)}
 
-    return lambda: resolved(at_its_order, model, start, compare)
+    return lambda: solve_at_confirmed_order(at_its_order, model, start, compare)
 
 
 @HostProgram

@@ -35,7 +35,7 @@ from .._theory.stretch import Rider
 from .._user_code.admission import checked_for_theory
 from .box import Limits, make_box, names
 from .objective import UserObjective
-from .optimize import resolved_search
+from .optimize import prepare_search
 from .schedule_search import FoundSchedules, Task, search_schedules, with_schedules
 from .sensitivity import enveloped
 
@@ -115,7 +115,7 @@ def optimize_schedule(
         search = Search(box.read(first), task.box.low, task.box.high, start, name, options)
         return _describe(task, found, search).trimmed()
 
-    run = resolved_search(solve, goal_of, model, start, start, horizon)
+    run = prepare_search(solve, goal_of, model, start, start, horizon)
     return Prepared(lambda: run().raise_if_failed(throw, _ADVICE, first))
 
 
