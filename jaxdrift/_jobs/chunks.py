@@ -23,7 +23,7 @@ from .._user_code.traced import Traced
 from . import devices
 from .block import Block
 from .enclosure import Enclosure, enclose
-from .job import tile_size
+from .tiles import tile_size
 
 # The most bytes of results in a chunk, on each device.
 _CHUNK_BYTES = 2**25

@@ -1,25 +1,84 @@
-"""What is kept of a simulation's tiles: every run, or running means and deviations."""
+"""What is kept of a simulation's records: every run, or their means and deviations."""
 
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from .._core.state import heaviest, specialization
 from .._simulation.segments import Records
 from . import devices
-from .job import Job
-from .recorded_errors import needs_witnesses
-from .witnesses import witnesses
+from .job import Job, Summary
 
-Arrays = list[np.ndarray]
+type Arrays = list[np.ndarray]
+# The `records` and the `summary` of an `Outcome`.
+type Kept = tuple[Records | None, Summary | None]
 
 
-def collector_for(job: Job, share: range) -> "EveryRun | RunningMoments | WitnessedMoments":
+class Collector(Protocol):
+    """Gathers the tiles of a plain call, in order."""
+
+    def prepare(self, shapes: Records, T: int) -> None:
+        """Makes room for T times, given the shapes of one segment's records."""
+
+    def condense(self, records: Records) -> Arrays:
+        """What to keep of records with the axes (times, runs, …). The times stay first."""
+        ...
+
+    def add(self, tile: range, condensed: Arrays) -> None:
+        """Takes in what was kept of all records of these runs."""
+
+    def result(self) -> Kept:
+        """What is kept of the runs of all processes."""
+        ...
+
+
+def collector_for(job: Job, share: range) -> Collector:
     """The collector for `share`, which is this process's part of the job's runs."""
     if job.keep_runs:
         return EveryRun(share, job.runs)
-    return WitnessedMoments() if needs_witnesses(job) else RunningMoments()
+    return WitnessedMoments() if _needs_witnesses(job) else RunningMoments()
+
+
+def collect_traced(job: Job, records: Records) -> Kept:
+    """What a collector gives, from traced records of all runs with the axes (runs, times, …)."""
+    if job.keep_runs:
+        return records, None
+    values = {name: x.astype(float) for name, x in _quantities(records, jnp).items()}
+    summary = Summary(
+        mean={name: x.mean(axis=0) for name, x in values.items()},
+        std={name: x.std(axis=0, ddof=1) for name, x in values.items()},
+    )
+    if not _needs_witnesses(job):
+        return None, summary
+    return _swap_axes(pick_witnesses(_swap_axes(records), jnp)), summary
+
+
+def _needs_witnesses(job: Job) -> bool:
+    """Whether a check needs real runs. The mean of the runs' states is no state of any run."""
+    return job.checks_quadrature or job.engine.rounds_steps
+
+
+def pick_witnesses(records: Records, xp: ModuleType) -> Records:
+    """The few runs that stand for all: at each time the first run, the one with the longest
+    students and the one with the least error.
+
+    The axes are (times, runs, …). The witnesses of joined witnesses are those of all runs.
+    """
+    # In single precision runs that differ only by rounding tie, so every machine picks the same.
+    with np.errstate(over="ignore", invalid="ignore"):  # runs on their way to diverge
+        ranked = xp.trace(records.Q, axis1=-2, axis2=-1), -records.error
+        scores = [xp.nan_to_num(x.astype(np.float32), nan=-np.inf) for x in ranked]
+    longest, best = (xp.argmax(x, axis=1) for x in scores)
+    runs = xp.stack([xp.zeros_like(longest), longest, best], axis=1)
+    return jax.tree.map(lambda x: x[xp.arange(len(runs))[:, None], runs], records)
+
+
+def _swap_axes(records: Records) -> Records:
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), records)
 
 
 class EveryRun:
@@ -30,25 +89,23 @@ class EveryRun:
         self._arrays: Arrays = []
 
     def prepare(self, shapes: Records, T: int) -> None:
-        """Allocates the arrays for T times, given the shapes of one segment's records."""
         leaves, self._structure = jax.tree.flatten(shapes)
         self._arrays = [np.empty((len(self._share), T, *s.shape[2:]), s.dtype) for s in leaves]
 
-    def digest(self, records: Records) -> Arrays:
-        """What to keep of records with the axes (times, runs, …). The times stay first."""
+    def condense(self, records: Records) -> Arrays:
         return jax.tree.leaves(records)
 
-    def add(self, tile: range, digest: Arrays) -> None:
+    def add(self, tile: range, condensed: Arrays) -> None:
         first = tile.start - self._share.start
-        for whole, part in zip(self._arrays, digest, strict=True):
+        for whole, part in zip(self._arrays, condensed, strict=True):
             whole[first : first + len(tile)] = part.swapaxes(0, 1)
 
-    def result(self) -> Any:
+    def result(self) -> Kept:
         whole = [devices.joined(array, self._runs) for array in self._arrays]
-        return jax.tree.unflatten(self._structure, whole)
+        return jax.tree.unflatten(self._structure, whole), None
 
 
-def quantities(records: Records, xp: Any) -> dict[str, Any]:
+def _quantities(records: Records, xp: ModuleType) -> dict[str, Array]:
     """The quantities whose moments are taken. The mean of "diverged" is the share of such runs."""
     return {
         "error": records.error,
@@ -66,25 +123,24 @@ class RunningMoments:
 
     def prepare(self, shapes: Records, T: int) -> None:
         none = jax.tree.map(lambda s: np.zeros((T, 1, *s.shape[2:])), shapes)
-        self._names, self._count, self._sums = list(quantities(none, np)), 0, self.digest(none)
+        self._names, self._count, self._sums = list(_quantities(none, np)), 0, self.condense(none)
 
-    def digest(self, records: Records) -> Arrays:
-        values = (x.astype(float) for x in quantities(records, np).values())
+    def condense(self, records: Records) -> Arrays:
+        values = (x.astype(float) for x in _quantities(records, np).values())
         return [np.stack([x.mean(axis=1), x.var(axis=1) * x.shape[1]], axis=1) for x in values]
 
-    def add(self, tile: range, digest: Arrays) -> None:
-        self._merge(len(tile), digest)
+    def add(self, tile: range, condensed: Arrays) -> None:
+        self._merge(len(tile), condensed)
 
-    def _merge(self, count: int, digest: Arrays) -> None:
+    def _merge(self, count: int, condensed: Arrays) -> None:
         total = self._count + count
-        for ours, theirs in zip(self._sums, digest, strict=True):
+        for ours, theirs in zip(self._sums, condensed, strict=True):
             gap, weight = theirs[:, 0] - ours[:, 0], count / max(total, 1)
             ours[:, 0] += weight * gap
             ours[:, 1] += theirs[:, 1] + self._count * weight * gap**2
         self._count = total
 
-    def result(self) -> Any:
-        """The means and the deviations, by name, and no witnesses."""
+    def result(self) -> Kept:
         counts = devices.gathered(np.array(self._count))
         parts = [devices.gathered(sums) for sums in self._sums]
         self._count, self._sums = 0, [np.zeros_like(sums) for sums in self._sums]
@@ -92,38 +148,38 @@ class RunningMoments:
             self._merge(count, [part[process] for part in parts])
         sums = dict(zip(self._names, self._sums, strict=True))
         freedom = self._count - 1 or np.nan
-        means = {name: x[:, 0] for name, x in sums.items()}
-        return means, {name: np.sqrt(x[:, 1] / freedom) for name, x in sums.items()}, None
+        mean: dict[str, Any] = {name: x[:, 0] for name, x in sums.items()}
+        std: dict[str, Any] = {name: np.sqrt(x[:, 1] / freedom) for name, x in sums.items()}
+        return None, Summary(mean, std)
 
 
 class WitnessedMoments:
-    """`RunningMoments`, and the `witnesses` of all runs. A digest begins with the witnesses."""
+    """`RunningMoments`, and the witnesses of all runs, which come first in what it keeps."""
 
     def prepare(self, shapes: Records, T: int) -> None:
         self._moments = RunningMoments()
         self._moments.prepare(shapes, T)
         none = jax.tree.map(lambda s: np.zeros((T, 1, *s.shape[2:]), s.dtype), shapes)
         # These only give the shapes, in a process that has no runs.
-        self._arrays, self._structure = jax.tree.flatten(witnesses(none, np))
+        self._arrays, self._structure = jax.tree.flatten(pick_witnesses(none, np))
         self._has_runs = False
 
-    def digest(self, records: Records) -> Arrays:
-        return [*jax.tree.leaves(witnesses(records, np)), *self._moments.digest(records)]
+    def condense(self, records: Records) -> Arrays:
+        return [*jax.tree.leaves(pick_witnesses(records, np)), *self._moments.condense(records)]
 
-    def add(self, tile: range, digest: Arrays) -> None:
-        found, sums = digest[: len(self._arrays)], digest[len(self._arrays) :]
+    def add(self, tile: range, condensed: Arrays) -> None:
+        found, sums = condensed[: len(self._arrays)], condensed[len(self._arrays) :]
         self._moments.add(tile, sums)
         if self._has_runs:
-            found = jax.tree.leaves(self._joined([self._arrays, found]))
+            found = jax.tree.leaves(self._join([self._arrays, found]))
         self._arrays, self._has_runs = found, True
 
-    def result(self) -> Any:
-        """The means and the deviations, by name, and the witnesses."""
-        mean, std, _ = self._moments.result()
+    def result(self) -> Kept:
+        _, summary = self._moments.result()
         have_runs = devices.gathered(np.array(self._has_runs))
         parts = zip(*(devices.gathered(x)[have_runs] for x in self._arrays), strict=True)
-        return mean, std, self._joined(list(map(list, parts)))
+        return _swap_axes(self._join(list(map(list, parts)))), summary
 
-    def _joined(self, parts: list[Arrays]) -> Records:
+    def _join(self, parts: list[Arrays]) -> Records:
         arrays = [np.concatenate(each, axis=1) for each in zip(*parts, strict=True)]
-        return witnesses(jax.tree.unflatten(self._structure, arrays), np)
+        return pick_witnesses(jax.tree.unflatten(self._structure, arrays), np)

@@ -4,7 +4,7 @@ Within a caller's program XLA would run the tiles one after another, in narrower
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -12,122 +12,134 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import zero_from_primal
+from jaxtyping import Array
 
 from .._base.checks import is_staging, is_traced
 from .._base.host import compiler_options
 from .._jax.derivatives import varying
 from .._jax.linear import linearly
-from .._jax.program import Frame, Program
-from .._simulation import random
-from .._simulation.one_loop import in_one_loop
+from .._jax.program import Program, Skeleton
+from .._simulation.one_loop import TracedRuns, in_one_loop
 from .._user_code.reading import last_reading
 from . import devices
-from .job import Job, tile_size
-from .threads import in_parallel
+from .collectors import collect_traced
+from .job import Job, Outcome
+from .tiles import tile_size
+
+# The arrays among one tile's arguments. None stands for one that is in another such list.
+type _Arrays = list[Array | None]
+# Those arrays in two lists: the ones that vary, and the others.
+type _Parts = tuple[_Arrays, _Arrays]
+type _Pullback = Callable[[TracedRuns], tuple[_Arrays]]
 
 
-def traced_runs(job: Job) -> tuple[Any, Any, Any, Any]:
-    """What `in_one_loop` gives for the job's runs."""
-
-    def arguments(runs: np.ndarray, origin: Any) -> tuple[Any, ...]:
-        times = job.clock, job.switch_ranks, job.alphas
-        return job.engine, job.model, job.seed, job.first_run + runs, origin, *times
-
-    whole = arguments(np.arange(job.runs), job.origin)
+def run_traced(job: Job) -> Outcome:
+    """Runs a call under a JAX transformation."""
+    whole = job.engine, job.model, job.origin, np.arange(job.runs), job.alphas
     values = jax.lax.stop_gradient([x for x in jax.tree.leaves(whole) if is_traced(x)])
+    # Threads need concrete values, which only a derivative outside `jit` and `vmap` leaves.
     if is_staging() or is_traced(values) or last_reading(job.model).reads_traced:
-        return _runs(*whole)
+        runs = in_one_loop(*whole)
+    else:
+        runs = _in_tiles(job)
+    records, summary = collect_traced(job, runs.records)
+    is_too_slow = jnp.logical_not(job.engine.keeps_up(runs.carry).holds)
+    return Outcome(runs.marks, runs.carry, records, summary, ~runs.is_valid, is_too_slow)
+
+
+def _in_tiles(job: Job) -> TracedRuns:
     count = -(-job.runs // tile_size(job))
     # The last tile is filled up with copies of the last run.
-    numbers = np.arange(count * -(-job.runs // count)).clip(max=job.runs - 1).reshape(count, -1)
-    tiles = [
-        arguments(runs, jax.tree.map(lambda x, r=runs: x[r] if len(x) > 1 else x, job.origin))
-        for runs in numbers
-    ]
-    found = _in_threads(tiles, short_sums=job.engine.name != "weights")
-    joined = jax.tree.map(lambda *x: jnp.concatenate(x)[: job.runs], *(x[1:] for x in found))
-    return found[0][0], *joined  # pyright: ignore[reportReturnType]
+    positions = np.arange(count * -(-job.runs // count)).clip(max=job.runs - 1).reshape(count, -1)
+    tiles = [(job.engine, job.model, job.origin.select(x), x, job.alphas) for x in positions]
+    each = _in_threads(tiles, short_sums=not job.engine.holds_vectors)
+    by_run = [(runs.is_valid, runs.carry, runs.records) for runs in each]
+    whole = jax.tree.map(lambda *x: jnp.concatenate(x)[: job.runs], *by_run)
+    return TracedRuns(each[0].marks, *whole)
 
 
-def _runs(engine: Any, model: Any, seed: Any, numbers: Any, *rest: Any) -> Any:
-    return in_one_loop(engine, model, random.run_keys(seed, numbers), *rest)
+def _in_threads(tiles: Sequence[tuple[object, ...]], short_sums: bool) -> list[TracedRuns]:
+    """`in_one_loop` for the arguments of each tile, with derivatives in both modes."""
+    skeleton = Skeleton.split(tiles[0])[0]
+    for_tiles = functools.partial(_map_tiles, skeleton=skeleton, short_sums=short_sums)
 
-
-def _in_threads(tiles: list[Any], short_sums: bool) -> list[Any]:
-    """`_runs` for the arguments of each tile, with derivatives in both modes."""
-    frame = Frame.split(tiles[0])[0]
-    each = functools.partial(_each, short_sums=short_sums)
-
-    def derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def derivative(
+        primals: tuple[list[list[Array]]], tangents: tuple[list[list[Array]]]
+    ) -> tuple[list[TracedRuns], list[TracedRuns]]:
         moving = varying(tangents[0][0])
         parts = [eqx.partition(x, moving) for x in primals[0]]
         changes = [eqx.filter(x, moving) for x in tangents[0]]
-        outputs, pullbacks = each(_forward, frame, parts)
+        outputs, pullbacks = for_tiles(_forward, parts)
         reals = eqx.filter(outputs, eqx.is_inexact_array)
         # `linearly` takes flat lists of arrays.
-        given = parts, pullbacks
+        residuals = parts, pullbacks
 
-        def apply(known: Any, flat: Any) -> list[Any]:
-            found = each(_pushed, frame, _like(given, known)[0], _like(changes, flat))
-            return jax.tree.leaves(found)
+        def apply(known: list[Array], flat: list[Array]) -> list[Array]:
+            slopes = for_tiles(_push, _like(residuals, known)[0], _like(changes, flat))
+            return jax.tree.leaves(slopes)
 
-        def transpose(known: Any, flat: Any) -> list[Any]:
-            found = each(_pulled, frame, _like(given, known)[1], _like(reals, flat))
-            return jax.tree.leaves(found)
+        def transpose(known: list[Array], flat: list[Array]) -> list[Array]:
+            slopes = for_tiles(_pull, _like(residuals, known)[1], _like(reals, flat))
+            return jax.tree.leaves(slopes)
 
-        lists = map(jax.tree.leaves, (given, changes, outputs, reals))
-        found, slopes = linearly(apply, transpose, *lists)
+        lists = map(jax.tree.leaves, (residuals, changes, outputs, reals))
+        values, slopes = linearly(apply, transpose, *lists)
         zeros = jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), outputs)
-        return _like(outputs, found), eqx.combine(_like(reals, slopes), zeros)
+        return _like(outputs, values), eqx.combine(_like(reals, slopes), zeros)
 
-    whole = jax.custom_jvp(lambda tiles: [_runs(*frame.join(arrays)) for arrays in tiles])
+    whole = jax.custom_jvp(lambda tiles: [in_one_loop(*skeleton.join(arrays)) for arrays in tiles])
     whole.defjvp(derivative, symbolic_zeros=True)
-    return whole([Frame.split(x)[1] for x in tiles])
+    return whole([Skeleton.split(x)[1] for x in tiles])
 
 
-def _like(tree: Any, leaves: Any) -> Any:
+def _like[Tree](tree: Tree, leaves: Iterable[Array]) -> Tree:
     return jax.tree.structure(tree).unflatten(leaves)
 
 
-def _each(
-    function: Callable[..., Any], frame: Frame, *arguments: Any, short_sums: bool
+def _map_tiles(
+    function: Callable[..., object],
+    *arguments: Sequence[object],
+    skeleton: Skeleton,
+    short_sums: bool,
 ) -> list[list[Any]]:
     """Maps a function over the tiles, and gives a list for each of its results."""
-    program, tiles, found = _program(function, short_sums), zip(*arguments, strict=True), []
+    program, tiles, results = _program(function, short_sums), zip(*arguments, strict=True), []
     if is_traced(arguments):  # as for a Jacobian or a second derivative
-        found = [program(frame, *tile) for tile in tiles]
+        results = [program(skeleton, *tile) for tile in tiles]
     else:
-        in_parallel(
-            lambda tile, _: jax.block_until_ready(program(frame, *tile)),
+        devices.in_parallel(
+            lambda tile, _: jax.block_until_ready(program(skeleton, *tile)),
             tiles,
             devices.threads(),
-            lambda _, results: found.append(results),
+            lambda _, result: results.append(result),
         )
-    return list(map(list, zip(*found, strict=True)))
+    return list(map(list, zip(*results, strict=True)))
 
 
 @functools.cache
-def _program(function: Callable[..., Any], short_sums: bool) -> Program:
+def _program(function: Callable[..., object], short_sums: bool) -> Program:
     return Program(function, functools.partial(compiler_options, short_sums))
 
 
-def _restricted(frame: Frame, fixed: Any, moving: Any) -> tuple[Any, Any]:
+def _run(skeleton: Skeleton, fixed: _Arrays, moving: _Arrays) -> tuple[TracedRuns, TracedRuns]:
     """The real outputs and all outputs, as functions of the moving arrays."""
-    outputs = _runs(*frame.join(eqx.combine(moving, fixed)))
+    arrays = [x for x in eqx.combine(moving, fixed) if x is not None]
+    outputs = in_one_loop(*skeleton.join(arrays))
     return eqx.filter(outputs, eqx.is_inexact_array), outputs
 
 
-def _forward(frame: Frame, parts: Any) -> tuple[Any, Any]:
-    function = functools.partial(_restricted, frame, parts[1])
-    _, pullback, outputs = jax.vjp(function, parts[0], has_aux=True)
+def _forward(skeleton: Skeleton, parts: _Parts) -> tuple[TracedRuns, _Pullback]:
+    moving, fixed = parts
+    _, pullback, outputs = jax.vjp(functools.partial(_run, skeleton, fixed), moving, has_aux=True)
     return outputs, pullback
 
 
-def _pushed(frame: Frame, parts: Any, changes: Any) -> tuple[Any, Any]:
-    function = functools.partial(_restricted, frame, parts[1])
-    _, slopes, outputs = jax.jvp(function, (parts[0],), (changes,), has_aux=True)
+def _push(skeleton: Skeleton, parts: _Parts, changes: _Arrays) -> tuple[TracedRuns, TracedRuns]:
+    moving, fixed = parts
+    function = functools.partial(_run, skeleton, fixed)
+    _, slopes, outputs = jax.jvp(function, (moving,), (changes,), has_aux=True)
     return outputs, slopes
 
 
-def _pulled(frame: Frame, pullback: Any, weights: Any) -> tuple[Any]:
+def _pull(skeleton: Skeleton, pullback: _Pullback, weights: TracedRuns) -> tuple[_Arrays]:
     return pullback(weights)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from .._averages.guards import ratio, root
 from .._base.checks import (
     FINITE,
+    all_hold,
     flag,
     integer,
     is_eagerly_batched,
@@ -18,7 +19,7 @@ from .._base.checks import (
     require_float64,
     warn,
 )
-from .._base.host import compiler_options
+from .._base.host import compiler_options, on_device
 from .._core.configured import is_valid
 from .._core.extras import of_learner
 from .._core.fields import with_fields, without_parts
@@ -33,14 +34,13 @@ from .._core.world import layout_of
 from .._jax.derivatives import without_derivative
 from .._jax.products import gram
 from .._jax.program import HostProgram, Program
-from .._jax.trees import on_device
 from .._results.replayed import Bookmark, Deferred, EachRow, Learnt, Replay, errors_of, repeated
 from .._results.starts import check_lengths
 from .._results.status import Status, first_of, nan_unless
 from .._simulation import random
-from .._simulation.limits import check_rates, rates_valid
+from .._simulation.limits import check_rates, rate_conditions
 from .._simulation.prequential import Rows, prequential
-from .._simulation.smoothness import refusals
+from .._simulation.smoothness import guard_replay
 from .._simulation.standardise import scaled, standardised
 from .._simulation.weights import WeightsEngine
 from .._user_code.admission import checked_for_replay
@@ -152,7 +152,7 @@ def _options(start: Replay | None, scale: Any, delay: Any, seed: Any) -> tuple[b
     return (
         scale,
         delay,
-        random.index("seed", (start.bookmark.seed if start else 0) if seed is None else seed),
+        random.check_index("seed", (start.bookmark.seed if start else 0) if seed is None else seed),
     )
 
 
@@ -245,8 +245,8 @@ def _replayed(
     before, taken = visited - (total - count), max(total - delay, 0)
     span, everything = (before / N, (before + taken) / N), (model, model.at(0.0), first, rows, test)
     engine = WeightsEngine(N, np.dtype(float))
-    valid = is_valid(model, *span) & rates_valid(
-        with_fields(model, delta=np.zeros(())), engine, *span
+    valid = is_valid(model, *span) & all_hold(
+        rate_conditions(with_fields(model, delta=np.zeros(())), engine, *span)
     )
     for x in jax.tree.leaves((new, test)):
         valid &= jnp.isfinite(jnp.sum(x**2))
@@ -267,7 +267,7 @@ def _replayed(
         means |= {k: means[k] + jumpy for k in ("error", "test_error") if means[k] is not None}
         each["predictions"] += jumpy
 
-    zero = refusals(model, (span[0], jnp.stack(span)), everything, "replay")
+    zero = guard_replay(model, span, everything)
     means, last = jax.tree.map(lambda x: x + zero, nan_unless(ok, (means, last), everything))
     each = jax.tree.map(lambda x: x + zero, nan_unless(valid, each, everything))
     earlier = jnp.append(latest, waiting[1])

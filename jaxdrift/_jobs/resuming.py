@@ -49,10 +49,8 @@ class Opened(NamedTuple):
     is_resumed: bool
 
 
-def check_checkpoint(path: FileName | None, arguments: Callable[[], Arguments]) -> None:
+def check_checkpoint(path: FileName, arguments: Callable[[], Arguments]) -> None:
     """Raises for any fault of the checkpoint that shows without a trace. Creates no file."""
-    if path is None:
-        return
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"checkpoint must be the path of a file, got {path!r}")
     file = _file_of_process(path)

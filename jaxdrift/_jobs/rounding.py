@@ -5,6 +5,7 @@ learner's signal a, which fades as learning succeeds. So the records are checked
 that of the run with the least error.
 """
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -17,9 +18,9 @@ from .._base.checks import is_traced
 from .._core.learning import paced_eta
 from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.state import State, with_hidden
+from .._core.state import State
 from .._core.step_averages import averages
-from .._core.world import Task, has_spectrum
+from .._core.world import Task
 from .._jax.program import HostProgram
 from .._results.moments import Moments
 from .._results.runs import Runs
@@ -39,28 +40,21 @@ _LEAST_KNOWN = 1e-5
 _EXAMPLES = 64  # that estimate ⟨a²⟩, of which only the order of magnitude matters
 
 
-def rounds_steps(job: Job) -> bool:
-    """Whether the job's steps are taken in float32. Leaps and bands only round their records."""
-    name = job.engine.name
-    in_float64 = name == "diffusion" or (name == "overlaps" and has_spectrum(job.model))
-    return job.engine.dtype == np.float32 and not in_float64
-
-
-def unless_rounded[Result: Runs | Moments](job: Job, result: Result, records: Records) -> Result:
+def check_rounding[Result: Runs | Moments](
+    job: Job, result: Result, records: Records, xp: ModuleType
+) -> Result:
     """The result, if float32 has resolved it. The records have the axes (runs, times, …)."""
-    xp: Any = jnp if job.traced else np
     best = xp.argmin(xp.nan_to_num(records.error, nan=np.inf), axis=0)
     records = jax.tree.map(lambda x: x[best, xp.arange(len(best))], records)
-    N, holds_vectors = job.engine.N, job.engine.name == "weights"
+    N, holds_vectors = job.engine.N, job.engine.holds_vectors
     # A step changes an overlap by ηa/N, and a vector by the share ηa/√N of each coordinate.
     least_step = _LEAST_STEP * _UNIT * (N**0.5 if holds_vectors else N)
-    least_error = _UNIT * _LEAST_ERROR_OF_VECTORS * holds_vectors
+    least_error = _UNIT * _LEAST_ERROR_OF_VECTORS if holds_vectors else 0
     if jnp.result_type(float) == np.float32:
         least_error = _UNIT * _LEAST_ERROR_WITHOUT_FLOAT64
-    limits = np.array([least_step, least_error])
-    is_lost = _is_lost(job.model, records, job.alphas, limits)
+    is_lost = _is_lost(job.model, records, job.alphas, *np.array([least_step, least_error]))
     examples = xp.asarray(result.examples)
-    is_lost = xp.asarray(is_lost) & (examples > xp.round(job.clock * N))
+    is_lost = xp.asarray(is_lost) & (examples > xp.round(job.origin.alpha * N))
     if is_traced(is_lost):
         return result.failing(is_lost.any(), Status.inaccurate)
     if is_lost.any():
@@ -74,24 +68,27 @@ def unless_rounded[Result: Runs | Moments](job: Job, result: Result, records: Re
 
 @HostProgram
 def _is_lost(
-    model: AbstractModel, records: Records, alphas: Float[Array, " T"], limits: Float[Array, " 2"]
+    model: AbstractModel,
+    records: Records,
+    alphas: Float[Array, " T"],
+    least_step: Array,
+    least_error: Array,
 ) -> Bool[Array, " T"]:
     """Whether a step or the error is below its limit, at each of one run's records."""
     model, records, alphas = jax.lax.stop_gradient((model, records, alphas))
 
     def at(record: Records, alpha: Array) -> Array:
         now = model.at(alpha)
-        state = with_hidden(State(record.R, record.Q, **record.extras), record.hidden_overlaps)
-        signal, error = _mean_square_of_a(model, state, alpha), abs(record.error)
-        size = jnp.max(state.Q)
+        signal, error = _mean_square_of_a(model, record.states(), alpha), abs(record.error)
+        size = jnp.max(record.Q)
         # If both are tiny then the run is converging, and ⟨a²⟩ is of the order of its error.
         larger = jnp.maximum(signal, error)
         signal = jnp.where(larger < _LEAST_KNOWN * size, error, signal)
         others = (getattr(now, name, 0) for name in ("readout_eta", "threshold_eta"))
         steps = jnp.hstack([jnp.ravel(paced_eta(now, record.extras)), *others]) * jnp.sqrt(signal)
         # A step of exactly zero loses nothing.
-        loses_steps = jnp.any((steps > 0) & (steps < limits[0] * jnp.sqrt(size)))
-        return loses_steps | (larger < limits[1] * size)
+        loses_steps = jnp.any((steps > 0) & (steps < least_step * jnp.sqrt(size)))
+        return loses_steps | (larger < least_error * size)
 
     return jax.vmap(at)(jax.tree.map(lambda x: x.astype(float), records), alphas)
 

@@ -1,35 +1,38 @@
 """The verb that returns a stream of drifting examples, for other software to learn from."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+import numpy.typing as npt
+from jaxtyping import Array, ArrayLike
 
-from .._base.checks import integer, is_traced, times, times_valid
+from .._base.checks import Condition, all_hold, integer, require, time_conditions, times
 from .._base.host import check_memory
-from .._core.bands import Tracked
 from .._core.configured import is_valid
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
 from .._core.moves import applied
-from .._core.state import EndOfRuns, RandomStart
+from .._core.state import RandomStart
 from .._core.verbs import Prepared, verb
 from .._core.world import World, drift_of, layout_of
 from .._jax.program import Program
 from .._results.carries import Weights
 from .._results.runs import Stream
-from .._results.starts import resolve_start
+from .._results.starts import StartLike
 from .._results.status import Status, first_of
 from .._simulation import random
-from .._simulation.coordinates import Start
-from .._simulation.limits import check_rates, float_type, origin_valid, rates_valid
-from .._simulation.on_data import check_for_a_table, engine_for, without_spectrum
-from .._simulation.segments import Switches, factored, start_lengths
+from .._simulation.coordinates import Placement
+from .._simulation.limits import check_rates, float_type, rate_conditions
+from .._simulation.on_data import check_for_a_table, table_engine, without_spectrum
+from .._simulation.origin import Origin, begin_anew
+from .._simulation.segments import Switches
 from .._simulation.weights import WeightsEngine
 from .._user_code.admission import checked
-from .job import fresh_origin, fresh_start
+
+_ONE_START = "start must be one State or a RandomStart: a stream begins at α = 0"
 
 
 @verb
@@ -38,10 +41,10 @@ def sample(
     *,
     N: int | None = None,
     examples: int,
-    seed: Any = 0,
-    alphas: Any = None,
-    start: Any = None,
-    data: Any = None,
+    seed: ArrayLike = 0,
+    alphas: npt.ArrayLike | None = None,
+    start: StartLike | RandomStart = None,
+    data: npt.ArrayLike | None = None,
 ) -> Prepared[Stream]:
     """Inputs and their targets, from teachers that drift before each example.
 
@@ -59,117 +62,125 @@ def sample(
     layout, dtype, note = layout_of(model), float_type(jnp.result_type(float)), None
     if data is not None:
         check_for_a_table(model)
-        engine, note = engine_for(data, N, dtype)
+        engine, note = table_engine(data, N, dtype)
     elif N is None:
         raise TypeError("sample needs N, the number of inputs, or else data")
     else:
         engine = WeightsEngine(integer("N", N, 1), dtype)
     needs_students = drift_of(model).reacts or start is not None
     N = integer("N", engine.N, layout.tracked if needs_students else layout.frame)
-    examples = integer("examples", examples, 1)
-    origin = _origin(model, start, needs_students) if layout.tracked <= N else None
-    alphas = alphas if alphas is None else _times(alphas, N, examples)
+    examples, seed = integer("examples", examples, 1), random.check_index("seed", seed)
+    origin = _origin(model, N, start, seed, needs_students) if layout.tracked <= N else None
+    seed = seed if origin is None else origin.seed
+    record_at = None if alphas is None else times(alphas, 0.0)
+    require(_time_conditions(origin, record_at, N, examples))
     model.timeline.check(0, examples / N)
     check_rates(model, engine, 0, examples / N)
-    vectors = examples + (0 if alphas is None else len(alphas) * (layout.frame + layout.teachers))
+    records = 0 if record_at is None else len(record_at)
+    vectors = examples + records * (layout.frame + layout.teachers)
     check_memory(
         f"{examples:,} examples at N = {N:,}",
         np.float64().itemsize * vectors * N + engine.footprint(model),
         "ask for fewer",
     )
-    seed = random.index("seed", seed)
-    seed = random.unspent(seed, start._seed) if isinstance(start, EndOfRuns) else seed
 
     def run() -> Stream:
-        prepared = engine.for_any_N(model), start_lengths(model, N)
-        clock = np.float64(0) + getattr(start, "alpha", np.zeros(1)).max()
-        stream = _sample(*prepared, model, origin, clock, examples, seed, alphas)
+        stream = _sample(engine.for_any_N(model), model, origin, examples, seed, record_at)
         return with_fields(stream, input_table=note)
 
     return Prepared(run)
 
 
-def _origin(model: AbstractModel, start: Any, is_needed: bool) -> Any:
-    if not is_needed:
-        try:
-            resolve_start(model, None)
-        except ValueError:  # this world does not allow the default start, which the data ignore
-            return None
-    start = fresh_start(model, start)
-    if start.Q.ndim > 2 or (not is_traced(clock := getattr(start, "alpha", 0)) and clock):
-        raise ValueError("start must be one State or a RandomStart: a stream begins at α = 0")
-    return jax.tree.map(lambda x: x[None], fresh_origin(model, start))
+def _origin(
+    model: AbstractModel, N: int, start: StartLike | RandomStart, seed: object, is_needed: bool
+) -> Origin | None:
+    """The origin of the stream's run, or None if it has none and needs none."""
+    try:
+        beginning = begin_anew(model, N, start, seed, first_run=0)
+    except ValueError:
+        if is_needed:
+            raise
+        return None  # this world does not allow the default start, which the data ignore
+    if beginning.runs is not None:
+        raise ValueError(_ONE_START)
+    return beginning.origin
 
 
-def _times(alphas: Any, N: int, examples: int) -> Any:
-    alphas = times(alphas, 0.0)
-    if not is_traced(alphas) and np.round(alphas[-1] * N) > examples:
-        raise ValueError(
-            f"alphas must end by examples / N = {examples / N:g}, where the stream does, "
-            f"got {alphas[-1]:g}"
+def _time_conditions(
+    origin: Origin | None, alphas: Array | None, N: int, examples: int
+) -> Iterator[Condition]:
+    """The stream begins at α = 0, and lasts for all of `alphas`."""
+    if origin is not None:
+        yield Condition(origin.alpha == 0, lambda: _ONE_START)
+    if alphas is not None:
+        yield from time_conditions(alphas, 0.0)
+        yield Condition(
+            (alphas[-1] * N).round() <= examples,
+            lambda: (
+                f"alphas must end by examples / N = {examples / N:g}, where the stream does, "
+                f"got {alphas[-1]:g}"
+            ),
         )
-    return alphas
 
 
 @Program
 def _sample(
     engine: WeightsEngine,
-    chi: Any,
     model: AbstractModel,
-    origin: Tracked | RandomStart | None,
-    clock: Array,
+    origin: Origin | None,
     examples: int,
     seed: Array,
     alphas: Array | None,
 ) -> Stream:
-    key, constants_at = (
-        random.run_keys(seed, jnp.array(0)),
-        engine.constants_from(model, jnp.array(0)),
-    )
-    first = _first_weights(engine, chi, model, origin, key)
+    key = random.run_keys(seed, jnp.array(0))
+    constants_at = engine.constants_from(model, jnp.array(0))
+    first = _first_weights(engine, model, origin, key)
     marks = jnp.zeros(0, int) if alphas is None else jnp.round(alphas * engine.N).astype(int)
 
-    def switched(weights: Weights, example: Any) -> Weights:
+    def make_switches(weights: Weights, position: Array | int) -> Weights:
+        """Makes the switches that come after that many examples."""
         if not model.switches:
             return weights
         switches = Switches.of(model, engine.N)
 
         def one(index: Array, E: Array) -> Array:
-            switch_keys, move = switches.made(index, switches.rank(index), key)
-            return engine.turned(move, switch_keys, E)
+            switch_keys, move = switches.keys_and_move(index, switches.rank(index), key)
+            return engine.turn_frame(move, switch_keys, E)
 
-        due = jnp.sum(switches.examples < example), jnp.sum(switches.examples <= example)
+        due = jnp.sum(switches.examples < position), jnp.sum(switches.examples <= position)
         return weights._replace(B=jax.lax.fori_loop(*due, one, weights.B))
 
-    def kept(frames: Array, weights: Weights, example: Any) -> Array:
+    def save_frame(frames: Array, weights: Weights, position: Array | int) -> Array:
         """Saves the frame in the next mark's slot. The last one saved there is the mark's frame."""
-        return frames.at[jnp.searchsorted(marks, example)].set(weights.B)
+        return frames.at[jnp.searchsorted(marks, position)].set(weights.B)
 
-    def draw(carry: tuple[Weights, Array], example: Array) -> Any:
-        constants, weights = constants_at(example), switched(carry[0], example)
-        frames = kept(carry[1], weights, example)
-        weights, stimulus = engine.present(constants, key, weights, example, True)
+    def draw(carry: tuple[Weights, Array], position: Array) -> Any:
+        constants, weights = constants_at(position), make_switches(carry[0], position)
+        frames = save_frame(carry[1], weights, position)
+        weights, stimulus = engine.present(constants, key, weights, position, drifts=True)
         target = jnp.asarray(constants.model.target(stimulus.example, constants.alpha))
         if drift_of(model).reacts:
-            weights = engine.learnt(constants, weights, stimulus)
+            weights = engine.learn(constants, weights, stimulus)
         return (weights, frames), (stimulus.xi, target, stimulus.task)
 
-    def teachers(example: Any, E: Array) -> Array:
-        return applied(World.of(model.at(engine.alpha(example))).teachers, E)
+    def teachers(position: Array | int, E: Array) -> Array:
+        return applied(World.of(model.at(engine.alpha(position))).teachers, E)
 
     slots = jnp.zeros((len(marks) + 1, *first.B.shape), first.B.dtype)
     (last, frames), (inputs, targets, tasks) = jax.lax.scan(
         draw, (first, slots), jnp.arange(examples)
     )
-    last, end = switched(last, examples), examples / engine.N
+    last, end = make_switches(last, examples), examples / engine.N
     vectors = {"inputs": inputs, "B": teachers(examples, last.B)}
-    vectors |= {} if origin is None else {"W": first.W[layout_of(model).learning]}
-    valid = is_valid(model, 0.0, end) & rates_valid(model, engine, 0.0, end)
-    valid &= (clock == 0) & jnp.all(origin_valid(model, engine.N, origin) & jnp.isfinite(inputs))
+    valid = is_valid(model, 0.0, end) & all_hold(rate_conditions(model, engine, 0.0, end))
+    valid &= all_hold(_time_conditions(origin, alphas, engine.N, examples))
+    valid &= jnp.isfinite(inputs).all()
+    if origin is not None:
+        vectors["W"] = first.W[layout_of(model).learning]
+        valid &= origin.is_valid(engine, model).all()
     if alphas is not None:
-        frames = kept(frames, last, examples)[jnp.searchsorted(marks, marks)]
+        frames = save_frame(frames, last, examples)[jnp.searchsorted(marks, marks)]
         vectors["teachers"] = jax.vmap(teachers)(marks, frames)
-        valid &= times_valid(alphas, 0.0) & (marks[-1] <= examples)
     missing = jnp.nan if jnp.issubdtype(targets.dtype, jnp.floating) else -1
     masked: dict[str, Any] = {name: jnp.where(valid, x, jnp.nan) for name, x in vectors.items()}
     return Stream(
@@ -184,12 +195,11 @@ def _sample(
 
 
 def _first_weights(
-    engine: WeightsEngine, chi: Any, model: AbstractModel, origin: Any, key: random.Words
+    engine: WeightsEngine, model: AbstractModel, origin: Origin | None, key: random.Words
 ) -> Weights:
     if origin is None:
-        return Weights(
-            *engine.first_vectors(key, Start(jnp.zeros((0, layout_of(model).frame)))), {}
-        )
-    keys = key[0][None], key[1][None]
-    each = engine.realise(model, keys, factored(engine, model, keys, origin, chi))
+        no_students = Placement(jnp.zeros((0, layout_of(model).frame)))
+        return Weights(*engine.first_vectors(key, no_students), extras={})
+    factors = origin.factor(engine, model, runs=np.zeros(1, int))
+    each = factors.realise(engine, model, (key[0][None], key[1][None]))
     return jax.tree.map(lambda x: x[0], each)

@@ -1,53 +1,67 @@
 """The verb that simulates runs at finite N."""
 
+import functools
 import os
+from types import ModuleType
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+import numpy.typing as npt
+from jaxtyping import ArrayLike
 
-from .._base.checks import is_traced, warn
+from .._base.checks import flag, integer, is_traced, require, times, warn
+from .._base.host import on_device
+from .._base.input_table import TableNote, note_of
 from .._core.model import AbstractModel
+from .._core.orders import quadrature_order
+from .._core.step import check_has_runs
 from .._core.verbs import Prepared, verb
-from .._jax.trees import on_device
 from .._results.moments import Moments, Statistic
 from .._results.runs import Runs
 from .._results.status import Status, first_of
+from .._simulation.engine import AbstractEngine
+from .._simulation.limits import (
+    ENGINES,
+    check_engine_name,
+    check_rates,
+    choose_engine,
+    examples_condition,
+    float_type,
+)
+from .._simulation.on_data import check_for_a_table, table_engine, without_spectrum
+from .._simulation.origin import RunsStart, inherited_options, read_start
 from .._simulation.segments import Records
-from .collectors import quantities
-from .differentiated import traced_runs
+from .._user_code.admission import checked, checked_for_theory
+from .._user_code.contract import check_loss
+from .._user_code.reading import is_traced_call, read_anew
+from .differentiated import run_traced
 from .enclosure import ENCLOSURE
-from .job import Job, make_job
-from .recorded_errors import needs_witnesses, with_resolved_errors
-from .resuming import check_checkpoint
-from .rounding import rounds_steps, unless_rounded
-from .tiles import run_tiles
-from .witnesses import witnesses
-
-# Conditions for each run or for all of them, each with the status that it gives.
-Failures = list[tuple[Array | bool, Status]]
+from .job import Job, Outcome, Summary
+from .recorded_errors import solve_with_resolved_errors
+from .resuming import FileName, check_checkpoint
+from .rounding import check_rounding
+from .tiles import check_job_fits, run_tiles
 
 
 @verb
 def simulate(
     model: AbstractModel,
-    alphas: Any,
+    alphas: npt.ArrayLike,
     *,
     N: int | None = None,
     runs: int | None = None,
-    seed: Any = None,
+    seed: ArrayLike | None = None,
     engine: str = "auto",
-    dtype: Any = None,
-    start: Any = None,
-    first_run: Any = None,
+    dtype: npt.DTypeLike | None = None,
+    start: RunsStart = None,
+    first_run: ArrayLike | None = None,
     keep_weights: bool = False,
     keep_runs: bool = True,
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    data: Any = None,
-    test: Any = None,
+    data: npt.ArrayLike | None = None,
+    test: npt.ArrayLike | None = None,
 ) -> Prepared[Any]:
     """Independent runs in N dimensions, recorded after round(αN) examples.
 
@@ -76,102 +90,167 @@ def simulate(
     >>> simulate(jd.LVQ(eta=1, delta=1), [0, 5], N=100, runs=64).error.shape
     (64, 2)
     """
-    job = make_job(
-        model,
-        alphas,
-        N,
-        runs,
-        seed,
-        engine,
-        dtype,
-        start,
-        first_run,
-        keep_weights,
-        keep_runs,
-        data,
-        test,
-    )
-    if checkpoint is not None and job.traced:
-        raise TypeError("checkpoint cannot be used under jit or vmap, nor under grad")
-    check_checkpoint(checkpoint, job.arguments)
+    keep_runs, keep_weights = flag("keep_runs", keep_runs), flag("keep_weights", keep_weights)
+    if keep_weights and not keep_runs:
+        raise ValueError("keep_weights=True needs keep_runs=True")
+    earlier_engine, earlier_dtype = inherited_options(start, has_table=data is not None)
+    name = _engine_name(engine, earlier_engine, keep_weights, has_table=data is not None)
+    dtype = earlier_dtype if dtype is None else dtype
+    if data is None:
+        model, chosen = _for_gaussian_inputs(model, name, N, dtype, test)
+        table_note = test_note = None
+    else:
+        model, chosen, table_note = _for_a_table(model, data, N, dtype, test)
+        test_note = None if test is None or is_traced(test) else note_of(test, "test")
 
-    def run() -> Any:
+    recorded, origin, runs_in_start = read_start(model, chosen, start, seed, first_run)
+    runs = integer("runs", (runs_in_start or 1) if runs is None else runs, 1)
+    if runs_in_start not in (None, runs):
+        raise ValueError(f"runs must be {runs_in_start}, the number of runs in start, got {runs}")
+    record_at = times(alphas, origin.alpha)
+    model.timeline.check(origin.alpha, record_at[-1])
+    check_rates(model, chosen, origin.alpha, record_at[-1])
+    require([examples_condition(chosen, record_at[-1])])
+
+    takes_quadrature = quadrature_order(model, origin.typical_state(model)) is not None
+    job = Job(
+        engine=chosen,
+        model=model,
+        runs=runs,
+        start=recorded,
+        origin=origin,
+        alphas=record_at,
+        keep_runs=keep_runs,
+        keep_carry=keep_weights or (keep_runs and not chosen.holds_vectors),
+        data=table_note,
+        test=test_note,
+        is_traced=is_traced_call(model, chosen, recorded, origin, record_at),
+        checks_quadrature=takes_quadrature and data is None,  # a table's error is a mean over rows
+    )
+    check_job_fits(job)
+    if checkpoint is not None:
+        if job.is_traced:
+            raise TypeError("checkpoint cannot be used under jit or vmap, nor under grad")
+        check_checkpoint(checkpoint, job.arguments)
+
+    def run() -> Runs | Moments:
         if enclosure := ENCLOSURE.get():
             enclosure.jobs.append(job)
-        return solve(job.model)[0] if job.data else with_resolved_errors(solve, job)
-
-    def solve(model: AbstractModel) -> tuple[Runs | Moments, Records | None]:
-        if job.traced:
-            marks, valid, carry, found = _traced(job._replace(model=model))
-        else:
-            marks = np.round(np.append(job.clock, job.alphas) * job.engine.N).astype(int)
-            valid, (carry, found) = np.True_, run_tiles(job, model, marks, progress, checkpoint)
-
-        # JAX would compile each of these small steps for each number of runs and of times.
-        xp = jnp if job.traced else np
-        shared = {
-            "model": job.model,
-            "N": job.engine.N,
-            "engine": job.engine.name,
-            "start": job.start,
-            "input_table": job.data,
-        }
-        shared |= on_device({"alpha": job.alphas, "examples": marks[1:]})
-        # Runs that are too slow have raised an error already, unless the call is traced.
-        is_too_slow = job.traced and job.engine.is_too_slow(carry)
-        failures = [(~valid, Status.invalid_input), (is_too_slow, Status.inaccurate)]
-        if job.keep_runs:
-            result, by_run = _runs(xp, job, failures, carry, found, shared), found
-        else:
-            mean, std, witnessed = found
-            by_run = jax.tree.map(lambda x: x.swapaxes(0, 1), witnessed)
-            result = _moments(xp, job, failures, mean, std, shared)
-        return unless_rounded(job, result, by_run) if rounds_steps(job) else result, by_run
+        solve = functools.partial(_solve, job, progress, checkpoint)
+        return solve_with_resolved_errors(solve, job) if job.checks_quadrature else solve(model)[0]
 
     return Prepared(run)
 
 
-def _runs(
-    xp: Any, job: Job, failures: Failures, carry: Any, found: Records, shared: dict[str, Any]
-) -> Runs:
-    dead = xp.isnan(found.error[:, -1])
-    code = first_of(*failures, (dead, Status.diverged), xp=xp)
-    _warn_of(dead.sum(), job, "are NaN from there on (see .ok)")
-    resume = {"seed": job.seed, "first_run": job.first_run}
-    resume["carry"] = carry if job.keep_carry else None
-    return Runs(**shared, **on_device({"code": code, **resume, **found._asdict()}))
+def _engine_name(engine: object, earlier: str, keep_weights: bool, has_table: bool) -> str:
+    """The engine that the options ask for, or "auto" if they leave it to N and the model."""
+    name = check_engine_name(engine)
+    if not (has_table or keep_weights):
+        return check_engine_name(earlier) if name == "auto" else name
+    if name not in ("auto", "weights"):
+        option = "data=" if has_table else "keep_weights=True"
+        raise ValueError(f"{option} needs engine='weights', got engine={name!r}")
+    return "weights"
 
 
-def _moments(
-    xp: Any,
-    job: Job,
-    failures: Failures,
-    mean: dict[str, Any],
-    std: dict[str, Any],
-    shared: dict[str, Any],
-) -> Moments:
-    dead, _ = xp.round(job.runs * mean.pop("diverged")).astype(int), std.pop("diverged")
-    of_any_run = [(xp.any(holds), status) for holds, status in failures]
-    code = first_of(*of_any_run, (dead[-1] > 0, Status.diverged), xp=xp)
-    _warn_of(dead[-1], job, "make the moments NaN from there on (see .diverged)")
-    fields = {"_mean": Statistic(mean), "_std": Statistic(std), "diverged": dead, "code": code}
-    fields |= {"seed": job.seed, "first_run": job.first_run}
-    return Moments(runs=job.runs, dtype=job.engine.dtype.name, **on_device(fields), **shared)
+def _for_gaussian_inputs(
+    model: AbstractModel, name: str, N: object, dtype: object, test: object
+) -> tuple[AbstractModel, AbstractEngine]:
+    """The checked model and its engine."""
+    follows_flow = name in ENGINES and ENGINES[name].follows_flow
+    model = checked_for_theory(model) if follows_flow else checked(model)
+    check_has_runs(model)
+    if test is not None:
+        raise ValueError("test= needs data=: without a table, .error is that on new inputs already")
+    if N is None:
+        raise TypeError("simulate needs N, the number of inputs, or else data")
+    return model, choose_engine(model, name, N, dtype)
 
 
-def _traced(job: Job) -> tuple[Any, Any, Any, Any]:
-    marks, valid, carry, found = traced_runs(job)
-    if not job.keep_runs:
-        values = {name: x.astype(float) for name, x in quantities(found, jnp).items()}
-        means = {name: x.mean(axis=0) for name, x in values.items()}
-        deviations = {name: x.std(axis=0, ddof=1) for name, x in values.items()}
-        by_time = jax.tree.map(lambda x: x.swapaxes(0, 1), found)
-        found = means, deviations, witnesses(by_time, jnp) if needs_witnesses(job) else None
-    return marks, valid, carry, found
+def _for_a_table(
+    model: AbstractModel, data: object, N: object, dtype: object, test: object
+) -> tuple[AbstractModel, AbstractEngine, TableNote]:
+    """The checked model, the engine that holds the table, and what a result notes of the table."""
+    model = checked(without_spectrum(model))
+    check_has_runs(model)
+    check_for_a_table(model)
+    check_loss(model, "data=")
+    engine, note = table_engine(data, N, float_type(dtype), test)
+    engine.check_room(model, engine.N)
+    return read_anew(model, with_loss=True), engine, note
 
 
-def _warn_of(diverged: Any, job: Job, consequence: str) -> None:
+def _solve(
+    job: Job, progress: bool | None, checkpoint: FileName | None, model: AbstractModel
+) -> tuple[Runs | Moments, Records | None]:
+    """The result and its `Outcome.records`. `model` is the job's, perhaps at a finer order."""
+    if job.is_traced:
+        xp, outcome = jnp, run_traced(job._replace(model=model))
+    else:  # with NumPy, since JAX would compile each small step for each number of runs and times
+        xp, outcome = np, run_tiles(job, model, progress, checkpoint)
+    if outcome.summary is None:
+        result = _as_runs(job, outcome, xp)
+    else:
+        result = _as_moments(job, outcome, outcome.summary, xp)
+    if job.engine.rounds_steps:
+        assert outcome.records is not None
+        result = check_rounding(job, result, outcome.records, xp)
+    return result, outcome.records
+
+
+def _as_runs(job: Job, outcome: Outcome, xp: ModuleType) -> Runs:
+    assert outcome.records is not None
+    diverged = xp.isnan(outcome.records.error[:, -1])
+    _warn_of_divergence(diverged.sum(), job, "are NaN from there on (see .ok)")
+    arrays = {
+        **outcome.records._asdict(),
+        "code": _status(outcome.is_invalid, outcome.is_too_slow, diverged, xp),
+        "carry": outcome.carry if job.keep_carry else None,
+    }
+    return Runs(**_common_fields(job, outcome), **on_device(arrays))
+
+
+def _as_moments(job: Job, outcome: Outcome, summary: Summary, xp: ModuleType) -> Moments:
+    mean, std = (dict(moments) for moments in summary)
+    diverged = xp.round(job.runs * mean["diverged"]).astype(int)
+    del mean["diverged"], std["diverged"]
+    _warn_of_divergence(diverged[-1], job, "make the moments NaN from there on (see .diverged)")
+    code = _status(xp.any(outcome.is_invalid), xp.any(outcome.is_too_slow), diverged[-1] > 0, xp)
+    arrays = {"_mean": Statistic(mean), "_std": Statistic(std), "diverged": diverged, "code": code}
+    dtype = job.engine.dtype.name
+    return Moments(**_common_fields(job, outcome), **on_device(arrays), runs=job.runs, dtype=dtype)
+
+
+def _common_fields(job: Job, outcome: Outcome) -> dict[str, Any]:
+    """The fields that both `Runs` and `Moments` have."""
+    arrays = {
+        "alpha": job.alphas,
+        "examples": outcome.marks[1:],
+        "seed": job.origin.seed,
+        "first_run": job.origin.first_run,
+    }
+    return on_device(arrays) | {
+        "model": job.model,
+        "N": job.engine.N,
+        "engine": job.engine.name,
+        "start": job.start,
+        "input_table": job.data,
+    }
+
+
+def _status(
+    is_invalid: ArrayLike, is_too_slow: ArrayLike, diverged: ArrayLike, xp: ModuleType
+) -> ArrayLike:
+    return first_of(
+        (is_invalid, Status.invalid_input),
+        (is_too_slow, Status.inaccurate),
+        (diverged, Status.diverged),
+        xp=xp,
+    )
+
+
+def _warn_of_divergence(count: ArrayLike, job: Job, consequence: str) -> None:
     # A sweep reports its failures through their status instead.
-    if not is_traced(diverged) and diverged and not ENCLOSURE.get():
+    if not is_traced(count) and count and not ENCLOSURE.get():
         advice = "lower eta or add weight decay (gamma)"
-        warn(f"{diverged} of {job.runs} runs diverged and {consequence}; {advice}", RuntimeWarning)
+        warn(f"{count} of {job.runs} runs diverged and {consequence}; {advice}", RuntimeWarning)

@@ -17,7 +17,7 @@ class Carry(Protocol):
     @property
     def extras(self) -> dict[str, Array]: ...
 
-    def renumber(self, order: Array, dims: Dims) -> "Carry":
+    def renumber(self, numbering: Array, dims: Dims) -> "Carry":
         """The carry with each run's students in that order. `dims` names the extras' axes."""
         ...
 
@@ -27,10 +27,10 @@ class Overlaps(NamedTuple):
     S: Float[Array, "runs K K"]
     extras: dict[str, Array]
 
-    def renumber(self, order: Array, dims: Dims) -> "Overlaps":
-        R = in_order(self.R, ("student", "teacher"), order)
-        S = in_order(self.S, ("student", "other_student"), order)
-        return Overlaps(R, S, _renumbered(self.extras, order, dims))
+    def renumber(self, numbering: Array, dims: Dims) -> "Overlaps":
+        R = in_order(self.R, ("student", "teacher"), numbering)
+        S = in_order(self.S, ("student", "other_student"), numbering)
+        return Overlaps(R, S, _renumber_extras(self.extras, numbering, dims))
 
 
 class Weights(NamedTuple):
@@ -39,17 +39,19 @@ class Weights(NamedTuple):
     extras: dict[str, Array]
     optax_state: OptaxState | None = None
 
-    def renumber(self, order: Array, dims: Dims) -> "Weights":
+    def renumber(self, numbering: Array, dims: Dims) -> "Weights":
         def like_W(x: Array) -> Array:
             if x.shape == self.W.shape:
-                return in_order(x, ("student", "component"), order)
+                return in_order(x, ("student", "component"), numbering)
             # Nothing says how another array with K entries goes with the students.
-            return x * jnp.nan if order.shape[-1] in x.shape[order.ndim - 1 :] else x
+            return x * jnp.nan if numbering.shape[-1] in x.shape[numbering.ndim - 1 :] else x
 
         state = self.optax_state and {
             name: x if name.endswith(KEY) else like_W(x) for name, x in self.optax_state.items()
         }
-        return Weights(like_W(self.W), self.B, _renumbered(self.extras, order, dims), state)
+        return Weights(
+            like_W(self.W), self.B, _renumber_extras(self.extras, numbering, dims), state
+        )
 
 
 class BandFactors(NamedTuple):
@@ -58,9 +60,9 @@ class BandFactors(NamedTuple):
     extras: dict[str, Array]
     sizes: Float[Array, "runs bands"] | None = None  # a continuation must have the same
 
-    def renumber(self, order: Array, dims: Dims) -> "BandFactors":
-        extras = _renumbered(self.extras, order, dims)
-        learner = in_order(self.learner, ("student", "component", "band"), order)
+    def renumber(self, numbering: Array, dims: Dims) -> "BandFactors":
+        extras = _renumber_extras(self.extras, numbering, dims)
+        learner = in_order(self.learner, ("student", "component", "band"), numbering)
         return self._replace(learner=learner, extras=extras)
 
 
@@ -76,33 +78,44 @@ class Leaps(NamedTuple):
     probe: Tracked  # a unit vector that tends to the flow's fastest mode
     position: Int[Array, " runs"]  # of the anchor, in examples; −1 stands for the present
     length: Float[Array, " runs"]  # of the next leap, in α; 0 stands for a first one
-    # The sampled steps beyond what its progress allows. Unlike a float, it outlasts a failure.
-    streak: Int[Array, " runs"]
+    # The steps that a run has sampled beyond its budget. Unlike a float, it outlasts a failure.
+    overdraft: Int[Array, " runs"]
     tails: dict[str, Any]  # the fields of `Tails`: a `Tracked` for each of `TAIL_SUMS`, and "leaps"
-    code: Int[Array, " runs"]  # `code_number` of the model that began the leap
+    digest: Int[Array, " runs"]  # `code_number` of the model that began the leap
 
     @classmethod
-    def begun(cls, state: Tracked) -> "Leaps":
+    def begin(cls, state: Tracked) -> "Leaps":
         """Runs that take their first leap from this state."""
         none = jnp.zeros(len(state.bands.Q), int)
         zeros = jax.tree.map(jnp.zeros_like, state)
         tails = dict.fromkeys(TAIL_SUMS, zeros) | {"leaps": none.astype(float)}
-        return cls(state, state, zeros, none - 1, none.astype(float), none, tails, none)
+        return cls(
+            now=state,
+            anchor=state,
+            probe=zeros,
+            position=none - 1,
+            length=none.astype(float),
+            overdraft=none,
+            tails=tails,
+            digest=none,
+        )
 
     @property
     def extras(self) -> dict[str, Array]:
         return self.now.extras
 
-    def renumber(self, order: Array, dims: Dims) -> "Leaps":
+    def renumber(self, numbering: Array, dims: Dims) -> "Leaps":
         def one(state: Tracked) -> Tracked:
-            R = in_order(state.bands.R, ("student", "teacher", "band"), order)
-            Q = in_order(state.bands.Q, ("student", "other_student", "band"), order)
-            return Tracked(state.bands._replace(R=R, Q=Q), _renumbered(state.extras, order, dims))
+            R = in_order(state.bands.R, ("student", "teacher", "band"), numbering)
+            Q = in_order(state.bands.Q, ("student", "other_student", "band"), numbering)
+            return Tracked(
+                state.bands._replace(R=R, Q=Q), _renumber_extras(state.extras, numbering, dims)
+            )
 
-        now, anchor, probe = map(one, self[:3])
+        now, anchor, probe = map(one, (self.now, self.anchor, self.probe))
         tails = self.tails | {name: one(self.tails[name]) for name in TAIL_SUMS}
         return self._replace(now=now, anchor=anchor, probe=probe, tails=tails)
 
 
-def _renumbered(extras: dict[str, Array], order: Array, dims: Dims) -> dict[str, Array]:
-    return {name: in_order(x, dims[name], order) for name, x in extras.items()}
+def _renumber_extras(extras: dict[str, Array], numbering: Array, dims: Dims) -> dict[str, Array]:
+    return {name: in_order(x, dims[name], numbering) for name, x in extras.items()}

@@ -95,7 +95,7 @@ def _build_leaps(cls: type[Leaps], attributes: Attributes) -> Leaps:
     """Of leaps of format 3 only the present state is kept, and a new leap begins there."""
     if list(attributes) != ["now"] or not isinstance(now := attributes["now"], Tracked):
         return assemble(cls, attributes)
-    begin = cls.begun
+    begin = cls.begin
     for _ in now.bands.Q.shape[:-4]:  # the axes of a batch, before runs, rows, rows and bands
         begin = jax.vmap(begin)
     return begin(now)
@@ -170,7 +170,14 @@ _CARRIES = (
     Kind("Overlaps", Overlaps, "R S extras"),
     Kind("Weights", Weights, "W B extras optax_state"),
     Kind("BandFactors", BandFactors, "learner frame extras sizes"),
-    Kind("Leaps", Leaps, "now anchor probe position length streak tails code", build=_build_leaps),
+    Kind(
+        "Leaps",
+        Leaps,
+        "now anchor probe position length tails",
+        build=_build_leaps,
+        streak="overdraft",
+        code="digest",
+    ),
 )
 
 _PARTS_OF_MODELS = (

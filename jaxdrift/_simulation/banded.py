@@ -8,6 +8,7 @@ fewer coordinates the surplus ones stay zero.
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._base.checks import is_traced
+from .._base.checks import Condition, is_traced, require_float64
 from .._core.bands import WHITE, Bands, Tracked
 from .._core.model import AbstractModel
 from .._core.moves import Move
@@ -24,16 +25,19 @@ from .._jax.products import inner, overlaps
 from .._jax.unroll import unrolled
 from .._results.carries import BandFactors
 from . import random, vectors
-from .chi import Chi
-from .coordinates import Division, Start
+from .coordinates import Division, Placement
+from .engine import BEGIN_ANEW, AbstractEngine, Constants
 from .forms import MatrixForm
-from .overlaps import OverlapsEngine
+from .overlaps import AbstractOverlapsEngine
+from .random import Chi
 from .small_matrices import cholesky
-from .vectors import Banding, Constants, Rows, Space, Vectors
+from .vectors import Banding, Rows, Space, Vectors
 
 # A vector's part outside the earlier ones' span is a rounding error below this share of its length.
 _NULL = 1e-13
 _UNROLL = 80  # up to this many coordinates of all vectors in a band, the step is unrolled
+_MOST_NORMALS = 130_000  # for one example, whose counter has 16 bits for their pairs
+_MATRICES = 4  # of the size of a band's factor, that a step works with
 _BAND = "band"  # the name of the axis over which `vmap` maps the step
 _STORE = jax.lax.optimization_barrier
 
@@ -46,10 +50,10 @@ class _Draw(NamedTuple):
 
 
 class BandKernel(NamedTuple):
-    """The counterpart of `ShortVectors` for bands. Any last axis is the runs."""
+    """The `Kernel` for bands, and the counterpart of `ShortVectors`."""
 
-    n: int
-    m: int
+    n: int  # the tracked vectors
+    m: int  # the fresh vectors of one example
     noises: int
     division: Division
     has_short_arrays: bool  # whether any code of the user's can be unrolled
@@ -89,7 +93,7 @@ class BandKernel(NamedTuple):
         z, rest = jnp.split(jnp.concatenate([x, y]), [int(np.prod(self.shape))])
         return z.reshape(self.shape + x.shape[1:]), rest[: self.noises]
 
-    def learnt(self, constants: Constants, state: BandFactors, draw: _Draw) -> BandFactors:
+    def learn(self, constants: Constants, state: BandFactors, draw: _Draw) -> BandFactors:
         """Each band takes the same step on its own coordinates, and all share their sums. So the
         program is as short as that for one band, and vectorises over the bands and the runs.
         """
@@ -103,7 +107,7 @@ class BandKernel(NamedTuple):
         return jax.vmap(step, (0, *axes), axes[0], axis_name=_BAND)(bands, state, draw)
 
     def _in_one_band(
-        self, constants: Constants, band: tuple[Any, ...], state: BandFactors, draw: _Draw
+        self, constants: Constants, band: tuple[Array | np.ndarray, ...], state: BandFactors, draw: _Draw
     ) -> BandFactors:
         variance, size, frame_scale, index = band
 
@@ -133,13 +137,41 @@ class BandKernel(NamedTuple):
         z = jnp.sqrt(variance) * fresh[-1]
         stimulus = vectors.present(space, constants, E, z, draw.u, draw.noise)
         dW, extras, _ = vectors.learn(space, constants, Vectors(W, E, state.extras), stimulus)
-        learner, frame, *_ = _shortened(W + dW, E, extras, 1)
+        learner, frame, *_ = _shorten(W + dW, E, extras, 1)
         learner, frame = map(self.split, _STORE((learner[..., 0], frame[..., 0])))
         return BandFactors(learner, frame, extras)
 
 
-class BandedEngine(OverlapsEngine):
-    """This engine steps in float64 whatever its dtype, since a step rounds all coordinates anew."""
+type _Factors = tuple[Placement, dict[str, Array]]  # with the extras
+
+
+class BandedEngine(AbstractOverlapsEngine[BandFactors, _Factors]):
+    """The overlaps engine for a model with a spectrum."""
+
+    @classmethod
+    def for_model(cls, model: AbstractModel, N: int, dtype: np.dtype) -> AbstractEngine:
+        engine, layout = super().for_model(model, N, dtype), layout_of(model)
+        require_float64("The overlaps engine with a spectrum")
+        fresh = diffusing_rows(model) + 1
+        if (most := _MOST_NORMALS // (fresh * (layout.tracked + fresh))) < layout.bands:
+            raise ValueError(
+                f"the overlaps engine takes at most {most} bands for this model, got "
+                f"{layout.bands}; use fewer, or engine='weights'"
+            )
+        return engine
+
+    @property
+    def rounds_steps(self) -> bool:
+        """Steps are in float64 whatever the dtype, since each rounds all coordinates anew."""
+        return False
+
+    def carry_conditions(self, model: AbstractModel, carry: BandFactors) -> Iterator[Condition]:
+        """The bands have the sizes that the model gives at N. A diverged run's NaN passes."""
+        if carry.sizes is not None:
+            differs = abs(carry.sizes - Division.of(model, self.N).sizes) > 0
+            yield Condition(
+                ~differs, lambda: f"start comes from a spectrum with other fractions; {BEGIN_ANEW}"
+            )
 
     def for_any_N(self, model: AbstractModel) -> Self:
         layout, division = layout_of(model), Division.of(model, self.N)
@@ -158,30 +190,32 @@ class BandedEngine(OverlapsEngine):
     def form(self, model: AbstractModel) -> MatrixForm:
         return MatrixForm()
 
-    def factor(self, model: AbstractModel, start: Tracked) -> Any:
+    def factor(self, model: AbstractModel, start: Tracked) -> _Factors:
         shares = shares_of(model.at(0.0))
-        return jax.vmap(Start.of, (0, None, None))(start, shares, self.division.sizes), start.extras
+        return jax.vmap(Placement.of, (0, None, None))(
+            start, shares, self.division.sizes
+        ), start.extras
 
-    def realise(self, model: AbstractModel, keys: random.Words, factors: Any) -> Any:
+    def realise(self, model: AbstractModel, keys: random.Words, factors: _Factors) -> BandFactors:
         sizes = self.division.sizes
 
-        def one(key: random.Words, start: Start, extras: Any) -> BandFactors:
+        def one(key: random.Words, start: Placement, extras: dict[str, Array]) -> BandFactors:
             n, key = start.coordinates.shape[1], random.subkey(key, random.ORIENTATION)
             chi = self.chi._replace(series=self.chi.series[:, -n * len(sizes) :])
-            Y = self._fresh(key, n, 0, chi).reshape(n, -1)
+            Y = self._fresh_vectors(key, n, 0, chi).reshape(n, -1)
             W, E = start.vectors(Y, jnp.tile(jnp.arange(len(sizes)), n), self.division)
-            return _shortened(W, E, extras, len(sizes))._replace(sizes=sizes.astype(float))
+            return _shorten(W, E, extras, len(sizes))._replace(sizes=sizes.astype(float))
 
         return jax.vmap(one)(keys, *factors)
 
-    def state(self, carry: Any) -> Tracked:
+    def state(self, carry: BandFactors) -> Tracked:
         def one(factors: BandFactors) -> Tracked:
             V = jnp.concatenate([factors.learner, factors.frame])
             return Tracked(Bands.of(inner(V, V), len(factors.learner)), factors.extras)
 
         return jax.vmap(one)(carry)
 
-    def carry_of(self, state: Tracked) -> Any:
+    def carry_of(self, state: Tracked) -> BandFactors:
         """The inverse of `state`, for bands that have room for all the vectors."""
 
         def one(state: Tracked) -> BandFactors:
@@ -192,53 +226,73 @@ class BandedEngine(OverlapsEngine):
         return jax.vmap(one)(state)
 
     def advance(
-        self, model: AbstractModel, keys: Any, carry: Any, first: Array, last: Array
-    ) -> Any:
+        self,
+        model: AbstractModel,
+        keys: random.Words,
+        carry: BandFactors,
+        first: Array,
+        last: Array,
+    ) -> BandFactors:
         exact = dataclasses.replace(self, dtype=np.dtype(float))
-        moved = OverlapsEngine.advance(exact, model, keys, self._split(model, carry), first, last)
-        return _joined(moved)._replace(sizes=carry.sizes)
+        moved = super(BandedEngine, exact).advance(
+            model, keys, self._split_entries(model, carry), first, last
+        )
+        return _stack_entries(moved)._replace(sizes=carry.sizes)
 
-    def one_example(self, model: AbstractModel, keys: Any, carry: Any, alphas: Array) -> Any:
-        return _joined(super().one_example(model, keys, self._split(model, carry), alphas))
+    def one_example(
+        self, model: AbstractModel, keys: random.Words, carry: BandFactors, alphas: Array
+    ) -> BandFactors:
+        return _stack_entries(
+            super().one_example(model, keys, self._split_entries(model, carry), alphas)
+        )
 
     def advance_each(
-        self, model: AbstractModel, keys: random.Words, carry: Any, first: Array, last: Array
-    ) -> Any:
-        return _joined(super().advance_each(model, keys, self._split(model, carry), first, last))
+        self,
+        model: AbstractModel,
+        keys: random.Words,
+        carry: BandFactors,
+        first: Array,
+        last: Array,
+    ) -> BandFactors:
+        return _stack_entries(
+            super().advance_each(model, keys, self._split_entries(model, carry), first, last)
+        )
 
-    def _split(self, model: AbstractModel, carry: BandFactors) -> Any:
+    def _split_entries(self, model: AbstractModel, carry: BandFactors) -> BandFactors:
         split = self.kernel(model).split
         return BandFactors(split(carry.learner, 1), split(carry.frame, 1), carry.extras)
 
-    def turn(self, keys: random.Words, carry: Any, move: Move) -> Any:
+    def turn(self, keys: random.Words, carry: BandFactors, move: Move) -> BandFactors:
         def one(key: random.Words, factors: BandFactors) -> BandFactors:
             frame, n, bands = factors.frame.shape
-            W, E = _lengthened(factors, frame)
-            U = _directions(self._fresh(key, frame, n, self.chi), E, self.division)
+            W, E = _lengthen(factors, frame)
+            U = _directions(self._fresh_vectors(key, frame, n, self.chi), E, self.division)
             moved = E + vectors.frame_change(move, None, E, U)
-            return _shortened(W, moved, factors.extras, bands)._replace(sizes=factors.sizes)
+            return _shorten(W, moved, factors.extras, bands)._replace(sizes=factors.sizes)
 
         return jax.vmap(one)(keys, carry)
 
     def narrowest(self, model: AbstractModel) -> int:
-        return 16
+        return 16  # the bands fill the rest of the vector registers
 
     def is_wide(self, model: AbstractModel) -> bool:
         return False
 
     def cost(self, model: AbstractModel) -> int:
+        # With its reflections, a band's step takes about three times as long as a white one.
         return 3 * layout_of(model).bands * super().cost(model)
 
     def footprint(self, model: AbstractModel) -> int:
-        return 32 * layout_of(model).bands * layout_of(model).tracked ** 2
+        layout = layout_of(model)
+        return _MATRICES * np.float64().itemsize * layout.bands * layout.tracked**2
 
-    def _fresh(self, key: random.Words, m: int, known: int, chi: Chi) -> Array:
+    def _fresh_vectors(self, key: random.Words, m: int, known: int, chi: Chi) -> Array:
         shape = m, known + m, len(self.division.sizes)
         z = random.table(key, 0, 1, int(np.prod(shape)), np.dtype(float)).reshape(shape)
         return _bartlett(z, chi(_diagonal(z, known)), known, self.division.sizes)
 
 
-def _joined(carry: Any) -> BandFactors:
+def _stack_entries(carry: BandFactors) -> BandFactors:
     if not isinstance(carry.learner, list):
         return carry
     learner, frame = (jnp.moveaxis(jnp.array(x), 2, 0) for x in carry[:2])
@@ -265,7 +319,7 @@ def _directions(fresh: Float[Array, "m n+m bands"], E: Rows, division: Division)
     )
 
 
-def _lengthened(state: BandFactors, m: int) -> tuple[Rows, Rows]:
+def _lengthen(state: BandFactors, m: int) -> tuple[Rows, Rows]:
     W, E = (
         jnp.pad(x, ((0, 0), (0, m), (0, 0))).reshape(len(x), -1)
         for x in (state.learner, state.frame)
@@ -273,7 +327,7 @@ def _lengthened(state: BandFactors, m: int) -> tuple[Rows, Rows]:
     return W, E
 
 
-def _shortened(W: Rows, E: Rows, extras: dict[str, Array], bands: int) -> BandFactors:
+def _shorten(W: Rows, E: Rows, extras: dict[str, Array], bands: int) -> BandFactors:
     """Reduces n vectors to n coordinates in each band, by Householder reflections. A Cholesky
     factor would lose track of which coordinates exist in a small band.
     """

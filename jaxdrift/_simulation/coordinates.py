@@ -43,7 +43,7 @@ class Division(NamedTuple):
         return cls(sizes + (rank < N - sizes.sum()), xp.sqrt(teacher / fractions))
 
 
-class Start(NamedTuple):
+class Placement(NamedTuple):
     """What an engine needs to lay a start's vectors into the bands."""
 
     # The learner's rows in a basis of the frame and one further direction for each row.
@@ -54,7 +54,7 @@ class Start(NamedTuple):
     fits: Bool[Array, " bands"] | None = None
 
     @classmethod
-    def of(cls, state: Tracked, shares: Shares, sizes: Array) -> "Start":
+    def of(cls, state: Tracked, shares: Shares, sizes: Array) -> "Placement":
         coordinates = jnp.hstack([state.R, cholesky(state.Q - gram(state.R))])
         if state.bands.R.shape[-1] == 1:  # a single band leaves the orientation random
             return cls(coordinates)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import equinox as eqx
@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
+from .._base.checks import Condition, is_traced, require_float64
 from .._core.bands import WHITE, Tracked
 from .._core.flow import flow
 from .._core.measure import measure
@@ -19,20 +20,32 @@ from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.orders import quadrature_order
 from .._core.state import RUNAWAY
+from .._core.world import has_spectrum, layout_of
 from .._jax.jaxprs import operation, within
 from .._jax.products import diagonal
+from .._jax.program import HostProgram
 from .._jax.trees import select
 from .._results.carries import TAIL_SUMS, Leaps
 from .._user_code.reading import code_number
 from . import leap, random
+from .banded import BandedEngine
 from .engine import AbstractEngine
 from .forms import ScalarForm
 from .leap import Dynamics, Each, Points
-from .leap_lengths import ENDLESS, Ends, Loop, has_given_up, tried
-from .overlaps import OverlapsEngine
+from .leap_lengths import ENDLESS, Ends, Loop, fastest_rates, has_given_up, try_move
+from .overlaps import AbstractOverlapsEngine, OverlapsEngine
 from .small_matrices import cholesky, symmetric
 from .tails import Residuals, Tails
 
+# Leaps have only the first term in 1/N, which is enough from this N on: a base plus a number for
+# each tracked vector.
+_LEAST_N, _LEAST_N_PER_VECTOR = 200, 50
+_MOST_EXACT = 10**6  # the largest N at which exact steps stand in for all of a run's leaps
+# Steps are sampled at no larger N than this, where they would be lost in rounding.
+_SAMPLED_AT = 10**6
+_COARSER = 16  # the ratio of that N to the one of the second sampler
+# The coordinates that a band needs for each tracked vector, so that the second sampler has two.
+_PER_BAND = 2 * _COARSER
 # The steps that a leap samples, and the number of exact steps that cost about as much as that leap.
 # A flow that takes a quadrature costs far more than closed forms, so more samples are cheap there.
 _SAMPLES, _SAMPLES_WITH_QUADRATURE = 16, 256
@@ -47,19 +60,73 @@ _STEP_ROUNDING, _FLOW_ROUNDING = 2e-15, 1e-13
 # A function is unrolled into scalars if its trace has up to this many numbers, in all and in one
 # array. That is several times as fast. A longer one would compile too slowly.
 _UNROLL, _LONGEST_UNROLLED = 6000, 64
-_QUADRATURE_COST = 300  # of a flow, relative to one with closed forms
+# Rough costs: of the leaps in one fastest time, in exact steps; of a flow by quadrature, relative
+# to one with closed forms; and of a run on a CPU, relative to one on an accelerator.
+_LEAPS_COST, _QUADRATURE_COST, _CPU_COST = 50, 300, 1000
+_SEGMENT_NANOSECONDS = 2e8  # about the time that a job gives to one call of `advance`
+_TINY = 1e-300  # keeps a size above zero
 
 
-class DiffusionEngine(AbstractEngine):
+class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
+    """`Exact` and `Factors` are the carry and the factors of its overlaps engine."""
+
     name = "diffusion"
+    follows_flow = True
+    why_no_derivatives = (
+        "engine='diffusion' has no derivatives, since each run's leaps depend on its state. Use "
+        "engine='overlaps'"
+    )
 
     # The overlaps engine at this N, for starts, switches and exact steps.
-    exact: OverlapsEngine = eqx.field(kw_only=True)
+    exact: AbstractOverlapsEngine[Exact, Factors] = eqx.field(kw_only=True)
     # Two engines whose steps are sampled. The first has this N, up to a limit beyond which a step
     # is lost in rounding. The second has a much smaller N, and so shows how a step depends on N.
-    samplers: tuple[OverlapsEngine, OverlapsEngine] = eqx.field(kw_only=True)
+    samplers: tuple[AbstractOverlapsEngine[Exact, Factors], ...] = eqx.field(kw_only=True)
     # Roughly the flow's fastest rate, which sets the cost.
-    rate: Any = eqx.field(kw_only=True)
+    rate: np.ndarray = eqx.field(kw_only=True)
+
+    @classmethod
+    def for_model(cls, model: AbstractModel, N: int, dtype: np.dtype) -> AbstractEngine:
+        """Where N is too small for leaps, this gives the overlaps engine."""
+        exact_kind: Any = BandedEngine if has_spectrum(model) else OverlapsEngine
+        least = _least_for_leaps(model)
+        if not is_traced(least) and min(least, _MOST_EXACT) > N:  # `conditions` checks the rest
+            return exact_kind.for_model(model, N, dtype)
+        require_float64("The diffusion engine")
+        most_sampled = _SAMPLED_AT
+        if has_spectrum(model):  # its smallest band must stay wide
+            shares = model.spectrum.fractions
+            most_sampled = N if is_traced(shares) else _SAMPLED_AT * np.sum(shares) / np.min(shares)
+        fine, float64 = min(N, int(most_sampled)), np.dtype(float)
+        # `_noises` stacks the two samplers, whose arrays have the same shapes only in a CPU's form.
+        samplers = tuple(
+            exact_kind(x, float64, accelerator=False) for x in (fine, max(fine // _COARSER, 1))
+        )
+        roomy = max(N, _LEAST_N_PER_VECTOR * layout_of(model).tracked)
+        exact, rate = exact_kind.for_model(model, roomy, float64), _first_rate(model)
+        rate = np.ones(()) if is_traced(rate) else np.asarray(rate)
+        return cls(N, dtype, exact=exact, samplers=samplers, rate=rate)
+
+    def conditions(self, model: AbstractModel) -> Iterator[Condition]:
+        least = _least_for_leaps(model)
+        yield Condition(
+            least <= self.N,
+            lambda: (
+                f"N = {least} is the least at which the bands are wide enough for leaps, got "
+                f"{self.N}; use fewer bands, or engine='overlaps'"
+            ),
+        )
+
+    def resume(
+        self, model: AbstractModel, carry: Leaps, is_same_call: Callable[[], ArrayLike]
+    ) -> Leaps:
+        """A leap that is under way goes on only with its own model and random numbers."""
+        is_same = (carry.digest.max() == code_number(model)) & is_same_call()
+        return select(is_same, carry, Leaps.begin(carry.now))
+
+    @property
+    def rounds_steps(self) -> bool:
+        return False
 
     def for_any_N(self, model: AbstractModel) -> Self:
         exact, *samplers = (x.for_any_N(model) for x in (self.exact, *self.samplers))
@@ -68,41 +135,49 @@ class DiffusionEngine(AbstractEngine):
     def most_examples(self) -> int:
         return ENDLESS
 
-    def factor(self, model: AbstractModel, start: Tracked) -> Any:
+    def factor(self, model: AbstractModel, start: Tracked) -> Factors:
         return self.exact.factor(model, start)
 
-    def realise(self, model: AbstractModel, keys: random.Words, factors: Any) -> Leaps:
-        return Leaps.begun(self.exact.state(self.exact.realise(model, keys, factors)))
+    def realise(self, model: AbstractModel, keys: random.Words, factors: Factors) -> Leaps:
+        return Leaps.begin(self.exact.state(self.exact.realise(model, keys, factors)))
 
     def state(self, carry: Leaps) -> Tracked:
         return carry.now
 
     def turn(self, keys: random.Words, carry: Leaps, move: Move) -> Leaps:
         turned = self.exact.turn(keys, self.exact.carry_of(carry.now), move)
-        begun = Leaps.begun(self.exact.state(turned))
-        tails = carry.tails | {"scale": begun.tails["scale"]}
-        return begun._replace(streak=carry.streak, tails=tails)
+        fresh = Leaps.begin(self.exact.state(turned))
+        tails = carry.tails | {"scale": fresh.tails["scale"]}
+        return fresh._replace(overdraft=carry.overdraft, tails=tails)
 
     def least_segment(self) -> float:
         return self.N / float(self.rate)
 
-    def is_too_slow(self, carry: Leaps) -> Array:
-        return has_given_up(carry.streak).any()
+    def keeps_up(self, carry: Leaps) -> Condition:
+        return Condition(
+            ~has_given_up(carry.overdraft).any(),
+            lambda: (
+                f"the runs would take too long at N = {self.N:,}: this model learns from too few "
+                "of its examples, or moves too fast, for long leaps to be right, and there are too "
+                "many examples for exact steps. Lower N, use `integrate` and `fluctuations`, or "
+                "wait for engine='overlaps'"
+            ),
+        )
 
     def narrowest(self, model: AbstractModel) -> int:
+        # Each run samples many steps, so few runs fill the registers.
         return 1 if self._takes_quadrature(model) else 16
 
     def cost(self, model: AbstractModel) -> float:
-        each = (
-            50 * self.exact.cost(model) * (_QUADRATURE_COST if self._takes_quadrature(model) else 1)
-        )
-        return each * float(self.rate) / self.N
+        in_fastest_time = _LEAPS_COST * self.exact.cost(model)
+        if self._takes_quadrature(model):
+            in_fastest_time *= _QUADRATURE_COST
+        return in_fastest_time * float(self.rate) / self.N
 
     def tile_cost(self, model: AbstractModel, runs: int) -> float:
+        cost = runs * self.cost(model) / (_CPU_COST if self.accelerator else 1)
         # A segment is never much shorter than a leap, as its end costs one.
-        return min(
-            runs * self.cost(model) / (1000 if self.accelerator else 1), 2e8 * self.rate / self.N
-        )
+        return min(cost, _SEGMENT_NANOSECONDS * float(self.rate) / self.N)
 
     def footprint(self, model: AbstractModel) -> int:
         return 2 * self.exact.footprint(model) * (self._samples(model) if self.accelerator else 1)
@@ -116,8 +191,26 @@ class DiffusionEngine(AbstractEngine):
     def advance(
         self, model: AbstractModel, keys: random.Words, carry: Leaps, first: Array, last: Array
     ) -> Leaps:
-        example = jax.tree.map(lambda x: x[0], carry.now)
-        (point, unravel), ends = ravel_pytree(example), Ends(model, self.N, example)
+        one_state = jax.tree.map(lambda x: x[0], carry.now)
+        unravel, ends = ravel_pytree(one_state)[1], Ends(model, self.N, one_state)
+        dynamics_at = self._dynamics(model, keys, one_state)
+
+        def move_all(old: Loop) -> Loop:
+            return select(
+                old.has_arrived, old, try_move(dynamics_at(old.position), ends, old, last)
+            )
+
+        def goes_on(loop: Loop) -> Array:
+            return ~loop.has_arrived.all() & ~has_given_up(loop.overdraft).any()
+
+        loop = jax.lax.while_loop(goes_on, move_all, _enter_loop(carry, first, last))
+        return _leave_loop(loop, jax.vmap(unravel, -1), code_number(model))
+
+    def _dynamics(
+        self, model: AbstractModel, keys: random.Words, one_state: Tracked
+    ) -> Callable[[Array], Dynamics]:
+        """Gives the `Dynamics` for leaps that begin after each run's number of examples."""
+        point, unravel = ravel_pytree(one_state)
 
         def as_state(x: Array) -> Tracked:
             """The flow may magnify a rounding error that makes Q asymmetric, so that is dropped."""
@@ -132,11 +225,11 @@ class DiffusionEngine(AbstractEngine):
             for function in (slope, lambda *at: measure(model, *at)["error"])
         )
 
-        def mended(x: Array) -> tuple[Array, Array]:
-            state, lift = _mended(as_state(x))
+        def mend(x: Array) -> tuple[Array, Array]:
+            state, lift = _mend(as_state(x))
             return ravel_pytree(state)[0], lift
 
-        def stepped(x: Points, first: Array, last: Array) -> Points:
+        def take_steps(x: Points, first: Array, last: Array) -> Points:
             def step() -> Points:
                 carry = self.exact.carry_of(jax.vmap(as_state, -1)(x))
                 carry = self.exact.advance_each(model, keys, carry, first, last)
@@ -144,46 +237,20 @@ class DiffusionEngine(AbstractEngine):
 
             return jax.lax.cond(jnp.any(last > first), step, lambda: x)
 
-        outside = jax.vmap(lambda x: _outside(as_state(x)), -1)
-        mend_all = jax.vmap(mended, -1, (-1, 0))
-        overlaps = sum(x.size for x in jax.tree.leaves(example.bands))
-        fewest = _FEWEST_WITH_QUADRATURE if self._takes_quadrature(model) else _FEWEST
-
-        def move_all(old: Loop) -> Loop:
-            leap_keys = random.leap_keys(keys, old.position)
-            noises = functools.partial(self._noises, model, as_state, leap_keys)
-            functions = flow_at, noises, error_at, outside, mend_all, stepped
-            dynamics = Dynamics(*functions, self.N, overlaps, self._samples(model), fewest)
-            return select(old.has_arrived, old, tried(dynamics, ends, old, last))
-
-        def goes_on(loop: Loop) -> Array:
-            return ~loop.has_arrived.all() & ~has_given_up(loop.streak).any()
-
-        position = jnp.where(carry.position < 0, first, carry.position)
-        now, anchor, probe = map(_as_points, carry[:3])
-        sums = {name: _as_points(carry.tails[name]) for name in TAIL_SUMS}
-        begun = Loop(
-            now,
-            anchor,
-            probe,
-            position,
-            carry.length,
-            carry.streak,
-            Tails(**sums, leaps=carry.tails["leaps"]),
-            has_arrived=(last <= first) | jnp.isnan(now).any(axis=0),
-            is_approved=position < first,
+        return lambda positions: Dynamics(
+            flow=flow_at,
+            noises=functools.partial(
+                self._noises, model, as_state, random.leap_keys(keys, positions)
+            ),
+            error=error_at,
+            outside=jax.vmap(lambda x: _outside(as_state(x)), -1),
+            mend=jax.vmap(mend, -1, (-1, 0)),
+            take_steps=take_steps,
+            N=self.N,
+            overlaps=sum(x.size for x in jax.tree.leaves(one_state.bands)),
+            samples=self._samples(model),
+            fewest=_FEWEST_WITH_QUADRATURE if self._takes_quadrature(model) else _FEWEST,
         )
-        found = jax.lax.while_loop(goes_on, move_all, begun)
-        # If one run is too slow, all give up. The others alone would be a biased sample.
-        gives_up = has_given_up(found.streak).any()
-        streak = jnp.where(gives_up, found.streak.max(), found.streak)
-        found = found._replace(now=jnp.where(gives_up, jnp.nan, found.now))
-        as_states = jax.vmap(unravel, -1)
-        tails: dict[str, Any] = {name: as_states(getattr(found.tails, name)) for name in TAIL_SUMS}
-        tails["leaps"] = found.tails.leaps
-        code = jnp.full_like(carry.code, code_number(model))
-        now, anchor, probe = map(as_states, found[:3])
-        return Leaps(now, anchor, probe, found.position, found.length, streak, tails, code)
 
     def _for_points(
         self,
@@ -223,7 +290,7 @@ class DiffusionEngine(AbstractEngine):
         keys = self.store(random.threefry(self.store(keys), (numbers, 0 * numbers)))
         keys = keys[0].ravel(), keys[1].ravel()
 
-        def steps_of(sampler: OverlapsEngine) -> Array:
+        def steps_of(sampler: AbstractOverlapsEngine[Exact, Factors]) -> Array:
             stepped = sampler.one_example(model, keys, copies, jnp.tile(alphas, count))
             return _as_points(sampler.state(stepped)).reshape(len(x), count, -1)
 
@@ -244,6 +311,59 @@ class DiffusionEngine(AbstractEngine):
         expected = slope + jnp.clip(fine.mean(axis=1) - slope, -explained, explained)
         residuals = Residuals.of(fine - expected[:, None], rounding)
         return leap.Noises(first, second, beyond, scatter, residuals)
+
+
+@HostProgram
+def _first_rate(model: AbstractModel) -> Array:
+    return fastest_rates(model, jnp.zeros(()))
+
+
+def _least_for_leaps(model: AbstractModel) -> Array | np.ndarray:
+    """The least N at which a run may leap. It is traced if the bands' fractions are."""
+    tracked = layout_of(model).tracked
+    least = np.asarray(_LEAST_N + _LEAST_N_PER_VECTOR * tracked)
+    if not has_spectrum(model):
+        return least
+    xp: Any = jnp if is_traced(model.spectrum.fractions) else np
+    fractions = xp.asarray(model.spectrum.fractions)
+    for_bands = xp.ceil(_PER_BAND * tracked * fractions.sum() / fractions.min()).astype(int)
+    return xp.asarray(xp.maximum(least, for_bands))
+
+
+def _enter_loop(carry: Leaps, first: Array, last: Array) -> Loop:
+    """The runs as they set out from the example `first` to `last`."""
+    position = jnp.where(carry.position < 0, first, carry.position)
+    now, anchor, probe = map(_as_points, (carry.now, carry.anchor, carry.probe))
+    sums = {name: _as_points(carry.tails[name]) for name in TAIL_SUMS}
+    return Loop(
+        now=now,
+        anchor=anchor,
+        probe=probe,
+        position=position,
+        length=carry.length,
+        overdraft=carry.overdraft,
+        tails=Tails(**sums, leaps=carry.tails["leaps"]),
+        has_arrived=(last <= first) | jnp.isnan(now).any(axis=0),
+        is_approved=position < first,
+    )
+
+
+def _leave_loop(loop: Loop, as_states: Callable[[Points], Tracked], digest: int) -> Leaps:
+    # If one run is too slow, all give up. The others alone would be a biased sample.
+    gives_up = has_given_up(loop.overdraft).any()
+    overdraft = jnp.where(gives_up, loop.overdraft.max(), loop.overdraft)
+    now = jnp.where(gives_up, jnp.nan, loop.now)
+    sums = {name: as_states(getattr(loop.tails, name)) for name in TAIL_SUMS}
+    return Leaps(
+        now=as_states(now),
+        anchor=as_states(loop.anchor),
+        probe=as_states(loop.probe),
+        position=loop.position,
+        length=loop.length,
+        overdraft=overdraft,
+        tails={**sums, "leaps": loop.tails.leaps},
+        digest=jnp.full_like(overdraft, digest),
+    )
 
 
 def _is_short(function: Callable[[Array, Array], Array], size: int) -> bool:
@@ -267,10 +387,10 @@ def _outside(state: Tracked) -> Array:
     return jnp.sum(diagonal(state.Q)) - jnp.sum(state.R**2)
 
 
-def _mended(state: Tracked) -> tuple[Tracked, Array]:
+def _mend(state: Tracked) -> tuple[Tracked, Array]:
     """Adds to each row's squared length until the Gram matrices are nearly semidefinite."""
     whole, rows = state.bands.whole(WHITE), len(state.bands.Q)
-    identity, floor = np.eye(len(whole))[..., None], _ROUNDED * jnp.max(state.Q) + 1e-300
+    identity, floor = np.eye(len(whole))[..., None], _ROUNDED * jnp.max(state.Q) + _TINY
 
     def is_too_little(slack: Array) -> Array:
         pivots = jnp.sum(cholesky(whole + slack * identity) * identity, axis=0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +13,20 @@ from .._jax.unroll import Store, unrolled
 class MatrixForm:
     """Whole arrays whose last axis is the runs. It compiles quickly at any size."""
 
-    def split(self, tree: Any, runs: bool = False) -> Any:
+    def split[Tree](self, tree: Tree, runs: bool = False) -> Tree:
         return tree
 
-    def join(self, tree: Any) -> Any:
+    def join[Tree](self, tree: Tree) -> Tree:
         return tree
 
-    def over_runs(self, function: Callable[[Any, Any], Any], store: Store) -> Callable[..., Any]:
+    def over_runs[**P, Result](
+        self, function: Callable[P, Result], store: Store
+    ) -> Callable[P, Result]:
         return function
 
-    def each_run(self, function: Callable[..., Any], store: Store) -> Callable[..., Any]:
+    def each_run[**P, Result](
+        self, function: Callable[P, Result], store: Store
+    ) -> Callable[P, Result]:
         return jax.vmap(function, -1, -1)
 
 
@@ -38,7 +41,7 @@ class _Rows:
 class ScalarForm:
     """A separate vector over the runs for each entry of an array. This is several times as fast."""
 
-    def split(self, tree: Any, runs: bool = False) -> Any:
+    def split[Tree](self, tree: Tree, runs: bool = False) -> Tree:
         """Splits arrays into entries. With `runs`, their last axis is the runs and stays whole."""
 
         def rows(x: jax.Array) -> _Rows:
@@ -47,18 +50,25 @@ class ScalarForm:
 
         return jax.tree.map(rows, tree)
 
-    def join(self, tree: Any) -> Any:
-        def whole(rows: _Rows) -> Any:
+    def join[Tree](self, tree: Tree) -> Tree:
+        def whole(rows: _Rows) -> jax.Array | np.ndarray:
             if not rows.entries:
                 return np.zeros(rows.shape, rows.dtype)
             return jnp.stack(rows.entries).reshape(rows.shape + rows.entries[0].shape)
 
         return jax.tree.map(whole, tree, is_leaf=lambda x: isinstance(x, _Rows))
 
-    def over_runs(self, function: Callable[[Any, Any], Any], store: Store) -> Callable[..., Any]:
+    def over_runs[**P, Result](
+        self, function: Callable[P, Result], store: Store
+    ) -> Callable[P, Result]:
         """Maps function(shared, per_run) over the runs, which are the last axis of `per_run`."""
         return jax.vmap(unrolled(function, store), (None, -1), -1)
 
-    def each_run(self, function: Callable[..., Any], store: Store) -> Callable[..., Any]:
+    def each_run[**P, Result](
+        self, function: Callable[P, Result], store: Store
+    ) -> Callable[P, Result]:
         """Maps a function over the last axis of all its arguments."""
         return jax.vmap(unrolled(function, store), -1, -1)
+
+
+type Form = MatrixForm | ScalarForm

@@ -35,9 +35,15 @@ _MOST_CORRECTED = 2.0
 # The variance that this sample adds to the error grows with a leap's length. This is the share of
 # the error's own variance that a typical sample may have; their mean is a few times as large.
 _SAMPLING = 0.012
-_GROWTH = 1.5  # from one leap to the next, at most
+# The least and the largest factor between the lengths of two leaps in a row.
+SHRINKAGE, _GROWTH = 0.5, 1.5
+# The usual rule for a method of the fifth order: aim for this share of the length that would just
+# be accurate. A ratio of single samples gets a lower power, which steadies it.
+_SAFETY, _POWER, _POWER_FOR_SAMPLES = 0.8, 0.2, 0.15
+_SCALE_FLOOR = 10  # rounding errors, below which the size of a noise's scale means nothing
+_PROBE_NOISE = 0.05  # the share of noise in a probe, too small to spoil the rate that it finds
 _NUDGE = 1e-7  # the share of the state by which a difference quotient moves it
-_TINY = 1e-300
+_TINY = 1e-300  # keeps a divisor above zero
 
 
 class Noises(NamedTuple):
@@ -54,14 +60,14 @@ class Noises(NamedTuple):
 class Dynamics(NamedTuple):
     flow: Callable[[Points, Each], Points]  # at those times
     noises: Callable[[Points, Each, Points], Noises]  # at those times, given the flow there
-    # The model's error, and the squared length of the rows outside the frame. That covariance may
-    # vanish with either.
+    # The model's error, and the squared length of the rows outside the frame. A step's covariance
+    # may vanish with either.
     error: Callable[[Points, Each], Each]
     outside: Callable[[Points], Each]
     # Lengthens the rows until vectors can have their overlaps, and says by how much.
-    mended: Callable[[Points], tuple[Points, Each]]
+    mend: Callable[[Points], tuple[Points, Each]]
     # Takes exact steps, from each run's first example up to its last.
-    stepped: Callable[[Points, Array, Array], Points]
+    take_steps: Callable[[Points, Array, Array], Points]
     N: Array
     overlaps: int  # the entries of a point that are overlaps; the extras follow them
     samples: int  # the exact steps that give the noise of one leap
@@ -95,16 +101,19 @@ def leap(
     middle, halfway = x + span / 2 * slope, alpha_at(jnp.asarray(0.5))
     slope_at_middle = dynamics.flow(middle, halfway)
     noises = dynamics.noises(middle, halfway, slope_at_middle)
-    push, tilt = (jnp.sqrt(span / dynamics.N) * noise for noise in noises[:2])
+    # ξ₀ and ξ₁, and then the term of the order 1/N with its sampling error.
+    push, tilt = (jnp.sqrt(span / dynamics.N) * noise for noise in (noises.first, noises.second))
     shift, stray = (jnp.minimum(span, _MOST_CORRECTED) * y for y in (noises.beyond, noises.scatter))
 
-    def forced(u: Array, flow: Points) -> Points:
+    def driven_rate(u: Array, flow: Points) -> Points:
         # Real steps are those of Euler's method, and so lag behind the flow by half an example.
         lag = (flow - slope) / dynamics.N
         return span * flow - lag + shift + push + 3**0.5 * (2 * u - 1) * tilt
 
     new, miss = _runge_kutta(
-        lambda u, y: forced(u, dynamics.flow(y, alpha_at(u))), x, forced(jnp.zeros(()), slope)
+        lambda u, y: driven_rate(u, dynamics.flow(y, alpha_at(u))),
+        x,
+        driven_rate(jnp.zeros(()), slope),
     )
 
     rounding = _ROUNDING * _norm(new) + _TINY
@@ -124,20 +133,19 @@ def leap(
         excess_of(missed, _OF_ERROR * abs(error), pushed + tilted),
     )
     variance = (pushed**2 + tilted**2) / 2 + passed**2
-    before, after = (abs(dynamics.outside(y)) + 10 * rounding for y in (x, new))
+    before, after = (abs(dynamics.outside(y)) + _SCALE_FLOOR * rounding for y in (x, new))
     growths = (
-        0.8 * excess**-0.2,
+        _SAFETY * excess**-_POWER,
         _SCALE_CHANGE / abs(jnp.log(after / before)),
-        _SCALE_CHANGE * (abs(error) + 10 * rounding) / moved,
-        # The low power steadies this ratio of single samples.
-        (_SAMPLING * (variance + rounding**2) / strayed**2) ** 0.15,
+        _SCALE_CHANGE * (abs(error) + _SCALE_FLOOR * rounding) / moved,
+        (_SAMPLING * (variance + rounding**2) / strayed**2) ** _POWER_FOR_SAMPLES,
     )
     growth = jnp.nanmin(jnp.stack(growths), axis=0)
     # Beside a singular state a leap may pass the edge of what vectors can have, by the square of
     # its noise. If a rare large sample carries it further, it is tried again.
-    new, lift = dynamics.mended(new)
+    new, lift = dynamics.mend(new)
     is_accurate = (excess <= 1) & (lift * _norm(new) <= _norm(push) ** 2)
-    return Leap(new, is_accurate, jnp.clip(growth, 0.5, _GROWTH), noises)
+    return Leap(new, is_accurate, jnp.clip(growth, SHRINKAGE, _GROWTH), noises)
 
 
 def _runge_kutta(
@@ -152,21 +160,21 @@ def _runge_kutta(
     # Row i weighs the earlier rates for the stage i + 1. The last of those is the result.
     weights = np.array([np.pad(row, (0, stages - len(row))) for row in tableau.a_lower])
 
-    def combined(row: Array | np.ndarray, rates: Array) -> Points:
+    def combine(row: Array | np.ndarray, rates: Array) -> Points:
         return sum((row[i] * rates[i] for i in range(1, stages)), row[0] * rates[0])
 
     def stage(i: Array, rates: Array) -> Array:
-        y = x + combined(jnp.asarray(weights)[i], rates)
+        y = x + combine(jnp.asarray(weights)[i], rates)
         return rates.at[i + 1].set(rate(jnp.asarray(tableau.c)[i], y))
 
     rates = jnp.zeros((stages, *x.shape)).at[0].set(first_rate)
     rates = jax.lax.fori_loop(0, stages - 1, stage, rates)
-    return x + combined(tableau.b_sol, rates), combined(tableau.b_error, rates)
+    return x + combine(tableau.b_sol, rates), combine(tableau.b_error, rates)
 
 
-def mixed(probe: Points, noise: Points) -> Points:
+def perturb_probe(probe: Points, noise: Points) -> Points:
     """The probe with a little of the noise, so that it finds a mode that has just turned fast."""
-    return _unit(probe + 0.05 * _unit(noise))
+    return _unit(probe + _PROBE_NOISE * _unit(noise))
 
 
 def _norm(x: Points) -> Each:

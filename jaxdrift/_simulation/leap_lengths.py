@@ -1,16 +1,16 @@
 """Chooses each move of a run: a leap of some length, or exact steps where no leap can be trusted.
 
-Each run chooses its own moves, from the model and from its own past. A record in the middle of a
-move takes a shorter one from the same start, which the run then forgets. So a run depends neither
-on the recorded times nor on the other runs.
+Each run chooses its own moves, from the model and from its own past. A move begins at the run's
+*anchor*. A record in the middle of a move takes a shorter one from there, which the run then
+forgets. So a run depends neither on the recorded times nor on the other runs.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from .._core.bands import Tracked
 from .._core.flow import fastest_rate
@@ -21,25 +21,32 @@ from .._user_code.dependence import suspects
 from .._user_code.scanner import first_change
 from . import leap
 from .leap import Dynamics, Each, Points
-from .tails import Tails
+from .tails import Residuals, Tails
+
+# The *fastest time* is the inverse of the flow's fastest rate. The *usual time* is the estimate of
+# it from the model's rates alone, which does not depend on the state.
 
 # The first leap after a start or a break: in units of the fastest time, and at most in α.
 _FIRST, _FIRST_AT_MOST = 0.02, 0.05
-_LONGEST = 1.5  # the longest leap, in units of the flow's fastest time
+_LONGEST = 1.5  # the longest leap, in units of the fastest time
 # The two limits of `_most_examples`: on the added kurtosis, and on an event's squared share. With
 # these the runs agree with exact ones, and an ordinary learner's leaps are seldom shortened.
 _ADDED_KURTOSIS, _EVENT_SIZE = 0.5, 0.004
-# Exact steps between two tries cost at most as much as this many leaps.
-_STRETCH = 8
-_BOLDER = 4  # how much longer than its accuracy suggests a leap may be, if it is only a try
-# A run may sample this many steps in each of the model's fastest times, and as many in advance
-# while it looks for a rare step. With more it is too slow: a fastest time would take it seconds.
-_MOST_SAMPLES = 200_000
+# The exact steps between two trial leaps cost at most as much as this many leaps.
+_MOST_STEPS_IN_LEAPS = 8
+_TRIAL_FACTOR = 4  # how much longer than its accuracy suggests a leap may be, if it is only a trial
+# A run's budget of sampled steps for each usual time. It may overdraw that by as many while it
+# looks for a rare step. With more it is too slow: a usual time would take it seconds.
+_BUDGET = 200_000
 # Within a leap a scheduled rate may change by this share, or by so much times the leap's length.
 _RATE_CHANGE, _RATE_SLACK = 0.25, 0.01
+_RATE_CHECKS = 17  # the times within a leap at which those rates are compared
 _HORIZON = 16  # times 1 + α: the span for which a leap takes the timeline's longest step
 _ULPS = 4e-16  # a relative change that passes the rounding of a time
 ENDLESS = 2**62  # examples
+
+type Flags = Bool[Array, " runs"]
+type Examples = Int[Array, " runs"]
 
 
 class Loop(NamedTuple):
@@ -48,75 +55,134 @@ class Loop(NamedTuple):
     now: Points
     anchor: Points
     probe: Points
-    position: Array
+    position: Examples
     length: Each
-    streak: Array
+    overdraft: Examples
     tails: Tails
-    has_arrived: Bool[Array, " runs"]
+    has_arrived: Flags
     # Whether the next leap has been tried whole, and found accurate.
-    is_approved: Bool[Array, " runs"]
+    is_approved: Flags
 
 
-def tried(dynamics: Dynamics, ends: "Ends", old: Loop, last: Array) -> Loop:
-    """The runs after each has tried its next move.
-
-    A leap that passes the example `last` is first tried whole, as it would be without a record
-    there. If it is accurate, the next call takes its part up to `last`.
+class _Plan(NamedTuple):
+    """Each run's next move. A run that takes exact steps still makes a short trial leap, which it
+    discards, to learn when it can leap again.
     """
-    N, (low, high, next_break) = dynamics.N, ends.of(old.position)
-    fastest, slope, probe = leap.fastest_time(dynamics, old.anchor, old.probe, low)
-    first_length = ends.first_length(low)
-    length = jnp.where(old.length > 0, old.length, first_length)
-    length = jnp.minimum(jnp.fmin(length, _LONGEST * fastest), ends.longest(low))
-    # However slow the flow is, its noise has added up for no longer than the run has lasted.
-    usual_time = first_length / _FIRST
-    fastest = jnp.fmin(fastest, low + usual_time)
-    trusted = _most_examples(dynamics, old.tails, fastest * N)
-    examples = jnp.minimum(length * N, trusted)
-    is_exact = examples < dynamics.fewest
-    steps = _exact_steps(dynamics, examples, old.position, usual_time * N)
 
-    # A run that takes exact steps still tries a short leap, to learn when it can leap again.
-    trial = jnp.minimum(_BOLDER * length * N, dynamics.fewest)
-    examples = jnp.where(is_exact, trial, examples)
-    examples = jnp.clip(jnp.round(examples), 1, ENDLESS).astype(int)
-    end = old.position + jnp.minimum(examples, next_break - old.position)
-    end, high = ends.landed(low, high, end)
-    is_whole = end == old.position + examples
-    is_part = old.is_approved & (end > last) & ~is_exact
-    span = (jnp.where(is_part, last, end) - old.position) / N
-    new = leap.leap(dynamics, old.anchor, slope, span, lambda u: jnp.minimum(low + u * span, high))
-    is_accurate = new.is_accurate & ends.is_steady(low, jnp.minimum(low + span, high))
-    following = jnp.where(is_accurate, new.growth, 0.5) * span
-    following = jnp.where(is_exact & is_accurate, jnp.maximum(following, length), following)
+    is_exact: Flags
+    leap_end: Examples
+    end: Examples  # of the leap, or else of the exact steps
+    # Whether a break, or a jump of a user's function, cuts the move short or ends it.
+    meets_break: Flags
+    # The times between which the leap reads the model.
+    earliest: Each
+    latest: Each
+    length: Each  # in α: the leap that the accuracy alone would allow
+    fastest_time: Each
+    usual_time: Each
+    slope: Points  # the flow at the anchor
+    probe: Points
 
-    end = jnp.where(is_exact, jnp.minimum(old.position + steps, next_break), end)
-    stop = jnp.where(is_exact & ~old.has_arrived, jnp.minimum(end, last), old.position)
-    x = jnp.where(is_exact, dynamics.stepped(old.anchor, old.position, stop), new.x)
-    is_part |= is_exact & (end > last)
 
-    # Exact steps age the samples only as much as the try, or too few would be left to judge by.
-    tails = old.tails.with_leap(new.noises.residuals, span / fastest)
-    tails = select(jnp.isfinite(tails.fourths).all(axis=0), tails, old.tails)
-    # After a break the steps may be of another size, and the next leap starts afresh.
-    is_whole &= end < next_break
-    following = jnp.where(is_whole, following, 0)
-    tails = tails._replace(scale=jnp.where(is_whole, tails.scale, 0))
-    overdrawn = (
-        old.streak + dynamics.samples - _MOST_SAMPLES * (end - old.position) / (usual_time * N)
+def try_move(dynamics: Dynamics, ends: "Ends", old: Loop, last: Array) -> Loop:
+    """The runs after each has tried its next move towards the example `last`.
+
+    A leap that passes `last` is first tried whole, as it would be without a record there. If it is
+    accurate, the next call takes its part up to `last`.
+    """
+    plan = _plan_move(dynamics, ends, old)
+    is_partial_leap = old.is_approved & (plan.leap_end > last) & ~plan.is_exact
+    span = (jnp.where(is_partial_leap, last, plan.leap_end) - old.position) / dynamics.N
+
+    def alpha_at(share: Array | float) -> Each:
+        return jnp.minimum(plan.earliest + share * span, plan.latest)
+
+    new = leap.leap(dynamics, old.anchor, plan.slope, span, alpha_at)
+    is_accurate = new.is_accurate & ends.is_steady(plan.earliest, alpha_at(1))
+    stop = jnp.where(plan.is_exact & ~old.has_arrived, jnp.minimum(plan.end, last), old.position)
+    x = jnp.where(plan.is_exact, dynamics.take_steps(old.anchor, old.position, stop), new.x)
+
+    # The four outcomes: the move is made, approved for the next call, rejected, or made in part.
+    always = jnp.ones_like(is_accurate)
+    made = Loop(
+        now=x,
+        anchor=x,
+        probe=jnp.nan_to_num(leap.perturb_probe(plan.probe, new.noises.first)),
+        position=plan.end,
+        length=_next_length(plan, span, new.growth, is_accurate),
+        overdraft=_next_overdraft(dynamics, plan, old),
+        tails=_next_tails(plan, span, old.tails, new.noises.residuals),
+        has_arrived=plan.end == last,
+        is_approved=~always,
     )
-    streak = jnp.maximum(overdrawn, 0).astype(int)
-    probe = jnp.nan_to_num(leap.mixed(probe, new.noises.first))
+    approved = old._replace(is_approved=always)
+    rejected = old._replace(length=leap.SHRINKAGE * jnp.minimum(span, plan.length))
+    made_in_part = old._replace(now=x, has_arrived=always)
+    runs = select(plan.end <= last, made, approved)
+    runs = select(is_accurate | plan.is_exact, runs, rejected)
+    runs = select(is_partial_leap | (plan.is_exact & (plan.end > last)), made_in_part, runs)
 
-    yes = jnp.ones_like(is_part)
-    moved = Loop(x, x, probe, end, following, streak, tails, end == last, ~yes)
-    found = select(end <= last, moved, old._replace(is_approved=yes))
-    shorter = old._replace(length=jnp.minimum(span, length) / 2)
-    found = select(is_accurate | is_exact, found, shorter)
-    found = select(is_part, old._replace(now=x, has_arrived=yes), found)
-    is_lost = ~(jnp.max(abs(found.now), axis=0) <= RUNAWAY)
-    now = jnp.where(is_lost, jnp.nan, found.now)
-    return found._replace(now=now, has_arrived=found.has_arrived | is_lost)
+    has_diverged = ~(jnp.max(abs(runs.now), axis=0) <= RUNAWAY)
+    now = jnp.where(has_diverged, jnp.nan, runs.now)
+    return runs._replace(now=now, has_arrived=runs.has_arrived | has_diverged)
+
+
+def _plan_move(dynamics: Dynamics, ends: "Ends", old: Loop) -> _Plan:
+    """The longest leap that the accuracy, the samples and the timeline allow, or exact steps if
+    that leap would cost more than they do.
+    """
+    N, (earliest, latest, next_break) = dynamics.N, ends.of(old.position)
+    fastest, slope, probe = leap.fastest_time(dynamics, old.anchor, old.probe, earliest)
+    first_length = ends.first_length(earliest)
+    length = jnp.where(old.length > 0, old.length, first_length)
+    length = jnp.minimum(jnp.fmin(length, _LONGEST * fastest), ends.longest(earliest))
+    usual_time = first_length / _FIRST
+    # However slow the flow is, its noise has added up for no longer than the run has lasted.
+    fastest = jnp.fmin(fastest, earliest + usual_time)
+    allowed = jnp.minimum(length * N, _most_examples(dynamics, old.tails, fastest * N))
+    is_exact = allowed < dynamics.fewest
+    steps = _exact_steps(dynamics, allowed, old.position, usual_time * N)
+
+    trial = jnp.minimum(_TRIAL_FACTOR * length * N, dynamics.fewest)
+    examples = jnp.clip(jnp.round(jnp.where(is_exact, trial, allowed)), 1, ENDLESS).astype(int)
+    leap_end = old.position + jnp.minimum(examples, next_break - old.position)
+    leap_end, latest = ends.stop_at_jump(earliest, latest, leap_end)
+    end = jnp.where(is_exact, jnp.minimum(old.position + steps, next_break), leap_end)
+    return _Plan(
+        is_exact=is_exact,
+        leap_end=leap_end,
+        end=end,
+        meets_break=(leap_end != old.position + examples) | (end >= next_break),
+        earliest=earliest,
+        latest=latest,
+        length=length,
+        fastest_time=fastest,
+        usual_time=usual_time,
+        slope=slope,
+        probe=probe,
+    )
+
+
+def _next_length(plan: _Plan, span: Each, growth: Each, is_accurate: Flags) -> Each:
+    """The length of the leap that follows one of that span. After a break it is a first one."""
+    length = jnp.where(is_accurate, growth, leap.SHRINKAGE) * span
+    # A trial that was short for other reasons says nothing against the earlier length.
+    length = jnp.where(plan.is_exact & is_accurate, jnp.maximum(length, plan.length), length)
+    return jnp.where(plan.meets_break, 0, length)
+
+
+def _next_tails(plan: _Plan, span: Each, old: Tails, residuals: Residuals) -> Tails:
+    # Exact steps age the samples only as much as the trial, or too few would be left to judge by.
+    tails = old.with_leap(residuals, span / plan.fastest_time)
+    tails = select(jnp.isfinite(tails.fourths).all(axis=0), tails, old)
+    # After a break the steps may be of another size.
+    return tails._replace(scale=jnp.where(plan.meets_break, 0, tails.scale))
+
+
+def _next_overdraft(dynamics: Dynamics, plan: _Plan, old: Loop) -> Examples:
+    """A move spends one leap's samples, and earns the budget for the time that it covers."""
+    earned = _BUDGET * (plan.end - old.position) / (plan.usual_time * dynamics.N)
+    return jnp.maximum(old.overdraft + dynamics.samples - earned, 0).astype(int)
 
 
 def _most_examples(dynamics: Dynamics, tails: Tails, in_fastest_time: Each) -> Each:
@@ -135,10 +201,12 @@ def _exact_steps(dynamics: Dynamics, in_leap: Each, position: Array, in_usual_ti
     """The number of exact steps that a run takes before it tries to leap again."""
     # The other runs wait meanwhile, so a run that can nearly leap takes few steps. So does one that
     # has just begun.
-    steps = dynamics.fewest * jnp.clip(dynamics.fewest / (in_leap + 1), 1, _STRETCH).astype(int)
+    steps = dynamics.fewest * jnp.clip(
+        dynamics.fewest / (in_leap + 1), 1, _MOST_STEPS_IN_LEAPS
+    ).astype(int)
     steps = jnp.minimum(steps, position + dynamics.samples)
     # Where N is too large for exact steps to make headway, the run only gathers samples.
-    makes_headway = steps * _MOST_SAMPLES >= dynamics.samples * in_usual_time
+    makes_headway = steps * _BUDGET >= dynamics.samples * in_usual_time
     return jnp.where(makes_headway, steps, 1)
 
 
@@ -147,9 +215,9 @@ def fastest_rates(model: AbstractModel, alphas: Array) -> Array:
     return jnp.vectorize(lambda alpha: fastest_rate(model.at(alpha)))(alphas)
 
 
-def has_given_up(streak: Any) -> Any:
+def has_given_up(overdraft: Examples) -> Flags:
     """Whether a run's moves have been so short that it would take too long."""
-    return streak > _MOST_SAMPLES
+    return overdraft > _BUDGET
 
 
 class Ends:
@@ -181,25 +249,24 @@ class Ends:
         """The longest leap that misses no feature of a schedule, as far as the model can tell."""
         return jax.vmap(self._model.timeline.longest_step)(_HORIZON * (1 + alphas))
 
-    def is_steady(self, low: Each, high: Each) -> Any:
+    def is_steady(self, low: Each, high: Each) -> Flags | bool:
         """Whether the rates change so little between these times that a leap's noise is right."""
         if not self._model.schedules():
             return True
-        times = low + (high - low) * np.linspace(0, 1, 17)[:, None]
+        times = low + (high - low) * np.linspace(0, 1, _RATE_CHECKS)[:, None]
         rates = fastest_rates(self._model, times)
         change = jnp.ptp(rates, axis=0)
         return (change <= _RATE_CHANGE * rates.max(axis=0)) | (change * (high - low) <= _RATE_SLACK)
 
-    def landed(self, low: Each, high: Each, end: Array) -> tuple[Array, Each]:
+    def stop_at_jump(self, low: Each, high: Each, end: Array) -> tuple[Array, Each]:
         """The leap's end and its latest time, brought forward to any jump of a user's function."""
         if (suspect := self._suspect) is None:
             return end, high
 
-        def search(low: Array, high: Array) -> Any:
+        def search(low: Array, high: Array) -> tuple[Array, Array, Array]:
             return first_change(lambda alpha: suspect.branch(self._state, alpha), low, high)
 
         changes, before, after = jax.vmap(search)(low, jnp.minimum(end / self._N, high))
         first_after = jnp.floor(after * self._N * (1 + _ULPS)).astype(int) + 1
-        return jnp.where(changes, jnp.minimum(first_after, end), end), jnp.where(
-            changes, before, high
-        )
+        end = jnp.where(changes, jnp.minimum(first_after, end), end)
+        return end, jnp.where(changes, before, high)

@@ -1,29 +1,30 @@
-"""Chooses the engine, and checks that a model can be simulated with a given N and dtype."""
+"""Which engine can simulate a model with a given N and dtype, and which rates it then allows."""
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, ArrayLike
 
-from .._base.checks import choice, integer, is_traced, require_float64
-from .._core.bands import Tracked
+from .._base.checks import (
+    Condition,
+    choice,
+    first_failure,
+    integer,
+    is_traced,
+    require,
+    require_float64,
+)
 from .._core.model import AbstractModel
-from .._core.optimizer import check_spans, optimizer_of, spans_valid
-from .._core.state import RandomStart, realisable
-from .._core.tracking import has_lengths
+from .._core.optimizer import optimizer_of, span_conditions
 from .._core.transformation import check_has_flow, uses_optax
 from .._core.verbs import note_limits
 from .._core.world import diffusing_rows, has_spectrum, layout_of
-from .._jax.program import HostProgram
-from .._results.carries import BandFactors
 from .banded import BandedEngine
 from .coordinates import Division
 from .diffusion_engine import DiffusionEngine
-from .engine import AbstractEngine
-from .leap_lengths import fastest_rates
+from .engine import AbstractEngine, fresh_directions
 from .overlaps import OverlapsEngine
 from .weights import WeightsEngine
 
@@ -31,115 +32,46 @@ ENGINES: dict[str, type[AbstractEngine]] = {
     kind.name: kind for kind in (OverlapsEngine, WeightsEngine, DiffusionEngine)
 }
 
-# The least rate / N that float32 resolves. The drift's own noise dithers its rounding errors.
-_FLOAT32_LEAST = {"eta": 1e-6, "gamma": 1e-6, "delta": 1.2e-7}
-_FLOAT32_LEAST |= {"readout_eta": 1e-6, "threshold_eta": 1e-6}
-_FLOAT32_LEAST_STEADY = 1e-5  # for a drift without noise
-# The diffusion engine samples steps at no larger N than this, where they would be lost in rounding.
-_SAMPLED_AT = 10**6
-_COARSER = 16  # the ratio of that N to the one of its second sampler
-# Leaps have only the first term in 1/N, which is enough from this N on: a base plus a number for
-# each tracked vector. A band also needs coordinates for each tracked vector, in both samplers.
-_BASE, _PER_VECTOR, _PER_BAND = 200, 50, 2 * _COARSER
-_MOST_EXACT = 10**6  # the largest N at which exact steps stand in for all of a run's leaps
-_MOST_NORMALS = 130_000  # for one example, whose counter has 16 bits for their pairs
+# A model's numbers by their paths. A schedule stands there by its values over the simulated time.
+type _Numbers = dict[str, Array | np.ndarray]
 
-
-def choose_engine(model: AbstractModel, name: Any, N: Any, dtype: Any) -> AbstractEngine:
-    K, M = model.shape
-    N, held = integer("N", N, 1, 10**12), layout_of(model).tracked
-    if choice("engine", name, ["auto", *ENGINES]) == "auto":
-        has_room = held + _fresh_rows(model) <= N
-        name = "overlaps" if has_room and not uses_optax(model) else "weights"
-    if name != "weights":
-        check_has_flow(model, f"engine={name!r}")
-    if name == "diffusion":
-        least = _least_for_leaps(model)
-        if is_traced(least) or min(least, _MOST_EXACT) <= N:  # `_conditions` checks the rest
-            return _for_leaps(model, N, float_type(dtype))
-        name = "overlaps"
-    least = held + _fresh_rows(model) * (name == "overlaps")
-    if least > N:
-        formula = {K + M: "K + M = ", K + 2 * M: "K + 2M = "}.get(least, "") * (held == K + M)
-        raise ValueError(f"N must be at least {formula}{least} for the {name} engine, got {N}")
-    if name == "overlaps" and has_spectrum(model):
-        require_float64("The overlaps engine with a spectrum")
-        fresh = diffusing_rows(model) + 1
-        if (most := _MOST_NORMALS // (fresh * (held + fresh))) < layout_of(model).bands:
-            raise ValueError(
-                f"the overlaps engine takes at most {most} bands for this model, got "
-                f"{layout_of(model).bands}; use fewer, or engine='weights'"
-            )
-        return BandedEngine(N, float_type(dtype))
-    return ENGINES[name](N, float_type(dtype))
-
-
-def _for_leaps(model: AbstractModel, N: int, dtype: np.dtype) -> DiffusionEngine:
-    require_float64("The diffusion engine")
-    sampled = _SAMPLED_AT
-    if has_spectrum(model):  # its smallest band must stay wide
-        fractions = model.spectrum.fractions
-        sampled = N if is_traced(fractions) else sampled * np.sum(fractions) / np.min(fractions)
-    fine = min(N, int(sampled))
-    kind = BandedEngine if has_spectrum(model) else OverlapsEngine
-    # `_noises` stacks the two samplers. Only in the CPU's form have their arrays the same shapes.
-    samplers = tuple(kind(x, np.dtype(float), False) for x in (fine, max(fine // _COARSER, 1)))
-    exact = choose_engine(model, "overlaps", max(N, _PER_VECTOR * layout_of(model).tracked), float)
-    rate = _first_rate(model)
-    rate = np.float64(1) if is_traced(rate) else np.asarray(rate)
-    return DiffusionEngine(N, dtype, exact=exact, samplers=samplers, rate=rate)  # pyright: ignore[reportArgumentType]
-
-
-@HostProgram
-def _first_rate(model: AbstractModel) -> Array:
-    return fastest_rates(model, jnp.zeros(()))
-
-
-def origin_valid(model: AbstractModel, N: int, origin: Any) -> Any:
-    """Whether each run can begin from this start or carry. The values may be traced."""
-    if isinstance(origin, RandomStart):
-        origin = Tracked.of(jnp.zeros_like(origin.Q), origin.Q, {})
-    if isinstance(origin, Tracked):
-        return realisable(origin) & has_lengths(model, origin.Q)
-    return keeps_division(model, N, origin)
-
-
-def keeps_division(model: AbstractModel, N: int, carry: Any) -> Any:
-    """Whether each run's bands have the sizes that the model gives at N, as they must to continue.
-    A diverged run has NaN for its sizes, and passes.
-    """
-    if not isinstance(carry, BandFactors) or carry.sizes is None:
-        return True
-    return ~(abs(carry.sizes - Division.of(model, N).sizes) > 0).any(axis=-1)
-
-
-def _fresh_rows(model: AbstractModel) -> int:
-    """The most new directions that one move of the frame takes."""
-    return layout_of(model).frame if model.switches else diffusing_rows(model)
-
-
-def float_type(dtype: Any) -> np.dtype:
-    if not any(dtype == allowed for allowed in _FLOAT_TYPES):
-        raise ValueError(f"dtype must be float64 or float32, got {dtype!r}")
-    if np.dtype(dtype) == np.float64:
-        require_float64("dtype=float64")
-    return np.dtype(dtype)
-
-
+_LARGEST_N = 10**12  # a step of 1/N then still has four of float64's digits
 _FLOAT_TYPES = float, "float64", "float32", np.float64, np.float32, jnp.float64, jnp.float32
+# The least rate / N that float32 resolves: for learning and decay; for a drift whose own noise
+# dithers its rounding errors; and for a drift without noise or an optimiser's memory.
+_LEAST_LEARNING, _LEAST_DITHERED, _LEAST_STEADY = 1e-6, 1.2e-7, 1e-5
 
 
-def check_rates(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) -> None:
-    check_spans(model, engine.N, t0, t1)
-    for name, values, holds, requirement in _conditions(model, engine, t0, t1):
-        if not is_traced(holds) and not holds.all():
-            raise ValueError(f"{name} = {values[~holds][0].item()!r} {requirement}")
-    if is_traced(model):
-        _note_limits(model, engine.N)
+def check_engine_name(name: object) -> str:
+    return choice("engine", name, ["auto", *ENGINES])
 
 
-def _note_limits(model: AbstractModel, N: int) -> None:
-    """Tells a search around this call that no rate may exceed N, and no span fall below 1/N."""
+def choose_engine(model: AbstractModel, name: object, N: object, dtype: object) -> AbstractEngine:
+    N, name = integer("N", N, 1, _LARGEST_N), check_engine_name(name)
+    if name == "auto":
+        has_room = OverlapsEngine.least_N(model) <= N
+        name = "overlaps" if has_room and not uses_optax(model) else "weights"
+    kind = BandedEngine if name == "overlaps" and has_spectrum(model) else ENGINES[name]
+    if not kind.holds_vectors:
+        check_has_flow(model, f"engine={name!r}")
+    return kind.for_model(model, N, float_type(dtype))
+
+
+def float_type(dtype: object) -> np.dtype:
+    found = next((np.dtype(allowed) for allowed in _FLOAT_TYPES if dtype == allowed), None)
+    if found is None:
+        raise ValueError(f"dtype must be float64 or float32, got {dtype!r}")
+    if found == np.float64:
+        require_float64("dtype=float64")
+    return found
+
+
+def check_rates(model: AbstractModel, engine: AbstractEngine, t0: ArrayLike, t1: ArrayLike) -> None:
+    """Requires the `rate_conditions`, and tells a search around this call of their limits."""
+    require(rate_conditions(model, engine, t0, t1))
+    if not is_traced(model):
+        return
+    N = engine.N
     limits = dict.fromkeys(_rates_per_example(model), (0.0, float(N)))
     limits |= {f"optimizer.{name}": (1 / N, math.inf) for name in optimizer_of(model).spans}
     for path, numbers in model.parameters().items():
@@ -147,70 +79,83 @@ def _note_limits(model: AbstractModel, N: int) -> None:
             note_limits(numbers, *ends)
 
 
+def rate_conditions(
+    model: AbstractModel, engine: AbstractEngine, t0: ArrayLike, t1: ArrayLike
+) -> Iterator[Condition]:
+    """From t0 to t1 the engine can take the model's steps, with its N and its dtype."""
+    N = engine.N
+    yield from span_conditions(model, N, t0, t1)
+    yield from engine.conditions(model)
+    numbers = model.parameters() | {path: x for path, x, _ in model.timeline.values(t0, t1)}
+    numbers = {path: x if is_traced(x) else np.asarray(x) for path, x in numbers.items()}
+    for path in _rates_per_example(model):
+        why = f"needs N >= {path}, as 1 - {path}/N must not be negative; got N = {N}"
+        yield _condition(path, numbers[path], numbers[path] <= float(N), why)
+    yield from _drift_conditions(model, N, numbers)
+    if has_spectrum(model):
+        yield from _band_conditions(model, N, numbers)
+    if engine.rounds_steps:
+        yield from _float32_conditions(model, N, numbers)
+
+
+def examples_condition(engine: AbstractEngine, last_alpha: Array | np.floating) -> Condition:
+    """The engine can count the examples up to that time."""
+    return Condition(
+        last_alpha * engine.N <= engine.most_examples(),
+        lambda: (
+            f"alphas[-1] * N must be at most {engine.most_examples():.3g} examples, "
+            f"got {last_alpha:g} * {engine.N}"
+        ),
+    )
+
+
 def _rates_per_example(model: AbstractModel) -> list[str]:
     """The paths of the rates r that enter a step as the factor 1 − r/N."""
     return ["delta", "gamma", *(f"optimizer.{name}" for name in optimizer_of(model).rates)]
 
 
-def rates_valid(model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any) -> Bool[Array, ""]:
-    """The traced twin of `check_rates`."""
-    each = [holds for _, _, holds, _ in _conditions(model, engine, t0, t1)]
-    return jnp.all(jnp.hstack(each)) & spans_valid(model, engine.N, t0, t1)
+def _drift_conditions(model: AbstractModel, N: int, numbers: _Numbers) -> Iterator[Condition]:
+    """The frame has directions to move in."""
+    needed = layout_of(model).frame + fresh_directions(model)
+    formula = "2M = " if needed == 2 * model.shape[1] else ""
+    why = f"needs N >= {formula}{needed}, for the teachers to have room to drift; got N = {N}"
+    yield _condition("delta", numbers["delta"], (numbers["delta"] == 0) | (needed <= N), why)
+    if model.switches:
+        yield Condition(needed <= N, lambda: f"a switch {why}")
 
 
-def _conditions(
-    model: AbstractModel, engine: AbstractEngine, t0: Any, t1: Any
-) -> Iterator[tuple[str, Any, Any, str]]:
-    """For each condition: a name, its values from t0 to t1, which are allowed, and the message."""
-    N, room = engine.N, layout_of(model).frame + _fresh_rows(model)
-    rates = model.parameters() | {path: x for path, x, _ in model.timeline.values(t0, t1)}
-    rates = {name: x if is_traced(x) else np.asarray(x) for name, x in rates.items()}
+def _band_conditions(model: AbstractModel, N: int, numbers: _Numbers) -> Iterator[Condition]:
+    """Each band has a coordinate, and those of the teachers have room for the frame."""
+    sizes, frame_scales = Division.of(model, N)
+    why = f"leaves its band without a coordinate at N = {N}; raise N or use fewer bands"
+    yield _condition("the fraction", numbers["spectrum.fractions"], sizes > 0, why)
+    moves = (numbers["delta"] > 0).any() | bool(model.switches)
+    needed = layout_of(model).frame + moves * fresh_directions(model)
+    held = sizes @ (frame_scales > 0)
+    why = f"is too few at N = {N}, for the teachers to be orthonormal and to drift"
+    yield _condition("the coordinates in the teachers' bands", held, held >= needed, why)
+
+
+def _float32_conditions(model: AbstractModel, N: int, numbers: _Numbers) -> Iterator[Condition]:
+    """No rate's step is lost in rounding."""
     optimizer = optimizer_of(model)
-    optimizer_rates, spans = (
-        [f"optimizer.{x}" for x in names] for names in (optimizer.rates, optimizer.spans)
-    )
-    if isinstance(engine, DiffusionEngine):
-        least = _least_for_leaps(model)[None]
-        why = f"is the least at which the bands are wide enough for leaps, got {N}; use fewer bands"
-        yield "N", least, least <= N, f"{why}, or engine='overlaps'"
-    is_rounded = engine.dtype == np.float32 and not isinstance(engine, DiffusionEngine)
-    for name in spans if is_rounded else ():
+    for path in (f"optimizer.{name}" for name in optimizer.spans):
         why = f"is too long for float32's rounding at N = {N}; use dtype=float64"
-        yield name, rates[name], rates[name] * N * _FLOAT32_LEAST_STEADY <= 1, why
-    for name in _rates_per_example(model):
-        why = f"needs N >= {name}, as 1 - {name}/N must not be negative; got N = {N}"
-        yield name, rates[name], rates[name] <= float(N), why
-    formula = "2M = " * (room == 2 * model.shape[1])
-    why = f"needs N >= {formula}{room}, for the teachers to have room to drift; got N = {N}"
-    yield "delta", rates["delta"], (rates["delta"] == 0) | (room <= N), why
-    if model.switches and room > N:
-        raise ValueError(f"a switch {why}")
-    if has_spectrum(model):
-        sizes, scales = Division.of(model, N)
-        why = f"leaves its band without a coordinate at N = {N}; raise N or use fewer bands"
-        yield "the fraction", rates["spectrum.fractions"], sizes > 0, why
-        moves = (rates["delta"] > 0).any() | bool(model.switches)
-        least, held = layout_of(model).frame + moves * _fresh_rows(model), sizes @ (scales > 0)
-        why = f"is too few at N = {N}, for the teachers to be orthonormal and to drift"
-        yield "the coordinates in the teachers' bands", held[None], (held >= least)[None], why
-    floors = _FLOAT32_LEAST | ({} if diffusing_rows(model) else {"delta": _FLOAT32_LEAST_STEADY})
-    floors |= dict.fromkeys(optimizer_rates, _FLOAT32_LEAST["gamma"])
-    for name, least in floors.items() if is_rounded else ():
-        if name in rates:
+        yield _condition(path, numbers[path], numbers[path] * N * _LEAST_STEADY <= 1, why)
+    floors = dict.fromkeys(["eta", "gamma", "readout_eta", "threshold_eta"], _LEAST_LEARNING)
+    floors |= {f"optimizer.{name}": _LEAST_LEARNING for name in optimizer.rates}
+    floors["delta"] = _LEAST_DITHERED if diffusing_rows(model) else _LEAST_STEADY
+    for path, least in floors.items():
+        if (rate := numbers.get(path)) is not None:
             why = (
-                f"is lost in float32's rounding at N = {N}: {name}/N must be at least {least:g}; "
+                f"is lost in float32's rounding at N = {N}: {path}/N must be at least {least:g}; "
                 "use dtype=float64"
             )
-            yield name, rates[name], (rates[name] == 0) | (rates[name] >= least * N), why
+            yield _condition(path, rate, (rate == 0) | (rate >= least * N), why)
 
 
-def _least_for_leaps(model: AbstractModel) -> Array | np.ndarray:
-    """The least N at which a run may leap. It is traced if the bands' fractions are."""
-    tracked = layout_of(model).tracked
-    least = np.asarray(_BASE + _PER_VECTOR * tracked)
-    if not has_spectrum(model):
-        return least
-    xp: Any = jnp if is_traced(model.spectrum.fractions) else np
-    fractions = xp.asarray(model.spectrum.fractions)
-    for_bands = xp.ceil(_PER_BAND * tracked * fractions.sum() / fractions.min()).astype(int)
-    return xp.asarray(xp.maximum(least, for_bands))
+def _condition(name: str, values: ArrayLike, holds: ArrayLike, why: str) -> Condition:
+    """A condition with a flag for each value, whose message names the first that fails."""
+    return Condition(
+        holds, lambda: f"{name} = {np.ravel(values)[first_failure(holds)].item()!r} {why}"
+    )

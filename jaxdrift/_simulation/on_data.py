@@ -1,14 +1,16 @@
 """The weights engine with real inputs: each example is a random row of the user's table."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._base.checks import integer, is_traced, under_transformation
+from .._base.host import on_device
 from .._base.input_table import Table, TableNote, check_same_columns, columns_of, finite_rows
 from .._core.bands import Tracked
 from .._core.fields import with_fields
@@ -18,22 +20,24 @@ from .._core.moves import applied
 from .._core.state import State, with_covariance
 from .._core.step import Example, inputs_of, loss_of
 from .._core.world import Task, World, drift_of, has_spectrum
-from .._jax.trees import on_device
 from .._results.carries import Weights
 from .._user_code.trials import generic_model
 from . import random
-from .vectors import Constants, Rows, Space
+from .engine import Constants
+from .vectors import Rows, Space
 from .weights import WeightsEngine
 
 _CHUNK = 1024  # rows whose fields are held at once
 
 
 class TableEngine(WeightsEngine):
+    measures_loss = True
+
     rows: Float[Array, "rows N"] = eqx.field(kw_only=True)
     # Held-out rows, which are scaled as the others were.
     test: Float[Array, "tests N"] | None = eqx.field(default=None, kw_only=True)
 
-    def input(self, constants: Constants, key: random.Words, store: Any) -> Array:
+    def input(self, constants: Constants, key: random.Words, store: random.Store) -> Array:
         index = jax.lax.rem(key[1], np.uint32(len(self.rows)))  # the example's key is a hash
         return jax.lax.dynamic_index_in_dim(self.rows, index, 0, False)
 
@@ -47,8 +51,8 @@ class TableEngine(WeightsEngine):
         return Space(self.overlaps, self.store, self._covariance)
 
     def measure(
-        self, model: AbstractModel, carry: Weights, state: Tracked, alpha: Array, is_kept: Any
-    ) -> Any:
+        self, model: AbstractModel, carry: Weights, state: Tracked, alpha: Array, is_kept: ArrayLike
+    ) -> dict[str, Any]:
         now = model.at(alpha)
         world, deviation = World.of(now), jnp.sqrt(inputs_of(now, alpha).variances[0])
 
@@ -57,8 +61,8 @@ class TableEngine(WeightsEngine):
                 V = jnp.concatenate(
                     [weights.W[world.layout.predicting], applied(task.A, weights.B)]
                 )
-                view = with_covariance(view, self._covariance(V := self.rounded(V)).astype(float))
-                learner = now, self.rounded(deviation * V), view, alpha
+                view = with_covariance(view, self._covariance(V := self.to_dtype(V)).astype(float))
+                learner = now, self.to_dtype(deviation * V), view, alpha
                 observables = dict(now.observables(view, alpha))
                 if self.test is not None:
                     observables["test_error"] = _mean_loss(*learner, self.test, is_kept)
@@ -77,7 +81,9 @@ class TableEngine(WeightsEngine):
         return jnp.inner(fields, fields, precision="highest") / len(self.rows)
 
 
-def _mean_loss(now: Any, V: Rows, view: State, alpha: Array, table: Rows, is_kept: Any) -> Array:
+def _mean_loss(
+    now: AbstractModel, V: Rows, view: State, alpha: Array, table: Rows, is_kept: ArrayLike
+) -> Array:
     K, count, size = len(view.Q), len(table), min(len(table), _CHUNK)
 
     def loss(x: Array) -> Array:
@@ -93,7 +99,8 @@ def _mean_loss(now: Any, V: Rows, view: State, alpha: Array, table: Rows, is_kep
     return jax.lax.fori_loop(0, is_kept * -(-count // size), add, jnp.zeros(())) / count
 
 
-def without_spectrum(model: Any) -> Any:
+def without_spectrum(model: AbstractModel) -> AbstractModel:
+    """The model for a table's rows. What is no model is left for the verb's checks to refuse."""
     if not isinstance(model, AbstractModel) or not has_spectrum(model):
         return model
     if isinstance(model.spectrum.variances, tuple):
@@ -119,18 +126,17 @@ def check_for_a_table(model: AbstractModel) -> None:
         )
 
 
-def engine_for(
-    data: Any, N: Any, dtype: np.dtype, test: Any = None
+def table_engine(
+    data: object, N: object, dtype: np.dtype, test: object = None
 ) -> tuple[TableEngine, TableNote]:
     rows, note, scaled_alike = Table.of(data, dtype)
     if N is not None and integer("N", N, 1) != rows.shape[1]:
         raise ValueError(f"N must be left out, or be the {rows.shape[1]} columns of data, got {N}")
     if not under_transformation(rows):
         rows = jax.device_put(rows, may_alias=True)
-    if test is not None:
-        held_out = finite_rows("test", test)
-        check_same_columns(
-            "test", held_out, columns_of(test), "data", rows.shape[1], columns_of(data)
-        )
-        test = on_device(scaled_alike(held_out).astype(dtype))
-    return TableEngine(rows.shape[1], dtype, rows=rows, test=test), note
+    engine = TableEngine(rows.shape[1], dtype, rows=rows)
+    if test is None:
+        return engine, note
+    held_out = finite_rows("test", test)
+    check_same_columns("test", held_out, columns_of(test), "data", engine.N, columns_of(data))
+    return dataclasses.replace(engine, test=on_device(scaled_alike(held_out).astype(dtype))), note

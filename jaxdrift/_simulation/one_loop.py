@@ -2,32 +2,38 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Int
 
-from .._base.checks import times_valid
-from .._core.bands import Tracked
+from .._base.checks import all_hold, time_conditions
 from .._core.configured import is_valid
 from .._core.model import AbstractModel
-from .._core.state import RandomStart
 from .._jax.modes import in_both_modes
-from . import random
-from .diffusion_engine import DiffusionEngine
+from .._results.carries import Carry
 from .engine import AbstractEngine
-from .limits import origin_valid, rates_valid
-from .on_data import TableEngine
-from .segments import Records, factored, nan_for_runs, segment, start_lengths
-from .smoothness import marked, refusals
+from .limits import examples_condition, rate_conditions
+from .origin import Origin, Positions
+from .segments import Records, nan_for_runs, segment
+from .smoothness import guard_runs, mark_singular_starts
 
 
-def in_one_loop(engine: AbstractEngine, *arguments: Any) -> tuple[Array, Array, Any, Records]:
-    """The marks (see `_marks`), whether each run's input is valid, the last carry, the records."""
+class TracedRuns(NamedTuple):
+    marks: Int[Array, " T+1"]  # the numbers of examples at the start and at each record
+    is_valid: Bool[Array, " runs"]  # whether a run's input is
+    carry: Carry
+    records: Records
+
+
+def in_one_loop(
+    engine: AbstractEngine, model: AbstractModel, origin: Origin, runs: Positions, alphas: Array
+) -> TracedRuns:
+    """These runs, from an origin that holds just them or is the same for all."""
     arrays, settings = eqx.partition(engine, eqx.is_array)
-    return _in_one_loop(settings, arrays, *arguments)
+    return _in_one_loop(settings, arrays, model, origin, runs, alphas)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -35,36 +41,34 @@ def _in_one_loop(
     settings: AbstractEngine,
     arrays: AbstractEngine,
     model: AbstractModel,
-    keys: random.Words,
-    origin: Any,
-    clock: Any,
-    opening: Any,
+    origin: Origin,
+    runs: Positions,
     alphas: Array,
-) -> tuple[Array, Array, Any, Records]:
+) -> TracedRuns:
     engine = eqx.combine(settings, arrays)
     # Numbers that a schedule or the step closes over are found only in the values they give.
-    everything = arrays, model, model.at(0.0), origin
-    use = {TableEngine: "table", DiffusionEngine: "leaps"}.get(type(engine), "runs")  # pyright: ignore[reportArgumentType]
-    zero = refusals(model, (clock, alphas), everything, use)
-    marks, valid = _marks(engine, *jax.lax.stop_gradient((model, origin, clock, alphas)))
-    valid = jnp.broadcast_to(valid, keys[0].shape)
-    chi, engine = start_lengths(model, engine.N), engine.for_any_N(model)
-    carry, engine = origin, dataclasses.replace(engine, is_reversible=True)
-    if isinstance(origin, Tracked | RandomStart):
-        factors = factored(engine, model, keys, marked(model, origin), chi)
-        each = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(valid), *x.shape[1:])), factors)
-        carry = engine.realise(model, keys, each)
-    carry = nan_for_runs(valid, carry)
+    everything = arrays, model, model.at(0.0), origin.state, origin.carry
+    zero = guard_runs(engine, model, origin.alpha, alphas, everything)
+    fixed_model, fixed_origin, fixed_alphas = jax.lax.stop_gradient((model, origin, alphas))
+    marks, valid = _marks(engine, fixed_model, fixed_origin, fixed_alphas)
+    valid = jnp.broadcast_to(valid, runs.shape)
+    opening, keys = fixed_origin.opening_ranks(fixed_model, engine.N), origin.keys(runs)
+
+    engine = dataclasses.replace(engine.for_any_N(model), is_reversible=True)
+    factors = mark_singular_starts(model, origin).factor(engine, model, runs)
+    factors = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(runs), *x.shape[1:])), factors)
+    carry = nan_for_runs(valid, factors.realise(engine, model, keys))
     carry, records = in_both_modes(segment, engine, model, keys, carry, marks, len(alphas), opening)
     records = jax.tree.map(lambda x: x.swapaxes(0, 1) + zero.astype(x.dtype), records)
-    return marks, valid, carry, records
+    return TracedRuns(marks, valid, carry, records)
 
 
 def _marks(
-    engine: AbstractEngine, model: AbstractModel, origin: Any, clock: Any, alphas: Array
+    engine: AbstractEngine, model: AbstractModel, origin: Origin, alphas: Array
 ) -> tuple[Array, Array]:
     """The numbers of examples at the start and at each record, and whether the input is valid."""
-    valid = times_valid(alphas, clock) & (alphas[-1] * engine.N <= engine.most_examples())
-    marks = jnp.round(jnp.where(valid, jnp.append(clock, alphas), 0) * engine.N).astype(int)
-    valid &= is_valid(model, clock, alphas[-1]) & rates_valid(model, engine, clock, alphas[-1])
-    return marks, valid & origin_valid(model, engine.N, origin)
+    first, last = origin.alpha, alphas[-1]
+    valid = all_hold([*time_conditions(alphas, first), examples_condition(engine, last)])
+    marks = jnp.round(jnp.where(valid, jnp.append(first, alphas), 0) * engine.N).astype(int)
+    valid &= is_valid(model, first, last) & all_hold(rate_conditions(model, engine, first, last))
+    return marks, valid & origin.is_valid(engine, model)

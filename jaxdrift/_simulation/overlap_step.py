@@ -7,7 +7,8 @@ adds an increment, so that small rates survive rounding. docs/simulation.md has 
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +24,9 @@ from .._core.step import Example, inputs_of
 from .._core.world import layout_of
 from .._jax.products import Matrix, diagonal, inner, outer, times, transposed
 from .._results.carries import Overlaps
+from .engine import Constants
+from .random import Chi
 from .small_matrices import cholesky, symmetric, whiten
-from .vectors import Constants, gained
 
 
 def frame_normals(K: int, M: int) -> int:
@@ -35,9 +37,9 @@ def frame_dofs(K: int, M: int, dimensions: int) -> list[int]:
     return [dimensions - K - j for j in range(M)]
 
 
-def random_frame(z: Array, K: int, M: int, chi: Any) -> Matrix:
-    """Calls `frame` with normals alone. `chi` must begin with the `frame_dofs`."""
-    return frame(z, K, M, chi(z[np.array(_diagonal(K, M))]))
+def random_frame(z: Array, K: int, M: int, chi: Chi) -> Matrix:
+    """Calls `_frame_coordinates` with normals alone. `chi` must begin with the `frame_dofs`."""
+    return _frame_coordinates(z, K, M, chi(z[np.array(_diagonal(K, M))]))
 
 
 def _diagonal(K: int, M: int) -> list[int]:
@@ -45,7 +47,7 @@ def _diagonal(K: int, M: int) -> list[int]:
     return [K * M + j * (j + 3) // 2 for j in range(M)]
 
 
-def frame(z: Array, K: int, M: int, diagonal: Array) -> Matrix:
+def _frame_coordinates(z: Array, K: int, M: int, diagonal: Array) -> Matrix:
     """The first K coordinates of M random orthonormal vectors, as an (M, K) matrix.
 
     The other coordinates enter only by their Gram matrix, which Bartlett's factor A samples.
@@ -86,15 +88,14 @@ class _Response(NamedTuple):
 
 
 class PlainKernel(NamedTuple):
-    """The tuned step, and its use of an example's random numbers. Any last axis is the runs.
-
-    Each counter gives a pair of normals (x, y).
-    """
+    """The tuned step, as a `Kernel` of the overlaps engine."""
 
     K: int  # the learner's rows
     M: int
     noises: int
     labelled: bool
+
+    matrices = 8  # of the size of the whole Gram matrix, that a step works with
 
     @classmethod
     def of(cls, model: AbstractModel) -> "PlainKernel":
@@ -125,14 +126,16 @@ class PlainKernel(NamedTuple):
         used = frame_normals(K, M)
         z_b, z_e, rest = z[used : used + M], z[used + M : used + M + K], z[used + M + K :]
         outside = jnp.sum(z_e**2, axis=0) + chi[M] ** 2
-        return _Draw(frame(z[:used], K, M, chi), z_b, z_e, outside, rest[1 : 1 + self.noises], u)
+        return _Draw(
+            _frame_coordinates(z[:used], K, M, chi), z_b, z_e, outside, rest[1 : 1 + self.noises], u
+        )
 
-    def learnt(self, constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
+    def learn(self, constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
         model, world, clusters, alpha, unit, amount, sine = constants
         H, z_b, z_e, outside, noise, u = draw
-        R, S = turned(state.R, state.S, H, amount, sine)
+        R, S = turn_teachers(state.R, state.S, H, amount, sine)
 
-        def for_runs(function: Any) -> Any:
+        def for_runs[Result](function: Callable[..., Result]) -> Callable[..., Result]:
             return function if u.ndim == 0 else jax.vmap(function, -1, -1)
 
         rows, (label, mean, deviation) = world.layout.learning, for_runs(clusters.pick)(u)
@@ -141,9 +144,11 @@ class PlainKernel(NamedTuple):
         # Unless the fields are stored, XLA computes them in `vmap`'s layout, with the runs first.
         b, h = jax.lax.optimization_barrier((b, h)) if u.ndim else (b, h)
 
-        def respond_to(example: Example, R: Array, Q: Array, extras: Any, length: Array) -> Any:
+        def respond_to(
+            example: Example, R: Array, Q: Array, extras: dict[str, Array], length: Array
+        ) -> tuple[Array, Array, Array, dict[str, Array]]:
             a, c, changes = respond(model, example, State(R, Q, **extras), alpha)
-            new = gained(extras, changes, unit)
+            new = constants.add_changes(extras, changes)
             if signal_of(model) == "squares":
                 shrunk, along = diagonal(applied(c, applied(c, Q).T)), example.h[:, None]
                 squares = a**2 * length - 2 * a * applied(c, along)[:, 0] + shrunk
@@ -157,16 +162,18 @@ class PlainKernel(NamedTuple):
             state.extras,
             jnp.sum(b**2, axis=0) + deviation**2 * outside,  # ξ·ξ
         )
-        found = _Response(b, p, deviation**2, *answer)
-        if is_descent(model) and found.c.ndim == found.a.ndim:
-            return _shrunk_and_shifted(constants, R, S, found, outside)
-        found = jax.lax.optimization_barrier(found)
-        return for_runs(functools.partial(_moved, constants))(
-            Overlaps(R, S, state.extras), found, outside
+        response = _Response(b, p, deviation**2, *answer)
+        if is_descent(model) and response.c.ndim == response.a.ndim:
+            return _shrink_and_shift(constants, R, S, response, outside)
+        response = jax.lax.optimization_barrier(response)
+        return for_runs(functools.partial(_move_rows, constants))(
+            Overlaps(R, S, state.extras), response, outside
         )
 
 
-def turned(R: Matrix, S: Matrix, H: Matrix, amount: Array, s: Array) -> tuple[Matrix, Matrix]:
+def turn_teachers(
+    R: Matrix, S: Matrix, H: Matrix, amount: Array, s: Array
+) -> tuple[Matrix, Matrix]:
     """R and S after B ← (1 − amount) B + s U. H has U's coordinates along the students' axes."""
     # The students' overlaps with the directions in which the teachers move.
     P = jax.lax.optimization_barrier(inner(cholesky(S), H))
@@ -175,16 +182,16 @@ def turned(R: Matrix, S: Matrix, H: Matrix, amount: Array, s: Array) -> tuple[Ma
     return R + (s * P - amount * R), S
 
 
-def _shrunk_and_shifted(
-    constants: Constants, R: Matrix, S: Matrix, found: _Response, outside: Array
+def _shrink_and_shift(
+    constants: Constants, R: Matrix, S: Matrix, response: _Response, outside: Array
 ) -> Overlaps:
-    """A fast case of `_moved`: each student just shrinks and gains a multiple of the input."""
+    """A fast case of `_move_rows`: each student just shrinks and gains a multiple of the input."""
     model, unit = constants.model, constants.unit
-    eta = found.eta[:, 0] if found.eta.ndim > found.a.ndim else found.eta
+    eta = response.eta[:, 0] if response.eta.ndim > response.a.ndim else response.eta
     eta = model.eta if model.optimizer is None else eta  # which all runs share
-    gain, decay = eta * unit * found.a, (model.gamma + eta * found.c) * unit
+    gain, decay = eta * unit * response.a, (model.gamma + eta * response.c) * unit
     b, p, variance, gain, decay, _, extras = jax.lax.optimization_barrier(
-        found._replace(a=gain, c=decay, eta=None)
+        response._replace(a=gain, c=decay, eta=None)
     )
     cross = outer((1 - decay) * p, gain)
     shrink = outer(decay, decay) - (decay[:, None] + decay[None])
@@ -193,9 +200,11 @@ def _shrunk_and_shifted(
     return Overlaps(R, symmetric(S), extras)
 
 
-def _moved(constants: Constants, state: Overlaps, found: _Response, outside: Array) -> Overlaps:
+def _move_rows(
+    constants: Constants, state: Overlaps, response: _Response, outside: Array
+) -> Overlaps:
     """One run's overlaps after a general step. X is the rows' part outside the teachers' span."""
-    (R, S, _), (b, p, variance, a, c, eta, new_extras) = state, found
+    (R, S, _), (b, p, variance, a, c, eta, new_extras) = state, response
     move = Learning(constants.model, c, constants.unit, eta)
     dR = move.change(R, outer(a, b))
     # S = X Xᵀ gains dX (X + dX/2)ᵀ and its transpose. That follows from the overlaps of dX with X

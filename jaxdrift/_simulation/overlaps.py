@@ -1,8 +1,10 @@
-"""The loops of the overlaps engine, whose cost does not depend on N."""
+"""The overlaps engine, whose cost does not depend on N: its loops over examples, for any kernel."""
 
+import abc
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +21,10 @@ from .._jax.products import Matrix, gram
 from .._jax.trees import select
 from .._results.carries import Overlaps
 from . import random
-from .chi import Chi
-from .engine import AbstractEngine
-from .forms import MatrixForm, ScalarForm
-from .overlap_step import PlainKernel, frame_normals, random_frame, turned
+from .engine import FILLS_REGISTERS, AbstractEngine, Constants
+from .forms import Form, MatrixForm, ScalarForm
+from .overlap_step import PlainKernel, frame_normals, random_frame, turn_teachers
+from .random import Chi, Words
 from .short_vectors import ShortVectors
 
 # Up to this K (K + M) the step is unrolled into scalars. Beyond it that compiles too slowly.
@@ -31,22 +33,53 @@ _LONG = 32  # A step with a longer array, such as a network's layer, also unroll
 _WIDE = 16  # rows of the learner; see `is_wide`
 _STORE = 16  # the least number of runs for which a step stores its intermediate results
 _DRAW = 128  # the least number of runs times examples for which numbers are drawn at once
+_DRAW_NANOSECONDS = 50  # roughly what an example's random numbers cost
+_INDEFINITE = 1e-15  # a negative eigenvalue within this share of the overlaps is `eigvalsh`'s own
 
 
-class OverlapsEngine(AbstractEngine):
+class Kernel[Carry, Draw](Protocol):
+    """One example's step on a carry, and its use of the random numbers. Any last axis is the runs.
+
+    Each counter gives a pair of normals (x, y), and the last one a uniform number u.
+    """
+
+    @property
+    def pairs(self) -> int:
+        """The pairs of normals for one example."""
+        ...
+
+    @property
+    def words(self) -> int:
+        """The counters for one example."""
+        ...
+
+    def lengths(self, x: Array, y: Array) -> Array:
+        """The normals that become χ variates."""
+        ...
+
+    def draw(self, x: Array, y: Array, chi: Array, u: Array) -> Draw:
+        """All that can be worked out from the random numbers alone."""
+        ...
+
+    def learn(self, constants: Constants, state: Carry, draw: Draw) -> Carry: ...
+
+
+class AbstractOverlapsEngine[Carry, Factors](AbstractEngine[Carry, Factors]):
+    """Takes each example's exact step with a `Kernel`."""
+
     name = "overlaps"
 
-    # A `Chi` with the kernel's `dofs`.
+    # The `Chi` for the kernel's `lengths`, which `for_any_N` sets.
     chi: Any = None
 
-    def for_any_N(self, model: AbstractModel) -> Self:
-        chi = Chi.of(self.kernel(model).dofs(self.N), self.dtype, fixed_length=self.accelerator)
-        return type(self)(np.float64(self.N), self.dtype, self.accelerator, chi)
+    @abc.abstractmethod
+    def kernel(self, model: AbstractModel) -> Kernel[Carry, Any]: ...
 
-    def kernel(self, model: AbstractModel) -> Any:
-        return (PlainKernel if is_plain(model) else ShortVectors).of(model)
+    @abc.abstractmethod
+    def carry_of(self, state: Tracked) -> Carry:
+        """The inverse of `state`."""
 
-    def form(self, model: AbstractModel) -> Any:
+    def form(self, model: AbstractModel) -> Form:
         most = _UNROLL_ACCELERATED if self.accelerator else _UNROLL
         is_small = layout_of(model).rows * layout_of(model).tracked <= most
         return (ScalarForm if is_small and self.can_unroll(model) else MatrixForm)()
@@ -56,112 +89,74 @@ class OverlapsEngine(AbstractEngine):
         takes_quadrature = drift_of(model).reacts and quadrature_order(model, model.start())
         return not takes_quadrature and largest_array(model) <= _LONG
 
-    def factor(self, model: AbstractModel, start: Tracked) -> Overlaps:
-        S = start.Q - gram(start.R)
-        # A start may be indefinite by a rounding error, which would upset a Cholesky factor.
-        lowest = jnp.linalg.eigvalsh(jax.lax.stop_gradient(S))[:, :1, None]
-        lift = jnp.where(lowest < -1e-15 * jnp.max(S, (1, 2), keepdims=True), -lowest, 0)
-        return self.rounded(Overlaps(start.R, S + lift * jnp.eye(S.shape[1]), start.extras))
-
-    def realise(self, model: AbstractModel, keys: random.Words, factors: Overlaps) -> Overlaps:
-        return factors
-
-    def state(self, carry: Overlaps) -> Tracked:
-        R, S, extras = jax.tree.map(lambda x: x.astype(float), carry)
-        return Tracked.of(R, S + gram(R), extras)
-
-    def carry_of(self, state: Tracked) -> Any:
-        """The inverse of `state`."""
-        return Overlaps(state.R, state.Q - gram(state.R), state.extras)
-
-    def turn(self, keys: random.Words, carry: Overlaps, move: Move) -> Overlaps:
-        K, M = carry.R.shape[1:]
-
-        def one(key: random.Words, R: Matrix, S: Matrix) -> tuple[Matrix, Matrix]:
-            z = random.table(key, 0, 1, frame_normals(K, M), self.dtype)[0]
-            sizes = self.rounded((-move.own, jnp.sqrt(move.fresh)))
-            return turned(R, S, random_frame(z, K, M, self.chi), *sizes)
-
-        return Overlaps(*jax.vmap(one)(keys, carry.R, carry.S), carry.extras)
-
     def narrowest(self, model: AbstractModel) -> int:
-        return 1 if self.is_wide(model) else 64
+        return 1 if self.is_wide(model) else FILLS_REGISTERS
 
     def is_wide(self, model: AbstractModel) -> bool:
         """Whether one run's rows fill a core's vector registers, so that the runs go one by one."""
         return layout_of(model).rows >= _WIDE and not self.accelerator
 
     def cost(self, model: AbstractModel) -> int:
-        return 50 + layout_of(model).tracked ** 3
-
-    def footprint(self, model: AbstractModel) -> int:
-        return (
-            8 * self.dtype.itemsize * layout_of(model).tracked ** 2 * (1 if is_plain(model) else 3)
-        )
+        return _DRAW_NANOSECONDS + layout_of(model).tracked ** 3
 
     def advance(
-        self, model: AbstractModel, keys: random.Words, carry: Overlaps, first: Array, last: Array
-    ) -> Overlaps:
+        self, model: AbstractModel, keys: Words, carry: Carry, first: Array, last: Array
+    ) -> Carry:
         if len(keys[0]) > 1 and self.is_wide(model):
 
-            def alone(run: Any) -> Overlaps:
+            def alone(run: tuple[Words, Carry]) -> Carry:
                 keys, carry = jax.tree.map(lambda x: x[None], run)
                 return jax.tree.map(lambda x: x[0], self.advance(model, keys, carry, first, last))
 
             return jax.lax.map(alone, (keys, carry))
         form = self.form(model)
-        steps = self._in_one_kernel if self.accelerator else self._in_stages
-        state = form.split(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry), runs=True)
-        state = steps(model, form, keys, state, first, last)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), form.join(state))
+        loop = self._in_one_kernel if self.accelerator else self._in_stages
+        return _leave_form(form, loop(model, form, keys, _enter_form(form, carry), first, last))
 
     def _in_one_kernel(
-        self, model: AbstractModel, form: Any, keys: Any, state: Any, first: Array, last: Array
-    ) -> Any:
+        self, model: AbstractModel, form: Form, keys: Words, state: Carry, first: Array, last: Array
+    ) -> Carry:
         """The loop for an accelerator: each random number is drawn where it is used."""
         kernel = self.kernel(model)
         pairs = kernel.pairs
         # Each operation on single numbers within the loop would launch a separate kernel.
         constants_at = self.constants_from(model, first)
 
-        def step(shared: Any, per_run: Any) -> Any:
-            (example, constants, chi), (key, state) = shared, per_run
+        def step(shared: tuple[Array, Constants, Array], per_run: tuple[Words, Carry]) -> Carry:
+            (example, constants, series), (key, state) = shared, per_run
             slots = np.arange(kernel.words, dtype=np.uint32).reshape(-1, *(1,) * key[0].ndim)
             words = random.threefry(key, random.counter(example, slots))
             x, y = random.normals((words[0][:pairs], words[1][:pairs]), self.dtype)
             u = random.uniform(words[0][-1], self.dtype)
-            draw = kernel.draw(x, y, self.chi._replace(series=chi)(kernel.lengths(x, y)), u)
-            return form.split(kernel.learnt(constants, form.join(state), draw))
+            draw = kernel.draw(x, y, self.chi._replace(series=series)(kernel.lengths(x, y)), u)
+            return form.split(kernel.learn(constants, form.join(state), draw))
 
-        def learn(example: Array, state: Any) -> Any:
+        def learn(example: Array, state: Carry) -> Carry:
             shared = example, constants_at(example), self.chi.series
             return form.over_runs(step, self.store)(shared, (keys, state))
 
         return self.loop(first, last, learn, state)
 
     def _in_stages(
-        self, model: AbstractModel, form: Any, keys: Any, state: Any, first: Array, last: Array
-    ) -> Any:
+        self, model: AbstractModel, form: Form, keys: Words, state: Carry, first: Array, last: Array
+    ) -> Carry:
         """The loop for a CPU, whose kernels have one output: it stores the draws, then steps."""
         kernel, runs = self.kernel(model), len(keys[0])
         constants_at = self.constants_from(model, first)
         block = max(1, _DRAW >> (runs - 1).bit_length())
-        numbers_from = self._numbers(kernel, form, keys, block)
+        draws_from, step = self._draws(kernel, form, keys, block), _step_in_form(kernel, form)
 
-        def step(constants: Any, both: Any) -> Any:
-            return form.split(kernel.learnt(constants, *form.join(both)))
-
-        def learn_block(index: Array, state: Any) -> Any:
-            numbers = numbers_from(index * block)
+        def learn_block(index: Array, state: Carry) -> Carry:
+            draws = draws_from(index * block)
             # With few runs a kernel's call costs more than its arithmetic.
             advance = form.over_runs(step, self.store if runs >= _STORE else lambda arrays: arrays)
 
-            def learn(example: Array, state: Any) -> Any:
+            def learn(example: Array, state: Carry) -> Carry:
                 def row(x: Array) -> Array:
                     at = (example - index * block) * runs
                     return x if block == 1 else jax.lax.dynamic_slice_in_dim(x, at, runs, -1)
 
-                return advance(constants_at(example), (state, jax.tree.map(row, numbers)))
+                return advance(constants_at(example), (state, jax.tree.map(row, draws)))
 
             if block == 1:
                 return learn(index, state)
@@ -170,7 +165,9 @@ class OverlapsEngine(AbstractEngine):
 
         return self.loop(first // block, -(-last // block), learn_block, state)
 
-    def _numbers(self, kernel: Any, form: Any, keys: Any, block: int) -> Callable[[Array], Any]:
+    def _draws[Draw](
+        self, kernel: Kernel[Carry, Draw], form: Form, keys: Words, block: int
+    ) -> Callable[[Array], Draw]:
         """Gives the stored draws for a `block` of examples from a first one on.
 
         The numbers are drawn as one flat array, since short rows would not be vectorised.
@@ -181,10 +178,10 @@ class OverlapsEngine(AbstractEngine):
         flat_keys = jax.tree.map(lambda key: jnp.broadcast_to(key, shape).ravel(), keys)
         slot, offset, flat_keys = store((slot, offset, flat_keys))
 
-        def draw(_: None, numbers: Any) -> Any:
+        def draw(_: None, numbers: tuple[Array, Array, Array, Array]) -> Draw:
             return form.split(kernel.draw(*numbers))
 
-        def numbers_from(first: Array) -> Any:
+        def draws_from(first: Array) -> Draw:
             if first.ndim:  # each run is at an example of its own
                 first = jnp.broadcast_to(first, shape).ravel()
             words = random.threefry(flat_keys, random.counter(first, slot, offset), store)
@@ -194,41 +191,96 @@ class OverlapsEngine(AbstractEngine):
             chi = self.chi(kernel.lengths(x, y))
             return store(form.over_runs(draw, store)(None, (x, y, chi, u)))
 
-        return numbers_from
+        return draws_from
 
-    def one_example(self, model: AbstractModel, keys: Any, carry: Any, alphas: Array) -> Any:
+    def one_example(self, model: AbstractModel, keys: Words, carry: Carry, alphas: Array) -> Carry:
         """The carry after the first example of each key, which each run meets at its own time."""
         form = self.form(model)
-        state = form.split(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry), runs=True)
-        numbers = self._numbers(self.kernel(model), form, keys, 1)(jnp.zeros((), int))
-        state = self._at_own_times(model, form, (state, numbers), alphas)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), form.join(state))
+        state = _enter_form(form, carry)
+        draw = self._draws(self.kernel(model), form, keys, 1)(jnp.zeros((), int))
+        return _leave_form(form, self._step_at_own_times(model, form, state, draw, alphas))
 
     def advance_each(
-        self, model: AbstractModel, keys: random.Words, carry: Any, first: Array, last: Array
-    ) -> Any:
+        self, model: AbstractModel, keys: Words, carry: Carry, first: Array, last: Array
+    ) -> Carry:
         """`advance`, with a first and a last example for each run."""
         form = self.form(model)
-        numbers_from = self._numbers(self.kernel(model), form, keys, 1)
+        draws_from = self._draws(self.kernel(model), form, keys, 1)
 
-        def learn(offset: Array, state: Any) -> Any:
+        def learn(offset: Array, state: Carry) -> Carry:
             examples = first + offset
-            both = state, numbers_from(examples)
-            stepped = self._at_own_times(model, form, both, self.alpha(examples))
-            return select(examples < last, stepped, state)
+            draw = draws_from(examples)
+            new = self._step_at_own_times(model, form, state, draw, self.alpha(examples))
+            return select(examples < last, new, state)
 
-        state = form.split(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry), runs=True)
-        state = self.loop(jnp.zeros((), int), jnp.max(last - first), learn, state)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), form.join(state))
+        state = _enter_form(form, carry)
+        return _leave_form(form, self.loop(jnp.zeros((), int), jnp.max(last - first), learn, state))
 
-    def _at_own_times(self, model: AbstractModel, form: Any, both: Any, alphas: Array) -> Any:
-        """One step at each run's own time. `both` has the state and the draw, in that form."""
-        kernel = self.kernel(model)
-
-        def step(constants: Any, both: Any) -> Any:
-            return form.split(kernel.learnt(constants, *form.join(both)))
-
+    def _step_at_own_times(
+        self, model: AbstractModel, form: Form, state: Carry, draw: object, alphas: Array
+    ) -> Carry:
+        """One step at each run's own time. The state and the kernel's draw are in that form."""
+        step = _step_in_form(self.kernel(model), form)
         if model.schedules() or model.timeline.is_gradual:
             constants = jax.vmap(functools.partial(self.constants_at, model), 0, -1)(alphas)
-            return form.each_run(step, self.store)(constants, both)
-        return form.over_runs(step, self.store)(self.constants_at(model, alphas[0]), both)
+            return form.each_run(step, self.store)(constants, (state, draw))
+        return form.over_runs(step, self.store)(self.constants_at(model, alphas[0]), (state, draw))
+
+
+def _enter_form[Carry](form: Form, carry: Carry) -> Carry:
+    """The carry as a loop holds it: with the runs last, and in that form."""
+    return form.split(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry), runs=True)
+
+
+def _leave_form[Carry](form: Form, state: Carry) -> Carry:
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), form.join(state))
+
+
+def _step_in_form[Carry, Draw](
+    kernel: Kernel[Carry, Draw], form: Form
+) -> Callable[[Constants, tuple[Carry, Draw]], Carry]:
+    def step(constants: Constants, state_and_draw: tuple[Carry, Draw]) -> Carry:
+        return form.split(kernel.learn(constants, *form.join(state_and_draw)))
+
+    return step
+
+
+class OverlapsEngine(AbstractOverlapsEngine[Overlaps, Overlaps]):
+    """The overlaps engine for white inputs."""
+
+    def for_any_N(self, model: AbstractModel) -> Self:
+        chi = Chi.of(self.kernel(model).dofs(self.N), self.dtype, fixed_length=self.accelerator)
+        return dataclasses.replace(self, N=np.float64(self.N), chi=chi)
+
+    def kernel(self, model: AbstractModel) -> PlainKernel | ShortVectors:
+        return (PlainKernel if is_plain(model) else ShortVectors).of(model)
+
+    def footprint(self, model: AbstractModel) -> int:
+        return self.kernel(model).matrices * self.dtype.itemsize * layout_of(model).tracked ** 2
+
+    def factor(self, model: AbstractModel, start: Tracked) -> Overlaps:
+        S = start.Q - gram(start.R)
+        # A start may be indefinite by a rounding error, which would upset a Cholesky factor.
+        lowest = jnp.linalg.eigvalsh(jax.lax.stop_gradient(S))[:, :1, None]
+        lift = jnp.where(lowest < -_INDEFINITE * jnp.max(S, (1, 2), keepdims=True), -lowest, 0)
+        return self.to_dtype(Overlaps(start.R, S + lift * jnp.eye(S.shape[1]), start.extras))
+
+    def realise(self, model: AbstractModel, keys: Words, factors: Overlaps) -> Overlaps:
+        return factors
+
+    def state(self, carry: Overlaps) -> Tracked:
+        R, S, extras = jax.tree.map(lambda x: x.astype(float), carry)
+        return Tracked.of(R, S + gram(R), extras)
+
+    def carry_of(self, state: Tracked) -> Overlaps:
+        return Overlaps(state.R, state.Q - gram(state.R), state.extras)
+
+    def turn(self, keys: Words, carry: Overlaps, move: Move) -> Overlaps:
+        K, M = carry.R.shape[1:]
+
+        def one(key: Words, R: Matrix, S: Matrix) -> tuple[Matrix, Matrix]:
+            z = random.table(key, 0, 1, frame_normals(K, M), self.dtype)[0]
+            sizes = self.to_dtype((-move.own, jnp.sqrt(move.fresh)))
+            return turn_teachers(R, S, random_frame(z, K, M, self.chi), *sizes)
+
+        return Overlaps(*jax.vmap(one)(keys, carry.R, carry.S), carry.extras)

@@ -21,8 +21,9 @@ from .._jax.unroll import unrolled
 from .._results.replayed import Learnt, errors_of
 from .._user_code.streams import Targets
 from . import random, vectors
+from .engine import Constants
 from .forms import MatrixForm, ScalarForm
-from .vectors import Constants, Space, Stimulus, Vectors
+from .vectors import Space, Stimulus, Vectors
 from .weights import WeightsEngine
 
 _BLOCK = 1024  # rows, whose steps a gradient recomputes and holds at once

@@ -18,8 +18,9 @@ from .._core.world import diffusing_rows, layout_of
 from .._jax.products import Matrix, overlaps
 from .._results.carries import Overlaps
 from . import vectors
+from .engine import Constants
 from .small_matrices import cholesky, symmetric, whiten
-from .vectors import Constants, Space, Vectors
+from .vectors import Space, Vectors
 
 _SPACE = Space(overlaps, jax.lax.optimization_barrier)
 
@@ -34,12 +35,14 @@ class _Draw(NamedTuple):
 
 
 class ShortVectors(NamedTuple):
-    """The overlaps engine's general step for white inputs. Any last axis is the runs."""
+    """The overlaps engine's general `Kernel` for white inputs."""
 
     K: int  # the learner's rows
     frame: int
     diffusing: int
     noises: int
+
+    matrices = 24  # of the size of the whole Gram matrix, that a step works with
 
     @classmethod
     def of(cls, model: AbstractModel) -> "ShortVectors":
@@ -88,18 +91,18 @@ class ShortVectors(NamedTuple):
             U = whiten(Z, jnp.sum(Z[:, None] * Z, axis=2))
         return _Draw(U, rows[-1], normals[ends[-1] : ends[-1] + self.noises], u)
 
-    def learnt(self, constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
+    def learn(self, constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
         if draw.u.ndim:
-            return jax.vmap(self.learnt, (None, -1, -1), -1)(constants, state, draw)
+            return jax.vmap(self.learn, (None, -1, -1), -1)(constants, state, draw)
         (R, S, extras), length, store = state, len(draw.z), _SPACE.store
 
-        def placed(X: Any, first: int) -> Array:
+        def place(X: Array, first: int) -> Array:
             zeros = np.zeros((len(X), length), R.dtype)
             return jnp.hstack([zeros[:, :first], X, zeros[:, first + X.shape[1] :]])
 
         E: Any = np.eye(self.frame, length, dtype=R.dtype)
-        W = placed(jnp.hstack([R, store(cholesky(S))]), 0)
-        U = placed(draw.U, self.frame) if self.diffusing else None
+        W = place(jnp.hstack([R, store(cholesky(S))]), 0)
+        U = place(draw.U, self.frame) if self.diffusing else None
         dE = vectors.drift(_SPACE, constants, Vectors(W, E, extras), U)
         stimulus = vectors.present(_SPACE, constants, E + dE, draw.z, draw.u, draw.noise)
         dW, extras, _ = vectors.learn(_SPACE, constants, Vectors(W, E + dE, extras), stimulus)

@@ -16,16 +16,16 @@ from .._core.authorship import is_trusted, keeps_default
 from .._core.bands import Tracked
 from .._core.learning import Learning, followed, followed_on_a_stream, respond
 from .._core.means import surroundings
-from .._core.model import AbstractModel
 from .._core.moves import Move, applied, nan_unless_orthonormal
 from .._core.optax_steps import OptaxState
 from .._core.optimizer import optimizer_of, signal_of
 from .._core.state import State, with_covariance
 from .._core.step import Example, loss_of
 from .._core.transformation import optax_steps
-from .._core.world import World, diffusing_rows, drift_of
+from .._core.world import diffusing_rows, drift_of
 from .._jax.derivatives import without_derivative
 from .._jax.products import overlaps
+from .engine import Constants, pick_option
 from .small_matrices import whiten
 
 Rows = Float[Array, "rows length"]
@@ -56,31 +56,6 @@ class Vectors(NamedTuple):
     E: Rows  # the world's frame
     extras: dict[str, Array]
     optax_state: OptaxState | None = None
-
-
-class Clusters(NamedTuple):
-    """A learner's `Inputs`, with standard deviations in place of the variances."""
-
-    priors: Float[Array, " S"]
-    means: Float[Array, "S M"]
-    deviations: Float[Array, " S"]
-
-    def pick(self, u: Float[Array, ""]) -> tuple[Array, Float[Array, " M"], Array]:
-        """The label that the uniform number u picks, with its mean and its deviation."""
-        label, (mean, deviation), _ = _pick(self.priors, u, (self.means, self.deviations))
-        return label, mean, deviation
-
-
-class Constants(NamedTuple):
-    """What all runs share at one example."""
-
-    model: AbstractModel
-    world: World
-    clusters: Clusters
-    alpha: Array
-    unit: Array  # the step in α, 1/N
-    amount: Array  # of the drift, δ/N
-    sine: Array  # the sine of a random turn by that amount, precomputed for the tuned kernel
 
 
 class Stimulus(NamedTuple):
@@ -132,7 +107,7 @@ def present(
 ) -> Stimulus:
     """Builds an input from the centred vector z. The uniform number u picks its task and label."""
     world = constants.world
-    task, A, u = _pick(world.chances, u, world.A)
+    task, A, u = pick_option(world.chances, u, world.A)
     label, mean, deviation = constants.clusters.pick(u)
     mean, xi = applied(mean[None], A) if world.mixes else mean[None], z
     if not keeps_default(constants.model, "inputs"):
@@ -161,7 +136,7 @@ def learn(
     view = world.view(with_covariance(state, C), task)
     example = stimulus.example._replace(h=space.overlaps(W, stimulus.xi[None])[:, 0])
     a, c, changes = space.store(respond(model, example, view, alpha))
-    Y, new = a[:, None] * stimulus.xi, gained(extras, world.for_head(task, changes), unit)
+    Y, new = a[:, None] * stimulus.xi, constants.add_changes(extras, world.for_head(task, changes))
     if steps and optax_state is not None:
         update, optax_state = steps.updated(applied(c, W) - Y, optax_state, W)
         change = model.optimizer.factor(unit * model.eta) * update - unit * model.gamma * W
@@ -207,25 +182,3 @@ def orthonormal(
             row = store(row - applied(store(total(overlaps(row, basis))), basis))
         basis = jnp.concatenate([basis, row * store(jax.lax.rsqrt(total(jnp.sum(row**2))))])
     return basis[known:]
-
-
-def gained(extras: dict[str, Array], changes: dict[str, Array], unit: Array) -> dict[str, Array]:
-    return {name: x + unit * changes[name] for name, x in extras.items()}
-
-
-def _pick(chances: Any, u: Array, options: Any) -> tuple[Int[Array, ""], Any, Array]:
-    """The index that the uniform number u picks, that row of the options, and a new uniform number
-    from where u lies within the option's share.
-    """
-    index, passed = jnp.zeros((), np.int32), 0
-    chosen = jax.tree.map(lambda x: x[0], options), 0, chances[0]
-    for other in range(1, len(chances)):
-        passed += chances[other - 1]
-        later = (u > passed) & (chances[other] > 0)
-        index = jnp.where(later, np.int32(other), index)
-        this = jax.tree.map(lambda x, other=other: x[other], options), passed, chances[other]
-        chosen = jax.tree.map(
-            lambda new, old, later=later: jnp.where(later, new, old), this, chosen
-        )
-    row, low, width = chosen
-    return index, row, u if len(chances) == 1 else (u - low) / width

@@ -1,39 +1,59 @@
 """Exact finite-N steps on real N-dimensional vectors."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._base.checks import is_traced
 from .._core.bands import Bands, Tracked
 from .._core.model import AbstractModel
 from .._core.moves import Move, applied
-from .._core.transformation import first_optax_state
+from .._core.transformation import check_same_state, first_optax_state
 from .._core.world import diffusing_rows, has_spectrum, layout_of, shares_of
 from .._jax.derivatives import without_derivative
 from .._jax.products import inner, overlaps
 from .._results.carries import Weights
 from . import random, vectors
-from .coordinates import Division, Start, grams
-from .engine import AbstractEngine
+from .coordinates import Division, Placement, grams
+from .engine import BEGIN_ANEW, FILLS_REGISTERS, AbstractEngine, Constants
+from .random import Store
 from .small_matrices import square_root, whiten
-from .vectors import Banding, Constants, Rows, Space, Stimulus, Vectors
+from .vectors import Banding, Rows, Space, Stimulus, Vectors
 
 # The rows of an example's table of normals: the input, the noise, and from 2 on the drift.
 _INPUT, _EXTRAS, _DRIFT = 0, 1, 2
 _LONG = 128  # the least N at which vectors count as long
 _LANES = 32  # partial sums of an inner product, which a CPU keeps in its vector registers
+# Random vectors with this many dimensions each are so nearly orthogonal that their Gram matrix
+# loses no digits. With fewer than the second number, one pass of Gram–Schmidt may lose some.
+_NEARLY_ORTHOGONAL, _FEW_TO_SPARE = 32, 4
+_COPIES = 4  # of a run's vectors that a step works with
 
 
-class WeightsEngine(AbstractEngine):
+type _Factors = tuple[Placement, dict[str, Array]]  # with the extras
+
+
+class WeightsEngine(AbstractEngine[Weights, _Factors]):
     name = "weights"
+    holds_vectors = True
 
     band: Any = None  # with a spectrum, the band of each coordinate
+
+    @classmethod
+    def least_N(cls, model: AbstractModel) -> int:
+        return layout_of(model).tracked
+
+    def resume(
+        self, model: AbstractModel, carry: Weights, is_same_call: Callable[[], ArrayLike]
+    ) -> Weights:
+        check_same_state(model, carry.W, carry.optax_state, BEGIN_ANEW)
+        return carry
 
     def for_any_N(self, model: AbstractModel) -> Self:
         if not has_spectrum(model):
@@ -43,19 +63,21 @@ class WeightsEngine(AbstractEngine):
         band = xp.searchsorted(division.sizes.cumsum(), np.arange(self.N), side="right")
         return dataclasses.replace(self, division=division, band=band.astype(np.int32))
 
-    def factor(self, model: AbstractModel, start: Tracked) -> tuple[Start, dict[str, Array]]:
-        def one(state: Tracked) -> Start:
+    def factor(self, model: AbstractModel, start: Tracked) -> _Factors:
+        def one(state: Tracked) -> Placement:
             if self.division:
-                return Start.of(state, shares_of(model.at(0.0)), self.division.sizes)
-            return Start(jnp.hstack([state.R, square_root(state.Q - overlaps(state.R, state.R))]))
+                return Placement.of(state, shares_of(model.at(0.0)), self.division.sizes)
+            return Placement(
+                jnp.hstack([state.R, square_root(state.Q - overlaps(state.R, state.R))])
+            )
 
         return jax.vmap(one)(start), start.extras
 
-    def realise(self, model: AbstractModel, keys: random.Words, factors: Any) -> Weights:
-        W, B, extras = self.rounded((*jax.vmap(self.first_vectors)(keys, factors[0]), factors[1]))
+    def realise(self, model: AbstractModel, keys: random.Words, factors: _Factors) -> Weights:
+        W, B, extras = self.to_dtype((*jax.vmap(self.first_vectors)(keys, factors[0]), factors[1]))
         return Weights(W, B, extras, jax.vmap(partial(first_optax_state, model))(W, keys[0]))
 
-    def first_vectors(self, key: random.Words, start: Start) -> tuple[Rows, Rows]:
+    def first_vectors(self, key: random.Words, start: Placement) -> tuple[Rows, Rows]:
         """One run's first rows and frame. The frame does not depend on the learner's rows."""
         (rows, count), key = start.coordinates.shape, random.subkey(key, random.ORIENTATION)
         normals = random.table(key, 0, count, self.N, np.dtype(float))
@@ -73,16 +95,16 @@ class WeightsEngine(AbstractEngine):
         return Tracked.of(jax.vmap(overlaps)(W, B), jax.vmap(overlaps)(W, W), extras)
 
     def turn(self, keys: random.Words, carry: Weights, move: Move) -> Weights:
-        return carry._replace(B=jax.vmap(partial(self.turned, move))(keys, carry.B))
+        return carry._replace(B=jax.vmap(partial(self.turn_frame, move))(keys, carry.B))
 
     def narrowest(self, model: AbstractModel) -> int:
-        return 1 if self._one_by_one else 64
+        return 1 if self._one_by_one else FILLS_REGISTERS
 
     def cost(self, model: AbstractModel) -> int:
         return self.N * (10 + layout_of(model).tracked ** 2)
 
     def footprint(self, model: AbstractModel) -> int:
-        return 4 * 8 * self.N * layout_of(model).tracked
+        return _COPIES * np.float64().itemsize * self.N * layout_of(model).tracked
 
     def advance(
         self, model: AbstractModel, keys: random.Words, carry: Weights, first: Array, last: Array
@@ -91,9 +113,9 @@ class WeightsEngine(AbstractEngine):
 
         def step(drifts: bool, key: random.Words, example: Array, weights: Weights) -> Weights:
             constants = constants_at(example)
-            return self.learnt(constants, *self.present(constants, key, weights, example, drifts))
+            return self.learn(constants, *self.present(constants, key, weights, example, drifts))
 
-        def learn(drifts: bool, carry: Weights, last: Array) -> Weights:
+        def loop(drifts: bool, carry: Weights, last: Array) -> Weights:
             if self._one_by_one:
                 return jax.lax.map(
                     lambda run: self.loop(first, last, partial(step, drifts, run[0]), run[1]),
@@ -103,13 +125,13 @@ class WeightsEngine(AbstractEngine):
             return self.loop(first, last, partial(every, keys), carry)
 
         if callable(model.delta):
-            return learn(True, carry, last)
+            return loop(True, carry, last)
         # Without drift a step needs a third of the random numbers. One of the two loops is empty:
         # within a `cond`, XLA would copy the vectors in each step.
-        moved = learn(True, carry, jnp.where(model.delta > 0, last, first))
-        moved = learn(False, moved, jnp.where(model.delta > 0, first, last))
+        moved = loop(True, carry, jnp.where(model.delta > 0, last, first))
+        moved = loop(False, moved, jnp.where(model.delta > 0, first, last))
         unmoved = (model.delta == 0) & (last > first)
-        return moved._replace(B=moved.B + self.rounded(without_derivative(unmoved, model.delta)))
+        return moved._replace(B=moved.B + self.to_dtype(without_derivative(unmoved, model.delta)))
 
     @property
     def _one_by_one(self) -> bool:
@@ -140,7 +162,7 @@ class WeightsEngine(AbstractEngine):
         model, space = constants.model, self.space(constants)
         key = space.store(self.example_key(key, example))
         if drifts:
-            U = self._fresh(key, diffusing_rows(model), weights.B, space.store)
+            U = self._fresh_directions(key, diffusing_rows(model), weights.B, space.store)
             change = vectors.drift(space, constants, Vectors(*weights), U)
             weights = weights._replace(B=space.store(weights.B + change))
         u = random.uniform(random.subkey(key, random.LABEL)[0], self.dtype)
@@ -154,26 +176,26 @@ class WeightsEngine(AbstractEngine):
         """The standard normals that the example with this key carries."""
         return random.table(key, _EXTRAS, 1, model.noises, self.dtype, self.store)[0]
 
-    def input(self, constants: Constants, key: random.Words, store: Any) -> Float[Array, " N"]:
+    def input(self, constants: Constants, key: random.Words, store: Store) -> Float[Array, " N"]:
         """One example's input, before its cluster scales and shifts it."""
         z = random.table(key, _INPUT, 1, self.N, self.dtype, store)[0]
         shares = constants.world.shares
         return z * store(jnp.sqrt(shares.variances))[self.band] if self.division else z
 
-    def learnt(self, constants: Constants, weights: Weights, stimulus: Stimulus) -> Weights:
+    def learn(self, constants: Constants, weights: Weights, stimulus: Stimulus) -> Weights:
         space = self.space(constants)
-        change, *rest = vectors.learn(space, constants, Vectors(*weights), stimulus)
-        return Weights(weights.W + change, weights.B, *rest)  # pyright: ignore[reportArgumentType]
+        change, extras, optax_state = vectors.learn(space, constants, Vectors(*weights), stimulus)
+        return Weights(weights.W + change, weights.B, extras, optax_state)
 
-    def turned(self, move: Move, key: random.Words, E: Rows) -> Rows:
-        U = self._fresh(key, len(E), E, lambda arrays: arrays)
-        return E + vectors.frame_change(self.rounded(move), None, E, U)
+    def turn_frame(self, move: Move, key: random.Words, E: Rows) -> Rows:
+        U = self._fresh_directions(key, len(E), E, lambda arrays: arrays)
+        return E + vectors.frame_change(self.to_dtype(move), None, E, U)
 
     def space(self, constants: Constants) -> Space:
         space, shares = Space(self.overlaps, self.store), constants.world.shares
         if not self.division:
             return space
-        band, sizes = self.band, self.rounded(self.division.sizes)
+        band, sizes = self.band, self.to_dtype(self.division.sizes)
 
         def means(X: Rows) -> Array:
             return jax.ops.segment_sum(X.T, band, len(sizes), indices_are_sorted=True).T / sizes
@@ -183,15 +205,17 @@ class WeightsEngine(AbstractEngine):
             banding=Banding(means, band),
         )
 
-    def _fresh(self, key: random.Words, count: int, E: Rows, store: Any) -> Rows | None:
+    def _fresh_directions(
+        self, key: random.Words, count: int, E: Rows, store: Store
+    ) -> Rows | None:
         """Random orthonormal vectors perpendicular to E."""
         if not count:
             return None
         Z = random.table(key, _DRIFT, count, self.N, self.dtype, store)
         if self.division:  # the teachers' bands may have few coordinates to spare
-            Z *= self.rounded(self.division.frame_scales)[self.band]
+            Z *= self.to_dtype(self.division.frame_scales)[self.band]
             return vectors.orthonormal(Z, E, 2, store)
-        if max(_LONG, 32 * len(E)) > self.N:
+        if max(_LONG, _NEARLY_ORTHOGONAL * len(E)) > self.N:
             return _orthonormal(Z, E)
         # Long random vectors are nearly orthogonal, and their Gram matrix gives the same frame.
         along, eye = self.overlaps(Z, E), jnp.eye(count, dtype=self.dtype)
@@ -204,4 +228,6 @@ def _orthonormal(X: Rows, basis: Rows) -> Rows:
     """Gram–Schmidt for white vectors. Only with few dimensions to spare can they be nearly
     dependent, and need a second pass.
     """
-    return vectors.orthonormal(X, basis, 2 if X.shape[1] < 4 * (len(basis) + len(X)) else 1)
+    return vectors.orthonormal(
+        X, basis, 2 if X.shape[1] < _FEW_TO_SPARE * (len(basis) + len(X)) else 1
+    )

@@ -15,7 +15,7 @@ from helpers import LVQ, python
 
 import jaxdrift as jd
 from jaxdrift._jobs import checkpoint as store
-from jaxdrift._jobs import resuming, tile, tiles
+from jaxdrift._jobs import resuming, tiles
 from jaxdrift._jobs.checkpoint import Checkpoint
 
 simulate = functools.partial(jd.simulate, model=LVQ, alphas=[0, 1, 3], N=20, runs=300)
@@ -39,7 +39,7 @@ def interrupt(monkeypatch):
         monkeypatch.setattr(Checkpoint, "put", counted)
         return written
 
-    monkeypatch.setattr(tile, "_SEGMENT_NANOSECONDS", 2e5)
+    monkeypatch.setattr(tiles, "_SEGMENT_NANOSECONDS", 2e5)
     monkeypatch.setattr(tiles, "_CHECKPOINT_SECONDS", 0)
     return after
 
@@ -136,8 +136,8 @@ def test_other_files_are_refused_and_left_alone(tmp_path):
 def test_a_killed_simulation_resumes(tmp_path):
     path = tmp_path / "file"
     code = f"""
-from jaxdrift._jobs import tile, tiles
-tiles._CHECKPOINT_SECONDS, tile._SEGMENT_NANOSECONDS = 0, 1e6
+from jaxdrift._jobs import tiles
+tiles._CHECKPOINT_SECONDS, tiles._SEGMENT_NANOSECONDS = 0, 1e6
 jd.simulate(jd.{LVQ!r}, [1, 1000], N=20, runs=300, checkpoint=sys.argv[1])
 """
     with python(code, path) as process:
@@ -168,7 +168,7 @@ def test_a_sweep_of_simulations_hears_ctrl_c_within_a_cell(monkeypatch, request)
     # A process that a script starts in the background ignores the signal.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    advance, segments = tile.Tile.advance, []
+    advance, segments = tiles.Tile.advance, []
 
     def counted(self):
         segments.append(advance(self))
@@ -177,7 +177,7 @@ def test_a_sweep_of_simulations_hears_ctrl_c_within_a_cell(monkeypatch, request)
         assert len(segments) < 100, "it went on"
         return segments[-1]
 
-    monkeypatch.setattr(tile.Tile, "advance", counted)
+    monkeypatch.setattr(tiles.Tile, "advance", counted)
     with pytest.raises(KeyboardInterrupt):
         jd.sweep(jd.simulate, LVQ, {"eta": [1, 2]}, alphas=[0, 1, 1e9], N=20, runs=300)
     assert len(segments) < 20
@@ -219,7 +219,7 @@ def test_an_untraceable_function_is_called_again_but_its_runs_are_not(monkeypatc
 
     first = sweep()
     assert sweep(seed=1)[0] == simulate(model=LVQ.replace(eta=1), seed=1).error.mean() != first[0]
-    monkeypatch.delattr(tile.Tile, "advance")
+    monkeypatch.delattr(tiles.Tile, "advance")
     np.testing.assert_array_equal(sweep(factor=2), 2 * first)
 
 
@@ -280,7 +280,7 @@ def test_a_finished_sweep_over_seeds_simulates_nothing_again(monkeypatch, tmp_pa
         return jd.sweep(jd.simulate, LVQ, {"seed": [1, 2]}, **options)
 
     first = sweep()
-    monkeypatch.delattr(tile.Tile, "advance")
+    monkeypatch.delattr(tiles.Tile, "advance")
     assert sweep().identical(first)
 
 

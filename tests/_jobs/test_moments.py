@@ -7,7 +7,7 @@ import pytest
 from helpers import Linear
 
 import jaxdrift as jd
-from jaxdrift._jobs.witnesses import witnesses
+from jaxdrift._jobs.collectors import pick_witnesses
 from jaxdrift._simulation.segments import Records
 
 
@@ -24,9 +24,9 @@ def test_the_witnesses_of_tiles_give_those_of_all_runs():
     error[3:, 7], Q[3:, 7] = np.nan, np.nan
     records = Records(error, R, Q, {}, {})
     tiles = [jax.tree.map(lambda x, i=i: x[:, i : i + 8], records) for i in range(0, 40, 8)]
-    joined = jax.tree.map(lambda *x: np.hstack(x), *(witnesses(tile, np) for tile in tiles))
+    joined = jax.tree.map(lambda *x: np.hstack(x), *(pick_witnesses(tile, np) for tile in tiles))
     runs = [[0] * 5, np.nanargmax(Q[..., 0, 0] + Q[..., 1, 1], 1), np.nanargmin(error, 1)]
-    np.testing.assert_array_equal(witnesses(joined, np).R, R[range(5), runs].swapaxes(0, 1))
+    np.testing.assert_array_equal(pick_witnesses(joined, np).R, R[range(5), runs].swapaxes(0, 1))
 
 
 @pytest.mark.slow

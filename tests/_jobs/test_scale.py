@@ -4,6 +4,7 @@ import functools
 import re
 import socket
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from jaxdrift._jax.jaxprs import within
 from jaxdrift._jobs import devices
 from jaxdrift._simulation import limits, random
 from jaxdrift._simulation.one_loop import in_one_loop
+from jaxdrift._simulation.origin import begin_anew
 
 simulate = functools.partial(jd.simulate, LVQ, [0, 1, 3], N=20, runs=300)
 GRID = {"eta": [1, 2, 3], "delta": [0.1, 0.2, 0.3, 0.4, 0.5]}
@@ -86,13 +88,10 @@ sys.exit(1)
 def accelerated(name, model, N):
     """A simulation with the loops that an accelerator gets."""
     engine = limits.ENGINES[name](N, np.dtype(float), accelerator=True)
-    start = jax.tree.map(lambda x: x[None], tracked(model, model.start()))
+    origin = begin_anew(model, N, start=None, seed=0, first_run=0).origin
 
     def simulation(model):
-        keys = random.run_keys(0, np.arange(8))
-        return in_one_loop(
-            engine, model, keys, start, 0.0, np.zeros(0, int), np.array([0, 1, 3.0])
-        )[3].Q
+        return in_one_loop(engine, model, origin, np.arange(8), np.array([0, 1, 3.0])).records.Q
 
     return jax.jit(simulation)
 
@@ -152,8 +151,11 @@ def test_an_accelerator_gets_no_eigenvalue_problem_and_returns_every_record(monk
         return traced
 
     monkeypatch.setattr(devices, "sharded", watched)
-    accelerated = functools.partial(limits.WeightsEngine, accelerator=True)
-    monkeypatch.setitem(limits.ENGINES, "weights", accelerated)
+
+    class Accelerated(limits.WeightsEngine):
+        accelerator: bool = eqx.field(static=True, default=True)
+
+    monkeypatch.setitem(limits.ENGINES, "weights", Accelerated)
     np.testing.assert_allclose(simulate(**options).Q, expected.Q, rtol=1e-10, atol=1e-13)
     assert [("eigh" in text) for text in texts] == [False, False]
 

@@ -12,7 +12,7 @@ from helpers import approx, difference, rare, slow
 
 import jaxdrift as jd
 from jaxdrift._core.fields import with_fields
-from jaxdrift._jobs import tile, tiles
+from jaxdrift._jobs import tiles
 
 MODEL = jd.SCM(0.3, K=1, M=1, activation="linear", delta=0.1, gamma=0.05, noise_std=0.1)
 ADAM = MODEL.replace(optimizer=optax.adam(1.0))
@@ -294,7 +294,7 @@ def test_a_state_is_known_by_its_names_and_keeps_its_keys_when_aligned():
 
 
 def test_a_checkpoint_resumes_exactly_and_knows_the_hyperparameters(tmp_path, monkeypatch):
-    whole, path, advance = simulate(ADAM, [2, 4]), tmp_path / "saved", tile.Tile.advance
+    whole, path, advance = simulate(ADAM, [2, 4]), tmp_path / "saved", tiles.Tile.advance
 
     def interrupted(self):
         if self._position > 10:
@@ -302,9 +302,9 @@ def test_a_checkpoint_resumes_exactly_and_knows_the_hyperparameters(tmp_path, mo
         return advance(self)
 
     with monkeypatch.context() as patch:
-        patch.setattr(tile, "_SEGMENT_NANOSECONDS", 1)
+        patch.setattr(tiles, "_SEGMENT_NANOSECONDS", 1)
         patch.setattr(tiles, "_CHECKPOINT_SECONDS", 0)
-        patch.setattr(tile.Tile, "advance", interrupted)
+        patch.setattr(tiles.Tile, "advance", interrupted)
         with pytest.raises(KeyboardInterrupt):
             simulate(ADAM, [2, 4], checkpoint=path)
     with pytest.raises(ValueError, match="another study"):

@@ -11,7 +11,7 @@ from helpers import IDENTICAL, START, rare, slow
 
 import jaxdrift as jd
 from jaxdrift._base import host
-from jaxdrift._jobs import devices, tile, tiles
+from jaxdrift._jobs import devices, tiles
 from jaxdrift._simulation import limits
 from jaxdrift._simulation.tails import Residuals, Tails
 from jaxdrift.schedules import linear, periodic
@@ -278,7 +278,7 @@ def test_a_changed_variable_takes_over_at_the_record():
 
 
 def test_a_checkpoint_resumes_to_the_unbroken_runs(tmp_path, monkeypatch):
-    study, advance = functools.partial(leaps, UNIT, [1, 7], N=1000, runs=128), tile.Tile.advance
+    study, advance = functools.partial(leaps, UNIT, [1, 7], N=1000, runs=128), tiles.Tile.advance
 
     def interrupted(self):
         if self._position > 2000:
@@ -286,9 +286,9 @@ def test_a_checkpoint_resumes_to_the_unbroken_runs(tmp_path, monkeypatch):
         return advance(self)
 
     with monkeypatch.context() as patch:
-        patch.setattr(tile, "_SEGMENT_NANOSECONDS", 1e5)
+        patch.setattr(tiles, "_SEGMENT_NANOSECONDS", 1e5)
         patch.setattr(tiles, "_CHECKPOINT_SECONDS", 0)
-        patch.setattr(tile.Tile, "advance", interrupted)
+        patch.setattr(tiles.Tile, "advance", interrupted)
         with pytest.raises(KeyboardInterrupt):
             study(checkpoint=tmp_path / "saved")
     np.testing.assert_allclose(study(checkpoint=tmp_path / "saved").Q, study().Q, rtol=1e-9)

@@ -11,7 +11,7 @@ from scipy import stats
 
 from jaxdrift._jax.unroll import unrolled
 from jaxdrift._simulation import random
-from jaxdrift._simulation.chi import Chi
+from jaxdrift._simulation.random import Chi
 from jaxdrift._simulation.small_matrices import cholesky, whiten
 from jaxdrift._simulation.weights import WeightsEngine
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import ERF, IDENTICAL, LVQ, RELU, random_state
 
 import jaxdrift as jd
-from jaxdrift._jobs import tile
+from jaxdrift._jobs import tiles
 
 ENGINES = "overlaps", "weights"
 ALPHAS = [0, 0.5, 1.26, 3]
@@ -21,7 +21,7 @@ def test_a_run_depends_on_its_seed_and_number_alone(engine, monkeypatch):
     assert len(np.unique(runs.error[:, -1])) == 8
     assert not np.allclose(simulate(LVQ, ALPHAS, engine=engine, seed=8).Q, runs.Q)
 
-    monkeypatch.setattr(tile, "_SEGMENT_NANOSECONDS", 5000)
+    monkeypatch.setattr(tiles, "_SEGMENT_NANOSECONDS", 5000)
     other = simulate(LVQ, np.linspace(0, 3, 100), engine=engine, seed=7, runs=200, first_run=3)
     np.testing.assert_allclose(other.Q[:5, -1], runs.Q[3:, -1], rtol=1e-10)
     late = simulate(LVQ, [3], engine=engine, seed=7, first_run=195)
