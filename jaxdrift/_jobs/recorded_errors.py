@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._base.checks import is_traced, warn
 from .._core.fields import with_fields
@@ -18,8 +18,14 @@ from .._core.model import AbstractModel
 from .._core.state import State
 from .._core.tracking import tracked
 from .._jax.program import HostProgram
+from .._results.base import Judged
 from .._results.moments import Moments, Statistic
-from .._results.resolution import QuadratureWarning, allowed_difference, excess_of, resolved
+from .._results.resolution import (
+    QuadratureWarning,
+    allowed_difference,
+    excess_of,
+    solve_at_confirmed_order,
+)
 from .._results.runs import Runs
 from .._results.status import Status, nan_unless
 from .._simulation.segments import Records
@@ -42,16 +48,18 @@ def solve_with_resolved_errors(solve: Solve, job: Job) -> Runs | Moments:
         result, records = solve(model)
         return result
 
-    def compare(result: Runs | Moments, *models: AbstractModel) -> tuple[Any, Any]:
+    def compare(result: Runs | Moments, *models: AbstractModel) -> tuple[Judged, Judged]:
         assert records is not None
         return _errors_at_both_orders(job, records, *models)
 
     like = job.origin.typical_state(job.model)
     fail = functools.partial(_without_coarse_errors, job)
-    return resolved(result_of, job.model, like, compare, fail)
+    return solve_at_confirmed_order(result_of, job.model, like, compare, fail)
 
 
-def _errors_at_both_orders(job: Job, records: Records, *models: AbstractModel) -> tuple[Any, Any]:
+def _errors_at_both_orders(
+    job: Job, records: Records, *models: AbstractModel
+) -> tuple[Judged, Judged]:
     error, states = records.error, records.states()
     xp: Any = jnp if is_traced(error, states) else np
     sizes = xp.trace(xp.asarray(states.Q), axis1=-2, axis2=-1).ravel()
@@ -86,7 +94,7 @@ def _errors(model: AbstractModel, states: State, alphas: Array, with_flow: bool)
 
 
 def _without_coarse_errors(
-    job: Job, result: Runs | Moments, is_coarse: Array, *models: AbstractModel
+    job: Job, result: Runs | Moments, is_coarse: ArrayLike, *models: AbstractModel
 ) -> Runs | Moments:
     """Replaces inaccurate errors by NaN. Each run is judged separately, and keeps its overlaps."""
     if isinstance(result, Runs):
@@ -95,7 +103,7 @@ def _without_coarse_errors(
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]).astype(float), result._states())
         alphas = jnp.broadcast_to(result.alpha, shape).ravel()
 
-        def judge_each() -> Array:
+        def judge_each() -> ArrayLike:
             old, new = (
                 _errors(x, flat, alphas, job.engine.follows_flow).reshape(*shape, -1)
                 for x in models

@@ -1,12 +1,14 @@
 """The verb that learns from a user's own labelled stream."""
 
 import functools
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+import numpy.typing as npt
+from jaxtyping import Array, ArrayLike, Float
 
 from .._averages.guards import ratio, root
 from .._base.checks import (
@@ -16,6 +18,7 @@ from .._base.checks import (
     integer,
     is_eagerly_batched,
     is_traced,
+    numbers,
     require_float64,
     warn,
 )
@@ -26,7 +29,7 @@ from .._core.fields import with_fields, without_parts
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of, signal_shape
 from .._core.state import RUNAWAY
-from .._core.step import check_has_runs, traits_of
+from .._core.step import check_has_runs, has_method, traits_of
 from .._core.tracking import has_lengths
 from .._core.transformation import check_same_state, first_optax_state, optax_steps, uses_optax
 from .._core.verbs import Prepared, verb
@@ -34,19 +37,28 @@ from .._core.world import layout_of
 from .._jax.derivatives import without_derivative
 from .._jax.products import gram
 from .._jax.program import HostProgram, Program
-from .._results.replayed import Bookmark, Deferred, EachRow, Learnt, Replay, errors_of, repeated
+from .._results.replayed import (
+    Bookmark,
+    Deferred,
+    EachRow,
+    Learnt,
+    Replay,
+    Scaling,
+    errors_of,
+    repeat_latest,
+)
 from .._results.starts import check_lengths
 from .._results.status import Status, first_of, nan_unless
 from .._simulation import random
 from .._simulation.limits import check_rates, rate_conditions
 from .._simulation.prequential import Rows, prequential
 from .._simulation.smoothness import guard_replay
-from .._simulation.standardise import scaled, standardised
+from .._simulation.standardise import scale_rows, standardise
 from .._simulation.weights import WeightsEngine
 from .._user_code.admission import checked_for_replay
 from .._user_code.streams import Targets
 from .enclosure import ENCLOSURE
-from .stream_data import checked_data
+from .stream_data import Data, checked_data
 
 _ANEW = "pass start.W to begin anew from its students"
 _JITTER = 1e-14  # added to correlations, so that those of equal students have a Cholesky factor
@@ -55,16 +67,16 @@ _JITTER = 1e-14  # added to correlations, so that those of equal students have a
 @verb
 def replay(
     model: AbstractModel,
-    X: Any,
-    y: Any,
+    X: npt.ArrayLike,
+    y: npt.ArrayLike,
     *,
     scale: bool | None = None,
     delay: int | None = None,
-    rows: Any = None,
-    test: Any = None,
-    start: Any = None,
-    seed: Any = None,
-    labels: Any = None,
+    rows: npt.ArrayLike | None = None,
+    test: tuple[npt.ArrayLike, npt.ArrayLike] | None = None,
+    start: Replay | npt.ArrayLike | None = None,
+    seed: ArrayLike | None = None,
+    labels: Iterable[Hashable] | None = None,
     keep_rows: bool = True,
 ) -> Prepared[Replay]:
     """Predicts each row of X, and then learns from it and its entry of y.
@@ -90,45 +102,61 @@ def replay(
     """
     require_float64("replay")
     learner = _without_world(model)
-    data = checked_data(learner, X, y, rows, test, labels, start)
+    earlier = start if isinstance(start, Replay) else None
+    data = checked_data(learner, X, y, rows, test, labels, earlier)
     (count, N), keep_rows = data.rows.inputs.shape, flag("keep_rows", keep_rows)
-    earlier = start.bookmark if isinstance(start, Replay) else None
-    scale, delay, seed = _options(start if earlier else None, scale, delay, seed)
-    if earlier:
-        _check_continuation(learner, start)
+    scale, delay, seed = _options(earlier, scale, delay, seed)
+    students, learnt = None, 0
+    if earlier is not None:
+        _check_continuation(learner, earlier)
+        learnt = numbers("start", earlier.bookmark.visited) - len(earlier.bookmark.waiting_targets)
     elif start is not None:
-        start = FINITE.array("start, if it is no Replay,", start, (learner.shape[0], N))
-    if not earlier:
-        check_lengths(learner, "start", learner.start().Q if start is None else gram(start))
-    if not is_traced(earlier):
-        learnt = int(earlier.visited) - len(earlier.waiting_targets) if earlier else 0
-        span = learnt / N, (learnt + count) / N
-        learner.timeline.check(*span)
-        check_rates(
-            with_fields(learner, delta=np.zeros(())), WeightsEngine(N, np.dtype(float)), *span
-        )
+        students = FINITE.array("start, if it is no Replay,", start, (learner.shape[0], N))
+        check_lengths(learner, "start", gram(students))
+    else:
+        check_lengths(learner, "start", learner.start().Q)
+    span = learnt / N, (learnt + count) / N
+    learner.timeline.check(*span)
+    check_rates(*_as_a_run(learner, N), *span)
 
     def run() -> Replay:
-        bookmark = earlier or _begun(learner, N, start, seed)
+        bookmark = earlier.bookmark if earlier else _first_bookmark(learner, N, students, seed)
         # The scaling depends on no setting, so it stays outside any trace that holds the model.
         with jax.ensure_compile_time_eval():
-            rows, test, scaling = on_device(data.rows), data.test, bookmark.scaling
+            new, held_out, scaling = on_device(data.rows), data.test, bookmark.scaling
             if scale:
-                scaling, inputs = standardised(scaling, rows.inputs, data.rounding)
-                rows = rows._replace(inputs=inputs)
-                test = test and test._replace(inputs=scaled(scaling, test.inputs, data.rounding))
-        arguments = learner, data.targets, bookmark._replace(scaling=None, seed=seed), rows, delay
-        total: Any = sum(jnp.sum(x) for x in jax.tree.leaves(arguments) if is_traced(x))
-        is_deferred = keep_rows and is_eagerly_batched(total)
-        found = _replayed(*arguments, test, keep_rows and not is_deferred)
+                new, held_out, scaling = _standardise(data._replace(rows=new), scaling)
+        arguments = learner, data.targets, bookmark._replace(scaling=None, seed=seed), new, delay
+        is_deferred = keep_rows and _is_one_of_a_batch(arguments)
+        fields = _replay_rows(*arguments, held_out, keep_rows and not is_deferred)
         if is_deferred:
-            found["each_row"] = Deferred(lambda: _replayed(*arguments, None, True)["each_row"])
-        found["bookmark"] = found["bookmark"]._replace(scaling=scaling)
-        _report_failure(found["code"])
+            fields["each_row"] = Deferred(lambda: _replay_rows(*arguments, None, True)["each_row"])
+        fields["bookmark"] = fields["bookmark"]._replace(scaling=scaling)
+        _report_failure(fields["code"])
         settings = {"delay": delay, "labels": data.labels, "columns": data.columns, "count": count}
-        return Replay(model=model, **settings, **found)
+        return Replay(model=model, **settings, **fields)
 
     return Prepared(run)
+
+
+def _standardise(data: Data, scaling: Scaling | None) -> tuple[Rows, Rows | None, Scaling]:
+    """The scaled rows and held-out rows, and the columns' statistics after the last row."""
+    last, inputs = standardise(scaling, data.rows.inputs, data.rounding)
+    test = data.test and data.test._replace(
+        inputs=scale_rows(last, data.test.inputs, data.rounding)
+    )
+    return data.rows._replace(inputs=inputs), test, last
+
+
+def _is_one_of_a_batch(arguments: object) -> bool:
+    """Whether a `vmap` that no `jit` encloses varies any of the arguments."""
+    total: Any = sum(jnp.sum(x) for x in jax.tree.leaves(arguments) if is_traced(x))
+    return is_eagerly_batched(total)
+
+
+def _as_a_run(model: AbstractModel, N: int) -> tuple[AbstractModel, WeightsEngine]:
+    """The model and the engine whose limits a replay has: real vectors, and no drift."""
+    return with_fields(model, delta=np.zeros(())), WeightsEngine(N, np.dtype(float))
 
 
 def _without_world(model: AbstractModel) -> AbstractModel:
@@ -139,21 +167,22 @@ def _without_world(model: AbstractModel) -> AbstractModel:
     return model
 
 
-def _options(start: Replay | None, scale: Any, delay: Any, seed: Any) -> tuple[bool, int, Any]:
+def _options(
+    start: Replay | None, scale: object, delay: object, seed: object
+) -> tuple[bool, int, Array]:
     """The checked options, which an earlier result sets unless they are given."""
-    old = (start.bookmark.scaling is not None, start.delay) if start else (True, 0)
-    scale = old[0] if scale is None else flag("scale", scale)
-    delay = old[1] if delay is None else integer("delay", delay, 0)
-    if start and (scale, delay) != old:
+    was_scaled, old_delay, old_seed = True, 0, 0
+    if start:
+        was_scaled, old_delay = start.bookmark.scaling is not None, start.delay
+        old_seed = start.bookmark.seed
+    scale = was_scaled if scale is None else flag("scale", scale)
+    delay = old_delay if delay is None else integer("delay", delay, 0)
+    if start and (scale, delay) != (was_scaled, old_delay):
         raise ValueError(
-            f"to go on from start, scale must be {old[0]} and delay {old[1]}, got {scale} and "
-            f"{delay}; {_ANEW}"
+            f"to go on from start, scale must be {was_scaled} and delay {old_delay}, got {scale} "
+            f"and {delay}; {_ANEW}"
         )
-    return (
-        scale,
-        delay,
-        random.check_index("seed", (start.bookmark.seed if start else 0) if seed is None else seed),
-    )
+    return scale, delay, random.check_index("seed", old_seed if seed is None else seed)
 
 
 def _check_continuation(model: AbstractModel, start: Replay) -> None:
@@ -172,7 +201,7 @@ def _check_continuation(model: AbstractModel, start: Replay) -> None:
     check_same_state(model, start.W, start.bookmark.learnt.optax_state, _ANEW)
 
 
-def _report_failure(code: Any) -> None:
+def _report_failure(code: Array) -> None:
     if is_traced(code) or ENCLOSURE.get():  # a sweep reports its failures through their status
         return
     if code == Status.invalid_input:
@@ -190,7 +219,7 @@ def _report_failure(code: Any) -> None:
 
 
 @HostProgram
-def _begun(model: AbstractModel, N: int, W: Array | None, seed: Array) -> Bookmark:
+def _first_bookmark(model: AbstractModel, N: int, W: Array | None, seed: Array) -> Bookmark:
     """The bookmark before the first row."""
     now, default = model.at(0.0), model.start()
     if W is None:
@@ -201,9 +230,16 @@ def _begun(model: AbstractModel, N: int, W: Array | None, seed: Array) -> Bookma
     vectors = jnp.concatenate([multiple * W for multiple in optimizer_of(now).vectors.values()])
     vectors *= jnp.where(has_lengths(model, gram(W)), 1, jnp.nan)
     size = jnp.maximum(1, jax.lax.stop_gradient(jnp.max(gram(W))))
-    waiting = jnp.full((), jnp.nan), jnp.zeros((0, N)), jnp.zeros(0)
     learnt = Learnt(vectors, extras, size, first_optax_state(model, W, seed.astype(np.uint32)))
-    return Bookmark(learnt, None, jnp.zeros((), int), seed, *waiting)
+    return Bookmark(
+        learnt=learnt,
+        scaling=None,
+        visited=jnp.zeros((), int),
+        seed=seed,
+        latest=jnp.full((), jnp.nan),
+        waiting_inputs=jnp.zeros((0, N)),
+        waiting_targets=jnp.zeros(0),
+    )
 
 
 def _starts_at_zero(now: AbstractModel, W: Float[Array, "K N"]) -> bool:
@@ -229,7 +265,7 @@ def _random_students(Q: Float[Array, "K K"], N: int, seed: Array) -> Float[Array
 
 
 @functools.partial(Program, options=compiler_options)
-def _replayed(
+def _replay_rows(
     model: AbstractModel,
     targets: Targets,
     bookmark: Bookmark,
@@ -239,19 +275,17 @@ def _replayed(
     keep_rows: bool,
 ) -> dict[str, Any]:
     """The fields of a `Replay` that depend on the learner."""
-    first, _, visited, seed, latest, *waiting = bookmark
-    rows = jax.tree.map(lambda *x: jnp.concatenate(x), Rows(*waiting), new)
+    first, waiting = bookmark.learnt, Rows(bookmark.waiting_inputs, bookmark.waiting_targets)
+    rows = jax.tree.map(lambda *x: jnp.concatenate(x), waiting, new)
     (total, N), count = rows.inputs.shape, len(new.targets)
-    before, taken = visited - (total - count), max(total - delay, 0)
+    # The rows that were learnt before this call, and those that it learns.
+    before, taken = bookmark.visited - len(waiting.targets), max(total - delay, 0)
     span, everything = (before / N, (before + taken) / N), (model, model.at(0.0), first, rows, test)
-    engine = WeightsEngine(N, np.dtype(float))
-    valid = is_valid(model, *span) & all_hold(
-        rate_conditions(with_fields(model, delta=np.zeros(())), engine, *span)
-    )
+    valid = is_valid(model, *span) & all_hold(rate_conditions(*_as_a_run(model, N), *span))
     for x in jax.tree.leaves((new, test)):
         valid &= jnp.isfinite(jnp.sum(x**2))
 
-    key = random.run_keys(seed, jnp.array(0))
+    key = random.run_keys(bookmark.seed, jnp.array(0))
     last, means, each = prequential(model, targets, first, rows, total - count, delay, before, key)
     means["test_error"] = (
         test
@@ -261,7 +295,7 @@ def _replayed(
     ok = valid & jnp.isfinite(means["error"])
     for x in last.vectors, *of_learner(model, last.extras).values():
         ok &= jnp.all(x**2 <= RUNAWAY * last.size)
-    if targets.labels is not None and callable(getattr(model, "predict", None)):
+    if targets.labels is not None and has_method(model, "predict"):
         # The share of wrong labels moves by jumps.
         jumpy = without_derivative(np.True_, jnp.sum(last.vectors))
         means |= {k: means[k] + jumpy for k in ("error", "test_error") if means[k] is not None}
@@ -270,13 +304,17 @@ def _replayed(
     zero = guard_replay(model, span, everything)
     means, last = jax.tree.map(lambda x: x + zero, nan_unless(ok, (means, last), everything))
     each = jax.tree.map(lambda x: x + zero, nan_unless(valid, each, everything))
-    earlier = jnp.append(latest, waiting[1])
-    misses = errors_of(repeated(earlier, new.targets, delay), new.targets, targets.labels)
-    has_baseline = callable(getattr(model, "predict", None))
-    latest, waiting = rows.targets[taken - 1] if taken else latest, (x[taken:] for x in rows)
+    earlier = jnp.append(bookmark.latest, waiting.targets)
+    misses = errors_of(repeat_latest(earlier, new.targets, delay), new.targets, targets.labels)
     return means | {
         "code": first_of((~valid, Status.invalid_input), (~ok, Status.diverged)),
-        "baseline": jnp.nanmean(misses) if has_baseline else jnp.full((), jnp.nan),
+        "baseline": jnp.nanmean(misses) if has_method(model, "predict") else jnp.full((), jnp.nan),
         "each_row": EachRow(new.targets, **each, earlier=earlier) if keep_rows else None,
-        "bookmark": Bookmark(last, None, visited + count, seed, latest, *waiting),
+        "bookmark": bookmark._replace(
+            learnt=last,
+            visited=bookmark.visited + count,
+            latest=rows.targets[taken - 1] if taken else bookmark.latest,
+            waiting_inputs=rows.inputs[taken:],
+            waiting_targets=rows.targets[taken:],
+        ),
     }

@@ -1,11 +1,12 @@
 """The data of `replay`, checked and turned into numbers."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.checks import is_traced, numbers
+from .._base.checks import Condition, first_failure, is_traced, numbers, require
 from .._base.input_table import check_same_columns, check_size, columns_of, finite_rows, note_of
 from .._base.targets import (
     as_column,
@@ -29,21 +30,31 @@ _MANY_LABELS = 100  # more distinct targets are hardly meant as labels
 _ROUNDING = {8: 1e-14, 4: 4 * 2.0**-23, 2: 2.0**-10}
 
 
+# The user's own labels, in the order of the model's.
+type Labels = tuple[Hashable, ...]
+
+
 class Data(NamedTuple):
     rows: Rows
     test: Rows | None
     targets: Targets
-    labels: tuple[Any, ...] | None  # the user's own
+    labels: Labels | None
     columns: tuple[str, ...] | None
     rounding: np.ndarray  # each column's entry of `_ROUNDING`
 
 
 def checked_data(
-    model: AbstractModel, X: Any, y: Any, order: Any, test: Any, labels: Any, start: Any
+    model: AbstractModel,
+    X: object,
+    y: object,
+    visits: object,
+    test: object,
+    labels: object,
+    start: Replay | None,
 ) -> Data:
     targets, columns = targets_of(model), columns_of(X)
     labels = labels if labels is None else checked_label_list(labels)
-    if isinstance(start, Replay):
+    if start is not None:
         if start.batch:
             raise ValueError(
                 f"start must be one Replay, got a batch of {start.batch}; use jax.vmap"
@@ -62,19 +73,17 @@ def checked_data(
         targets = targets if targets.labels else Targets(tuple(range(max(len(labels), 2))))
         _check_labels(model, labels, len(targets.labels or ()))
     N = rows.inputs.shape[1]
-    if isinstance(start, Replay):
+    if start is not None:
         check_same_columns("X", rows.inputs, columns, "start", start.W.shape[-1], start.columns)
         columns = columns or start.columns
+    held_out = None
     if test is not None:
         if not isinstance(test, tuple | list) or len(test) != 2:
             raise TypeError(f"test must be a pair (X, y), got a {type(test).__name__}")
-        names, test = (
-            columns_of(test[0]),
-            _rows("test[0]", test[0], "test[1]", test[1], targets, labels)[0],
-        )
-        check_same_columns("test[0]", test.inputs, names, "X", N, columns)
-    rows = rows if order is None else _visited(rows, order)
-    return Data(rows, test, targets, labels, columns, _rounding_of(X, N))
+        held_out = _rows("test[0]", test[0], "test[1]", test[1], targets, labels)[0]
+        check_same_columns("test[0]", held_out.inputs, columns_of(test[0]), "X", N, columns)
+    rows = rows if visits is None else _visit(rows, visits)
+    return Data(rows, held_out, targets, labels, columns, _rounding_of(X, N))
 
 
 def _rounding_of(X: object, N: int) -> np.ndarray:
@@ -85,61 +94,65 @@ def _rounding_of(X: object, N: int) -> np.ndarray:
 
 
 def _rows(
-    inputs: str, X: Any, name: str, y: Any, targets: Targets, labels: Any
-) -> tuple[Rows, Any]:
+    inputs: str, X: object, name: str, y: object, targets: Targets, labels: Labels | None
+) -> tuple[Rows, Labels | None]:
     table = finite_rows(inputs, X)
-    y = as_column(name, y, inputs, X, len(table))
+    column = as_column(name, y, inputs, X, len(table))
     if targets.labels is None:
-        values = as_numbers(name, y)
-    elif is_traced(y):  # its values are not known, so they must be the labels themselves
+        values = as_numbers(name, column)
+    elif is_traced(column):  # its values are not known, so they must be the labels themselves
         if not (labels := labels or targets.labels) or np.array(labels).dtype.kind not in "biuf":
             raise TypeError(f"a traced {name} needs labels=, a list of the numbers that it takes")
-        matches = y[:, None] == np.array(labels)
+        matches = column[:, None] == np.array(labels)
         values = jnp.where(matches.any(axis=1), matches.argmax(axis=1), jnp.nan)
     else:
-        values, labels = as_labels(name, y, labels)
-    check_not_an_input(name, y, values, inputs, X, table)
+        values, labels = as_labels(name, column, labels)
+    check_not_an_input(name, column, values, inputs, X, table)
     return Rows(table, values.astype(float)), labels
 
 
-def _check_labels(model: AbstractModel, labels: tuple[Any, ...], wanted: int) -> None:
+def _check_labels(model: AbstractModel, labels: Labels, wanted: int) -> None:
     if (count := len(labels)) == wanted and count > 1:
         return
-    each = tuple(range(count))
-    calls = f"Softmax(eta, clusters={each}) or Prototypes(eta, labels={each}, clusters={each})"
-    call = calls if model.traits().labels else None
-    ways = [f"use {call or 'a model for that many'}"] * (1 < count <= _MANY_LABELS)
-    ways += ["name all of them with labels="] * (count < max(wanted, 2))
-    ways += ['for numbers use SCM(eta, K=1, M=1, activation="linear")'] * (count > _MANY_LABELS)
+    each, ways = tuple(range(count)), []
+    if 1 < count <= _MANY_LABELS:
+        calls = f"Softmax(eta, clusters={each}) or Prototypes(eta, labels={each}, clusters={each})"
+        ways.append(f"use {calls if model.traits().labels else 'a model for that many'}")
+    if count < max(wanted, 2):
+        ways.append("name all of them with labels=")
+    if count > _MANY_LABELS:
+        ways.append('for numbers use SCM(eta, K=1, M=1, activation="linear")')
     raise ValueError(
         f"this {type(model).__name__} has {wanted} labels, and y has {count:,}: {listed(labels)}; "
         + ", or ".join(ways)
     )
 
 
-def _visited(rows: Rows, order: Any) -> Rows:
-    """The rows in the order of their visits. A traced index that is out of range gives NaN."""
+def _visit(rows: Rows, visits: object) -> Rows:
+    """The rows at these positions. A traced position that is out of range gives NaN."""
     count, N = rows.inputs.shape
-    if isinstance(order, slice) or getattr(order, "dtype", None) == np.dtype(bool):
+    if isinstance(visits, slice) or getattr(visits, "dtype", None) == np.dtype(bool):
         raise TypeError(
             "rows must be indices, got a mask or a slice; pass numpy.arange(len(X))[it]"
         )
-    order = numbers("rows", order)
-    if order.ndim != 1 or not order.size:
-        raise ValueError(f"rows must be a list of one or more indices, got shape {order.shape}")
-    check_size((len(order), N), np.float64().itemsize)
-    holds = (order >= 0) & (order < count) & (order % 1 == 0)
-    if is_traced(order):
-        index = jnp.where(holds, order, count).astype(int)
+    positions = numbers("rows", visits)
+    if positions.ndim != 1 or not positions.size:
+        raise ValueError(f"rows must be a list of one or more indices, got shape {positions.shape}")
+    check_size((len(positions), N), np.float64().itemsize)
+    holds = (positions >= 0) & (positions < count) & (positions % 1 == 0)
+
+    def explain() -> str:
+        i = first_failure(holds)
+        return f"rows must be positions from 0 to {count - 1}, got rows[{i}] = {positions[i]:g}"
+
+    require([Condition(holds, explain)])
+    if is_traced(positions):
+        index = jnp.where(holds, positions, count).astype(int)
         return Rows(*(jnp.take(x, index, axis=0, fill_value=np.nan) for x in rows))
-    for i in np.flatnonzero(~holds)[:1]:
-        raise ValueError(
-            f"rows must be positions from 0 to {count - 1}, got rows[{i}] = {order[i]:g}"
-        )
-    return Rows(*(x[order.astype(int)] for x in rows))
+    return Rows(*(x[positions.astype(int)] for x in rows))
 
 
-def recorded_argument(name: str, value: Any) -> Any:
+def recorded_argument(name: str, value: object) -> object:
     """An argument of `replay` as a sweep records it, with shapes and digests in place of data."""
     if name == "test" and isinstance(value, tuple | list):
         return [recorded_argument(*each) for each in zip("Xy", value, strict=False)]

@@ -1,6 +1,6 @@
 """What a learner has made of a user's own stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -72,7 +72,7 @@ class Deferred:
         return self.compute(), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, parts: Any) -> EachRow:
+    def tree_unflatten(cls, _: None, parts: Iterable[Array]) -> EachRow:
         return EachRow(*parts)
 
 
@@ -122,14 +122,17 @@ class Replay(AbstractResult):
     @property
     def errors(self) -> Any:
         """Each row's share of `error`: ½(y − ŷ)², or 1 for a wrong label."""
-        targets, predictions, losses, _ = self._rows()
-        return losses if predictions is None else errors_of(predictions, targets, self.labels)
+        rows = self._rows()
+        if rows.predictions is None:
+            return rows.losses
+        return errors_of(rows.predictions, rows.targets, self.labels)
 
     @property
     def baselines(self) -> Float[Array, " rows"]:
         """Each row's error if the latest known target is the prediction, or NaN before any."""
-        targets, *_, earlier = self._rows()
-        return errors_of(repeated(earlier, targets, self.delay), targets, self.labels)
+        rows = self._rows()
+        predictions = repeat_latest(rows.earlier, rows.targets, self.delay)
+        return errors_of(predictions, rows.targets, self.labels)
 
     @property
     def lanes(self) -> int:
@@ -201,13 +204,13 @@ class Replay(AbstractResult):
         return f"the {which} {'value' if self.labels is None else 'label'}"
 
 
-def errors_of(predictions: Any, targets: Any, labels: Any) -> Any:
+def errors_of(predictions: Array, targets: Array, labels: tuple[Hashable, ...] | None) -> Array:
     """½(y − ŷ)², or with `labels` 1 for a wrong one. NaN stays NaN."""
     miss = predictions - targets
     return miss**2 / 2 if labels is None else (miss != 0) + 0 * miss
 
 
-def repeated(earlier: Any, targets: Any, delay: int) -> Any:
+def repeat_latest(earlier: Array, targets: Array, delay: int) -> Array:
     """The baseline's predictions: for each row the latest target that is known by then, or NaN."""
     xp: Any = jax.numpy if is_traced(earlier, targets) else np
     count = targets.shape[-1]

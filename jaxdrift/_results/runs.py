@@ -127,12 +127,12 @@ class Runs(AbstractOverlaps):
         if not self.model.exchangeable:
             return self
         fits = self._heaviest()[..., -1, :, :] if to is None else self._fits_to(to)
-        order = jnp.vectorize(_matching, signature="(k,m)->(k)")(fits)
+        numbering = jnp.vectorize(_matching, signature="(k,m)->(k)")(fits)
         dims = dims_of_extras(self.model, self._states())
-        state = renumbered(self._states(), order[..., None, :], dims)
-        carry = None if self.carry is None else self.carry.renumber(order, dims)
+        state = renumbered(self._states(), numbering[..., None, :], dims)
+        carry = None if self.carry is None else self.carry.renumber(numbering, dims)
         changes = {"R": state.R, "Q": state.Q, "extras": state.extras, "carry": carry}
-        changes["observables"] = self._observed(state, order[..., None, :])
+        changes["observables"] = self._observe_anew(state, numbering[..., None, :])
         return dataclasses.replace(self, hidden_overlaps=state._hidden, **changes)
 
     def _fits_to(self, curve: Curve) -> Float[Array, "runs K K"]:
@@ -144,13 +144,13 @@ class Runs(AbstractOverlaps):
         nearest = abs(self.alpha[..., None] - curve.alpha).argmin(axis=-1)
         return jnp.einsum("...rtim,...tkm->...rik", self.R, curve.R[nearest])
 
-    def _observed(self, state: State, order: Array) -> dict[str, Array]:
+    def _observe_anew(self, state: State, numbering: Array) -> dict[str, Array]:
         """The observables of the renumbered states, from the model if its code is at hand."""
         if not self.observables:
             return {}
         parts = jax.tree.leaves(list(vars(self.model).values()), is_leaf=callable)
         if self.input_table or any(isinstance(x, Missing) for x in (self.model, *parts)):
-            return {name: self._reordered(name, order) for name in self.observables}
+            return {name: self._renumber_observable(name, numbering) for name in self.observables}
 
         def observe(model: AbstractModel, state: State, alpha: Array) -> dict[str, Array]:
             return measure(model, state, alpha)["observables"]
@@ -161,7 +161,7 @@ class Runs(AbstractOverlaps):
         found = every(self.model, state, self.examples / self.N)
         return {name: found[name].astype(x.dtype) for name, x in self.observables.items()}
 
-    def _reordered(self, name: str, order: Array) -> Array:
+    def _renumber_observable(self, name: str, numbering: Array) -> Array:
         values, dims = self.observables[name], self.model.observable_dims.get(name)
         dims = ("task",) if name == "task_errors" and self.hidden_overlaps else dims
         if dims is None and self.model.shape[0] in values.shape[self.error.ndim :]:
@@ -171,7 +171,7 @@ class Runs(AbstractOverlaps):
                 "declare its axes in observable_dims"
             )
             return values * jnp.nan
-        return in_order(values, dims or (), order)
+        return in_order(values, dims or (), numbering)
 
     def escape_time(self, threshold: ArrayLike) -> Float[Array, " runs"]:
         """The α of each run's last upward crossing of that specialisation.

@@ -102,12 +102,16 @@ class BandKernel(NamedTuple):
         if has_runs := draw.u.ndim:
             step = jax.vmap(step, (None, -1, -1), -1)
         axis = -1 - has_runs
-        bands = constants.world.shares.variances, *self.division, np.arange(self.shape[-1])
+        bands: Any = constants.world.shares.variances, *self.division, np.arange(self.shape[-1])
         axes = BandFactors(axis, axis, None), _Draw(axis, None, None)  # pyright: ignore[reportArgumentType]
         return jax.vmap(step, (0, *axes), axes[0], axis_name=_BAND)(bands, state, draw)
 
     def _in_one_band(
-        self, constants: Constants, band: tuple[Array | np.ndarray, ...], state: BandFactors, draw: _Draw
+        self,
+        constants: Constants,
+        band: tuple[Array, ...],
+        state: BandFactors,
+        draw: _Draw,
     ) -> BandFactors:
         variance, size, frame_scale, index = band
 

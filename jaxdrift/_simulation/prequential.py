@@ -15,7 +15,7 @@ from .._core.authorship import overrides
 from .._core.dry_runs import largest_array
 from .._core.model import AbstractModel
 from .._core.state import RUNAWAY, State
-from .._core.step import Example, loss_of
+from .._core.step import Example, has_method, loss_of
 from .._jax.trees import select
 from .._jax.unroll import unrolled
 from .._results.replayed import Learnt, errors_of
@@ -35,6 +35,20 @@ _UNROLL, _LONG = 48, 32
 class Rows(NamedTuple):
     inputs: Float[Array, "*rows N"]
     targets: Float[Array, "*rows"]  # numbers, or the indices of labels
+
+
+class _Tally(NamedTuple):
+    """What the loop carries from row to row."""
+
+    learner: Learnt
+    # Over the rows so far: "error", "loss" and, for a user's classifier, "strays".
+    sums: dict[str, Any]
+
+
+# A row's prediction and loss. What a learner lacks is None.
+type _Answers = dict[str, Array | None]
+# The arguments of `_turn` that follow the tally.
+_Turn = tuple[Constants, Rows, Rows | None, Array, Array, Array]
 
 
 class Pass(NamedTuple):
@@ -67,20 +81,21 @@ def prequential(
     unrolls = learner.vectors.size <= _UNROLL and largest_array(model) <= _LONG
     form = ScalarForm() if unrolls else MatrixForm()
 
-    def in_form(carry: Any, *arguments: Any) -> Any:
+    def in_form(carry: _Tally, *arguments: *_Turn) -> tuple[_Tally, _Answers]:
         carry, answers = turn(form.join(carry), *arguments)
         return form.split(carry), answers
 
-    def one_row(carry: Any, row: tuple[Array, Rows, Rows | None]) -> Any:
+    def one_row(carry: _Tally, row: tuple[Array, Rows, Rows | None]) -> tuple[_Tally, _Answers]:
         index, new, old = row
         example = learnt + jnp.maximum(index - lag, 0)
         noise = engine.noise(model, engine.example_key(key, example))
         counts, learns = index < total, (index < total) & (index >= lag)
-        old = None if delay is None else new if old is None else old
+        if delay == 0:  # the row that is predicted is the one that is learnt
+            old = new
         step = unrolled(in_form, engine.store) if unrolls else in_form
         return step(carry, constants_at(example), new, old, noise, counts, learns)
 
-    def one_block(carry: Any, first: Array) -> Any:
+    def one_block(carry: _Tally, first: Array) -> tuple[_Tally, _Answers]:
         indices = first + jnp.arange(block)
 
         def at(indices: Array) -> Rows:
@@ -89,12 +104,12 @@ def prequential(
         each = indices, at(indices), at(indices - lag) if delay else None
         return jax.lax.scan(jax.checkpoint(one_row, prevent_cse=False), carry, each)
 
-    sums = {"error": jnp.zeros(()), "loss": jnp.zeros(()) if _has(model, "loss") else None}
+    sums = {"error": jnp.zeros(()), "loss": jnp.zeros(()) if has_method(model, "loss") else None}
     if targets.labels is not None and overrides(model, "predict"):
         sums["strays"] = jnp.zeros(())  # answers that are no label
     carry, each = jax.lax.scan(
         jax.checkpoint(one_block, prevent_cse=False),
-        form.split((learner, sums)),
+        form.split(_Tally(learner, sums)),
         jnp.arange(waiting, total, block),
     )
     learner, sums = form.join(carry)
@@ -105,14 +120,14 @@ def prequential(
 def _turn(
     space: Space,
     targets: Targets,
-    carry: tuple[Learnt, dict[str, Any]],
+    carry: _Tally,
     constants: Constants,
     new: Rows,
     old: Rows | None,
     noise: Array,
     counts: Bool[Array, ""],
     learns: Bool[Array, ""],
-) -> Any:
+) -> tuple[_Tally, _Answers]:
     """Predicts the new row and learns the old one. The last block is filled up with rows that
     neither count nor are learnt.
     """
@@ -130,16 +145,15 @@ def _turn(
         State(jnp.zeros((K, M)), space.overlaps(W, W), **extras),
         alpha,
     )
-    loss = jnp.asarray(loss_of(model, *arguments), float) if _has(model, "loss") else None
-    prediction = targets.read(model.predict(*arguments)) if _has(model, "predict") else None  # pyright: ignore[reportAttributeAccessIssue]
+    loss = jnp.asarray(loss_of(model, *arguments), float) if has_method(model, "loss") else None
+    prediction = targets.read(model.predict(*arguments)) if has_method(model, "predict") else None
     error: Any = loss if prediction is None else errors_of(prediction, new.targets, targets.labels)
 
-    is_sound = (jnp.sum(h**2) <= RUNAWAY * size * (1 + jnp.sum(new.inputs**2))) & jnp.isfinite(
-        error
-    )
-    sound = jnp.where(is_sound & ~jnp.isnan(sums["error"]), 1, jnp.nan)
+    is_bounded = jnp.sum(h**2) <= RUNAWAY * size * (1 + jnp.sum(new.inputs**2))
+    sound = jnp.where(is_bounded & jnp.isfinite(error) & ~jnp.isnan(sums["error"]), 1, jnp.nan)
     found = {"error": error, "loss": loss}
-    found |= {"strays": 1.0 * (prediction == -1)} if "strays" in sums else {}
+    if "strays" in sums:
+        found["strays"] = 1.0 * (prediction == -1)
     sums = jax.tree.map(lambda total, x: jnp.where(counts, total + sound * x, total), sums, found)
     answers = jax.tree.map(lambda x: sound * x, {"predictions": prediction, "losses": loss})
     size = jnp.maximum(size, jax.lax.stop_gradient(jnp.sum(new.inputs**2) + new.targets**2))
@@ -147,10 +161,8 @@ def _turn(
         stimulus = Stimulus(old.inputs, example(old), np.int32(0), world.A[0])  # pyright: ignore[reportArgumentType]
         no_teachers: Any = np.zeros((M, V.shape[1]))
         before = Vectors(V, no_teachers, extras, state)
-        change, gained, later = vectors.learn(space, constants, before, stimulus, on_stream=True)
-        V, extras, state = select(learns, (V + change, gained, later), (V, extras, state))
-    return (Learnt(V, extras, size, state), sums), answers
-
-
-def _has(model: AbstractModel, method: str) -> bool:
-    return callable(getattr(model, method, None))
+        change, new_extras, new_state = vectors.learn(
+            space, constants, before, stimulus, on_stream=True
+        )
+        V, extras, state = select(learns, (V + change, new_extras, new_state), (V, extras, state))
+    return _Tally(Learnt(V, extras, size, state), sums), answers

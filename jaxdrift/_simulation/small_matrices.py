@@ -1,7 +1,6 @@
 """Factors of small matrices whose further axes, if any, are runs."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,8 @@ from .._jax.products import Matrix, transposed
 # A factorisation is unrolled up to 4 rows, or up to 8 if there are `_MANY` runs. Unrolled code runs
 # a little faster than a loop, and takes seconds to compile.
 _SPELT_OUT, _SPELT_OUT_FOR_MANY, _MANY = 4, 8, 64
+_PIVOT_ROUNDINGS = 8  # the rounding errors of its diagonal entry that a zero pivot may have
+_NULL = 1e-15  # an eigenvalue below this share of the largest is a rounding error
 _DISTINCT = 1e-4  # the least relative gap between roots of eigenvalues that count as different
 
 
@@ -22,7 +23,7 @@ def cholesky(S: Matrix) -> Matrix:
 
     A pivot within rounding of zero gives a zero column, so equal rows of S stay equal.
     """
-    return _spelt_out(S)[0] if _is_spelt_out(S) else transposed(_eliminated(S))
+    return _spell_out(S)[0] if _is_spelt_out(S) else transposed(_eliminate(S))
 
 
 def _is_spelt_out(S: Matrix) -> bool:
@@ -32,11 +33,11 @@ def _is_spelt_out(S: Matrix) -> bool:
 def _reciprocal(pivot: Array, diagonal: Array) -> Array:
     """1/√pivot, or 0 if the pivot is within rounding of zero."""
     info = jnp.finfo(pivot.dtype)
-    least = float(8 * info.eps) * abs(diagonal) + float(info.tiny)
+    least = float(_PIVOT_ROUNDINGS * info.eps) * abs(diagonal) + float(info.tiny)
     return jax.lax.rsqrt(jnp.where(pivot > least, pivot, jnp.inf))
 
 
-def _eliminated(both: Matrix) -> Matrix:
+def _eliminate(both: Matrix) -> Matrix:
     """(Lᵀ, L⁻¹ X) from (S, X) side by side, where L Lᵀ = S."""
     place = np.arange(both.shape[1]).reshape(-1, *(1,) * (both.ndim - 2))
 
@@ -51,7 +52,7 @@ def _eliminated(both: Matrix) -> Matrix:
     return jax.lax.fori_loop(0, len(both), step, jnp.zeros_like(both))
 
 
-def _spelt_out(S: Matrix) -> tuple[Matrix, list[Array]]:
+def _spell_out(S: Matrix) -> tuple[Matrix, list[Array]]:
     """The factor, and the reciprocals of its diagonal."""
     n = len(S)
     below = np.tri(n, dtype=bool).reshape(n, n, *(1,) * (S.ndim - 2))
@@ -68,8 +69,8 @@ def _spelt_out(S: Matrix) -> tuple[Matrix, list[Array]]:
 def whiten(X: Matrix, gram: Matrix) -> Matrix:
     """G⁻¹ X, where G Gᵀ = gram."""
     if not _is_spelt_out(gram):
-        return _eliminated(jnp.concatenate([gram, X], axis=1))[:, len(gram) :]
-    G, reciprocals = _spelt_out(gram)
+        return _eliminate(jnp.concatenate([gram, X], axis=1))[:, len(gram) :]
+    G, reciprocals = _spell_out(gram)
     rows = []
     for j in range(len(X)):
         row = X[j]
@@ -82,7 +83,7 @@ def whiten(X: Matrix, gram: Matrix) -> Matrix:
 def square_root(S: Float[Array, "K K"]) -> Float[Array, "K K"]:
     """A factor F with F Fᵀ = S, for a matrix that may be singular."""
     values, axes = jnp.linalg.eigh(jax.lax.stop_gradient(S))
-    roots = jnp.sqrt(jnp.where(values > 1e-15 * values[-1], jnp.maximum(values, 0), 0))
+    roots = jnp.sqrt(jnp.where(values > _NULL * values[-1], jnp.maximum(values, 0), 0))
     return eigenfactor(S, axes, roots)
 
 
@@ -93,7 +94,9 @@ def eigenfactor(S: Float[Array, "K K"], axes: Array, roots: Array) -> Float[Arra
 
 
 @eigenfactor.defjvp
-def _eigenfactor_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _eigenfactor_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     """Eigenvectors have no derivative where eigenvalues coincide. Any factor gives runs of the same
     distribution, so there the derivative of the symmetric root is used.
     """

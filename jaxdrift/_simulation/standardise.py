@@ -15,7 +15,7 @@ Rounding = Float[ArrayLike, " N"]
 
 
 @HostProgram
-def standardised(
+def standardise(
     scaling: Scaling | None, X: Float[Array, "rows N"], rounding: Rounding
 ) -> tuple[Scaling, Float[Array, "rows N"]]:
     """The statistics after these rows, and each row as scaled when it came. None begins anew."""
@@ -41,7 +41,7 @@ def _block(
     gains = (shifted - totals / counts) ** 2 * (counts / jnp.maximum(counts - 1, 1))
     squares = _running_sums(squares, gains)
     last = old._replace(rows=count + len(X), total=totals[-1], squares=squares[-1])
-    return last, scaled(Scaling(counts, first, totals, squares), X, rounding)
+    return last, scale_rows(Scaling(counts, first, totals, squares), X, rounding)
 
 
 def _running_sums(start: Float[Array, " N"], terms: Float[Array, "rows N"]) -> Array:
@@ -49,7 +49,7 @@ def _running_sums(start: Float[Array, " N"], terms: Float[Array, "rows N"]) -> A
     return jax.lax.scan(lambda total, term: (total + term, total + term), start, terms)[1]
 
 
-def scaled(
+def scale_rows(
     scaling: Scaling, X: Float[Array, "*rows N"], rounding: Rounding
 ) -> Float[Array, "*rows N"]:
     """A column that has not varied beyond rounding is 0, and one whose squares overflow is NaN."""

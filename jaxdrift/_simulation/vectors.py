@@ -26,6 +26,7 @@ from .._core.world import diffusing_rows, drift_of
 from .._jax.derivatives import without_derivative
 from .._jax.products import overlaps
 from .engine import Constants, pick_option
+from .random import Store
 from .small_matrices import whiten
 
 Rows = Float[Array, "rows length"]
@@ -42,8 +43,7 @@ class Space(NamedTuple):
     """How an engine works with its vectors."""
 
     overlaps: Callable[[Rows, Rows], Array]  # X Yᵀ
-    # Makes XLA keep arrays, and not repeat their work for each consumer.
-    store: Callable[[Any], Any]
+    store: Store
     # The covariance of the fields of some vectors. None for white inputs.
     covariance: Callable[[Rows], Array] | None = None
     banding: Banding | None = None  # None for a single band
@@ -67,7 +67,7 @@ class Stimulus(NamedTuple):
     A: Float[Array, "M frame"]  # that task's teachers
 
 
-def frame_change(move: Move, W: Any, E: Rows, U: Rows | None) -> Rows:
+def frame_change(move: Move, W: Rows | None, E: Rows, U: Rows | None) -> Rows:
     """The change of the frame E. U has random orthonormal rows ⊥ E, if the move needs any."""
     change = move.change(E, W)
     if U is None:
@@ -126,7 +126,8 @@ def learn(
     on_stream: bool = False,
 ) -> tuple[Rows, dict[str, Array], OptaxState | None]:
     """The change of the learner's rows, the new extras, and any new state of Optax's."""
-    (V, E, extras, optax_state), (model, world, _, alpha, unit, *_) = vectors, constants
+    V, E, extras, optax_state = vectors
+    model, world, alpha, unit = constants.model, constants.world, constants.alpha, constants.unit
     W, task = V[world.layout.learning], world.task(stimulus.task, stimulus.A)
     steps = None if optax_state is None else optax_steps(model, V)
     if steps and optax_state and steps.is_schedule_free:
@@ -143,22 +144,17 @@ def learn(
         if steps.is_schedule_free:
             change = steps.predicting_point(optax_state, W + change) - V
         return change, new, optax_state
+    # `pacing` holds the optimiser's numbers that set the pace of this step.
+    pacing = extras
     if signal_of(model) == "squares":
-        squares, banding = (Y - applied(c, W)) ** 2, space.banding
-        means = banding.means(squares) if banding else unit * jnp.sum(squares, 1, keepdims=True)
-        means = space.store(means)
-        if on_stream:
-            new |= followed_on_a_stream(model.optimizer, extras, means, alpha, unit)[1]
-            # A student with no gradient has no step at any pace, but while it has never had one,
-            # its pace may be infinite.
-            extras = {name: jnp.where(means == 0, 1, new[name]) for name in model.optimizer.numbers}
-        else:
-            extras = new = followed(model, new, means, unit)
+        pacing, new = _follow_squares(
+            space, constants, (Y - applied(c, W)) ** 2, extras, new, on_stream
+        )
     elif signal_of(model) == "loss" and on_stream:
         loss = jnp.asarray(loss_of(model, example, view, alpha), float)
-        extras, numbers = followed_on_a_stream(model.optimizer, extras, loss, alpha, unit)
+        pacing, numbers = followed_on_a_stream(model.optimizer, extras, loss, alpha, unit)
         new |= numbers
-    move = Learning.of(model, c, extras, unit)
+    move = Learning.of(model, c, pacing, unit)
     if jnp.ndim(move.eta):
         index = space.banding and space.banding.band
         move = move._replace(eta=space.store(move.eta if index is None else move.eta[:, index]))
@@ -169,8 +165,35 @@ def learn(
     return change, new, None
 
 
+def _follow_squares(
+    space: Space,
+    constants: Constants,
+    squares: Rows,
+    old: dict[str, Array],
+    new: dict[str, Array],
+    on_stream: bool,
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Lets the optimiser's numbers follow the gradient's squared coordinates, given the extras
+    before and after the learner's step. Returns those that pace this step, and the new extras.
+    """
+    model, unit, banding = constants.model, constants.unit, space.banding
+    means = banding.means(squares) if banding else unit * jnp.sum(squares, 1, keepdims=True)
+    means = space.store(means)
+    if not on_stream:
+        new = followed(model, new, means, unit)
+        return new, new
+    new = new | followed_on_a_stream(model.optimizer, old, means, constants.alpha, unit)[1]
+    # A student with no gradient has no step at any pace, but while it has never had one, its pace
+    # may be infinite.
+    return {name: jnp.where(means == 0, 1, new[name]) for name in model.optimizer.numbers}, new
+
+
 def orthonormal(
-    X: Rows, basis: Rows, passes: int, store: Any = lambda row: row, total: Any = lambda sums: sums
+    X: Rows,
+    basis: Rows,
+    passes: int,
+    store: Store = lambda row: row,
+    total: Callable[[Array], Array] = lambda sums: sums,
 ) -> Rows:
     """Gram–Schmidt on the rows of X, perpendicular to `basis`.
 

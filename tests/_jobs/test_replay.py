@@ -324,8 +324,8 @@ def test_a_learner_without_teachers_is_swept_and_a_checkpoint_notices_its_new_an
     bias = 0
     assert errors()[0] == approx(jd.replay(Hinge(0.3), X, LABELS).error)
     bias = 1
-    with pytest.raises(ValueError, match="another study"):
-        errors()
+    with pytest.warns(UserWarning, match="computes something else.*computed anew"):
+        assert errors()[0] == approx(jd.replay(Biased(0.3), X, LABELS).error)
     with pytest.raises(TypeError, match="must define target"):
         jd.sweep(jd.simulate, Hinge(1), {"eta": [1]}, alphas=[1], N=20)
 

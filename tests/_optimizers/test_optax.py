@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -307,8 +308,10 @@ def test_a_checkpoint_resumes_exactly_and_knows_the_hyperparameters(tmp_path, mo
         patch.setattr(tiles.Tile, "advance", interrupted)
         with pytest.raises(KeyboardInterrupt):
             simulate(ADAM, [2, 4], checkpoint=path)
-    with pytest.raises(ValueError, match="another study"):
-        simulate(MODEL.replace(optimizer=optax.adam(1.0, b1=0.5)), [2, 4], checkpoint=path)
+    other, copy = MODEL.replace(optimizer=optax.adam(1.0, b1=0.5)), tmp_path / "copy"
+    with pytest.warns(UserWarning, match="computes something else.*computed anew"):
+        anew = simulate(other, [2, 4], checkpoint=shutil.copy(path, copy))
+    np.testing.assert_array_equal(anew.W, simulate(other, [2, 4]).W)
     np.testing.assert_array_equal(simulate(ADAM, [2, 4], checkpoint=path).W, whole.W)
 
 

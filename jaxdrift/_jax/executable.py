@@ -1,3 +1,0 @@
-"""See `program.py`."""
-
-from .program import Frame as Frame
