@@ -67,9 +67,6 @@ class Skeleton:
         return cls.split(pickle.loads(data))[0]
 
 
-Frame = Skeleton
-
-
 class Executable(NamedTuple):
     """A program that has been compiled for one kind of arguments."""
 

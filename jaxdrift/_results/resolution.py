@@ -45,7 +45,7 @@ class ConfirmOrder[Result: AbstractResult]:
     """
 
     model: AbstractModel  # as the user gave it
-    start: State
+    start: State | None
     # By default the whole result is computed again at the finer order, and fails as a whole. These
     # may compare less, mark just a part as failed, and reach the finer result at less cost.
     compare: Compare[Result] | None = None
@@ -107,7 +107,7 @@ class ConfirmOrder[Result: AbstractResult]:
 def solve_at_confirmed_order[Result: AbstractResult](
     solve: Callable[[AbstractModel], Result],
     model: AbstractModel,
-    start: State,
+    start: State | None,
     compare: Compare[Result] | None = None,
     fail: Fail[Result] | None = None,
     refine: Refine[Result] | None = None,
@@ -120,7 +120,7 @@ def solve_at_confirmed_order[Result: AbstractResult](
 resolved = solve_at_confirmed_order
 
 
-def allowed_difference(model: AbstractModel, start: State) -> float:
+def allowed_difference(model: AbstractModel, start: State | None) -> float:
     """The relative difference that is allowed between the results of two orders."""
     return _MARGIN * accuracy(model, start)
 

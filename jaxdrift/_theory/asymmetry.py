@@ -2,12 +2,14 @@
 
 Two students, or two teachers, that are exactly alike stay so in the flow, while noise separates
 them in a run. The default start for K = M therefore has an asymmetry of 10⁻⁵. A switch, a long
-pause of a task or a spell of strong drift can erase that again. Pairs that differed at the start
+pause of a task or a spell of strong drift can erase that again. Twins that differed at the start
 are then pushed apart in the same direction. So a symmetric start stays symmetric.
+
+There are two ways to do so. `restoring_push` moves the state once, where the model changes at a
+stroke. `floor_force` is a term of the flow, for a model that changes gradually.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,101 +26,136 @@ from .chart import Chart, Point
 
 # The R of a user's `State`: the overlaps of the students with the teachers of all tasks.
 Overlaps = Float[Array, "K teachers"]
+# For each task, a direction in which to change the students' overlaps with its teachers.
+Directions = Float[Array, "tasks K M"]
 
 # The next three are differences between overlaps, for students of an ordinary length.
+# A lost asymmetry is restored to that of the SCM's default start.
 _RESTORED = 1e-5
-# Below this, a solver's errors and rounding would decide when the curve leaves.
+# Below this it is lost: a solver's errors and rounding would decide when the curve leaves.
 _LOST = 1e-8
 # A gradual change has no moment at which to restore the asymmetry, so it is held up to about this.
 _FLOOR = 1e-7
 # A start's own asymmetry may be smaller still. It is lost once it has fallen to this share.
 _FALLEN = 1e-2
+# A smaller squared difference in the start is rounding, since the default start's overlaps are
+# worked out for its world.
+_EQUAL_SQUARED = 1e-28
+_ORDINARY_Q = 0.5  # the squared length of the students in the SCM's default start
 
 
 def restoring_push(
-    now: AbstractModel, chart: Chart, x: Point, slope: Point, first: Overlaps
+    now: AbstractModel, chart: Chart, x: Point, slope: Point, first_R: Overlaps
 ) -> Point:
-    """The change of x that separates pairs that differed in the start's R, `first`, but now agree.
+    """The change of x that separates the pairs that differed in the start's R, but now agree.
 
     A pair that the flow, with its `slope` at x, is about to separate is left alone.
     """
-    world, length = World.of(now), _length(chart, x)
+    world, unit = World.of(now), _unit_of_pushes(chart, x)
     rates = chart.state(slope).R.reshape(-1, chart.layout.K, chart.layout.frame) / fastest_rate(now)
-    values = jnp.concatenate([chart.state(x).R[None, chart.layout.learning], rates])
-    each = _apart(world, jax.lax.stop_gradient(values / length), first, _LOST, lambda s: s < 1)
+    overlaps_and_rates = jnp.concatenate([chart.state(x).R[None, chart.layout.learning], rates])
+    compared = jax.lax.stop_gradient(overlaps_and_rates / unit)
+    directions = _separate_close_pairs(world, compared, first_R, _LOST, _is_within)
     # A task is left alone until it is learnt again.
-    each *= ((world.chances > 0) & (now.eta > 0))[:, None, None]
-    width = jnp.maximum(jnp.max(each), 0) - jnp.minimum(jnp.min(each), 0)
-    return pushed(now, chart, x, _RESTORED * length * _on_frame(world, ratio(each, width)))
+    directions *= ((world.chances > 0) & (now.eta > 0))[:, None, None]
+    width = jnp.maximum(jnp.max(directions), 0) - jnp.minimum(jnp.min(directions), 0)
+    push = _RESTORED * unit * _to_frame(world, ratio(directions, width))
+    return push_students(now, chart, x, push)
 
 
-def floor_force(now: AbstractModel, chart: Chart, x: Point, first: Overlaps) -> Point:
+def floor_force(now: AbstractModel, chart: Chart, x: Point, first_R: Overlaps) -> Point:
     """A term of the flow that keeps the asymmetry from falling further, and is else exactly 0."""
-    push = _on_frame(World.of(now), below_floor(now, chart, x, first))
-    return fastest_rate(now) * pushed(now, chart, x, _FLOOR * _length(chart, x) * push)
+    push = _to_frame(World.of(now), floor_directions(now, chart, x, first_R))
+    rate = fastest_rate(now)
+    return rate * push_students(now, chart, x, _FLOOR * _unit_of_pushes(chart, x) * push)
 
 
-def below_floor(
-    now: AbstractModel, chart: Chart, x: Point, first: Overlaps
-) -> Float[Array, "tasks K M"]:
-    """The direction of `floor_force` for each task. It is zero above the floor."""
-    world, values = World.of(now), chart.state(x).R[None, chart.layout.learning] / _length(chart, x)
-    each = _apart(world, values, first, _FLOOR, lambda s: jnp.maximum(1 - s, 0) ** 4)
-    return world.chances[:, None, None] * each
+def floor_directions(now: AbstractModel, chart: Chart, x: Point, first_R: Overlaps) -> Directions:
+    """The directions of `floor_force`. They are zero above the floor."""
+    world = World.of(now)
+    overlaps = chart.state(x).R[None, chart.layout.learning] / _unit_of_pushes(chart, x)
+    directions = _separate_close_pairs(world, overlaps, first_R, _FLOOR, _fade_out)
+    return world.chances[:, None, None] * directions
 
 
-def pushed(now: AbstractModel, chart: Chart, x: Point, push: Any, across: Any = None) -> Point:
-    """The change of x if the students gain `push` times the frame, and their squared lengths gain
-    `across` in new directions. Real vectors can have the resulting state.
+def push_students(
+    now: AbstractModel,
+    chart: Chart,
+    x: Point,
+    push: Float[Array, "K frame"],
+    new_lengths: Float[Array, " K"] | None = None,
+) -> Point:
+    """The change of x if the students gain `push` times the frame, and orthogonal new parts whose
+    squared lengths are `new_lengths`. Real vectors can have the resulting state.
     """
     state, layout = chart.state(x), chart.layout
-    across = np.zeros((layout.K, layout.K)) if across is None else jnp.diag(across)
+    new_Q = np.zeros((layout.K, layout.K)) if new_lengths is None else jnp.diag(new_lengths)
+    moves = push
     if layout.rows > layout.K:  # an optimiser's own rows are not pushed
         place = np.eye(layout.rows)[:, layout.learning]
-        push, across = place @ push, place @ across @ place.T
-    none = jax.tree.map(jnp.zeros_like, state.extras)
+        moves, new_Q = place @ push, place @ new_Q @ place.T
+    unchanged_extras = jax.tree.map(jnp.zeros_like, state.extras)
     (R, _, T), shares = state.bands, shares_of(now)
-    dR = combined(jnp.asarray(push), state.bands.frame(shares))
-    half = combined(jnp.asarray(push), transposed(R + dR / 2))
-    dQ = half + transposed(half) + across[..., None] * shares.fractions
-    return chart.point(Tracked(Bands(dR, dQ, None if T is None else jnp.zeros_like(T)), none))
+    dR = combined(jnp.asarray(moves), state.bands.frame(shares))
+    half = combined(jnp.asarray(moves), transposed(R + dR / 2))
+    dQ = half + transposed(half) + new_Q[..., None] * shares.fractions
+    dT = None if T is None else jnp.zeros_like(T)
+    return chart.point(Tracked(Bands(dR, dQ, dT), unchanged_extras))
 
 
-def _length(chart: Chart, x: Point) -> Float[Array, ""]:
-    """The unit of a push: the longest student's length relative to the SCM's start, at most 1."""
-    return jnp.sqrt(jnp.minimum(2 * chart.size(x), 1))
+def _unit_of_pushes(chart: Chart, x: Point) -> Float[Array, ""]:
+    """The longest student's length relative to an ordinary one, but at most 1."""
+    return jnp.sqrt(jnp.minimum(1 / _ORDINARY_Q * chart.size(x), 1))
 
 
-def _apart(
+def _is_within(s: Array) -> Array:
+    return s < 1
+
+
+def _fade_out(s: Array) -> Array:
+    """Falls from 1 at s = 0 to 0 at s = 1, so smoothly that the solver needs no shorter steps."""
+    return jnp.maximum(1 - s, 0) ** 4
+
+
+def _separate_close_pairs(
     world: World,
-    values: Float[Array, "kinds K frame"],
-    first: Overlaps,
+    compared: Float[Array, "kinds K frame"],
+    first_R: Overlaps,
     distance: float,
-    weight: Callable[[Array], Any],
-) -> Float[Array, "tasks K M"]:
+    weight: Callable[[Array], Array],
+) -> Directions:
     """For each task, a weighted sum of the directions in which pairs differed at the start.
 
-    The pairs are of students and of teachers. Each counts with weight(s), where s is the square of
-    its present difference in units of `distance`.
+    Two students differ in their rows of R, and two teachers in their columns. A pair counts with
+    weight(s), where s is the square of its present difference in units of `distance`. That is
+    summed over `compared`, which holds the overlaps with the frame, and perhaps their rates.
     """
     K, M = world.layout.K, world.layout.M
-    now = jnp.sum(values[:, None, :, None] * world.A[:, None], axis=-1)
-    first = jnp.swapaxes(first.reshape(K, -1, M), 0, 1)
+    present = jnp.sum(compared[:, None, :, None] * world.A[:, None], axis=-1)
+    first = jnp.swapaxes(first_R.reshape(K, -1, M), 0, 1)
 
-    def among_rows(now: Array, first: Array) -> Array:
-        earlier = first[:, :, None] - first[:, None]
-        squared = jnp.sum(earlier**2, axis=-1)
-        # The default start's overlaps are worked out for its world, and so are rounded.
-        differed = squared > 1e-28
-        squared = jnp.where(differed, squared, 1)
-        present = jnp.sum((now[..., None, :] - now[:, :, None]) ** 2, axis=(0, -1))
-        s = present * jnp.maximum(distance**-2, _FALLEN**-2 / squared)
-        return jnp.sum((differed * weight(s) * inverse_root(squared))[..., None] * earlier, axis=2)
+    def separate_rows(
+        present: Float[Array, "kinds tasks rows columns"], first: Float[Array, "tasks rows columns"]
+    ) -> Float[Array, "tasks rows columns"]:
+        first_gaps = first[:, :, None] - first[:, None]
+        first_squares = jnp.sum(first_gaps**2, axis=-1)
+        differed = first_squares > _EQUAL_SQUARED
+        first_squares = jnp.where(differed, first_squares, 1)
+        squares = jnp.sum((present[..., None, :] - present[:, :, None]) ** 2, axis=(0, -1))
+        s = squares * jnp.maximum(distance**-2, _FALLEN**-2 / first_squares)
+        weights = differed * weight(s) * inverse_root(first_squares)
+        return jnp.sum(weights[..., None] * first_gaps, axis=2)
 
-    # A last teacher without any overlap stands for the symmetry between a teacher and its opposite.
-    columns = (jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)]).mT for x in (now, first))
-    return among_rows(now, first) + among_rows(*columns).mT[..., :M]
+    def teachers_as_rows(R: Array) -> Array:
+        # A last teacher without any overlap stands for the symmetry between a teacher and its
+        # opposite.
+        return jnp.pad(R, [(0, 0)] * (R.ndim - 1) + [(0, 1)]).mT
+
+    of_students = separate_rows(present, first)
+    of_teachers = separate_rows(teachers_as_rows(present), teachers_as_rows(first))
+    return of_students + of_teachers.mT[..., :M]
 
 
-def _on_frame(world: World, each: Float[Array, "tasks K M"]) -> Float[Array, "K frame"]:
-    return jnp.sum(each[..., None] * world.A[:, None], axis=(0, 2))
+def _to_frame(world: World, directions: Directions) -> Float[Array, "K frame"]:
+    """The sum of the tasks' directions, as combinations of the frame."""
+    return jnp.sum(directions[..., None] * world.A[:, None], axis=(0, 2))

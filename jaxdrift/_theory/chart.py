@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._core.bands import Bands, Tracked, total, with_mean_frame
 from .._core.fields import with_fields
@@ -29,6 +29,10 @@ Point = Float[Array, " n"]
 
 # The unit of an optimiser's number is its own size plus this, so that it never vanishes.
 _SMALL_LOSS = 1e-4
+# The least squared length and the least size of a rate. Both are units that other numbers are
+# divided by, so they must not vanish, and both lie far below any real value.
+LEAST_SIZE, _LEAST_TERMS = 1e-60, 1e-100
+_ROUNDING = 5e-16  # of the flow's terms, for each vector that they are summed over
 
 
 class Extra(NamedTuple):
@@ -83,15 +87,15 @@ class Chart:
         """Which kind of coordinate each entry of R, of Q, of T and of each extra is."""
         K, M, rows = self.layout.K, self.layout.M, self.layout.rows
 
-        def of_R(i: int, m: int) -> Any:
+        def of_R(i: int, m: int) -> tuple[int, ...]:
             # The teachers of one task are alike, within each block of the frame.
             return (i // K, m // M) if self.unspecialised else (i, m)
 
-        def of_Q(i: int, k: int) -> Any:
+        def of_Q(i: int, k: int) -> tuple[int, ...]:
             i, k = sorted((i, k))
             return (i // K, k // K, i % K == k % K) if self.unspecialised else (i, k)
 
-        def of_extra(students: tuple[int, ...], *entry: int) -> Any:
+        def of_extra(students: tuple[int, ...], *entry: int) -> tuple[int, ...]:
             if not self.unspecialised:
                 return entry
             indices = [entry[axis] for axis in students]
@@ -100,9 +104,10 @@ class Chart:
             )
 
         arrays = [((rows, self.layout.frame), of_R), ((rows, rows), of_Q)]
-        arrays += [((self.layout.frame * self.frees_frame,) * 2, lambda *i: tuple(sorted(i)))]
+        free_rows = self.layout.frame if self.frees_frame else 0
+        arrays += [((free_rows, free_rows), lambda *i: tuple(sorted(i)))]
         arrays += [(x.shape, functools.partial(of_extra, x.students)) for x in self.extras]
-        kinds: dict[Any, int] = {}  # entries of one kind share a coordinate
+        kinds: dict[tuple[int, tuple[int, ...]], int] = {}  # entries of one kind share a coordinate
         return [
             np.reshape(
                 [kinds.setdefault((array, kind(*i)), len(kinds)) for i in np.ndindex(shape)], shape
@@ -119,48 +124,50 @@ class Chart:
         """The number of kinds of overlap. Their coordinates come before those of the extras."""
         return 1 + max(int(index.max(initial=0)) for index in self._index[:3])
 
-    def _marks(self, indices: Iterable[np.ndarray]) -> np.ndarray:
+    def _flag(self, indices: Iterable[np.ndarray]) -> np.ndarray:
         kinds = np.arange(self._entries.max() + 1)
         marks = np.isin(kinds, [i for index in indices for i in index.flat])
         return np.repeat(marks, np.where(kinds < self._overlaps, self.layout.band_count, 1))
 
-    def blocks(self, x: Any) -> list[Any]:
+    def blocks[Vector: (Array, np.ndarray)](self, x: Vector) -> list[Vector]:
         """Splits x into overlaps (kinds, bands) and extras (kinds, 1). No symmetry mixes bands."""
         bands = self.layout.band_count
         overlaps, extras = x[: self._overlaps * bands], x[self._overlaps * bands :]
-        return [overlaps.reshape(-1, bands), *[extras[:, None]] * bool(self.extras)]
+        if not self.extras:
+            return [overlaps.reshape(-1, bands)]
+        return [overlaps.reshape(-1, bands), extras[:, None]]
 
     @functools.cached_property
     def is_R(self) -> np.ndarray:
-        return self._marks(self._index[:1])
+        return self._flag(self._index[:1])
 
     @functools.cached_property
     def is_T(self) -> np.ndarray:
-        return self._marks(self._index[2:3])
+        return self._flag(self._index[2:3])
 
     @functools.cached_property
     def is_length(self) -> np.ndarray:
-        return self._marks([np.diag(self._index[1])])
+        return self._flag([np.diag(self._index[1])])
 
     @functools.cached_property
     def _is_extra(self) -> np.ndarray:
-        return self._marks(self._index[3:])
+        return self._flag(self._index[3:])
 
     @functools.cached_property
     def _is_of_optimizer(self) -> np.ndarray:
         each = zip(self.extras, self._index[3:], strict=True)
-        return self._marks(index for extra, index in each if extra.is_of_optimizer)
+        return self._flag(index for extra, index in each if extra.is_of_optimizer)
 
     def state(self, x: Point) -> Tracked:
         rows, *rest = self.blocks(x)
-        R, Q, T = (_taken(rows, index) for index in self._index[:3])
+        R, Q, T = (_take(rows, index) for index in self._index[:3])
         extras = {
-            extra.name: _taken(rest[0][:, 0], index - self._overlaps)
+            extra.name: _take(rest[0][:, 0], index - self._overlaps)
             for extra, index in zip(self.extras, self._index[3:], strict=True)
         }
         return Tracked(Bands(R, Q, T if self.frees_frame else None), extras)
 
-    def start(self, model: AbstractModel, state: State | Tracked, alpha: Any = 0.0) -> Point:
+    def start(self, model: AbstractModel, state: State | Tracked, alpha: ArrayLike = 0.0) -> Point:
         """The point at which the flow begins, from a user's state or a tracked one."""
         (bands, extras), shares = tracked(model, state, alpha), shares_of(model.at(alpha))
         bands = with_mean_frame(bands, shares)
@@ -169,20 +176,21 @@ class Chart:
     def point(self, state: Tracked) -> Point:
         """The state's coordinates. An unspecialised chart averages the entries of each kind."""
         extras = [state.extras[extra.name].ravel() for extra in self.extras]
-        held = jax.tree.leaves(state.bands[: 2 + self.frees_frame])
+        R, Q, T = state.bands
+        held = jax.tree.leaves((R, Q, T) if self.frees_frame else (R, Q))
         rows = [x.reshape(-1, self.layout.band_count) for x in held]
         kinds = np.split(self._entries, [sum(map(len, rows))])
         parts = zip([rows, extras] if extras else [rows], kinds, strict=False)
         return jnp.concatenate([self._of_each_kind(*part).ravel() for part in parts])
 
-    def _of_each_kind(self, parts: list[Any], kinds: np.ndarray) -> Array:
+    def _of_each_kind(self, parts: list[Array], kinds: np.ndarray) -> Array:
         entries, (each, firsts) = jnp.concatenate(parts), np.unique(kinds, return_index=True)
         if not self.unspecialised:
             return entries[firsts]
         return jnp.stack([jnp.mean(entries[kinds == j], axis=0) for j in each])
 
     @functools.partial(jax.jit, static_argnums=0)  # so that it is traced once
-    def flow(self, model: AbstractModel, x: Point, alpha: Any = 0) -> Point:
+    def flow(self, model: AbstractModel, x: Point, alpha: ArrayLike = 0) -> Point:
         slope = self.point(flow(model.at(alpha), self.state(x), alpha))
         if part := getattr(model._reading, "false_derivative", ""):
             slope += checked_derivative(
@@ -193,7 +201,7 @@ class Chart:
     def size(self, x: Point) -> Float[Array, ""]:
         """The largest Q_ii."""
         totals, is_length = total(self.blocks(x)[0]), self.blocks(self.is_length)[0][:, 0]
-        return jnp.max(jnp.where(is_length, totals, 1e-60), initial=1e-60)
+        return jnp.max(jnp.where(is_length, totals, LEAST_SIZE), initial=LEAST_SIZE)
 
     def extent(self, x: Point) -> Float[Array, ""]:
         """The largest Q_ii or square of an extra, which shows whether the state runs away."""
@@ -221,7 +229,7 @@ class Chart:
         scale = jnp.where(self._is_extra, 1 + self._largest_extra(x), scale)
         return jnp.where(self._is_of_optimizer, abs(x) + _SMALL_LOSS, scale)
 
-    def paced(self, model: AbstractModel, x: Point) -> AbstractModel:
+    def with_pace(self, model: AbstractModel, x: Point) -> AbstractModel:
         """The constant model with the largest η that its optimiser chooses at that point. A band
         of little variance counts for that much less.
         """
@@ -234,7 +242,7 @@ class Chart:
 
     def terms(self, model: AbstractModel, x: Point) -> Point:
         """The size of the terms that sum to the flow. This sets its rounding errors."""
-        model = self.paced(model, x)
+        model = self.with_pace(model, x)
         eta, size = effective_eta(model), self.size(x)
         length = jnp.sqrt(size)
         # A random drift only shrinks each overlap. Another may add to it from the others.
@@ -243,7 +251,7 @@ class Chart:
         Q = eta * length * (1 + length) + eta**2 * (1 + size) + 2 * model.gamma * size
         if self.layout.rows > self.layout.K:
             R, Q = (term + optimizer_rate(model) * y for term, y in ((R, length), (Q, size)))
-        terms = jnp.where(self.is_R, R, Q) + 1e-100
+        terms = jnp.where(self.is_R, R, Q) + _LEAST_TERMS
         if not self.extras:
             return terms
         terms = jnp.where(self._is_extra, fastest_rate(model) * (1 + size), terms)
@@ -251,10 +259,10 @@ class Chart:
 
     def noise(self, model: AbstractModel, x: Point) -> Point:
         """A bound on the flow's rounding errors."""
-        return 5e-16 * (self.layout.K + self.layout.frame) * self.terms(model, x)
+        return _ROUNDING * (self.layout.K + self.layout.frame) * self.terms(model, x)
 
 
-def _taken(x: Array, index: np.ndarray) -> Array:
+def _take(x: Array, index: np.ndarray) -> Array:
     """x[index], as a slice if it is one. XLA compiles a kernel for each gather."""
     first, count = index.min(initial=len(x)), index.size
     in_a_row = np.array_equal(index.ravel(), first + np.arange(count))

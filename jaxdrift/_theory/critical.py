@@ -1,11 +1,12 @@
 """`critical`: the value of a field at which a plateau turns from unstable to stable, or back."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._base.checks import choice
 from .._core import fields
@@ -19,14 +20,25 @@ from .._jax.program import HostProgram
 from .._jax.trees import select
 from .._results.number import Number, value_only
 from .._results.resolution import solve_at_confirmed_order
-from .._results.starts import single_start
+from .._results.starts import StartLike, single_start
 from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
 from .escape import check_can_specialise
-from .fixed_points import check_has_plateau, solve
+from .fixed_points import check_has_plateau, solve_fixed_point
 from .size import WITH_JACOBIAN, check_size
 
 Scalar = Float[Array, ""]
+
+# The default ends of the search, for a field that cannot be zero and for one without a limit.
+_ABOVE_ZERO, _HIGHEST = 1e-6, 1e3
+# The first step is this share of η, since critical rates go with η. After it the steps double.
+_FIRST_STEP, _LEAST_STEP = 1e-3, 1e-9
+_OVERSHOOT = 1.01  # times the secant's zero, so that a step brackets the crossing
+# The relative precision of the place where the plateau begins or ceases to exist.
+_EDGE_WIDTH = 5e-3
+_CLOSED = 1e-12  # a relative step below this is within the escape rate's own errors
+_ZERO_RATE = 1e-9  # a larger rate at a closed bracket shows a jump of the plateau
+_MOST_STEPS = 300  # doubling across the whole range takes 40
 
 
 @value_only
@@ -34,9 +46,9 @@ Scalar = Float[Array, ""]
 def critical(
     model: AbstractModel,
     field: str = "delta",
-    between: Any = None,
+    between: Sequence[ArrayLike | None] | None = None,
     *,
-    start: Any = None,
+    start: StartLike = None,
     throw: bool = True,
 ) -> Prepared[Number]:
     """The smallest value of the field at which the plateau's escape rate crosses zero.
@@ -54,8 +66,8 @@ def critical(
     model.timeline.check_settles()
     model = exposing(model, [field])
     allowed = fields.range_at(model, choice("field", field, fields.scalar_paths(model)))
-    low = 1e-6 if field == "eta" or allowed.open_low else 0
-    low, high = allowed.interval("between", between, low, min(allowed.high, 1e3))
+    low = _ABOVE_ZERO if field == "eta" or allowed.open_low else 0
+    low, high = allowed.interval("between", between, low, min(allowed.high, _HIGHEST))
     start = single_start(model, start)
 
     def run() -> Number:
@@ -78,11 +90,13 @@ def _critical(
     model: AbstractModel, field: str, start: StateAt, low: Scalar, high: Scalar
 ) -> Number:
     def escape_rate(model: AbstractModel, start: StateAt, value: Scalar) -> Scalar:
-        return solve("plateau", write(model, {field: value}), start).escape_rate
+        return solve_fixed_point("plateau", write(model, {field: value}), start).escape_rate
 
     valid = is_valid(write(model, {field: low})) & (low < high) & jnp.isfinite(high)
     fixed_model, fixed_start, bottom, top = jax.lax.stop_gradient((model, start, low, high))
-    first_step = jnp.maximum(0 if field == "eta" else 1e-3 * fixed_model.at(jnp.inf).eta, 1e-9)
+    first_step = jnp.maximum(
+        0 if field == "eta" else _FIRST_STEP * fixed_model.at(jnp.inf).eta, _LEAST_STEP
+    )
     found = _first_zero(
         functools.partial(escape_rate, fixed_model, fixed_start), bottom, top, first_step, valid
     )
@@ -113,7 +127,7 @@ class _March(NamedTuple):
     next: Scalar
     edge: Scalar  # a point ahead, beyond where the plateau begins or ceases to exist
     steps: Int[Array, ""]
-    existed: Any = False  # whether there has been a plateau at any point
+    existed: Bool[Array, ""]  # whether there has been a plateau at any point
 
     @property
     def bracketed(self) -> Bool[Array, ""]:
@@ -121,14 +135,16 @@ class _March(NamedTuple):
 
     @property
     def closed(self) -> Bool[Array, ""]:
-        return self.bracketed & (abs(self.next - self.here) <= 1e-12 * abs(self.here))
+        return self.bracketed & (abs(self.next - self.here) <= _CLOSED * abs(self.here))
 
     @property
     def smooth(self) -> Bool[Array, ""]:
-        return abs(self.rate) < 1e-9
+        return abs(self.rate) < _ZERO_RATE
 
 
-def _first_zero(rate_at: Any, low: Scalar, high: Scalar, first_step: Scalar, go: Array) -> _March:
+def _first_zero(
+    rate_at: Callable[[Scalar], Scalar], low: Scalar, high: Scalar, first_step: Scalar, go: Array
+) -> _March:
     """Marches upwards until the sign changes, and closes in by the Illinois rule.
 
     A step ends just past the secant's zero, so it does not jump a narrow window of the other
@@ -140,10 +156,11 @@ def _first_zero(rate_at: Any, low: Scalar, high: Scalar, first_step: Scalar, go:
         # Without learning the rate is zero, which is no crossing.
         rate = jnp.where((x == low) & (rate == 0), jnp.nan, rate)
         same_side = old.bracketed & (jnp.sign(rate) == jnp.sign(old.rate))
-        other = select(same_side, (old.other, old.other_rate / 2), (old.here, old.rate))
-        new = _March(x, rate, *other, x, jnp.where(x < old.edge, old.edge, jnp.inf), old.steps)
+        other, other_rate = select(same_side, (old.other, old.other_rate / 2), (old.here, old.rate))
+        edge = jnp.where(x < old.edge, old.edge, jnp.inf)
+        new = old._replace(here=x, rate=rate, other=other, other_rate=other_rate, next=x, edge=edge)
         # Where the plateau begins or ceases to exist, a crossing can hide just inside the edge.
-        narrow = 5e-3 * jnp.maximum(x, first_step)
+        narrow = _EDGE_WIDTH * jnp.maximum(x, first_step)
         overshot = (jnp.isnan(rate) != jnp.isnan(old.rate)) & (x - old.here > narrow)
         new = select(overshot, old._replace(edge=x), new)
 
@@ -151,13 +168,27 @@ def _first_zero(rate_at: Any, low: Scalar, high: Scalar, first_step: Scalar, go:
         secant = x - new.rate * (x - new.other) / (new.rate - new.other_rate)
         longest = jnp.minimum(jnp.maximum(2 * x, x + first_step), high)
         longest = jnp.minimum(longest, jnp.where(room > narrow / 2, x + room / 2, new.edge))
-        ahead = jnp.where(secant > x, jnp.minimum(1.01 * secant, longest), longest)
+        ahead = jnp.where(secant > x, jnp.minimum(_OVERSHOOT * secant, longest), longest)
         new = new._replace(steps=old.steps + 1, existed=old.existed | ~jnp.isnan(rate))
         return new._replace(next=jnp.where(new.bracketed, secant, ahead))
 
     def goes_on(march: _March) -> Array:
-        return go & ~march.closed & (march.bracketed | ~(march.here >= high)) & (march.steps < 300)
+        return (
+            go
+            & ~march.closed
+            & (march.bracketed | ~(march.here >= high))
+            & (march.steps < _MOST_STEPS)
+        )
 
     nan = jnp.full((), jnp.nan)
-    first = _March(nan, nan, nan, nan, low, jnp.full((), jnp.inf), jnp.zeros((), int))
-    return jax.lax.while_loop(goes_on, step, first._replace(existed=jnp.array(False)))
+    first = _March(
+        here=nan,
+        rate=nan,
+        other=nan,
+        other_rate=nan,
+        next=low,
+        edge=jnp.full((), jnp.inf),
+        steps=jnp.zeros((), int),
+        existed=jnp.array(False),
+    )
+    return jax.lax.while_loop(goes_on, step, first)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import may_be_traced, times, times_valid
+from .._base.checks import NumbersLike, may_be_traced, times, times_valid
 from .._core.configured import is_valid
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.orders import is_costly
-from .._core.state import State, StateAt
+from .._core.state import Numbers, State, StateAt
 from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
 from .._core.world import mixes_frame
@@ -23,7 +23,7 @@ from .._jax.program import HostProgram
 from .._results.curve import Curve
 from .._results.driver import Remedy, Settings, drive
 from .._results.resolution import ConfirmOrder
-from .._results.starts import start_of_flow
+from .._results.starts import StartLike, start_of_flow
 from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
 from .._user_code.symmetry import may_meet_saddles
@@ -55,9 +55,9 @@ ADVICE = {
 @verb
 def integrate(
     model: AbstractModel,
-    alphas: Any,
+    alphas: NumbersLike,
     *,
-    start: Any = None,
+    start: StartLike = None,
     throw: bool = True,
     rtol: float = Solver.rtol,
     atol: float = Solver.atol,
@@ -80,22 +80,22 @@ def integrate(
     check_size("integrate", model, alphas, WITH_JACOBIAN if needs_jacobian(solver) else 0)
     model = checked_for_theory(model)
     start = start_of_flow(model, start)
-    alphas = times(alphas, start.alpha)
-    model.timeline.check(start.alpha, alphas[-1])
+    ts: Numbers = times(alphas, start.alpha)
+    model.timeline.check(start.alpha, ts[-1])
     chosen = make_solver(rtol, atol, max_steps, solver, adjoint)
     if rtol is Solver.rtol and atol is Solver.atol and is_costly(model, start):
         chosen = make_solver(*_FOR_COSTLY_FLOWS, max_steps, solver, adjoint)
     options = {"rtol": chosen.rtol, "atol": chosen.atol, "max_steps": chosen.max_steps}
     remedies: list[Remedy[Solver, Curve]] = [add_floor]
     if solver is None:
-        chosen = default_solver(model, start, alphas[-1], chosen)
+        chosen = default_solver(model, start, ts[-1], chosen)
         remedies.append(functools.partial(try_stiff_solver, start))
     else:
         options |= {"solver": solver if isinstance(solver, str) else type(solver).__name__}
     remedies.append(ConfirmOrder(model, start))
 
     def solve(settings: Settings[Solver]) -> Curve:
-        found = at_times(curves, settings.model, start, alphas, settings.solver)
+        found = solve_at_times(solve_curves, settings.model, start, ts, settings.solver)
         return Curve(model=settings.model, start=start, options=tuple(options.items()), **found)
 
     def run() -> Curve:
@@ -114,8 +114,8 @@ def _can_tell_if_floor_is_needed(model: AbstractModel) -> bool:
     return is_gradual and may_meet_saddles(model) and not mixes_frame(model)
 
 
-def at_times(
-    program: HostProgram, model: AbstractModel, start: StateAt, alphas: Any, *more: Any
+def solve_at_times(
+    program: HostProgram, model: AbstractModel, start: StateAt, alphas: Numbers, *more: object
 ) -> dict[str, Any]:
     """The program's result at `alphas`, which are added as `alpha`. The last time is repeated up
     to a length that is a power of two, so that one compilation serves similar numbers of times.
@@ -132,12 +132,14 @@ def at_times(
 
 
 @HostProgram
-def curves(model: AbstractModel, start: StateAt, alphas: Array, solver: Solver) -> dict[str, Any]:
+def solve_curves(
+    model: AbstractModel, start: StateAt, alphas: Array, solver: Solver
+) -> dict[str, Any]:
     """The quantities and the `code` of a `Curve`."""
     chart = Chart.of(model, start)
 
     def one(state: State) -> dict[str, Any]:
-        valid, origin, ts = made_safe(model, start.with_state(state), alphas)
+        valid, origin, ts = make_safe(model, start.with_state(state), alphas)
         path = follow(model, origin, ts, solver)
         values = jax.vmap(lambda x, alpha: measure(model, chart.state(x), alpha))(path.points, ts)
         code = first_of((~valid, Status.invalid_input), otherwise=path.code)
@@ -149,7 +151,7 @@ def curves(model: AbstractModel, start: StateAt, alphas: Array, solver: Solver) 
     return (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
 
 
-def made_safe(model: AbstractModel, start: StateAt, alphas: Array) -> tuple[Array, StateAt, Array]:
+def make_safe(model: AbstractModel, start: StateAt, alphas: Array) -> tuple[Array, StateAt, Array]:
     """(valid, start, times). Invalid input gets the times 0, since Diffrax would raise on it."""
     valid = is_valid(model, start.alpha, alphas[-1]) & can_start(model, start.state, start.alpha)
     valid &= times_valid(alphas, start.alpha)

@@ -9,6 +9,11 @@ from jaxtyping import Array, Complex, Float
 from .._core.bands import Tracked
 from .._core.layout import Layout
 
+# Below this share, a coupling of modes or a difference among overlaps counts as none. A fixed point
+# has more digits than that, and a real difference is far larger.
+_NEGLIGIBLE = 1e-6
+_COINCIDE = 1e-9  # share of the largest eigenvalue, within which two differ only by rounding
+
 
 def modes(
     state: Tracked, layout: Layout, J: Float[Array, "n n"]
@@ -27,8 +32,8 @@ def modes(
     apart = np.kron(np.kron(np.eye(len(R)), scipy.linalg.helmert(M).T), np.eye(bands))
     apart = np.pad(apart, ((0, len(J) - len(apart)), (0, 0)))
     block = apart.T @ J @ apart
-    uncoupled = jnp.max(abs(J @ apart - apart @ block)) <= 1e-6 * jnp.max(abs(J))
-    unspecialised = jnp.max(jnp.ptp(R, axis=1)) <= 1e-6 * jnp.max(abs(R))
+    uncoupled = jnp.max(abs(J @ apart - apart @ block)) <= _NEGLIGIBLE * jnp.max(abs(J))
+    unspecialised = jnp.max(jnp.ptp(R, axis=1)) <= _NEGLIGIBLE * jnp.max(abs(R))
     return values, jnp.where(uncoupled & unspecialised, eigenvalues(block)[0], values[0]).real
 
 
@@ -47,7 +52,7 @@ def _eigenvalues_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
     values, V = _decompose(jax.lax.stop_gradient(J))
     inverse = jnp.linalg.inv(V)
     gaps = values[:, None] - values
-    distinct = abs(gaps) > 1e-9 * jnp.max(abs(values))
+    distinct = abs(gaps) > _COINCIDE * jnp.max(abs(values))
     weights = jnp.where(distinct, 1 / jnp.where(distinct, gaps, 1), 0)
     B, dB = inverse @ (J - jax.lax.stop_gradient(J)) @ V, inverse @ dJ @ V
     return eigenvalues(J), jnp.diagonal(dB) + jnp.sum(weights * (B * dB.T + dB * B.T), axis=1)
@@ -55,5 +60,5 @@ def _eigenvalues_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
 
 def _decompose(J: Array) -> tuple[Array, Array]:
     values, V = jnp.linalg.eig(jnp.nan_to_num(J))
-    order = jnp.argsort(-values.real)
-    return values[order], V[:, order]
+    ranking = jnp.argsort(-values.real)
+    return values[ranking], V[:, ranking]

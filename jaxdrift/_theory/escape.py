@@ -1,13 +1,13 @@
 """How long a plateau lasts."""
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._base.checks import Range
 from .._core.bands import Tracked
@@ -21,7 +21,7 @@ from .._jax.program import HostProgram
 from .._results.driver import Remedy, Settings, drive
 from .._results.number import Number, value_only
 from .._results.resolution import ConfirmOrder
-from .._results.starts import single_start
+from .._results.starts import StartLike, single_start
 from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
 from .chart import Chart, Point
@@ -31,6 +31,9 @@ from .size import WITH_JACOBIAN, check_size
 from .solvers import Solver, make_solver, try_stiff_solver
 
 _FRACTION = Range(0, 1, open_low=True, open_high=True)
+# A smaller share of the overlaps is no specialisation, and no miss of the target either: a fixed
+# point that is a double root has only half the digits.
+_RESOLVED = 1e-7
 _ADVICE = ADVICE | {
     Status.not_converged: (
         "the plateau is too long for the solver, as it is very near a transition; raise max_steps"
@@ -42,9 +45,9 @@ _ADVICE = ADVICE | {
 @verb
 def escape_time(
     model: AbstractModel,
-    fraction: Any = 0.2,
+    fraction: ArrayLike = 0.2,
     *,
-    start: Any = None,
+    start: StartLike = None,
     throw: bool = True,
     max_steps: int = Solver.max_steps,
     solver: diffrax.AbstractSolver | str | None = None,
@@ -82,24 +85,34 @@ def check_can_specialise(model: AbstractModel) -> None:
         )
 
 
+class _Escape(NamedTuple):
+    """All that the time of the escape depends on."""
+
+    model: AbstractModel
+    start: StateAt
+    target: Array  # the specialisation to be reached
+
+
 @HostProgram
 def _escape_time(model: AbstractModel, start: StateAt, fraction: Array, solver: Solver) -> Number:
     chart, begin = Chart.of(model, start), start.alpha
     final, located = at_asymptote(_specialization, model, start)
     code = first_of((~_FRACTION.holds(fraction), Status.invalid_input), otherwise=located.code)
-    specialises = (code == Status.ok) & (final > 1e-7 * jnp.max(abs(chart.state(located.root.x).R)))
+    specialises = (code == Status.ok) & (
+        final > _RESOLVED * jnp.max(abs(chart.state(located.root.x).R))
+    )
     at_once = _specialization(model, tracked(model, start.state, begin)) >= fraction * final
     waits = specialises & ~at_once
 
-    problem = model, start, fraction * final
+    problem = _Escape(model, start, fraction * final)
     end = begin + jnp.where(waits, located.horizon, 0)
     crossing = functools.partial(_excess, chart, problem=jax.lax.stop_gradient(problem))
     outcome = follow(*jax.lax.stop_gradient((model, start, end[None])), solver, crossing).outcome
     # The root finder's own verdict is no guide: rounding can keep it from its tolerance.
-    crossed = waits & (abs(crossing(outcome.last)) < 1e-7 * final)
+    crossed = waits & (abs(crossing(outcome.last)) < _RESOLVED * final)
     code = first_of((waits & ~crossed & ~outcome.solved, Status.not_converged), otherwise=code)
 
-    time = _moving(chart, solver, problem, jnp.where(crossed, outcome.end, begin))
+    time = _with_derivatives(chart, solver, problem, jnp.where(crossed, outcome.end, begin))
     time = jnp.where(crossed, time, begin)
     inputs = model, start.state, fraction
     finite = nan_unless(crossed | (specialises & at_once), time, inputs)
@@ -114,34 +127,34 @@ def _specialization(model: AbstractModel, state: Tracked) -> Array:
     return specialization(heaviest(found["R"], found.get("hidden_overlaps")))
 
 
-def _excess(chart: Chart, x: Point, problem: Any) -> Array:
-    model, _, target = problem
-    return _specialization(model, chart.state(x)) - target
+def _excess(chart: Chart, x: Point, problem: _Escape) -> Array:
+    return _specialization(problem.model, chart.state(x)) - problem.target
 
 
-def _moving(chart: Chart, solver: Solver, problem: Any, time: Array) -> Array:
+def _with_derivatives(chart: Chart, solver: Solver, problem: _Escape, time: Array) -> Array:
     """`time`, with the implicit derivatives of the time at which `_excess` crosses zero."""
 
     @eqx.filter_custom_jvp
     @batched_alike
-    def crossing(problem: Any, time: Array) -> Array:
+    def crossing(problem: _Escape, time: Array) -> Array:
         return time
 
     @crossing.def_jvp
-    def crossing_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def crossing_jvp(
+        primals: tuple[_Escape, Array], tangents: tuple[_Escape, Array]
+    ) -> tuple[Array, Array]:
         problem, time = primals[0], crossing(*primals)
 
-        def excess(problem: Any) -> tuple[Array, Point]:
-            model, start, _ = problem
-            path = follow(model, start, time[None], solver)
+        def excess(problem: _Escape) -> tuple[Array, Point]:
+            path = follow(problem.model, problem.start, time[None], solver)
             x = nan_unless(path.code == Status.ok, path.points[0], problem)
             return _excess(chart, x, problem), x
 
         # Only the numbers that vary are differentiated, since those size the solver's steps.
         (_, x), (change, _) = eqx.filter_jvp(excess, (problem,), (tangents[0],))
         along = functools.partial(_excess, chart, problem=problem)
-        speed = jax.jvp(along, (x,), (chart.flow(problem[0], x, time),))[1]
-        later, of_clock = time > problem[1].alpha, tangents[0][1].alpha
+        speed = jax.jvp(along, (x,), (chart.flow(problem.model, x, time),))[1]
+        later, of_clock = time > problem.start.alpha, tangents[0].start.alpha
         at_once = 0.0 if of_clock is None else jnp.where(later, 0, of_clock)
         return time, jnp.where(later, -1 / speed, 0) * change + at_once
 

@@ -1,7 +1,7 @@
 """The verbs that return a fixed point: `asymptote`, `plateau` and `fixed_point`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -24,17 +24,22 @@ from .._core.verbs import Prepared, verb
 from .._jax.program import HostProgram
 from .._results.fixed_point import FixedPoint
 from .._results.resolution import solve_at_confirmed_order
-from .._results.starts import start_of_flow
+from .._results.starts import StartLike, start_of_flow
 from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
 from . import curves
 from .chart import Chart
 from .eigenvalues import modes
-from .implicit import known_jacobian, measure_at
-from .locate import Located, attractor, nearest
+from .implicit import Past, known_jacobian, measure_at
+from .locate import Located, find_nearest_point, find_stable_point
 from .path import follow
 from .size import WITH_JACOBIAN, check_size
 from .solvers import Solver, default_solver
+
+_ZERO_EIGENVALUE = 1e-10  # share of η, up to which a positive real part is a rounding error
+# The share of its terms that the whole flow may have left on a plateau. A quadrature over many
+# fields leaves its own error, and quasi-random points leave more.
+_AT_REST, _AT_REST_IF_COSTLY, _AT_REST_BY_POINTS = 1e-6, 1e-4, 5e-3
 
 ADVICE = curves.ADVICE | {
     Status.oscillates: "the flow ends on a cycle, not at a point; follow it with integrate",
@@ -44,7 +49,7 @@ ADVICE = curves.ADVICE | {
 
 @verb
 def asymptote(
-    model: AbstractModel, *, start: Any = None, throw: bool = True
+    model: AbstractModel, *, start: StartLike = None, throw: bool = True
 ) -> Prepared[FixedPoint]:
     """The stable fixed point that the flow reaches from `start`.
 
@@ -55,11 +60,13 @@ def asymptote(
     >>> round(float(asymptote(jd.SCM(eta=0.5, delta=0.015)).error), 8)
     0.02705488
     """
-    return _prepared("asymptote", model, start, throw, ADVICE)
+    return _prepare("asymptote", model, start, throw, ADVICE)
 
 
 @verb
-def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> Prepared[FixedPoint]:
+def plateau(
+    model: AbstractModel, *, start: StartLike = None, throw: bool = True
+) -> Prepared[FixedPoint]:
     """Where the flow ends if it is held unspecialised: all R_im, all Q_ii and all Q_ik equal.
 
     The network leaves it if `.escape_rate` is positive.
@@ -68,7 +75,7 @@ def plateau(model: AbstractModel, *, start: Any = None, throw: bool = True) -> P
     0.031618
     """
     advice = {Status.invalid_input: "its teachers differ, or its students, so it has no plateau"}
-    return _prepared("plateau", model, start, throw, ADVICE | advice)
+    return _prepare("plateau", model, start, throw, ADVICE | advice)
 
 
 def check_has_plateau(model: AbstractModel) -> None:
@@ -80,19 +87,21 @@ def check_has_plateau(model: AbstractModel) -> None:
 
 
 @verb
-def fixed_point(model: AbstractModel, guess: Any, *, throw: bool = True) -> Prepared[FixedPoint]:
+def fixed_point(
+    model: AbstractModel, guess: StartLike, *, throw: bool = True
+) -> Prepared[FixedPoint]:
     """The fixed point near the `State` guess, stable or not."""
     if guess is None:
         raise TypeError("guess must be a State, got None")
     advice = {Status.not_converged: "no fixed point was found near the guess; try asymptote"}
-    return _prepared("fixed_point", model, guess, throw, advice)
+    return _prepare("fixed_point", model, guess, throw, advice)
 
 
 def at_asymptote(
     quantity: Callable[[AbstractModel, Tracked], Array], model: AbstractModel, start: StateAt
 ) -> tuple[Array, Located]:
     """One number of the asymptote, unchecked. It compiles faster than a whole result."""
-    chart, model = Chart.of(model, start), _anchored(model, start)
+    chart, model = Chart.of(model, start), _with_anchor(model, start)
     located = _locate(chart, *jax.lax.stop_gradient((model, start)))
     value = measure_at(
         lambda now, x: quantity(now, chart.state(x)),
@@ -104,7 +113,7 @@ def at_asymptote(
     return nan_unless(located.code == Status.ok, value, (model, start.R, start.Q)), located
 
 
-def _anchored(model: AbstractModel, start: State) -> AbstractModel:
+def _with_anchor(model: AbstractModel, start: State) -> AbstractModel:
     """If the optimiser keeps the start's lengths, those become numbers of the model."""
     optimizer = optimizer_of(model)
     if not optimizer.keeps_lengths:
@@ -116,12 +125,12 @@ def _anchored(model: AbstractModel, start: State) -> AbstractModel:
 
 def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
     if not model.timeline:
-        return attractor(chart, model, start.state)
+        return find_stable_point(chart, model, start.state)
     times = [x.alpha for x in model.switches]
     times += [getattr(s, "times", 0.0) for s, _ in model.schedules().values()]
     solver = default_solver(model, start, tuple(times) or 0.0)
-    state, settled, code = _settled(chart, model, start, solver)
-    located = attractor(chart, model.at(jnp.inf), state)
+    state, settled, code = _follow_to_last_change(chart, model, start, solver)
+    located = find_stable_point(chart, model.at(jnp.inf), state)
     return located._replace(
         code=first_of((code != Status.ok, code), otherwise=located.code),
         horizon=located.horizon + settled - start.alpha,
@@ -129,7 +138,9 @@ def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
 
 
 @HostProgram
-def _settled(chart: Chart, model: AbstractModel, start: StateAt, solver: Solver) -> Any:
+def _follow_to_last_change(
+    chart: Chart, model: AbstractModel, start: StateAt, solver: Solver
+) -> tuple[Tracked, Array, Array]:
     """The state after the model's last change, the time of that, and the status."""
     valid, begin = is_valid(model) & can_start(model, start.state, start.alpha), start.alpha
     end = jnp.where(valid, jnp.max(jnp.append(model.timeline.breaks()[0], begin)), begin)
@@ -138,8 +149,8 @@ def _settled(chart: Chart, model: AbstractModel, start: StateAt, solver: Solver)
     return chart.state(path.points[0]), end, code
 
 
-def _prepared(
-    kind: str, model: AbstractModel, start: Any, throw: bool, advice: Any
+def _prepare(
+    kind: str, model: AbstractModel, start: StartLike, throw: bool, advice: Mapping[Status, str]
 ) -> Prepared[FixedPoint]:
     check_size(kind, model, matrices=WITH_JACOBIAN)
     model = checked_for_theory(model)
@@ -154,31 +165,31 @@ def _prepared(
     def refine(finer: AbstractModel, coarse: FixedPoint) -> FixedPoint:
         """A finer quadrature moves the point only a little, so the search begins from `coarse`."""
         if known_any(~coarse.ok):
-            return solve(kind, finer, start)
-        found = solve(kind, finer.at(jnp.inf), StateAt(coarse.state, 0.0))
+            return solve_fixed_point(kind, finer, start)
+        found = solve_fixed_point(kind, finer.at(jnp.inf), StateAt(coarse.state, 0.0))
         return with_fields(found, model=finer, start=start)
 
     def run() -> FixedPoint:
         result = solve_at_confirmed_order(
-            functools.partial(solve, kind, start=start), model, start, refine=refine
+            functools.partial(solve_fixed_point, kind, start=start), model, start, refine=refine
         )
         return result.raise_if_failed(throw, advice)
 
     return Prepared(run)
 
 
-def solve(kind: str, model: AbstractModel, start: StateAt) -> FixedPoint:
+def solve_fixed_point(kind: str, model: AbstractModel, start: StateAt) -> FixedPoint:
     """The verb named `kind`, without its checks."""
     chart = Chart.of(model, start, kind == "plateau")
 
     def one(state: State) -> dict[str, Any]:
         # Two programs, so that the long one is compiled once for values and for all derivatives.
-        anchored = _anchored(model, state)
+        anchored = _with_anchor(model, state)
         fixed, origin = anchored, start.with_state(state)
         if is_traced(fixed, origin):
             fixed, origin = jax.lax.stop_gradient((fixed, origin))
         if kind == "fixed_point":
-            located = nearest(chart, fixed.at(jnp.inf), origin.state)
+            located = find_nearest_point(chart, fixed.at(jnp.inf), origin.state)
         else:
             located = _locate(chart, fixed, origin)
         return _describe(
@@ -189,14 +200,13 @@ def solve(kind: str, model: AbstractModel, start: StateAt) -> FixedPoint:
     return FixedPoint(model=model, start=start, verb=kind, **found)
 
 
-def _past(model: AbstractModel, start: State) -> tuple[State, Any]:
-    """What leads to a fixed point: the start, and a model's schedules and switches."""
-    return start, model if model.timeline else None
+def _past(model: AbstractModel, start: State) -> Past:
+    return Past(start, model if model.timeline else None)
 
 
 @HostProgram
 def _describe(
-    model: AbstractModel, chart: Chart, located: Located, past: Any, attracts: bool
+    model: AbstractModel, chart: Chart, located: Located, past: Past, attracts: bool
 ) -> dict[str, Any]:
     def measured(model: AbstractModel, x: Array) -> tuple[dict[str, Any], Tracked]:
         return measure(model, chart.state(x)), chart.state(x)
@@ -219,7 +229,7 @@ def _describe(
     )
     ok = code == Status.ok
     # An asymptote has passed the stricter test of returning after a perturbation.
-    stable = ok & (attracts | (values["eigenvalues"][0].real <= 1e-10 * model.eta))
+    stable = ok & (attracts | (values["eigenvalues"][0].real <= _ZERO_EIGENVALUE * model.eta))
     return nan_unless(ok, values, (model, past)) | {"code": code, "stable": stable}
 
 
@@ -239,5 +249,8 @@ def _rests(model: AbstractModel, chart: Chart, x: Array, slope: Array) -> Array:
     """
     state, share = chart.state(x), slope / chart.terms(model, x)
     uneven = jnp.ptp(share[chart.is_R].reshape(-1, chart.layout.M, chart.layout.band_count), axis=1)
-    slack = 5e-3 if takes_points(model, state) else 1e-4 if is_costly(model, state) else 1e-6
-    return jnp.all(uneven <= 1e-6) & jnp.all(abs(share) <= slack)
+    if takes_points(model, state):
+        slack = _AT_REST_BY_POINTS
+    else:
+        slack = _AT_REST_IF_COSTLY if is_costly(model, state) else _AT_REST
+    return jnp.all(uneven <= _AT_REST) & jnp.all(abs(share) <= slack)

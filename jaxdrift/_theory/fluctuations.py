@@ -13,14 +13,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._averages.guards import root
-from .._base.checks import integer, is_traced, times, warn
+from .._base.checks import NumbersLike, integer, is_traced, times, warn
 from .._core.fields import with_fields
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.optimizer import check_spans, spans_valid
 from .._core.parts import warn_if_narrow
-from .._core.state import StateAt
+from .._core.state import Numbers, StateAt
 from .._core.step import check_has_runs
 from .._core.tracking import missing_derivatives
 from .._core.verbs import Prepared, verb
@@ -29,12 +29,12 @@ from .._jax.derivatives import without_derivative
 from .._jax.program import HostProgram
 from .._results.resolution import solve_at_confirmed_order
 from .._results.spread import Fluctuations
-from .._results.starts import single_start
+from .._results.starts import StartLike, single_start
 from .._results.status import Status, first_of, nan_unless
 from .._user_code.admission import checked_for_theory
 from . import noise
 from .chart import Chart, Point
-from .curves import ADVICE, at_times, made_safe
+from .curves import ADVICE, make_safe, solve_at_times
 from .path import follow
 from .size import check_size, count_times
 from .solvers import Solver
@@ -45,11 +45,21 @@ Matrix = Float[Array, "n n"]
 # Σ is integrated times this factor, so that its tolerance stays relative when it is tiny.
 _MAGNIFIED = 1e10
 _WATCHED = 256  # further times, evenly spaced, at which the approximation is checked
+_LOOSER = 1e-4  # factor on the errors of Σ, which so is held to 10⁻⁶ where the state is to 10⁻¹⁰
+# The error's variance is a sum of terms of both signs, and needs this share of them to have digits.
+_RESOLVED = 1e-7
+_SECOND_ORDER = 0.1  # share of that variance, which changes the deviation by 5%
+_NO_VARIANCE = 1e-40  # lets the start pass, where both orders vanish
 
 
 @verb
 def fluctuations(
-    model: AbstractModel, alphas: Any, *, N: int, start: Any = None, throw: bool = True
+    model: AbstractModel,
+    alphas: NumbersLike,
+    *,
+    N: int,
+    start: StartLike = None,
+    throw: bool = True,
 ) -> Prepared[Fluctuations]:
     """The standard deviation between runs at that N, predicted with no simulation.
 
@@ -64,15 +74,16 @@ def fluctuations(
     model = checked_for_theory(model)
     check_has_runs(model)
     start = single_start(model, start)
-    alphas, N = times(alphas, start.alpha), integer("N", N, 1)
-    model.timeline.check(start.alpha, alphas[-1])
-    check_spans(model, N, start.alpha, alphas[-1])
+    ts: Numbers = times(alphas, start.alpha)
+    N = integer("N", N, 1)
+    model.timeline.check(start.alpha, ts[-1])
+    check_spans(model, N, start.alpha, ts[-1])
     if has_spectrum(model):
         _check_bands(model, start, N)
 
     def run() -> Fluctuations:
         def solve(model: AbstractModel) -> Fluctuations:
-            found = at_times(_fluctuations, model, start, alphas, np.float64(N))
+            found = solve_at_times(_fluctuations, model, start, ts, np.float64(N))
             return Fluctuations(model=model, start=start, N=N, **found)
 
         result = solve_at_confirmed_order(solve, model, start).raise_if_failed(throw, ADVICE)
@@ -81,7 +92,7 @@ def fluctuations(
         if not is_traced(ends) and ends:
             warn(
                 "the predicted deviations are NaN, as they are not reliable from α = "
-                f"{alphas[np.argmin(np.asarray(result.reliable))]:g} on: the spread is no longer "
+                f"{ts[np.argmin(np.asarray(result.reliable))]:g} on: the spread is no longer "
                 "small and Gaussian, as when runs leave a plateau at different times, or the error "
                 "has all but vanished. Use simulate there",
             )
@@ -104,59 +115,62 @@ def _check_bands(model: AbstractModel, start: StateAt, N: int) -> None:
 @HostProgram
 def _fluctuations(model: AbstractModel, start: StateAt, alphas: Array, N: Array) -> dict[str, Any]:
     chart = dataclasses.replace(Chart.of(model, start), frees_frame=layout_of(model).band_count > 1)
-    valid, origin, ts = made_safe(model, start, alphas)
+    valid, origin, ts = make_safe(model, start, alphas)
     t0 = origin.alpha
     valid &= spans_valid(model, N, t0, ts[-1])
     ts = jnp.append(ts, jax.lax.stop_gradient(jnp.linspace(t0, ts[-1], _WATCHED + 1)[1:-1]))
-    order = jnp.argsort(ts)
-    ts, asked = ts[order], jnp.argsort(order)[: len(alphas)]
+    ranking = jnp.argsort(ts)
+    ts, asked = ts[ranking], jnp.argsort(ranking)[: len(alphas)]
 
-    def rate(now: AbstractModel, x: Point, sigma: Matrix, alpha: Any) -> Matrix:
+    def rate(now: AbstractModel, x: Point, sigma: Matrix, alpha: Array) -> Matrix:
         response = jax.jacfwd(chart.flow, 1)(now, x, alpha) @ sigma
-        return response + response.T + _MAGNIFIED * noise.diffusion(now, chart, x, alpha)
+        return response + response.T + _MAGNIFIED * noise.of_step(now, chart, x, alpha)
 
-    def switched(x: Point, sigma: Matrix, move: Move) -> Matrix:
+    def after_switch(x: Point, sigma: Matrix, move: Move) -> Matrix:
         shrinks = jnp.where(chart.is_R, 1 + move.own, 1)
         shrinks = jnp.where(chart.is_T, (1 + move.own) ** 2, shrinks)
         added = noise.of_switch(model.at(t0), chart, chart.state(x), move)
         return shrinks[:, None] * sigma * shrinks + _MAGNIFIED * added
 
     def norm(error: Matrix) -> Array:
-        # The variances are held to 10⁻⁶. A covariance may vanish, and has no scale of its own.
-        return 1e-4 * jnp.max(abs(jnp.diagonal(error)))
+        # Only the variances count. A covariance may vanish, and has no scale of its own.
+        return _LOOSER * jnp.max(abs(jnp.diagonal(error)))
 
-    first = jnp.zeros((len(chart.is_R),) * 2)
+    first = jnp.zeros((chart.dimension,) * 2)
     if chart.frees_frame and start._hidden is None:
         state = chart.state(chart.start(model, origin.state, t0))
         first = _MAGNIFIED * noise.of_orientation(model.at(t0), chart, state)
     path = follow(
-        model, origin, ts, Solver(), rider=Rider(first, rate, switched, norm), chart=chart
+        model, origin, ts, Solver(), rider=Rider(first, rate, after_switch, norm), chart=chart
     )
     covariances = path.riders / (_MAGNIFIED * N)
 
-    def measured(x: Point, alpha: Array) -> dict[str, Any]:
+    def quantities(x: Point, alpha: Array) -> dict[str, Any]:
         found = measure(model, chart.state(x), alpha)
         return {name: value for name, value in found.items() if name != "hidden_overlaps"}
 
     def deviations(x: Point, covariance: Matrix, alpha: Array) -> dict[str, Any]:
-        slopes = jax.jacfwd(measured)(x, alpha)
+        slopes = jax.jacfwd(quantities)(x, alpha)
         zero = missing_derivatives(model, chart.state(x), alpha)
         return jax.tree.map(lambda g: root(jnp.sum(g @ covariance * g, axis=-1)) + zero, slopes)
 
-    def doubtful(x: Point, covariance: Matrix, alpha: Array) -> Array:
+    def is_doubtful(x: Point, covariance: Matrix, alpha: Array) -> Array:
         """Whether second order matters to the error's variance, or Σ's errors swamp it."""
-        slope = jax.jacfwd(lambda x: measured(x, alpha)["error"])
+        slope = jax.jacfwd(lambda x: quantities(x, alpha)["error"])
         H, g = jax.jacfwd(lambda x: (slope(x),) * 2, has_aux=True)(x)
         first, curved = g @ covariance @ g, H @ covariance
-        unresolved = 1e-7 * (abs(g) @ root(jnp.diagonal(covariance))) ** 2
-        return ~((jnp.sum(curved * curved.T) / 2 <= 0.1 * first + 1e-40) & (first >= unresolved))
+        unresolved = _RESOLVED * (abs(g) @ root(jnp.diagonal(covariance))) ** 2
+        return ~(
+            (jnp.sum(curved * curved.T) / 2 <= _SECOND_ORDER * first + _NO_VARIANCE)
+            & (first >= unresolved)
+        )
 
     along = path.points, covariances, ts
     values = jax.vmap(deviations)(*(x[asked] for x in along))
     # A deviation rises from the start like the root of the time.
     steep = without_derivative(alphas == t0, alphas)
     values = jax.tree.map(lambda x: x + steep.reshape(-1, *[1] * (x.ndim - 1)), values)
-    doubts = jax.lax.map(lambda one: doubtful(*one), jax.lax.stop_gradient(along))
+    doubts = jax.lax.map(lambda one: is_doubtful(*one), jax.lax.stop_gradient(along))
     code = first_of((~valid, Status.invalid_input), otherwise=path.code)
     reliable = (jnp.cumsum(doubts) == 0)[asked] & (code == Status.ok)
     return nan_unless(reliable, values, (model, start.state, alphas)) | {

@@ -7,7 +7,7 @@ other derivatives are NaN.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 
 from .._core.fields import leaves_by_path
 from .._core.model import AbstractModel
+from .._core.state import State
 from .._core.step import traits_of
 from .._jax.derivatives import batched_alike
 from .chart import Chart, Point
@@ -26,10 +27,23 @@ from .polish import SINGULAR, equation, equation_jacobian
 from .relax import VANISHED
 
 Matrix = Float[Array, "n n"]
+# Gives a pytree of quantities at a point.
+type Measure[Values] = Callable[[AbstractModel, Point], Values]
 
 _FEW = 24  # up to this many parameters, a Jacobian in them is always taken in forward mode
 _NOTICEABLE = 1e-6  # a smaller share of a gradient or of a force is a rounding error
 _REAL_FORCE = 1e-4  # a kink is located only roughly, so a smaller force on it is an error too
+_NULL = 100 * SINGULAR  # a singular value counts as zero well before Newton's method gives it up
+_DIFFERENCE = 1e-4  # the step of a second difference, which then loses as much to rounding as to h²
+# A root is multiple if the flow's `_ROUNDING` can change a singular value by this share.
+_ROUNDING, _UNCERTAIN = 1e-16, 1e-2
+
+
+class Past(NamedTuple):
+    """What has led to a fixed point. It matters only on a continuum."""
+
+    start: State
+    model: AbstractModel | None  # if it has schedules or switches
 
 
 class _Null(NamedTuple):
@@ -39,22 +53,21 @@ class _Null(NamedTuple):
     right: Matrix
 
 
-def measure_at(
-    measure: Callable[[AbstractModel, Point], Any],
+def measure_at[Values](
+    measure: Measure[Values],
     model: AbstractModel,
     chart: Chart,
     located: Located,
-    past: Any,
-) -> Any:
-    """measure(model, x) at the root, as a differentiable function of the model.
-
-    `past` holds the start and any schedules that led there, which matter only on a continuum.
-    """
+    past: Past,
+) -> Values:
+    """measure(model, x) at the root, as a differentiable function of the model."""
     root, null = located.root, _null_space(jax.lax.stop_gradient(model), chart, located)
     values = measure(
         model, root.x + chart.scale(model, root.x) * _shift(chart, model, located, null)
     )
-    return jax.tree.map(jnp.add, values, _undefined(measure, chart, model, located, null, past))
+    return jax.tree.map(
+        jnp.add, values, _missing_derivatives(measure, chart, model, located, null, past)
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -65,7 +78,11 @@ def known_jacobian(chart: Chart, model: AbstractModel, x: Point, value: Matrix) 
 
 
 @known_jacobian.defjvp
-def _known_jacobian_jvp(chart: Chart, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
+def _known_jacobian_jvp(
+    chart: Chart,
+    primals: tuple[AbstractModel, Point, Matrix],
+    tangents: tuple[AbstractModel, Point, Matrix],
+) -> tuple[Matrix, Matrix]:
     change = jax.jvp(jax.jacfwd(chart.flow, 1), primals[:2], tangents[:2])[1]
     return known_jacobian(chart, *primals), change
 
@@ -78,7 +95,11 @@ def _shift(chart: Chart, model: AbstractModel, located: Located, null: _Null) ->
 
 
 @_shift.defjvp
-def _shift_jvp(chart: Chart, primals: Any, tangents: Any) -> tuple[Point, Point]:
+def _shift_jvp(
+    chart: Chart,
+    primals: tuple[AbstractModel, Located, _Null],
+    tangents: tuple[AbstractModel, Located, _Null],
+) -> tuple[Point, Point]:
     model, located, null = primals
     root, y = located.root, _shift(chart, *primals)
     J = known_jacobian(chart, model, root.x + chart.scale(model, root.x) * y, located.jacobian)
@@ -88,7 +109,7 @@ def _shift_jvp(chart: Chart, primals: Any, tangents: Any) -> tuple[Point, Point]
     return y, -jnp.linalg.solve(A, forces) @ ravel_pytree(tangents[0])[0]
 
 
-def _jacobian(function: Callable[[Any], Point], fields: Any, outputs: int) -> Any:
+def _jacobian[Fields](function: Callable[[Fields], Point], fields: Fields, outputs: int) -> Fields:
     """Forward mode compiles faster, but takes a pass for each of a network's numbers."""
     is_many = sum(x.size for x in jax.tree.leaves(fields)) > max(_FEW, outputs)
     return (jax.jacrev if is_many else jax.jacfwd)(function)(fields)
@@ -101,26 +122,36 @@ def _null_space(model: AbstractModel, chart: Chart, located: Located) -> _Null:
     """
     A = equation_jacobian(model, chart, located.root, located.jacobian)
     U, s, Vt = jnp.linalg.svd(jnp.nan_to_num(A))
-    h, n = 1e-4, len(s)
+    h, n = _DIFFERENCE, len(s)
     ends = jax.vmap(functools.partial(equation, model, chart, located.root))(
         h * jnp.vstack([Vt, -Vt])
     )
     curvature = abs(jnp.sum(U.T * (ends[:n] + ends[n:]), axis=1)) / h**2
-    zero = (s < 100 * SINGULAR) | (1e-16 * curvature > 1e-2 * s**2)
+    zero = (s < _NULL) | (_ROUNDING * curvature > _UNCERTAIN * s**2)
     return _Null(U * zero, Vt.T * zero)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 @batched_alike
-def _undefined(
-    measure: Any, chart: Chart, model: AbstractModel, located: Located, null: _Null, past: Any
-) -> Any:
+def _missing_derivatives[Values](
+    measure: Measure[Values],
+    chart: Chart,
+    model: AbstractModel,
+    located: Located,
+    null: _Null,
+    past: Past,
+) -> Values:
     """Zeros whose derivative is NaN for each quantity and field that have none."""
     shapes = jax.eval_shape(measure, model, located.root.x)
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
 
-def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _missing_derivatives_jvp[Values](
+    measure: Measure[Values],
+    chart: Chart,
+    primals: tuple[AbstractModel, Located, _Null, Past],
+    tangents: tuple[AbstractModel, Located, _Null, Past],
+) -> tuple[Values, Values]:
     model, located, null, _ = primals
     fixed, (model_change, _, _, past_change) = jax.lax.stop_gradient(model), tangents
     varies = _varies_along_continuum(measure, chart, fixed, located, null)
@@ -139,13 +170,13 @@ def _undefined_jvp(measure: Any, chart: Chart, primals: Any, tangents: Any) -> t
         terms = (jnp.where(varies[..., None] | destroys, jnp.nan, 0) @ x for destroys, x in causes)
         return sum(terms, zero)
 
-    zeros = _undefined(measure, chart, *primals)
+    zeros = _missing_derivatives(measure, chart, *primals)
     return zeros, jax.tree.map(derivative, zeros, varies)
 
 
-def _varies_along_continuum(
-    measure: Any, chart: Chart, model: AbstractModel, located: Located, null: _Null
-) -> Any:
+def _varies_along_continuum[Values](
+    measure: Measure[Values], chart: Chart, model: AbstractModel, located: Located, null: _Null
+) -> Values:
     """Whether each quantity varies along the continuum. On the kink of a perfect solution the null
     vectors are unknown, and the only certainty is that a quantity which has vanished stays zero.
     """
@@ -186,4 +217,4 @@ def _destroys_continuum(
     ]
 
 
-_undefined.defjvp(_undefined_jvp, symbolic_zeros=True)
+_missing_derivatives.defjvp(_missing_derivatives_jvp, symbolic_zeros=True)

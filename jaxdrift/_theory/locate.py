@@ -21,12 +21,27 @@ from .._core.tracking import can_start
 from .._jax.products import diagonal
 from .._jax.program import HostProgram
 from .._results.status import Status, first_of
-from .asymmetry import pushed
+from .asymmetry import push_students
 from .chart import Chart, Point
-from .polish import Root, equation, polish, separations
+from .polish import SINGULAR, Root, equation, polish, separations
 from .relax import is_perfect, relax
 
 _KICKS = 6  # the most perturbations that are tried to leave an unstable fixed point
+# Their size, relative to the students' length. It is far above the tolerance of `relax`.
+_KICK = 1e-3
+# Students whose `separations` are below `_COINCIDE` are parted by as much as in the default start.
+_COINCIDE, _NUDGE = 1e-12, 1e-5
+_IRREGULAR = 0.4  # the share of a kick that has no pattern, and so breaks every symmetry
+_LEAST_KICKED = 1e-20  # students of no length are kicked as if they had this squared length
+# A leading eigenvalue repels if it is above this share of η. A zero one may come out a little above
+# zero, so a point to which the flow has come back after a kick is given more room.
+_REPELS, _REPELS_AFTER_KICK = 1e-13, 1e-7
+# The flow has done all that it will after this many times its busy time, and then as many e-folds
+# as an asymmetry needs to grow from a rounding error.
+_BUSY_TIMES, _E_FOLDS = 3, 50
+_AT_REST = 1e3  # times the estimate of its rounding errors, below which the flow has vanished
+# The search from a guess only has to come within the reach of `polish`.
+_NEAR_ENOUGH, _MOST_SEARCH_STEPS = 1e-11, 300
 
 
 class Located(NamedTuple):
@@ -40,20 +55,26 @@ class Located(NamedTuple):
 
 
 @HostProgram
-def attractor(chart: Chart, model: AbstractModel, start: State | Tracked) -> Located:
+def find_stable_point(chart: Chart, model: AbstractModel, start: State | Tracked) -> Located:
     """The stable fixed point that the flow reaches within the chart."""
-    solve = functools.partial(_attractor, chart)
+    solve = functools.partial(_find_stable_point, chart)
     # A CPU gains nothing from lockstep, in which all of a batch would wait for its slowest member.
     return (solve if is_accelerated() else sequential_vmap(solve))(model, start)
 
 
-def _attractor(chart: Chart, model: AbstractModel, start: State | Tracked) -> Located:
-    def attempt(carry: tuple[Located, Array, Array]) -> tuple[Located, Array, Array]:
-        (root, _, _, horizon, _), kicks, _ = carry
+class _Search(NamedTuple):
+    located: Located
+    kicks: Int[Array, ""]
+    goes_on: Bool[Array, ""]
+
+
+def _find_stable_point(chart: Chart, model: AbstractModel, start: State | Tracked) -> Located:
+    def attempt(search: _Search) -> _Search:
+        root, horizon, kicks = search.located.root, search.located.horizon, search.kicks
         # Coinciding students, or one of no length, are a kink of some flows: never start on one.
         lengths = diagonal(chart.state(root.x).Q)[chart.layout.learning]
         gaps = separations(chart, root.x) + jnp.diag(lengths / chart.size(root.x))
-        size = jnp.where(kicks > 0, 1e-3, jnp.where(jnp.min(gaps) < 1e-12, 1e-5, 0))
+        size = jnp.where(kicks > 0, _KICK, jnp.where(jnp.min(gaps) < _COINCIDE, _NUDGE, 0))
         x, busy_until, kinked, code = relax(
             model, chart, root.x + _kick(model, chart, root.x, size, kicks)
         )
@@ -63,9 +84,8 @@ def _attractor(chart: Chart, model: AbstractModel, start: State | Tracked) -> Lo
 
         eigenvalues = jnp.linalg.eigvals(jnp.nan_to_num(J))
         leading = eigenvalues[jnp.argmax(eigenvalues.real)]
-        # A zero eigenvalue may come out a little above zero, and on a kink far above. Coming back
-        # after a kick settles it.
-        doubt = jnp.where(kicks == 0, 1e-13, jnp.where(perfect, jnp.inf, 1e-7))
+        # On a kink the eigenvalues mean little, and coming back after a kick settles it.
+        doubt = jnp.where(kicks == 0, _REPELS, jnp.where(perfect, jnp.inf, _REPELS_AFTER_KICK))
         repels = leading.real > doubt * model.eta
         again = (code == Status.ok) & repels & (kicks < _KICKS)
         code = first_of(
@@ -74,26 +94,27 @@ def _attractor(chart: Chart, model: AbstractModel, start: State | Tracked) -> Lo
             (repels & (abs(leading.imag) > leading.real), Status.oscillates),
             (repels, Status.not_converged),
         )
-        # In 50 e-folds an asymmetry as small as a rounding error has grown.
-        horizon = jnp.where(kicks == 0, 3 * busy_until + 50 / abs(leading.real), horizon)
-        return Located(root, J, code, horizon, kinked), kicks + 1, again
+        horizon = jnp.where(
+            kicks == 0, _BUSY_TIMES * busy_until + _E_FOLDS / abs(leading.real), horizon
+        )
+        return _Search(Located(root, J, code, horizon, kinked), kicks + 1, again)
 
     valid = is_valid(model) & can_start(model, start)
     root = Root(chart.start(model, start), jnp.eye(chart.layout.K))
     unsolved = Located(root, jnp.outer(root.x, root.x), first_of(otherwise=Status.invalid_input))
-    first = unsolved, jnp.zeros((), int), valid
-    return jax.lax.while_loop(lambda carry: carry[2], attempt, first)[0]
+    first = _Search(unsolved, kicks=jnp.zeros((), int), goes_on=valid)
+    return jax.lax.while_loop(lambda search: search.goes_on, attempt, first).located
 
 
 @HostProgram
-def nearest(chart: Chart, model: AbstractModel, guess: State) -> Located:
+def find_nearest_point(chart: Chart, model: AbstractModel, guess: State) -> Located:
     """The fixed point to which Newton's steps lead from the guess, within a trust region."""
     near = Root(chart.start(model, guess), jnp.eye(chart.layout.K))
     solution = optimistix.least_squares(
         lambda y, _: equation(model, chart, near, y),
-        optimistix.Dogleg(rtol=0, atol=1e-11, linear_solver=lineax.SVD(rcond=1e-12)),
+        optimistix.Dogleg(rtol=0, atol=_NEAR_ENOUGH, linear_solver=lineax.SVD(rcond=SINGULAR)),
         jnp.zeros_like(near.x),
-        max_steps=300,
+        max_steps=_MOST_SEARCH_STEPS,
         throw=False,
     )
     root, slope, J = polish(model, chart, near.x + chart.scale(model, near.x) * solution.value)
@@ -106,7 +127,7 @@ def nearest(chart: Chart, model: AbstractModel, guess: State) -> Located:
 
 
 def _vanishes(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bool[Array, ""]:
-    return jnp.all(abs(slope) <= 1e3 * chart.noise(model, x))
+    return jnp.all(abs(slope) <= _AT_REST * chart.noise(model, x))
 
 
 def _kick(model: AbstractModel, chart: Chart, x: Point, size: Array, count: Array) -> Point:
@@ -116,7 +137,9 @@ def _kick(model: AbstractModel, chart: Chart, x: Point, size: Array, count: Arra
     state that vectors can have.
     """
     K, M = chart.layout.K, chart.layout.frame
-    length = jnp.sqrt(jnp.maximum(chart.size(x), 1e-20))
+    length = jnp.sqrt(jnp.maximum(chart.size(x), _LEAST_KICKED))
     irregular = jnp.sin((1 + count) * np.arange(1, K * (M + 1) + 1) ** 2).reshape(K, M + 1)
-    push = size * length * (jnp.eye(K, M) + 0.4 * irregular[:, :M])
-    return pushed(model, chart, x, push, size * length**2 * (1 + 0.4 * irregular[:, M]))
+    push = size * length * (jnp.eye(K, M) + _IRREGULAR * irregular[:, :M])
+    return push_students(
+        model, chart, x, push, size * length**2 * (1 + _IRREGULAR * irregular[:, M])
+    )

@@ -5,13 +5,13 @@ known: the example, the drift's fresh vectors, a switch, and the orientation of 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._core.bands import Bands, Tracked, combined, flat, spread
 from .._core.flow import drift_rate, learnt
@@ -32,7 +32,7 @@ Grams = Float[Array, "n n bands"]
 _RIDGE = 1e-12  # share of the fields' total variance, added to make their covariance invertible
 
 
-def diffusion(now: AbstractModel, chart: Chart, x: Point, alpha: Any) -> Matrix:
+def of_step(now: AbstractModel, chart: Chart, x: Point, alpha: ArrayLike) -> Matrix:
     """D, the covariance of N times one step, over the task, the input and the drift."""
     state, world = chart.state(x), World.of(now)
     means, covariances = world.each_task(
@@ -81,8 +81,18 @@ def of_orientation(now: AbstractModel, chart: Chart, state: Tracked) -> Matrix:
     return _of_wishart(change, outside, shares.fractions)
 
 
+class _Products(NamedTuple):
+    """The numbers in which a step's change of the point is linear."""
+
+    on_fields: Float[Array, "K K+M"]  # a times the fields
+    on_means: Float[Array, "K M"] | None  # a times the cluster's mean, under a spectrum
+    c: Float[Array, " K"]
+    aa: Float[Array, "K K"]  # a aᵀ times the inputs' variance
+    extras: dict[str, Array]
+
+
 def _of_input(
-    now: AbstractModel, chart: Chart, state: Tracked, view: State, task: Task, alpha: Any
+    now: AbstractModel, chart: Chart, state: Tracked, view: State, task: Task, alpha: ArrayLike
 ) -> tuple[Point, Matrix]:
     """The mean and the covariance of a step on one task's examples."""
     world, shares, K = World.of(now), shares_of(now), chart.layout.K
@@ -97,21 +107,20 @@ def _of_input(
     else:
         regression = None
 
-    def products(example: Example, variance: Array) -> tuple[Any, ...]:
-        """The numbers in which the step's change is linear."""
+    def products(example: Example, variance: Array) -> _Products:
         a, c, extras = respond(now, example, view, alpha)
         fields, on_means = jnp.concatenate([example.h, example.b]), None
         if chart.layout.bands:  # the variances weight only the part outside the cluster's mean
             mean = means[example.label]
             fields, on_means = fields - mean @ gram_of(view)[K:], a[:, None] * mean
-        return a[:, None] * fields, on_means, c, variance * a[:, None] * a, extras
+        return _Products(a[:, None] * fields, on_means, c, variance * a[:, None] * a, extras)
 
-    def of_ax(ax: Array, c: Array, aa: Array | None, extras: Any) -> Point:
+    def of_ax(ax: Array, c: Array, aa: Array | None, extras: dict[str, Array]) -> Point:
         if signal_of(now) == "squares" and aa is not None:
             extras = extras | now.optimizer.gains(state.extras, squares_of(now, aa))
         return chart.point(Tracked(learnt(now, state, ax, c, aa), extras))
 
-    def change(numbers: tuple[Any, ...]) -> Point:
+    def change(numbers: _Products) -> Point:
         on_fields, on_means, c, aa, extras = numbers
         ax = on_fields[..., None] if regression is None else combined(on_fields, regression)
         ax += 0 if on_means is None else combined(on_means, teachers)
@@ -126,14 +135,14 @@ def _of_input(
     # What the regression leaves of those fields is independent of the step.
     none = jax.tree.map(jnp.zeros_like, state.extras)
     in_ax = jax.jacfwd(of_ax)(jnp.zeros((K, *whole.shape[1:])), jnp.zeros(K), None, none)
-    weighted = jnp.einsum("kl,mlys->mkys", each[3] @ weights, in_ax)
+    weighted = jnp.einsum("kl,mlys->mkys", each.aa @ weights, in_ax)
     covariance += jnp.einsum("nkys,yzs,mkzs->nm", in_ax, shares.variances * whole, weighted)
     known = jnp.einsum("nkys,fys->nkf", in_ax, shared)
     return mean, covariance - jnp.einsum("nkf,fzs,mkzs->nm", known, regression, weighted)
 
 
 def _moments(
-    linear: Callable[[Any], Point], each: Any, weights: Array, size: int
+    linear: Callable[[_Products], Point], each: _Products, weights: Array, size: int
 ) -> tuple[Point, Matrix]:
     """The mean and covariance of a linear function of numbers that have the nodes as a last axis.
 
@@ -154,7 +163,11 @@ def _moments(
 
 
 def _of_fresh_vectors(
-    now: Any, chart: Chart, state: Tracked, fresh: Float[Array, " count"], cosine: Any
+    now: AbstractModel,
+    chart: Chart,
+    state: Tracked,
+    fresh: Float[Array, " count"],
+    cosine: Array | float,
 ) -> Matrix:
     """The covariance that arises if each of the frame's first rows is scaled by `cosine` and gains
     a random vector whose squared length is its entry of `fresh`.

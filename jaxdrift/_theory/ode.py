@@ -27,16 +27,18 @@ from .._jax.derivatives import stop_gradients, with_classic_custom_jvp
 from .chart import Chart, Point
 from .probe import Probed, Rates, finite_or_generic
 from .solvers import Solver
-from .step_control import Control, Variables
+from .step_control import Control, Unknowns
 from .step_plan import PlannedSteps, Planner
-from .twins import Pairs, share_rates, still_twins
+from .twins import Twins, share_rates, still_twins
 
 Scalar = Float[Array, ""]
-Condition = Callable[[Scalar, Point], Array]
+# A function of u and the point that ends a solve: by being true, or by crossing zero.
+Stop = Callable[[Scalar, Point], Array]
 
 # A tangent has rounding errors of 10⁻¹⁶ of its largest entry. Beyond this many times the state's
 # size, they exceed the accuracy of a derivative that does not grow with it.
 _SWAMPING = 1e9
+_CROSSING = 1e-13  # the relative and the absolute tolerance of a crossing, just above rounding
 
 
 class Equation(NamedTuple):
@@ -47,18 +49,17 @@ class Equation(NamedTuple):
 
     rates: Rates
     chart: Chart
-    twins: Pairs
+    twins: Twins
     length: Scalar
     record_times: Float[Array, " T"]
-    # Functions of u and the point that end the solve: by being true, or by crossing zero.
-    stops: tuple[Condition, ...]
+    stops: tuple[Stop, ...]
     finds_crossing: bool
     control: Control
     solver: Solver
 
 
 class Solution(NamedTuple):
-    records: Variables
+    records: Unknowns
     # At each record, whether the probe is so large that its rounding errors swamp any derivative of
     # ordinary size.
     are_swamped: Bool[Array, " T"]
@@ -74,33 +75,33 @@ class Solution(NamedTuple):
 
 
 @eqx.filter_custom_jvp
-def solve(equation: Equation, first: Variables) -> Solution:
+def solve(equation: Equation, first: Unknowns) -> Solution:
     """Solves the equation from `first`, which has no probe."""
     found = _diffeqsolve(equation, _StateAlone.of(equation), equation.control, first)
-    return _solution(found, found.controller_state)
+    return _read_solution(found, found.controller_state)
 
 
 @solve.def_jvp
 def _solve_for_derivatives(
-    primals: tuple[Equation, Variables], tangents: tuple[Equation, Variables]
+    primals: tuple[Equation, Unknowns], tangents: tuple[Equation, Unknowns]
 ) -> tuple[Solution, Solution]:
     """The solution, and its probe as the tangent. The steps depend on the tangents, so this rule is
     not linear in them, and serves only the `jvp` of `follow`.
     """
     equation, first = primals
-    pilot, planned, lasting_twins = _fly_pilot(*stop_gradients((primals, tangents)))
+    pilot, planned, lasting_twins = _solve_pilot(*stop_gradients((primals, tangents)))
     second_pass = equation._replace(stops=(), length=jnp.where(pilot.is_complete, pilot.end, 0))
     found = _diffeqsolve(second_pass, _StateAlone.of(equation, lasting_twins), planned, first)
     assert found.ys is not None
     is_complete = pilot.is_complete & (found.result == diffrax.RESULTS.successful)
     solution = pilot._replace(records=found.ys[0], is_complete=is_complete)
     no_changes = jax.tree.map(lambda _: None, solution)
-    return solution, no_changes._replace(records=Variables(*pilot.records.probe))
+    return solution, no_changes._replace(records=Unknowns(*pilot.records.probe))
 
 
-def _fly_pilot(
-    primals: tuple[Equation, Variables], tangents: tuple[Equation, Variables]
-) -> tuple[Solution, PlannedSteps, Pairs]:
+def _solve_pilot(
+    primals: tuple[Equation, Unknowns], tangents: tuple[Equation, Unknowns]
+) -> tuple[Solution, PlannedSteps, Twins]:
     """The solution with its probe, its steps, and the twins whose probes have stayed equal too."""
     (equation, first), (of_equation, of_first) = primals, tangents
     probe = jax.tree.map(finite_or_generic, first[:2], of_first[:2])
@@ -116,7 +117,7 @@ def _fly_pilot(
     memory, plan, twins = found.controller_state
     records, last = found.ys
     size, probe_size = (jnp.max(abs(x), axis=1) for x in (records.point, records.probe[0]))
-    pilot = _solution(found, memory)._replace(
+    pilot = _read_solution(found, memory)._replace(
         are_swamped=probe_size > _SWAMPING * (1 + size),
         has_lost_probe=control.probe_share(last) > 1,
     )
@@ -128,32 +129,32 @@ class _StateAlone(eqx.Module):
 
     rates: Rates
     chart: Chart
-    twins: Pairs
+    twins: Twins
     # The twins that stay so under every change that is being made, if any is. They share their
     # rates' derivatives too, since on a saddle the rounding errors of those would grow.
-    lasting_twins: Pairs | None
+    lasting_twins: Twins | None
 
     @classmethod
-    def of(cls, equation: Equation, lasting_twins: Pairs | None = None) -> "_StateAlone":
+    def of(cls, equation: Equation, lasting_twins: Twins | None = None) -> "_StateAlone":
         return cls(equation.rates, equation.chart, equation.twins, lasting_twins)
 
-    def __call__(self, u: Scalar, y: Variables) -> Variables:
+    def __call__(self, u: Scalar, y: Unknowns) -> Unknowns:
         slope, of_rider, noise = self.rates(u, y.point, y.rider)
         value, noise = jax.lax.stop_gradient((slope, noise))
         shared = share_rates(self.chart, still_twins(self.chart, self.twins, value, noise), value)
         if self.lasting_twins is None:
-            return Variables(slope + (shared - value), of_rider)
+            return Unknowns(slope + (shared - value), of_rider)
         only_derivative = share_rates(self.chart, self.lasting_twins, slope - value)
-        return Variables(shared + only_derivative, of_rider)
+        return Unknowns(shared + only_derivative, of_rider)
 
 
-class _Stop(eqx.Module):
+class _Event(eqx.Module):
     """One of `Equation.stops`, with the arguments that Diffrax passes to an event."""
 
-    condition: Condition
+    stop: Stop
 
-    def __call__(self, t: Scalar, y: Variables, args: PyTree, **_: object) -> Array:
-        return self.condition(jnp.asarray(t, float), y.point)
+    def __call__(self, t: Scalar, y: Unknowns, args: object, **_: object) -> Array:
+        return self.stop(jnp.asarray(t, float), y.point)
 
 
 class _Unchecked(diffrax.AbstractAdjoint):
@@ -175,13 +176,13 @@ _PLAIN_LOOP = diffrax.ForwardMode()
 
 def _diffeqsolve(
     equation: Equation,
-    rates: Callable[[Scalar, Variables], Variables],
+    rates: Callable[[Scalar, Unknowns], Unknowns],
     controller: diffrax.AbstractStepSizeController,
-    first: Variables,
+    first: Unknowns,
 ) -> diffrax.Solution:
     solver, times = equation.solver, equation.record_times
-    root_finder = optimistix.Newton(rtol=1e-13, atol=1e-13) if equation.finds_crossing else None
-    stops = tuple(map(_Stop, equation.stops))
+    root_finder = optimistix.Newton(_CROSSING, _CROSSING) if equation.finds_crossing else None
+    stops = tuple(map(_Event, equation.stops))
     return with_classic_custom_jvp()(diffrax.diffeqsolve)(
         diffrax.ODETerm(lambda u, y, rates: rates(jnp.asarray(u, float), y)),
         solver.method,
@@ -201,7 +202,7 @@ def _diffeqsolve(
     )
 
 
-def _solution(found: diffrax.Solution, memory: PyTree) -> Solution:
+def _read_solution(found: diffrax.Solution, memory: object) -> Solution:
     """What a solve with events has found. `memory` is the last state of its `Control`."""
     assert found.ts is not None and found.ys is not None and found.event_mask is not None
     return Solution(

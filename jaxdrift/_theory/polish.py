@@ -4,20 +4,30 @@ Where students coincide and part only at second order, the root is double: Newto
 the digits and the Jacobian is singular. Holding those students identical makes it simple again.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._core.bands import Bands, Tracked, combined
 from .._core.model import AbstractModel
 from .._jax.products import diagonal, product, transposed
 from .._jax.trees import select
-from .chart import Chart, Point
+from .chart import LEAST_SIZE, Chart, Point
 
 SINGULAR = 1e-12  # singular values of the scaled Jacobian below this are rounding errors
+# Students may be identical if their `separations` are below this: `relax` gets no nearer to a
+# double root.
+_CLOSE = 1e-5
+# They are held so only if the Jacobian's least singular value is below this, as at a double root.
+_DOUBLE_ROOT = 1e-14
+# Newton's method ends on a step that is a rounding error, or so long that it leaves this root.
+_CONVERGED, _ASTRAY = 1e-14, 1e-3
+_MOST_STEPS = 16  # a simple root needs about four
+# Points whose flow is below this share of its rounding errors are equally good. The last is kept.
+_AS_GOOD = 0.1
 
 
 class Root(NamedTuple):
@@ -33,7 +43,7 @@ def separations(chart: Chart, x: Point) -> Float[Array, "K K"]:
     state, K = chart.state(x), chart.layout.K
     Q = sum(state.Q[i : i + K, i : i + K] for i in range(0, chart.layout.rows, K))
     lengths = diagonal(jnp.asarray(Q))
-    apart = (lengths[:, None] + lengths - 2 * Q) / jnp.maximum(jnp.max(lengths), 1e-60)
+    apart = (lengths[:, None] + lengths - 2 * Q) / jnp.maximum(jnp.max(lengths), LEAST_SIZE)
     for extra in chart.extras:
         for axis in extra.students:
             rows = jnp.moveaxis(state.extras[extra.name], axis, 0).reshape(K, -1)
@@ -46,20 +56,20 @@ def equation(model: AbstractModel, chart: Chart, root: Root, y: Point) -> Point:
     fixed = jax.lax.stop_gradient(model)
     scale = chart.scale(model, root.x)
     x = root.x + scale * y
-    held = _merged(chart, root.merge, x)
-    # The rows get the same units as in `_scaled`, which are larger where drift has made R small.
+    held = _merge_students(chart, root.merge, x)
+    # The rows get the units of `_scale_jacobian`, which are larger where drift has made R small.
     unit = chart.terms(fixed, scale)
-    return _merged(chart, root.merge, chart.flow(model, held)) / unit - (x - held) / scale
+    return _merge_students(chart, root.merge, chart.flow(model, held)) / unit - (x - held) / scale
 
 
 def equation_jacobian(model: AbstractModel, chart: Chart, root: Root, J: Array) -> Array:
     """The Jacobian of `equation` in y, from the flow's Jacobian J."""
-    A = _scaled(model, chart, root.x, J)
-    P = jax.jacfwd(lambda x: _merged(chart, root.merge, x))(root.x)
+    A = _scale_jacobian(model, chart, root.x, J)
+    P = jax.jacfwd(lambda x: _merge_students(chart, root.merge, x))(root.x)
     return product(product(P, A), P) + P - jnp.eye(len(J))
 
 
-def _scaled(model: AbstractModel, chart: Chart, x: Point, J: Array) -> Array:
+def _scale_jacobian(model: AbstractModel, chart: Chart, x: Point, J: Array) -> Array:
     scale = chart.scale(model, x)
     return J * scale / chart.terms(jax.lax.stop_gradient(model), scale)[:, None]
 
@@ -70,6 +80,16 @@ class Polished(NamedTuple):
     jacobian: Float[Array, "n n"]
 
 
+class _Newton(NamedTuple):
+    """Newton's method under way."""
+
+    root: Root
+    best: Polished
+    least_flow: Float[Array, ""]  # at `best`, in units of its rounding errors
+    steps: Int[Array, ""]
+    is_done: Bool[Array, ""]
+
+
 def polish(model: AbstractModel, chart: Chart, x0: Point) -> Polished:
     """The root next to x0.
 
@@ -77,39 +97,51 @@ def polish(model: AbstractModel, chart: Chart, x0: Point) -> Polished:
     the caller needs the Jacobian: Optimistix's solver would compile that three times.
     """
     apart = jnp.eye(chart.layout.K)
-    close = (abs(separations(chart, x0)) < 1e-5).astype(float)
+    close = (abs(separations(chart, x0)) < _CLOSE).astype(float)
     together = close / jnp.sum(close, axis=1, keepdims=True)
     scale = chart.scale(model, x0)
     unit = chart.terms(model, scale)
 
-    def newton(carry: tuple[Root, Polished, Array, Array, Array]) -> Any:
+    def newton(carry: _Newton) -> _Newton:
         (x, merge), best, least, count, _ = carry
         J, slope = jax.jacfwd(lambda x: (chart.flow(model, x),) * 2, has_aux=True)(x)
         left = jnp.max(abs(slope) / chart.noise(model, x))
         # Among rounding errors the steps can wander, so the best point is kept.
-        better = (count == 0) | (left <= jnp.maximum(least, 0.1))
+        better = (count == 0) | (left <= jnp.maximum(least, _AS_GOOD))
         best, least = select(better, (Polished(Root(x, merge), slope, J), left), (best, least))
 
         A = equation_jacobian(model, chart, Root(x0, merge), J)
         U, s, Vt = jnp.linalg.svd(jnp.nan_to_num(A))
-        residual = _merged(chart, merge, slope) / unit
+        residual = _merge_students(chart, merge, slope) / unit
         step = -(jnp.where(s > SINGULAR, 1 / s, 0) * (residual @ U)) @ Vt
-        ended = ~(jnp.max(abs(step)) > 1e-14) | (jnp.max(abs(step)) > 1e-3) | (count == 16)
+        ended = (
+            ~(jnp.max(abs(step)) > _CONVERGED)
+            | (jnp.max(abs(step)) > _ASTRAY)
+            | (count == _MOST_STEPS)
+        )
+        # If holding the students together was wrong, it begins again with them apart.
         retry = jax.lax.cond(
             ended & jnp.any(merge != apart),
-            lambda: (least > 1) | ~(jnp.linalg.svdvals(_scaled(model, chart, x0, J))[-1] < 1e-14),
+            lambda: (
+                (least > 1)
+                | ~(jnp.linalg.svdvals(_scale_jacobian(model, chart, x0, J))[-1] < _DOUBLE_ROOT)
+            ),
             lambda: jnp.array(False),
         )
-        root = select(retry, Root(x0, apart), Root(_merged(chart, merge, x + scale * step), merge))
-        return root, best, least, jnp.where(retry, 0, count + 1), ended & ~retry
+        root = select(
+            retry, Root(x0, apart), Root(_merge_students(chart, merge, x + scale * step), merge)
+        )
+        return _Newton(root, best, least, jnp.where(retry, 0, count + 1), ended & ~retry)
 
-    root = Root(_merged(chart, together, x0), together)
+    root = Root(_merge_students(chart, together, x0), together)
     nothing = Polished(root, x0, jnp.outer(x0, x0))
-    first = root, nothing, jnp.zeros(()), jnp.zeros((), int), jnp.array(False)
-    return jax.lax.while_loop(lambda carry: ~carry[-1], newton, first)[1]
+    first = _Newton(
+        root, nothing, least_flow=jnp.zeros(()), steps=jnp.zeros((), int), is_done=jnp.array(False)
+    )
+    return jax.lax.while_loop(lambda carry: ~carry.is_done, newton, first).best
 
 
-def _merged(chart: Chart, merge: Float[Array, "K K"], x: Point) -> Point:
+def _merge_students(chart: Chart, merge: Float[Array, "K K"], x: Point) -> Point:
     state = chart.state(x)
     extras, blocks = dict(state.extras), len(chart.layout.vectors)
     for name, _, students, _ in chart.extras:

@@ -14,12 +14,12 @@ from jaxtyping import Array, Float, PyTree
 
 from .._jax.derivatives import generic_direction
 from .chart import Chart, Point
-from .step_control import Control, Variables
-from .twins import Pairs, share_rates, still_equal, still_twins
+from .step_control import Control, RiderValue, Unknowns
+from .twins import Twins, share_rates, still_equal, still_twins
 
 Scalar = Float[Array, ""]
 # From u, the point and the rider's value: the rates of both, and the rounding errors of the first.
-Rates = Callable[[Scalar, Point, PyTree], tuple[Point, PyTree, Point]]
+Rates = Callable[[Scalar, Point, RiderValue], tuple[Point, RiderValue, Point]]
 
 # The rounding errors of the flow's derivative may be this many times those of the flow.
 _NOISIER = 1e4
@@ -29,6 +29,7 @@ _CURVATURE = 1e-3
 # A probe at rest would hide too long a step just as the state does. So it is shaken by this share
 # of its tolerance in each unit of time, which shows as soon as the steps amplify any mode.
 _SHAKE = 1e-3
+_SHAKE_FREQUENCY = 1e3  # waves in each unit of time, so that every step holds many
 
 
 class Probed(eqx.Module):
@@ -37,11 +38,11 @@ class Probed(eqx.Module):
     rates: Rates
     direction: PyTree  # the tangent of `rates`, with None for the numbers that do not vary
     chart: Chart
-    twins: Pairs
+    twins: Twins
     control: Control
     is_implicit: bool
 
-    def __call__(self, u: Scalar, y: Variables) -> Variables:
+    def __call__(self, u: Scalar, y: Unknowns) -> Unknowns:
         chart, probe = self.chart, y.probe[0]
         slope, of_rider, noise = self.rates(u, y.point, y.rider)
         twins = still_twins(chart, self.twins, slope, noise)
@@ -51,24 +52,24 @@ class Probed(eqx.Module):
 
         if not self.is_implicit:  # an implicit step amplifies no decaying mode
             tolerance = self.control.probe_tolerance(y)
-            shakes = jax.tree.map(lambda size: _SHAKE * size * _irregular(u, size), tolerance)
+            shakes = jax.tree.map(lambda size: _SHAKE * size * _fast_wave(u, size), tolerance)
             probe_rates = jax.tree.map(jnp.add, probe_rates, shakes)
         probe_rates = share_rates(chart, lasting, probe_rates[0]), probe_rates[1]
         is_held = self.control.probe_share(y) > 1
         probe_rates = jax.tree.map(lambda rate: jnp.where(is_held, 0, rate), probe_rates)
-        return Variables(share_rates(chart, twins, slope), of_rider, probe_rates)
+        return Unknowns(share_rates(chart, twins, slope), of_rider, probe_rates)
 
-    def _tangent_rates(self, u: Scalar, y: Variables) -> tuple[Point, PyTree]:
+    def _tangent_rates(self, u: Scalar, y: Unknowns) -> tuple[Point, RiderValue]:
         # An implicit solver differentiates this. Its iteration needs no second derivative of the
         # flow, since the probe does not act on the state.
         state = jax.lax.stop_gradient((y.point, y.rider))
         varies = jax.tree.map(lambda _, change: change is not None, self.rates, self.direction)
         varied, fixed = eqx.partition(self.rates, varies)
 
-        def rates(varied: PyTree, state: tuple[Point, PyTree]) -> tuple[Point, PyTree]:
+        def rates(varied: Rates, state: tuple[Point, RiderValue]) -> tuple[Point, RiderValue]:
             return eqx.combine(varied, fixed)(u, *state)[:2]
 
-        def force(varied: PyTree) -> tuple[Point, PyTree]:
+        def force(varied: Rates) -> tuple[Point, RiderValue]:
             return jax.jvp(lambda varied: rates(varied, state), (varied,), (self.direction,))[1]
 
         def total(response: Array, first: Array, second: Array) -> Array:
@@ -89,7 +90,7 @@ def finite_or_generic(value: Array, tangent: Array | None) -> Array:
     return jnp.where(jnp.isfinite(tangent), tangent, generic_direction(value))
 
 
-def _irregular(u: Scalar, like: Array) -> Array:
+def _fast_wave(u: Scalar, like: Array) -> Array:
     """A triangular wave for each entry, so fast that the stages of a step see no pattern in it."""
-    phase = u * (1e3 * generic_direction(like))
+    phase = u * (_SHAKE_FREQUENCY * generic_direction(like))
     return 4 * abs(phase - jnp.round(phase)) - 1

@@ -1,12 +1,12 @@
 """A stiff solver that Diffrax lacks: one Jacobian and no Newton iteration for each step."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 # RODAS of Hairer and Wanner, Solving Ordinary Differential Equations II, section VI.4:
 # (I/(γh) − J) k_i = f(y + Σ A_ij k_j) + Σ C_ij k_j / h. A's last row gives the new y.
@@ -37,11 +37,13 @@ _C = [
 _STAGES = tuple(np.array([row + [0.0] * (6 - len(row)) for row in table]) for table in (_A, _C))
 
 Vector = Float[Array, " n"]
+Matrix = Float[Array, "n n"]
+Time = float | Array | np.ndarray
 
 _SMALL = 12  # coordinates, up to which a call of LAPACK costs more than its work
 
 
-def _inverse(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def _invert(A: Matrix) -> Matrix:
     """Inverts a small matrix by pivoted Gauss–Jordan, so that a whole solve is one kernel."""
     n = len(A)
     if n > _SMALL:
@@ -67,24 +69,35 @@ class Rodas4(diffrax.AbstractAdaptiveSolver):
     term_structure: ClassVar = diffrax.ODETerm
     interpolation_cls: ClassVar = diffrax.LocalLinearInterpolation
 
-    def order(self, terms: Any) -> int:
+    def order(self, terms: diffrax.AbstractTerm) -> int:
         return 4
 
-    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+    def func(self, terms: diffrax.AbstractTerm, t0: Time, y0: Vector, args: object) -> Vector:
         return terms.vf(t0, y0, args)
 
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
+    def init(
+        self, terms: diffrax.AbstractTerm, t0: Time, t1: Time, y0: Vector, args: object
+    ) -> tuple[Vector, Matrix]:
         return jnp.zeros_like(y0), jnp.eye(len(y0))
 
     def step(
-        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
-    ) -> tuple[Any, Any, Any, Any, Any]:
+        self,
+        terms: diffrax.AbstractTerm,
+        t0: Time,
+        t1: Time,
+        y0: Vector,
+        args: object,
+        solver_state: tuple[Vector, Matrix] | None,
+        made_jump: ArrayLike,
+    ) -> tuple[Vector, Vector, dict[str, Vector], tuple[Vector, Matrix], diffrax.RESULTS]:
         h = t1 - t0
         J, slope = jax.jacfwd(lambda y: (terms.vf(t0, y, args),) * 2, has_aux=True)(y0)
-        inverse = _inverse(jnp.eye(len(y0)) / (_GAMMA * h) - J)
+        inverse = _invert(jnp.eye(len(y0)) / (_GAMMA * h) - J)
 
         # A loop, so that the flow is compiled once and not six times.
-        def stage(carry: Any, table: Any) -> Any:
+        def stage(
+            carry: tuple[Array, ...], table: tuple[Array | np.ndarray, ...]
+        ) -> tuple[tuple[Array, ...], None]:
             (ks, _, slope), (A, C, slot) = carry, table
             k = jnp.sum(inverse * (slope + jnp.sum(C[:, None] * ks, axis=0) / h), axis=1)
             ks = jnp.where(slot[:, None], k, ks)

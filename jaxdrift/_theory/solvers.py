@@ -1,7 +1,6 @@
 """Which solver integrates a curve at first, and the remedies that change it after a failure."""
 
 import dataclasses
-from typing import Any
 
 import diffrax
 import equinox as eqx
@@ -13,6 +12,7 @@ from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.parts import extremes
 from .._core.state import StateAt
+from .._core.timeline import Setting
 from .._core.world import drift_of
 from .._results.base import AbstractResult
 from .._results.driver import Attempt, Review, Settings, Solve, has_status
@@ -26,15 +26,24 @@ _STABLE = 3.0
 # Up to this many steps of Tsit5 take less time than the stiff solver needs to compile.
 _FEW_STEPS = 1e5
 _STIFF_RETRY_STEPS = 20_000  # the stiff solver takes some hundreds where it is of any use
+# A stiff curve costs about this many explicit steps for each column of its Jacobians, and n²/3 for
+# their factors. It begins anew at each knot, so this many knots cost as much as another curve.
+_STIFF_STEPS, _KNOTS_FOR_A_CURVE = 100, 5
+# A search tries absurd values too, and gives up on such a curve sooner than a user would.
+STEPS_IN_A_SEARCH = 100_000
+_TYPICAL_END = 100  # stands in for a last time that is traced
+_FINER_ROOTS = 10  # an implicit step's equations are solved this much finer than the step itself
 
 
 class Solver(eqx.Module):
     """How a curve is integrated."""
 
+    # An escape from a plateau amplifies errors, and these keep a curve right to 10⁻⁶ through it.
     rtol: float = 1e-10
     atol: float = 1e-12
     max_steps: int = 1_000_000
     method: diffrax.AbstractSolver = diffrax.Tsit5()
+    # With that many checkpoints, reverse mode repeats each step only a few times.
     adjoint: diffrax.AbstractAdjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints=256)
     # Whether the curve gets the floor and the pushes of `asymmetry.py`, which cost time. Without
     # them, a curve that comes to need either stops as if it had diverged.
@@ -52,13 +61,19 @@ def needs_jacobian(method: object) -> bool:
 
 
 def make_solver(
-    rtol: Any, atol: Any, max_steps: Any, method: Any, adjoint: Any = Solver.adjoint
+    rtol: float,
+    atol: float,
+    max_steps: int,
+    method: diffrax.AbstractSolver | str | None,
+    adjoint: diffrax.AbstractAdjoint = Solver.adjoint,
 ) -> Solver:
     rtol, atol = float(POSITIVE.scalar("rtol", rtol)), float(POSITIVE.scalar("atol", atol))
     method = Solver.method if method is None else method
     if method == "stiff":
         # Diffrax's default root finder takes rounding errors for divergence once the flow rests.
-        method = diffrax.Kvaerno5(root_finder=optimistix.Chord(rtol / 10, atol / 10))
+        method = diffrax.Kvaerno5(
+            root_finder=optimistix.Chord(rtol / _FINER_ROOTS, atol / _FINER_ROOTS)
+        )
     if not isinstance(method, diffrax.AbstractAdaptiveSolver):
         raise TypeError(f"solver must be 'stiff' or an adaptive Diffrax solver, got {method!r}")
     if not isinstance(adjoint, diffrax.AbstractAdjoint):
@@ -75,7 +90,7 @@ def make_solver(
 def default_solver(
     model: AbstractModel,
     start: StateAt,
-    end: Any,
+    end: Setting | tuple[Setting, ...],
     settings: Solver = Solver(),  # noqa: B008
 ) -> Solver:
     """`settings`, changed to the stiff solver if an explicit one would take far longer to `end`.
@@ -87,14 +102,12 @@ def default_solver(
     rate = _largest(model.eta, 1) * variance + _largest(model.delta, 0) + _largest(model.gamma, 0)
     rate += sum(_largest(getattr(optimizer, name), 0) for name in optimizer.rates)
     rate += sum(1 / _known_values(getattr(optimizer, name), 1).min() for name in optimizer.spans)
-    steps = rate * (_largest(end, 100) - _largest(start.alpha, 0)) / _STABLE
+    steps = rate * (_largest(end, _TYPICAL_END) - _largest(start.alpha, 0)) / _STABLE
     if steps < _FEW_STEPS or not _suits_stiff_solver(model):
         return settings
-    # A stiff curve costs about this many explicit steps, for its Jacobians and their factors. It
-    # begins anew at each knot.
     n = Chart.of(model, start).dimension
     knots = sum(np.size(getattr(s, "times", ())) for s, _ in model.schedules().values())
-    cost = (100 * n + n**2 / 3) * (1 + knots / 5)
+    cost = (_STIFF_STEPS * n + n**2 / 3) * (1 + knots / _KNOTS_FOR_A_CURVE)
     if steps > cost and has_room_for_jacobian(n):
         return _as_stiff(settings, settings.max_steps)
     return settings
@@ -143,11 +156,11 @@ def _as_stiff(settings: Solver, max_steps: int) -> Solver:
     return dataclasses.replace(settings, method=stiff.method, max_steps=max_steps)
 
 
-def _largest(value: Any, otherwise: float) -> float:
+def _largest(value: Setting | tuple[Setting, ...], otherwise: float) -> float:
     return float(_known_values(value, otherwise).max())
 
 
-def _known_values(value: Any, otherwise: float) -> np.ndarray:
+def _known_values(value: Setting | tuple[Setting, ...], otherwise: float) -> np.ndarray:
     """Values of a field that include its least and its largest, as far as they are known before
     the solve.
     """

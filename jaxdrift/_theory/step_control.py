@@ -18,6 +18,8 @@ from .._user_code.scanner import find_jumps, first_change
 from .chart import Point
 
 Scalar = Float[Array, ""]
+# The value of a `Rider` (see `stretch.py`), or None if there is none.
+type RiderValue = Array | None
 
 # A step ends this share of α before a change of branch, and the next begins as far after it. So
 # neither end lies on the wrong side, however α is rounded.
@@ -37,13 +39,14 @@ _PROBE_TOLERANCE = 10
 # A probe is held still at this size, before it can overflow. One that passes a saddle, from an
 # asymmetry as small as a rounding error, stays far below it and then shrinks again.
 _LARGEST_PROBE = 1e25
+_NEAR_LIMIT = 0.5  # share of that size, from which one accurate step can reach it
 
 
-class Variables(NamedTuple):
+class Unknowns(NamedTuple):
     """What the solver integrates."""
 
     point: Point
-    rider: PyTree = None
+    rider: RiderValue = None
     # A tangent of the point and of the rider, if the solve is being differentiated.
     probe: PyTree = None
 
@@ -77,26 +80,42 @@ class Control(diffrax.PIDController):
     # The first step. Diffrax would check it in a callback to Python, and a program that has one
     # cannot be stored. This one is right by construction, so it goes straight to the solver's loop.
     first: Any = None
-    rider_norm: Callable[[PyTree], Scalar] = optimistix.rms_norm
+    rider_norm: Callable[[Array], Scalar] = optimistix.rms_norm
     # Gives a point's overlaps, if small differences such as a growing asymmetry must be resolved.
     overlaps: Callable[[Point], Array] | None = None
     watch: Watch | None = None
 
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, *rest: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def init(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self,
+        terms: diffrax.AbstractTerm,
+        t0: Scalar,
+        t1: Scalar,
+        y0: Unknowns,
+        dt0: None,
+        *rest: PyTree,
+    ) -> PyTree:
         end, inner = super().init(terms, t0, t1, y0, self.first, *rest)
         if self.watch is None:
             return end, inner
-        end, stop, resume = self.landing(t0, end, y0[0])
+        end, stop, resume = self.landing(t0, jnp.asarray(end), y0.point)
         return end, Memory(inner, stop, resume, jnp.zeros(2, bool))
 
     def adapt_step_size(  # pyright: ignore[reportIncompatibleMethodOverride]
-        self, t0: Any, t1: Any, y0: Any, y1: Any, args: Any, error: Any, order: Any, memory: Any
-    ) -> Any:
+        self,
+        t0: Scalar,
+        t1: Scalar,
+        y0: Unknowns,
+        y1: Unknowns,
+        args: object,
+        error: Unknowns,
+        error_order: float,
+        memory: PyTree,
+    ) -> PyTree:
         x0, x1 = y0.point, y1.point
         # Diffrax gets one number, which it divides by atol, as the error of a state that is zero.
-        error, zero = self.atol * self._excess(t1 - t0, y0, y1, error), jnp.zeros(())
+        excess, zero = self.atol * self._excess(t1 - t0, y0, y1, error), jnp.zeros(())
         inner = memory if self.watch is None else memory.inner
-        found = super().adapt_step_size(t0, t1, zero, zero, args, error, order, inner)
+        found = super().adapt_step_size(t0, t1, zero, zero, args, excess, error_order, inner)
         if self.watch is None:
             return found
         kept, begin, end, _, inner, result = found
@@ -110,7 +129,7 @@ class Control(diffrax.PIDController):
         )
         return kept, begin, end, landed, Memory(inner, stop, resume, memory.jumped | jumped), result
 
-    def probe_tolerance(self, y: Variables) -> tuple[Point, PyTree]:
+    def probe_tolerance(self, y: Unknowns) -> tuple[Point, RiderValue]:
         """The error that a step may make in each entry of the probe.
 
         A tangent has no natural unit, so the absolute part grows with its largest entry.
@@ -122,17 +141,17 @@ class Control(diffrax.PIDController):
 
         return jax.tree.map(tolerance, (y.point, y.rider), y.probe)
 
-    def probe_share(self, y: Variables) -> Scalar:
+    def probe_share(self, y: Unknowns) -> Scalar:
         """The probe's size as a share of that at which it is held still."""
         return jnp.max(abs(y.probe[0])) / _LARGEST_PROBE
 
-    def _excess(self, step: Scalar, y0: Variables, y1: Variables, error: Variables) -> Scalar:
+    def _excess(self, step: Scalar, y0: Unknowns, y1: Unknowns, error: Unknowns) -> Scalar:
         """A step's error in units of its tolerance. A step that has failed has an infinite one."""
 
         def tolerance(before: Array, after: Array) -> Array:
             return jnp.fmax(abs(before), abs(after)) * self.rtol + self.atol
 
-        def norm(errors: tuple[Point, PyTree], tolerances: tuple[Point, PyTree]) -> Scalar:
+        def norm(errors: tuple[Point, RiderValue], tolerances: tuple[Point, RiderValue]) -> Scalar:
             of_point, of_rider = jax.tree.map(jnp.divide, errors, tolerances)
             excess = optimistix.rms_norm(of_point)
             return excess if of_rider is None else jnp.maximum(excess, self.rider_norm(of_rider))
@@ -144,7 +163,7 @@ class Control(diffrax.PIDController):
         if y0.probe is None:
             return excess
         # The probe's rate jumps to zero at its limit, which no step need resolve.
-        reaches_limit = (self.probe_share(y0) > 0.5) & (self.probe_share(y1) > 1)
+        reaches_limit = (self.probe_share(y0) > _NEAR_LIMIT) & (self.probe_share(y1) > 1)
         of_probe = norm(error.probe, self.probe_tolerance(y0))
         return jnp.where(reaches_limit, excess, jnp.maximum(excess, of_probe))
 
@@ -161,7 +180,7 @@ class Control(diffrax.PIDController):
         # A step that has failed has an infinite error, whose differences are NaN.
         return jnp.fmax(abs(error), excess * (self.atol + self.rtol * abs(x)))
 
-    def landing(self, begin: Scalar, end: Any, x: Point) -> tuple[Scalar, Scalar, Scalar]:
+    def landing(self, begin: Scalar, end: Scalar, x: Point) -> tuple[Scalar, Scalar, Scalar]:
         """A step's end, and `Memory`'s stop and resume, which are NaN if it meets no change."""
         watch, never = self.watch, jnp.full((), jnp.nan)
         if watch is None or (branch := watch.in_time) is None:
@@ -171,6 +190,7 @@ class Control(diffrax.PIDController):
         gap = _GAP * (watch.clock + high)
         # At the very end there is no room for a gap, and a record there must still be made.
         changes &= after + 2 * gap < watch.end
+        # However near the change is, the step keeps a sliver of length.
         stop = jnp.where(changes, jnp.maximum(before - gap, low + gap / 8), never)
         return jnp.where(changes, stop, end), stop, jnp.maximum(after, stop) + gap
 
@@ -182,7 +202,7 @@ class Control(diffrax.PIDController):
             return jnp.array(False)
         times = jnp.stack([memory.stop, memory.resume])
         return jax.lax.cond(
-            landed, lambda: _differ(jax.vmap(watch.flow, (0, None))(times, x)), lambda: landed
+            landed, lambda: _is_jump(jax.vmap(watch.flow, (0, None))(times, x)), lambda: landed
         )
 
     def _jumps_in_state(self, u: Scalar, x0: Point, x1: Point) -> Array:
@@ -198,10 +218,10 @@ class Control(diffrax.PIDController):
             (0, 1),
             most=_MOST_CHANGES,
             margin=lambda _: _MARGIN,
-            height=_differ,
+            height=_is_jump,
         )
         return jnp.any(found.heights)
 
 
-def _differ(flows: Float[Array, "2 n"]) -> Array:
+def _is_jump(flows: Float[Array, "2 n"]) -> Array:
     return jnp.max(abs(flows[1] - flows[0])) > _MIN_HEIGHT

@@ -17,8 +17,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._jax.trees import select
 from .chart import Chart
-from .step_control import Control, Variables
-from .twins import Pairs, still_equal
+from .step_control import Control, Unknowns
+from .twins import Twins, still_equal
 
 Scalar = Float[Array, ""]
 
@@ -69,7 +69,7 @@ class _AbstractWrapper(diffrax.AbstractAdaptiveStepSizeController):
     def around(cls, control: Control, *more: PyTree) -> Self:
         return cls(control.rtol, control.atol, control.norm, control, *more)  # pyright: ignore[reportArgumentType]
 
-    def wrap(self, direction: PyTree) -> Self:
+    def wrap(self, direction: object) -> Self:
         return self
 
 
@@ -81,20 +81,22 @@ class Planner(_AbstractWrapper):
     """
 
     chart: Chart
-    twins: Pairs
+    twins: Twins
     end: Scalar
 
-    def init(self, terms: PyTree, t0: Scalar, t1: Scalar, y0: Variables, *rest: PyTree) -> PyTree:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def init(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, terms: diffrax.AbstractTerm, t0: Scalar, t1: Scalar, y0: Unknowns, *rest: PyTree
+    ) -> PyTree:
         end, memory = self.control.init(terms, t0, t1, y0, *rest)
         unused = jnp.full(_SEGMENTS + 1, jnp.inf)
         plan = Plan(unused.at[0].set(t0), unused, jnp.zeros((), int), jnp.zeros(()))
         return end, (memory, plan, still_equal(self.chart, self.twins, y0.probe[0]))
 
     def adapt_step_size(  # pyright: ignore[reportIncompatibleMethodOverride]
-        self, t0: Scalar, t1: Scalar, y0: Variables, y1: Variables, *rest: PyTree
+        self, t0: Scalar, t1: Scalar, y0: Unknowns, y1: Unknowns, *rest: PyTree
     ) -> PyTree:
-        args, error, order, (memory, plan, twins) = rest
-        found = self.control.adapt_step_size(t0, t1, y0, y1, args, error, order, memory)
+        args, error, error_order, (memory, plan, twins) = rest
+        found = self.control.adapt_step_size(t0, t1, y0, y1, args, error, error_order, memory)
         is_kept, begin, end, landed, memory, result = found
         # A step that was cut short to land somewhere says nothing of the others.
         is_cut = landed | (t1 >= self.end)
@@ -113,12 +115,14 @@ class PlannedSteps(_AbstractWrapper):
 
     plan: Plan
 
-    def init(self, terms: PyTree, t0: Scalar, t1: Scalar, y0: Variables, *rest: PyTree) -> PyTree:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def init(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, terms: diffrax.AbstractTerm, t0: Scalar, t1: Scalar, y0: Unknowns, *rest: PyTree
+    ) -> PyTree:
         end, stop, resume = self.control.landing(t0, self.plan.end_of_step(t0), y0.point)
         return end, (stop, resume)
 
     def adapt_step_size(  # pyright: ignore[reportIncompatibleMethodOverride]
-        self, t0: Scalar, t1: Scalar, y0: Variables, y1: Variables, *rest: PyTree
+        self, t0: Scalar, t1: Scalar, y0: Unknowns, y1: Unknowns, *rest: PyTree
     ) -> PyTree:
         _, error, _, (stop, resume) = rest
         landed = t1 == stop

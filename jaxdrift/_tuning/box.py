@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._base.checks import FINITE, choice, may_be_traced
 from .._core import fields
@@ -19,10 +19,20 @@ from .._jax.trees import on_device
 Vector = Float[Array, " n"]
 # By a field's path, the least and the largest value that the verbs in an objective allow.
 Limits = tuple[tuple[str, tuple[float, float]], ...]
+# The (low, high) that a user asks for, with None for a default, and those by a field's path.
+type Interval = Sequence[ArrayLike | None]
+type Bounds = Mapping[str, Interval]
 
 SMALLEST = 1e-6  # the default lower bound of eta, and of fields that cannot be zero
 LARGEST = 1e8  # a search that gets this far has run away
+TINY = 1e-300  # added to a divisor that may be zero
 _LISTED = 40  # paths, beyond which an error names whole arrays and not their entries
+_DEFAULT_UNIT = 0.1  # of a field whose own value tells nothing of its size
+# Without a bound, a scan goes up to this η, at which most learners diverge, and for another field
+# up to this many of its units. It covers at least `_LEAST_E_FOLDS`, and for η at most
+# `_MOST_E_FOLDS`.
+_HIGHEST_ETA, _MOST_UNITS, _LEAST_E_FOLDS, _MOST_E_FOLDS = 30, 100, 5, 10
+_MOST_ON_A_SIDE = 16  # points of a scan along one field
 
 
 class Box(eqx.Module):
@@ -77,7 +87,7 @@ class Box(eqx.Module):
         """The bounds in coordinates."""
         return self.coordinates(self.low), self.coordinates(self._top)
 
-    def values(self, u: Vector) -> Vector:
+    def values(self, u: Vector | np.ndarray) -> Vector:
         low, high = self.ends
         return jnp.where(
             u <= low, self.low, jnp.where(u >= high, self._top, self.unit * jnp.sinh(u))
@@ -96,16 +106,19 @@ class Box(eqx.Module):
         low, high = self.ends
         is_eta = np.array([_is_eta(path) for path in self._paths()])
         usual = jnp.maximum(
-            self.coordinates(jnp.where(is_eta, 30, 100 * self.unit)), jnp.maximum(low, 0) + 5
+            self.coordinates(jnp.where(is_eta, _HIGHEST_ETA, _MOST_UNITS * self.unit)),
+            jnp.maximum(low, 0) + _LEAST_E_FOLDS,
         )
         high = jnp.where(self.is_bounded, high, jnp.minimum(high, usual))
-        low = jnp.where(is_eta, jnp.maximum(low, high - 10), jnp.maximum(low, -abs(high) - 1))
+        low = jnp.where(
+            is_eta, jnp.maximum(low, high - _MOST_E_FOLDS), jnp.maximum(low, -abs(high) - 1)
+        )
         return low, high
 
     def grid(self, points: int = 64) -> Float[Array, "points n"]:
         """Coordinates for a coarse scan."""
         n, (low, high) = len(self.low), self.scanned_ends()
-        side = min(16, max(2, round(points ** (1 / n))))
+        side = min(_MOST_ON_A_SIDE, max(2, round(points ** (1 / n))))
         return low + (high - low) * np.indices((side,) * n).reshape(n, -1).T / (side - 1)
 
     def valid(self, model: AbstractModel) -> Bool[Array, ""]:
@@ -119,7 +132,7 @@ class Box(eqx.Module):
         return jnp.where(jnp.isfinite(self.high), self.high, LARGEST * jnp.maximum(self.low, 1))
 
 
-def names(over: Any) -> tuple[str, ...]:
+def check_over(over: str | Sequence[str]) -> tuple[str, ...]:
     if not isinstance(over, str | list | tuple):
         raise TypeError(f"over must be a field's name or a list of names, got {over!r}")
     over = (over,) if isinstance(over, str) else tuple(over)
@@ -132,9 +145,13 @@ def _is_eta(path: str) -> bool:
     return path == "eta" or path.startswith(("eta.values", "eta.mean"))
 
 
-def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any, whole: bool = False) -> Box:
+def make_box(
+    model: AbstractModel, over: tuple[str, ...], bounds: Bounds | None, whole: bool = False
+) -> Box:
     """The checked box for the paths `over`. With `whole`, a path may name an array or a module."""
-    known = [*fields.whole_paths(model) * whole, *fields.scalar_paths(model)]
+    known = fields.scalar_paths(model)
+    if whole:
+        known = [*fields.whole_paths(model), *known]
     for path in over:
         if path not in known:
             if whole and callable(getattr(model, str(path), None)):
@@ -153,14 +170,14 @@ def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any, whole: bo
     for path in bounds:
         choice("each key of bounds", path, over)
 
-    def unit(path: str, value: Any) -> Any:
+    def unit(path: str, value: Array) -> ArrayLike:
         if _is_eta(path):
             return SMALLEST
         # Decay is worth having at about the rate of the drift.
         size = abs(xp.asarray(model.at(0).delta if path == "gamma" else value)).max()
         if value.ndim and fields.range_at(model, path) == FINITE:  # weights may start tiny
-            return xp.maximum(size, 0.1)
-        return xp.where(size > 0, size / 2 if path == "gamma" else size, 0.1)
+            return xp.maximum(size, _DEFAULT_UNIT)
+        return xp.where(size > 0, size / 2 if path == "gamma" else size, _DEFAULT_UNIT)
 
     arrays = [(name, *item) for name in over for item in fields.arrays_at(model, name).items()]
     ends = [_bounds(model, name, path, bounds.get(name)) for name, path, _ in arrays]
@@ -174,10 +191,12 @@ def make_box(model: AbstractModel, over: tuple[str, ...], bounds: Any, whole: bo
     return on_device(Box(low, high, units, high < math.inf, over, shapes))  # pyright: ignore[reportArgumentType]
 
 
-def _bounds(model: AbstractModel, name: str, path: str, requested: Any) -> tuple[Any, Any]:
+def _bounds(
+    model: AbstractModel, name: str, path: str, requested: Interval | None
+) -> tuple[Any, Any]:
     allowed = fields.range_at(model, path)
     low = SMALLEST if _is_eta(path) or allowed.open_low else max(allowed.low, -LARGEST)
-    high = allowed.high - SMALLEST * allowed.open_high
+    high = allowed.high - SMALLEST if allowed.open_high else allowed.high
     low, high = allowed.interval(f"bounds[{name!r}]", requested, low, high)
     if not allowed.singular_ends:
         return low, high

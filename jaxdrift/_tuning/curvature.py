@@ -10,7 +10,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .box import Box, Vector
+from .box import TINY, Box, Vector
+
+_OFFSET = 1e-4  # of the stencil, in the box's coordinates, where its error is near the least
+# A change of the objective below this share of it, or below `_ROUNDING`, is within its errors.
+_SLIGHT, _ROUNDING = 1e-9, 1e-13
+_FLAT = 1e-4  # an eigenvalue of the scaled Hessian below this is within ten times its error of zero
 
 
 class Stencil(NamedTuple):
@@ -22,7 +27,7 @@ class Stencil(NamedTuple):
 
     @classmethod
     def around(cls, box: Box, centre: Vector) -> "Stencil":
-        h = jnp.minimum(1e-4 * box.stretch(centre), (box.high - box.low) / 4)
+        h = jnp.minimum(_OFFSET * box.stretch(centre), (box.high - box.low) / 4)
         a = jnp.where(centre + h > box.high, -2 * h, h)
         return cls(centre, a, jnp.where(centre - h < box.low, 2 * h, -h))
 
@@ -45,29 +50,33 @@ class Shape(NamedTuple):
     flat: Float[Array, "n n"]
 
 
-def shape(box: Box, at: Vector, value: Array, gradient: Vector, hessian: Array) -> Shape:
+def classify(box: Box, at: Vector, value: Array, gradient: Vector, hessian: Array) -> Shape:
     """Classifies a point. Bounds count only if it is no minimum without them, since a flat valley
     may end on one.
     """
     choices = jnp.stack([jnp.ones(len(at), bool), ~box.pressed(at, gradient)])
-    both = jax.vmap(lambda free: _shape(box.stretch(at), value, gradient, hessian, free))(choices)
+    both = jax.vmap(lambda free: _classify_within(box.stretch(at), value, gradient, hessian, free))(
+        choices
+    )
     return jax.tree.map(lambda x: jnp.where(both.minimum[0], x[0], x[1]), both)
 
 
-def _shape(stretch: Vector, value: Array, gradient: Vector, hessian: Array, free: Array) -> Shape:
-    curvature, slight = abs(jnp.diagonal(hessian)), 1e-9 * abs(value) + 1e-13
+def _classify_within(
+    stretch: Vector, value: Array, gradient: Vector, hessian: Array, free: Array
+) -> Shape:
+    curvature, slight = abs(jnp.diagonal(hessian)), _SLIGHT * abs(value) + _ROUNDING
     idle = (curvature * stretch**2 < 10 * slight) & (abs(gradient) * stretch < slight)
 
     # In units that give each field the curvature 1, flatness does not depend on their scales.
     curves = free & ~idle
-    unit = jnp.where(curves, 1 / jnp.sqrt(curvature + 1e-300), stretch)
+    unit = jnp.where(curves, 1 / jnp.sqrt(curvature + TINY), stretch)
     H = jnp.where(curves[:, None] & curves, unit[:, None] * hessian * unit, jnp.diag(1.0 * ~free))
     values, vectors = jnp.linalg.eigh(jnp.nan_to_num(H))
-    flat = abs(values) < 1e-4
+    flat = abs(values) < _FLAT
     gain = jnp.sum(
-        (jnp.where(curves, unit * gradient, 0) @ vectors) ** 2 / jnp.maximum(values, 1e-4)
+        (jnp.where(curves, unit * gradient, 0) @ vectors) ** 2 / jnp.maximum(values, _FLAT)
     )
-    minimum = jnp.all(jnp.isfinite(H)) & jnp.all(values > -1e-4) & (gain <= 10 * slight)
+    minimum = jnp.all(jnp.isfinite(H)) & jnp.all(values > -_FLAT) & (gain <= 10 * slight)
 
     directions = vectors.T * unit
     directions /= jnp.linalg.norm(directions, axis=1, keepdims=True)

@@ -12,13 +12,20 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._base.host import check_memory
 from .._jax.trees import select
-from .box import Box, Vector
+from .box import TINY, Box, Vector
 
 _LONGEST = 2.0  # the longest step, in the box's coordinates
 _IDLE = 5  # steps in a row without progress that end a descent
 _NOTHING = 1e-5  # a gain below this share of the value is negligible
 _STEEP = 0.03  # the largest slope at a minimum, as a share of the objective per unit of u
+_FIRST = 0.5  # the length of the first step, for which no curvature is known
+_SUFFICIENT = 1e-4  # Armijo's share of the promised gain, which a step must achieve
+_BACKTRACK = 3  # the factor by which a rejected step shrinks
+TRIALS_PER_STEP = 3  # a descent may evaluate its objective this often for each of its steps
+_HISTORIES = 8  # copies of the steps taken that a search holds at once
+_ROUNDING = 1e-14  # the relative rounding error of an objective
 
 
 class Effort(NamedTuple):
@@ -78,13 +85,18 @@ class Progress(NamedTuple):
         return self.steps - self.failed_after < _IDLE
 
 
-def nowhere(u: Vector, steps: int = Effort().steps) -> Descent:
+def check_history_fits(max_steps: int, numbers: int) -> None:
+    needed = _HISTORIES * 8 * max_steps * numbers
+    check_memory(f"the history of max_steps = {max_steps:,}", needed, "lower max_steps")
+
+
+def empty_descent(u: Vector, steps: int = Effort().steps) -> Descent:
     return Descent(u, jnp.full((), jnp.inf), u * jnp.nan, jnp.full((steps, len(u) + 1), jnp.nan))
 
 
 def rounding(value: Array, floor: float = Effort().floor) -> Array:
     """Changes of an objective below this are not to be trusted."""
-    return 1e-14 * abs(value) + floor
+    return _ROUNDING * abs(value) + floor
 
 
 def is_falling(descent: Descent, share: float) -> Bool[Array, ""]:
@@ -105,15 +117,15 @@ def descend(
     objective: Callable[[Vector], Array], box: Box, u0: Vector, stay: Array, effort: Effort
 ) -> Progress:
     """Descends from u0, or with `stay` only evaluates there. A NaN at u0 gives the value `inf`."""
-    trials = jnp.where(stay, 1, 3 * effort.steps)
-    return continued(objective, box, begun(box, u0, effort), effort, trials)
+    trials = jnp.where(stay, 1, TRIALS_PER_STEP * effort.steps)
+    return continue_descent(objective, box, begin_descent(box, u0, effort), effort, trials)
 
 
-def begun(box: Box, u0: Vector, effort: Effort) -> Progress:
+def begin_descent(box: Box, u0: Vector, effort: Effort) -> Progress:
     zero, count, at = jnp.zeros_like(u0), jnp.zeros((), int), jnp.clip(u0, *box.ends)
     memory = optax.scale_by_lbfgs(memory_size=effort.memory).init(u0)
     return Progress(
-        at=nowhere(at, effort.steps),
+        at=empty_descent(at, effort.steps),
         gradient=zero,
         free=zero == 0,
         memory=memory,
@@ -127,7 +139,7 @@ def begun(box: Box, u0: Vector, effort: Effort) -> Progress:
     )
 
 
-def continued(
+def continue_descent(
     objective: Callable[[Vector], Array],
     box: Box,
     progress: Progress,
@@ -153,15 +165,15 @@ def continued(
         expected = jnp.minimum(old.gradient @ moved, 0)
         finite = jnp.isfinite(value + jnp.sum(gradient))
         accepted = finite & (
-            value <= old.at.value + 1e-4 * expected + rounding(value, effort.floor)
+            value <= old.at.value + _SUFFICIENT * expected + rounding(value, effort.floor)
         )
 
         # L-BFGS keeps its memory only while the curvature is positive and the active bounds stay.
         curved = ((gradient - old.gradient) * free @ moved > 0) & jnp.all(free == old.free)
         downhill, memory = lbfgs.update(gradient * free, select(curved, old.memory, forgotten), u)
         step = -jnp.asarray(downhill) * free
-        wanted = jnp.where(old.steps == 0, 0.5, 2 * jnp.linalg.norm(moved))
-        length = jnp.linalg.norm(step) + 1e-300
+        wanted = jnp.where(old.steps == 0, _FIRST, 2 * jnp.linalg.norm(moved))
+        length = jnp.linalg.norm(step) + TINY
         step *= jnp.minimum(jnp.where(curved, length, wanted), _LONGEST) / length
 
         idle = jnp.where(-gradient @ step < effort.tolerance * abs(value), old.idle + 1, 0)
@@ -175,7 +187,7 @@ def continued(
             steps=old.steps + 1,
             idle=idle,
         )
-        new = select(accepted, ahead, old._replace(step=old.step / 3))
+        new = select(accepted, ahead, old._replace(step=old.step / _BACKTRACK))
         path = path.at[old.steps].set(jnp.where(accepted, jnp.append(u, value), jnp.nan))
         goes_on = -new.gradient @ new.step > rounding(new.at.value, effort.floor)
         goes_on &= new.idle < _IDLE
@@ -187,7 +199,9 @@ def continued(
             trials=old.trials + 1,
             failed_after=jnp.where(finite, old.failed_after, old.steps),
             tried=value,
-            goes_on=goes_on & (new.steps < effort.steps) & (old.trials + 1 < 3 * effort.steps),
+            goes_on=goes_on
+            & (new.steps < effort.steps)
+            & (old.trials + 1 < TRIALS_PER_STEP * effort.steps),
         )
 
     return jax.lax.while_loop(lambda x: x.goes_on & (x.trials < last), trial, progress)

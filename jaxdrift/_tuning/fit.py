@@ -6,8 +6,8 @@ correlations along a run are.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import diffrax
 import jax
@@ -15,35 +15,56 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import choice, flag, integer, times, warn
+from .._base.checks import NumbersLike, choice, flag, integer, times, warn
 from .._core.configured import exposing
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
-from .._core.state import StateAt
+from .._core.state import Numbers, StateAt
 from .._core.step import check_has_runs
 from .._core.verbs import Prepared, verb
 from .._jax.program import HostProgram
 from .._jobs.simulate import simulate
+from .._results.base import Judged
 from .._results.curve import Curve
 from .._results.fitted import Fit
 from .._results.optimum import Search
 from .._results.resolution import solve_at_confirmed_order
-from .._results.starts import single_start
+from .._results.starts import StartLike, single_start
 from .._results.status import Status, first_of
 from .._simulation.limits import choose_engine
-from .._theory.curves import curves
+from .._theory.curves import solve_curves
 from .._theory.size import check_size
-from .._theory.solvers import Solver, default_solver
+from .._theory.solvers import STEPS_IN_A_SEARCH, Solver, default_solver
 from .._user_code.admission import checked_for_theory
 from .._user_code.contract import check_loss
 from .._user_code.reading import is_traced_call
-from .box import Box, make_box, names
-from .observations import observations, with_gaps_filled, with_sampling_noise
+from .box import TINY, Bounds, Box, check_over, make_box
+from .observations import check_observations, with_gaps_filled, with_sampling_noise
 
 _MISFIT = 6.0  # standard errors between the curve and the data, above which a fit warns
 
 _QUANTITIES = "error", "loss"
 _FEWEST_LOSSES = 8  # of a single curve, whose scatter must show its own sampling noise
+
+# The default `runs`: so many for each observed one that their mean adds little noise of its own.
+_LEAST_RUNS, _RUNS_FOR_EACH = 256, 4
+
+# The least squares, in the box's coordinates and in units of the data's norm.
+_INSIDE = 1e-6  # the distance of a start from the bounds
+_LEAST_SLOPE = 1e-13  # a descent ends on a smaller gradient, so that exact data give all digits
+_EQUAL_COSTS, _NO_COST = 1e-6, 1e-20  # relative and absolute; among equal minima the first stays
+# A field's effect, or a share of it that other fields cannot cancel, is within the errors of a
+# curve's derivatives below these.
+_NO_EFFECT, _CANCELS = 1e-9, 1e-6
+
+# The correction for finite N ends once it moves the estimate by less than this share of a standard
+# error. It begins only if the bias is that many times the noise of the simulated mean.
+_SETTLED, _SIGNIFICANT = 0.25, 3
+_MOST_CORRECTIONS = 6  # each leaves only a share of order 1/N of the last one's error
+
+# With this many runs, a deviation is believed down to this share of the typical one.
+_MANY_RUNS, _LEAST_DEVIATION = 30, 0.01
+_ROUNDING = 1e-12  # a residual that is no misfit even where all runs agree
 
 _ADVICE = {
     Status.diverged: "the curve, or a run simulated for the standard errors, diverges; set bounds",
@@ -54,14 +75,14 @@ _ADVICE = {
 @verb
 def fit(
     model: AbstractModel,
-    alphas: Any,
-    errors: Any,
+    alphas: NumbersLike,
+    errors: NumbersLike,
     over: str | Sequence[str] = ("delta",),
     *,
     quantity: str = "error",
     N: int | None = None,
-    bounds: Mapping[str, Any] | None = None,
-    start: Any = None,
+    bounds: Bounds | None = None,
+    start: StartLike = None,
     runs: int | None = None,
     seed: int = 2**31 - 1,
     scan: bool = True,
@@ -81,7 +102,7 @@ def fit(
     True
     """
     check_size("fit", model, alphas)
-    model = checked_for_theory(model, over := names(over))
+    model = checked_for_theory(model, over := check_over(over))
     if is_traced_call(model, alphas, errors):
         raise TypeError("fit cannot run under jit, vmap or grad")
     model, is_loss = exposing(model, over), choice("quantity", quantity, _QUANTITIES) == "loss"
@@ -89,10 +110,12 @@ def fit(
         check_loss(model.at(0.0), 'fit(quantity="loss")')
     box, start = make_box(model, over, bounds), single_start(model, start)
     scan, seed = flag("scan", scan), integer("seed", seed, 0)
-    alphas, with_nan = observations(times(alphas, start.alpha), errors)
+    alphas, with_nan = check_observations(times(alphas, start.alpha), errors)
     model.timeline.check(start.alpha, alphas[-1])
     observed = with_gaps_filled(with_nan)
-    runs = integer("runs", max(256, 4 * len(observed)) if runs is None else runs, 2)
+    runs = integer(
+        "runs", max(_LEAST_RUNS, _RUNS_FOR_EACH * len(observed)) if runs is None else runs, 2
+    )
     is_noisy = is_loss and len(observed) == 1 and N is not None
     if is_noisy and len(alphas) < _FEWEST_LOSSES:
         raise ValueError(
@@ -104,7 +127,7 @@ def fit(
         N = choose_engine(model, "auto", N, float).N
 
     solver = default_solver(model, start, alphas[-1])
-    solver = dataclasses.replace(solver, max_steps=100_000, adjoint=diffrax.ForwardMode())
+    solver = dataclasses.replace(solver, max_steps=STEPS_IN_A_SEARCH, adjoint=diffrax.ForwardMode())
 
     def solve(model: AbstractModel) -> Fit:
         mean = observed.mean(axis=0)
@@ -115,14 +138,16 @@ def fit(
         if N is not None and best.status == Status.ok:
             size: int = N
 
-            def simulated(u: np.ndarray) -> np.ndarray:
+            def simulate_at(u: np.ndarray) -> np.ndarray:
                 found = simulate(theory.at(u), alphas, N=size, runs=runs, seed=seed, start=start)
                 return np.asarray(getattr(found, quantity))
 
-            def noisy(runs: np.ndarray, curve: np.ndarray) -> np.ndarray:
+            def add_noise(runs: np.ndarray, curve: np.ndarray) -> np.ndarray:
                 return with_sampling_noise(runs, mean - curve, seed) if is_noisy else runs
 
-            best, spread, extra, bias = _at_finite_N(theory, best, mean, spread, simulated, noisy)
+            best, spread, extra, bias = _correct_for_finite_N(
+                theory, best, mean, spread, simulate_at, add_noise
+            )
 
         freedom = 0 if spread is None else len(spread) - 1
         # Neighbouring second differences overlap, so they count about half.
@@ -154,7 +179,7 @@ def fit(
             over=over,
         )
 
-    def compare(best: Fit, _: Any, finer: AbstractModel) -> tuple[Any, Any]:
+    def compare(best: Fit, _: AbstractModel, finer: AbstractModel) -> tuple[Judged, Judged]:
         at_best = with_fields(best.model, order=finer.order)
         found = _curve(at_best, start, best.alpha, solver)
         return best.judged(), {name: getattr(found, name) for name in best.judged()}
@@ -168,7 +193,7 @@ def fit(
 
 
 class _Best(NamedTuple):
-    u: Any
+    u: np.ndarray
     curve: np.ndarray
     # The derivative of the fitted fields in the data, of shape (fields, T).
     response: np.ndarray
@@ -184,10 +209,10 @@ class _Theory(NamedTuple):
     solver: Solver
     quantity: str
 
-    def at(self, u: Any) -> AbstractModel:
+    def at(self, u: Numbers) -> AbstractModel:
         return self.box.write(self.model, self.box.values(u))
 
-    def closest(self, target: np.ndarray, candidates: Sequence[Any]) -> _Best:
+    def closest(self, target: np.ndarray, candidates: Sequence[Numbers]) -> _Best:
         """Descends from the first of the candidates, and from the two that fit best."""
         from scipy.optimize import least_squares
 
@@ -204,7 +229,7 @@ class _Theory(NamedTuple):
 
         low, high = map(np.asarray, self.box.ends)
         # Just inside the bounds, where no slope vanishes by symmetry.
-        inside = [np.clip(u, low + 1e-6, high - 1e-6) for u in map(np.asarray, candidates)]
+        inside = [np.clip(u, low + _INSIDE, high - _INSIDE) for u in map(np.asarray, candidates)]
         costs = np.array([np.sum(residual(u) ** 2) for u in inside])
         found = [
             least_squares(
@@ -212,7 +237,7 @@ class _Theory(NamedTuple):
                 inside[i],
                 lambda u: evaluate(u)[1] / size,  # pyright: ignore[reportArgumentType]
                 (low, high),
-                gtol=1e-13,
+                gtol=_LEAST_SLOPE,
             )
             for i in dict.fromkeys([0, *np.argsort(costs)[:2]])
             if np.isfinite(costs[i])
@@ -221,26 +246,26 @@ class _Theory(NamedTuple):
         if not found:
             return _Best(inside[0], target, np.zeros((n, T)), np.zeros(n, bool), Status.diverged)
         least = min(one.cost for one in found)
-        best = next(one for one in found if one.cost <= least * (1 + 1e-6) + 1e-20)
+        best = next(one for one in found if one.cost <= least * (1 + _EQUAL_COSTS) + _NO_COST)
         curve, slopes = evaluate(best.x)
 
         # A direction is flat if the fields' effects cancel along it, or if they have none.
         lengths = np.linalg.norm(slopes, axis=0)
-        units = np.where(lengths > 1e-9 * size, 1 / np.maximum(lengths, 1e-300), 0)
-        inverse = np.linalg.pinv(slopes * units, rcond=1e-6)
-        undetermined = np.diag(inverse @ (slopes * units)) < 1 - 1e-6
+        units = np.where(lengths > _NO_EFFECT * size, 1 / np.maximum(lengths, TINY), 0)
+        inverse = np.linalg.pinv(slopes * units, rcond=_CANCELS)
+        undetermined = np.diag(inverse @ (slopes * units)) < 1 - _CANCELS
         stretch = np.asarray(self.box.stretch(self.box.values(best.x)))
         status = Status.ok if best.success else Status.not_converged
         return _Best(best.x, curve, (stretch * units)[:, None] * inverse, undetermined, status)
 
 
 def _curve(model: AbstractModel, start: StateAt, alphas: Array, solver: Solver) -> Curve:
-    found = curves(model, start, alphas, solver)
+    found = solve_curves(model, start, alphas, solver)
     return Curve(model=model, alpha=alphas, start=start, options=(), **found)
 
 
 @HostProgram
-def _curve_and_slopes(theory: _Theory, u: Any) -> tuple[Array, Array, Array]:
+def _curve_and_slopes(theory: _Theory, u: Numbers) -> tuple[Array, Array, Array]:
     """The fitted quantity, its derivatives in u, and the error."""
 
     def curve(values: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -254,25 +279,25 @@ def _curve_and_slopes(theory: _Theory, u: Any) -> tuple[Array, Array, Array]:
     return fitted, slopes * theory.box.stretch(values), error
 
 
-def _at_finite_N(
+def _correct_for_finite_N(
     theory: _Theory,
     best: _Best,
     mean: np.ndarray,
     spread: np.ndarray | None,
-    simulated: Any,
-    noisy: Any,
+    simulate_at: Callable[[np.ndarray], np.ndarray],
+    add_noise: Callable[[np.ndarray, np.ndarray], np.ndarray],
 ) -> tuple[_Best, np.ndarray, np.ndarray | None, np.ndarray]:
     """Moves the estimate until simulated runs, and not the flow, explain the data.
 
     Also returns the runs for the standard errors, the simulated runs if they moved the estimate,
-    and the simulated mean's distance from the flow. noisy(runs, their mean) makes simulated runs
-    stand for a single observed one.
+    and the simulated mean's distance from the flow. add_noise(runs, their mean) makes simulated
+    runs stand for a single observed one.
     """
     count, used = 1 if spread is None else len(spread), None
-    for _ in range(6):
-        runs = simulated(best.u)
+    for _ in range(_MOST_CORRECTIONS):
+        runs = simulate_at(best.u)
         bias = runs.mean(axis=0) - best.curve
-        spread_runs = noisy(runs, best.curve + bias) if spread is None else spread
+        spread_runs = add_noise(runs, best.curve + bias) if spread is None else spread
         if np.isnan(runs).any():
             return best._replace(status=Status.diverged), spread_runs, used, bias
         stderr, noise = (
@@ -280,7 +305,7 @@ def _at_finite_N(
             for x in ((spread_runs, count), (runs, len(runs)))
         )
         # A bias that the simulation's own noise could explain is left alone.
-        least = np.maximum(0.25 * stderr, 3 * noise if used is None else 0)
+        least = np.maximum(_SETTLED * stderr, _SIGNIFICANT * noise if used is None else 0)
         new = theory.closest(mean - bias, [best.u])
         moved = abs(theory.box.values(new.u) - theory.box.values(best.u))
         if np.all((moved <= least) | best.undetermined):
@@ -301,8 +326,10 @@ def _misfit(residual: np.ndarray, runs: np.ndarray | None, count: int) -> float:
         return np.nan
     # A few runs can agree by chance at one time, but not at all times.
     deviations = runs.std(axis=0, ddof=1)
-    deviations = np.maximum(deviations, np.median(deviations) * (1 if len(runs) < 30 else 0.01))
-    return np.max(abs(residual) / (deviations / count**0.5 + 1e-12))
+    deviations = np.maximum(
+        deviations, np.median(deviations) * (1 if len(runs) < _MANY_RUNS else _LEAST_DEVIATION)
+    )
+    return np.max(abs(residual) / (deviations / count**0.5 + _ROUNDING))
 
 
 def _warn_of_doubts(result: Fit) -> None:

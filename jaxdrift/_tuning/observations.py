@@ -1,18 +1,23 @@
 """Checks the error curves that a user passes to `fit`, and arranges them as (runs, times)."""
 
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.ndimage
 
-from .._base.checks import warn
+from .._base.checks import NumbersLike, warn
 from .._base.containers import with_gaps
 from .._core.state import show
 
+if TYPE_CHECKING:
+    import xarray
+
+_SAME_TIME = 1e-6  # the relative difference of times that have passed through float32 or a text
 _NEIGHBOURS = 15  # times over which the sampling noise of observed losses is averaged
 
 
-def observations(alphas: np.ndarray, errors: Any) -> tuple[np.ndarray, np.ndarray]:
+def check_observations(alphas: np.ndarray, errors: Any) -> tuple[np.ndarray, np.ndarray]:
     """The times that have data, and the errors there as (runs, T), with NaN in the gaps."""
     rows = isinstance(errors, list | tuple) and all(np.ndim(row) == 1 for row in errors)
     if rows and len(lengths := {len(row) for row in errors}) > 1:
@@ -23,13 +28,14 @@ def observations(alphas: np.ndarray, errors: Any) -> tuple[np.ndarray, np.ndarra
             f"errors must have shape ({T},) or (runs, {T}), a value for each of alphas, got "
             f"{errors.shape}{'' if errors.count() else ' without any number'}"
         )
-    for index in np.argwhere(~np.isfinite(errors.filled(0)))[:1]:
+    if not (are_finite := np.isfinite(errors.filled(0))).all():
+        index = np.argwhere(~are_finite)[0]
         raise ValueError(
             f"errors must be finite, without NaN, got errors{index.tolist()} = {errors[*index]}; "
             "to leave such cells out, pass numpy.ma.masked_invalid(errors)"
         )
     errors = np.atleast_2d(errors.filled(np.nan))
-    if T > 1 and any(_are(row, alphas) for row in errors[:1]):
+    if T > 1 and _equal_times(errors[0], alphas):
         raise ValueError("the first row of errors holds the times; pass the errors alone")
     errors = errors[~np.isnan(errors).all(axis=1)]
     counts = np.sum(~np.isnan(errors), axis=0)
@@ -77,15 +83,19 @@ def _with_time_last(alphas: np.ndarray, errors: Any) -> Any:
             errors = errors if labels["alpha"].ndim else errors.expand_dims("alpha")
         return errors.transpose(..., _time_dimension(alphas, errors, labels)).values
     if hasattr(errors, "columns") and hasattr(errors, "index"):
-        down = _are(errors.index, alphas) and not _are(errors.columns, alphas)
-        by_position = _are(errors.index, np.arange(len(errors))) and errors.shape[1] == len(alphas)
+        down = _equal_times(errors.index, alphas) and not _equal_times(errors.columns, alphas)
+        by_position = _equal_times(errors.index, np.arange(len(errors))) and errors.shape[1] == len(
+            alphas
+        )
         errors = errors.T if errors.index.name == "alpha" or (down and not by_position) else errors
-    for labels in getattr(errors, "axes", ())[-1:]:
-        _check_times(labels if labels.name == "alpha" else alphas, alphas)
+    if (axes := getattr(errors, "axes", None)) and axes[-1].name == "alpha":
+        _check_times(axes[-1], alphas)
     return errors
 
 
-def _time_dimension(alphas: np.ndarray, errors: Any, labels: dict[Any, Any]) -> Any:
+def _time_dimension(
+    alphas: np.ndarray, errors: "xarray.DataArray", labels: Mapping[Hashable, "xarray.DataArray"]
+) -> Hashable:
     """The dimension of a DataArray along which time runs, by its name, coordinates or length."""
     if "alpha" in errors.dims:
         return "alpha"
@@ -96,18 +106,18 @@ def _time_dimension(alphas: np.ndarray, errors: Any, labels: dict[Any, Any]) -> 
         raise ValueError("errors has only the dimension run; it needs one for the times, alpha")
     fitting = [dim for dim in others if errors.sizes[dim] == len(alphas)]
     # Runs may be numbered 0, 1, 2, … too, so such coordinates say nothing.
-    telling = not _are(np.arange(len(alphas)), alphas)
-    labelled = [dim for dim in fitting if telling and _are(labels.get(dim, ()), alphas)]
+    telling = not _equal_times(np.arange(len(alphas)), alphas)
+    labelled = [dim for dim in fitting if telling and _equal_times(labels.get(dim, ()), alphas)]
     return (labelled or fitting or others)[-1]
 
 
-def _check_times(labels: Any, alphas: np.ndarray) -> None:
-    if not _are(labels := np.asarray(labels), alphas):
+def _check_times(labels: NumbersLike, alphas: np.ndarray) -> None:
+    if not _equal_times(labels := np.asarray(labels), alphas):
         first, second = (np.array2string(x, threshold=6, precision=7) for x in (labels, alphas))
         raise ValueError(f"errors has the times {first}, which must be alphas, {second}")
 
 
-def _are(labels: Any, alphas: np.ndarray) -> bool:
+def _equal_times(labels: NumbersLike, alphas: np.ndarray) -> bool:
     labels = np.asarray(labels)
     numeric = labels.shape == alphas.shape and labels.dtype.kind in "iuf"
-    return numeric and np.allclose(labels, alphas, rtol=1e-6, atol=0)
+    return numeric and np.allclose(labels, alphas, rtol=_SAME_TIME, atol=0)

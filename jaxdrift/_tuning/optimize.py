@@ -1,15 +1,14 @@
 """The verb that finds the best constant values of a model's fields."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._base.checks import flag, integer, require_float64
-from .._base.host import check_memory
 from .._core.configured import exposing
 from .._core.fields import with_fields
 from .._core.functions import name_of
@@ -20,21 +19,24 @@ from .._core.state import StateAt
 from .._core.verbs import Prepared, verb
 from .._jax.derivatives import stop_gradients
 from .._jax.program import HostProgram
+from .._results.base import Judged
 from .._results.optimum import History, Optimum, Search
 from .._results.resolution import solve_at_confirmed_order
-from .._results.starts import single_start
+from .._results.starts import StartLike, single_start
 from .._results.status import Status, nan_unless
 from .._theory.fixed_points import at_asymptote
 from .._theory.size import WITH_JACOBIAN, check_size
 from .._user_code.admission import checked_for_any_verb, checked_for_theory
-from .box import Box, Limits, make_box, names
+from .box import Bounds, Box, Limits, check_over, make_box
+from .descent import check_history_fits
 from .objective import UserObjective
 from .search import MOST_SCANNED, Found, Objective, search
-from .sensitivity import differentiable
+from .sensitivity import with_derivatives
 from .training import train
 
 # The most numbers that get a Hessian, if `over` names each singly and if it names whole arrays.
 _MOST_SINGLE, _MOST_WHOLE = 64, 8
+_STEPS, _STEPS_FOR_MANY = 100, 2000  # the defaults of max_steps
 
 _ADVICE = {
     Status.diverged: (
@@ -73,13 +75,13 @@ class _AsymptoticError(eqx.Module):
 
 
 @verb
-def optimize(
-    model: AbstractModel,
+def optimize[Model: AbstractModel](
+    model: Model,
     over: str | Sequence[str] = ("eta", "gamma"),
     *,
-    objective: Callable[[Any], Any] | None = None,
-    bounds: Mapping[str, Any] | None = None,
-    start: Any = None,
+    objective: Callable[[Model], ArrayLike] | None = None,
+    bounds: Bounds | None = None,
+    start: StartLike = None,
     scan: bool = True,
     max_steps: int | None = None,
     progress: bool | None = None,
@@ -104,7 +106,7 @@ def optimize(
     """
     if objective is None:
         check_size("optimize", model, matrices=WITH_JACOBIAN)
-    over, scan = names(over), flag("scan", scan)
+    over, scan = check_over(over), flag("scan", scan)
     # With a user's objective, the verbs that it calls check the averages.
     model = checked_for_theory(model, over) if objective is None else checked_for_any_verb(model)
     require_float64("The theory")
@@ -112,17 +114,22 @@ def optimize(
     box = make_box(model, over, bounds, whole=True)
     count, is_many = len(box.low), _is_many(box)
     scan = scan and not is_many and count <= MOST_SCANNED
-    steps = (2000 if is_many else 100) if max_steps is None else integer("max_steps", max_steps, 1)
+    steps = _STEPS_FOR_MANY if is_many else _STEPS
+    if max_steps is not None:
+        steps = integer("max_steps", max_steps, 1)
     options = {"scan": scan} | ({} if max_steps is None else {"max_steps": steps})
-    check_memory(f"the history of max_steps = {steps:,}", 8 * 8 * steps * count, "lower max_steps")
+    check_history_fits(steps, count)
     if objective is None:
         model.timeline.check_settles()
+        start = single_start(model, start)
     elif start is not None:
         raise ValueError("start is for the default objective; pass it on within your own")
-    start = single_start(model, start) if objective is None else start
 
     def function_of(model: AbstractModel) -> _AsymptoticError | UserObjective:
-        return _AsymptoticError(start) if objective is None else UserObjective(objective, model)
+        if objective is not None:
+            return UserObjective(objective, model)
+        assert start is not None
+        return _AsymptoticError(start)
 
     def solve(function: _AsymptoticError | UserObjective, trial: AbstractModel) -> Optimum:
         allowed = box.within(function.limits)
@@ -137,12 +144,12 @@ def optimize(
     return Prepared(lambda: run().raise_if_failed(throw, advice, model))
 
 
-def prepare_search[Best: Optimum](
-    solve: Callable[[Any, AbstractModel], Best],
-    objective_of: Callable[[AbstractModel], Any],
+def prepare_search[Goal: Callable[..., Array], Best: Optimum](
+    solve: Callable[[Goal, AbstractModel], Best],
+    objective_of: Callable[[AbstractModel], Goal],
     model: AbstractModel,
-    start: Any,
-    *arguments: Any,
+    start: StateAt | None,
+    *arguments: StateAt | Array,
 ) -> Callable[[], Best]:
     """Prepares solve(objective, model), at an order of quadrature that confirms the best value.
 
@@ -152,20 +159,20 @@ def prepare_search[Best: Optimum](
     first = with_fields(model, order=quadrature_order(model, start) or model.order)
     first_objective = objective_of(first)
 
-    def at_its_order(trial: AbstractModel) -> Best:
-        return solve(
-            *((first_objective, first) if trial is model else (objective_of(trial), trial))
-        )
+    def search_at_its_order(trial: AbstractModel) -> Best:
+        if trial is model:
+            return solve(first_objective, first)
+        return solve(objective_of(trial), trial)
 
-    def compare(best: Best, _: Any, finer: AbstractModel) -> tuple[Any, Any]:
+    def compare(best: Best, _: AbstractModel, finer: AbstractModel) -> tuple[Judged, Judged]:
         at_best = with_fields(jax.lax.stop_gradient(best.model), order=finer.order)
-        return best.judged(), {"value": _evaluated(objective_of(at_best), at_best, *arguments)}
+        return best.judged(), {"value": _evaluate(objective_of(at_best), at_best, *arguments)}
 
-    return lambda: solve_at_confirmed_order(at_its_order, model, start, compare)
+    return lambda: solve_at_confirmed_order(search_at_its_order, model, start, compare)
 
 
 @HostProgram
-def _evaluated(objective: Any, *arguments: Any) -> Array:
+def _evaluate(objective: Callable[..., Array], *arguments: object) -> Array:
     return objective(*arguments)
 
 
@@ -184,11 +191,11 @@ def _describe(
     model: AbstractModel,
     box: Box,
     found: Found,
-    start: Any,
+    start: StateAt | None,
     goal: str,
-    options: Any,
+    options: tuple[tuple[str, object], ...],
 ) -> Optimum:
-    at, value, (hessian, path) = differentiable(objective, model, box, found)
+    at, value, (hessian, path) = with_derivatives(objective, model, box, found)
     ok, inputs = found.code == Status.ok, eqx.filter((objective, model), eqx.is_inexact_array)
     at, value, hessian = nan_unless(ok, (at, value, hessian), inputs)
     return Optimum(

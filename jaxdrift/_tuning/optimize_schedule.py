@@ -2,16 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._base.checks import POSITIVE, choice, integer, is_traced
-from .._base.host import check_memory
 from .._core.configured import exposing
 from .._core.fields import scalar_paths, stamped
 from .._core.functions import name_of
@@ -24,23 +23,25 @@ from .._jax.program import HostProgram
 from .._results.curve import Curve
 from .._results.optimum import History, Search
 from .._results.schedule_optimum import ScheduleOptimum
-from .._results.starts import single_start
+from .._results.starts import StartLike, single_start
 from .._results.status import Status, nan_unless
 from .._theory.chart import Chart
-from .._theory.curves import curves
+from .._theory.curves import solve_curves
 from .._theory.path import follow
 from .._theory.size import check_size
-from .._theory.solvers import Solver, default_solver
+from .._theory.solvers import STEPS_IN_A_SEARCH, Solver, default_solver
 from .._theory.stretch import Rider
 from .._user_code.admission import checked_for_theory
-from .box import Limits, make_box, names
+from .._user_code.reading import Reading
+from .box import Bounds, Limits, check_over, make_box
+from .descent import check_history_fits
 from .objective import UserObjective
 from .optimize import prepare_search
-from .schedule_search import FoundSchedules, Task, search_schedules, with_schedules
-from .sensitivity import enveloped
+from .schedule_search import FoundSchedules, ScheduleProblem, search_schedules, with_schedules
+from .sensitivity import least_value
 
 _RECORDS = 500  # intervals of the curve that a user's objective gets
-_HISTORIES = 8  # copies of the steps taken that the search holds at once
+_MOST_KNOTS = 10_000  # each is a solve of its own, in every evaluation
 
 _ADVICE = {
     Status.diverged: "the objective is NaN for every constant that was tried; set other bounds",
@@ -57,11 +58,11 @@ def optimize_schedule(
     model: AbstractModel,
     over: str | Sequence[str] = ("eta", "gamma"),
     *,
-    horizon: Any,
-    objective: str | Callable[[Any], Any] = "mean",
+    horizon: ArrayLike,
+    objective: str | Callable[[Curve], ArrayLike] = "mean",
     knots: int = 50,
-    bounds: Mapping[str, Any] | None = None,
-    start: Any = None,
+    bounds: Bounds | None = None,
+    start: StartLike = None,
     max_steps: int = 1000,
     throw: bool = True,
 ) -> Prepared[ScheduleOptimum]:
@@ -77,18 +78,14 @@ def optimize_schedule(
     True
     """
     check_size("optimize_schedule", model, range(_RECORDS) if callable(objective) else ())
-    over, horizon = names(over), jnp.asarray(POSITIVE.scalar("horizon", horizon))
+    over, horizon = check_over(over), jnp.asarray(POSITIVE.scalar("horizon", horizon))
     model = exposing(checked_for_theory(model, over), over)
     start = single_start(model, start)
     begin = start.alpha
     if not is_traced(horizon, begin) and horizon <= begin:
         raise ValueError(f"horizon must lie after {begin}, where start ended, got {horizon}")
-    knots, max_steps = integer("knots", knots, 2, 10_000), integer("max_steps", max_steps, 1)
-    check_memory(
-        f"the history of max_steps = {max_steps:,}",
-        _HISTORIES * 8 * max_steps * knots * len(over),
-        "lower max_steps",
-    )
+    knots, max_steps = integer("knots", knots, 2, _MOST_KNOTS), integer("max_steps", max_steps, 1)
+    check_history_fits(max_steps, knots * len(over))
     first = model.at(begin)
     for path in over:
         choice("each of over", path, [p for p in scalar_paths(first) if first.is_schedulable(p)])
@@ -99,7 +96,7 @@ def optimize_schedule(
     if not callable(objective):
         choice("objective", objective, ["mean", "final"])
 
-    def goal_of(model: AbstractModel) -> Any:
+    def goal_of(model: AbstractModel) -> _Error | UserObjective:
         if not callable(objective):
             return _Error(objective == "mean", solver)
         of_curve = functools.partial(_of_curve, objective, solver, model._reading)
@@ -107,23 +104,28 @@ def optimize_schedule(
 
     solver = default_solver(model, start, horizon)
 
-    def solve(goal: Any, trial: AbstractModel) -> ScheduleOptimum:
-        task = Task(goal, trial, start, times, box.within(goal.limits))
-        found = search_schedules(stop_gradients(task), max_steps)
+    def solve(goal: _Error | UserObjective, trial: AbstractModel) -> ScheduleOptimum:
+        problem = ScheduleProblem(goal, trial, start, times, box.within(goal.limits))
+        found = search_schedules(stop_gradients(problem), max_steps)
         options = ("knots", knots), ("max_steps", max_steps)
         name = objective if isinstance(objective, str) else name_of(objective)
-        search = Search(box.read(first), task.box.low, task.box.high, start, name, options)
-        return _describe(task, found, search).trimmed()
+        search = Search(box.read(first), problem.box.low, problem.box.high, start, name, options)
+        return _describe(problem, found, search).trimmed()
 
     run = prepare_search(solve, goal_of, model, start, start, horizon)
     return Prepared(lambda: run().raise_if_failed(throw, _ADVICE, first))
 
 
 def _of_curve(
-    objective: Any, solver: Solver, reading: Any, model: Any, start: StateAt, horizon: Array
-) -> Any:
+    objective: Callable[[Curve], ArrayLike],
+    solver: Solver,
+    reading: Reading | None,
+    model: AbstractModel,
+    start: StateAt,
+    horizon: Array,
+) -> ArrayLike:
     alphas = jnp.linspace(start.alpha, horizon, _RECORDS + 1)
-    found = curves(stamped(model, reading), start, alphas, solver)
+    found = solve_curves(stamped(model, reading), start, alphas, solver)
     return objective(Curve(model=model, alpha=alphas, start=start, options=(), **found))
 
 
@@ -136,7 +138,7 @@ class _Error(eqx.Module):
         chart = Chart.of(model, start)
         # The solver integrates the error too, since no grid of times resolves every transient.
         rider = Rider(jnp.zeros(()), lambda now, x, _, t: measure(now, chart.state(x), t)["error"])
-        solver = dataclasses.replace(self.solver, max_steps=100_000)
+        solver = dataclasses.replace(self.solver, max_steps=STEPS_IN_A_SEARCH)
         path = follow(model, start, horizon[None], solver, rider=rider if self.mean else Rider())
         if self.mean:
             value = path.riders[0] / (horizon - start.alpha)
@@ -146,33 +148,35 @@ class _Error(eqx.Module):
 
 
 @HostProgram
-def _describe(task: Task, found: FoundSchedules, search: Search) -> ScheduleOptimum:
-    box, inputs = task.box, eqx.filter(task._replace(box=None), eqx.is_inexact_array)
+def _describe(problem: ScheduleProblem, found: FoundSchedules, search: Search) -> ScheduleOptimum:
+    box, inputs = problem.box, eqx.filter(problem._replace(box=None), eqx.is_inexact_array)
     rest, bounds = (
         (found.values, found.constants, found.constant_value),
-        jax.tree.map(task.spread, box),
+        jax.tree.map(problem.spread, box),
     )
     value, (values, constants, constant_value) = nan_unless(
         found.code == Status.ok,
-        enveloped(Task.__call__, task, bounds, found.values, found.value, rest),
+        least_value(ScheduleProblem.__call__, problem, bounds, found.values, found.value, rest),
         inputs,
     )
 
     def by_field(rows: Array) -> dict[str, Array]:
         return dict(zip(box.over, rows, strict=True))
 
-    rows = task.rows(values)
+    rows = problem.rows(values)
     return ScheduleOptimum(
-        model=task.scheduled(values),
+        model=problem.model_at(values),
         code=found.code,
         value=value,
         at_bound=by_field((rows <= box.low[:, None]) | (rows >= box.high[:, None])),
         hessian=None,
-        history=History(by_field(task.rows(found.path[:, :-1]).swapaxes(0, 1)), found.path[:, -1]),
+        history=History(
+            by_field(problem.rows(found.path[:, :-1]).swapaxes(0, 1)), found.path[:, -1]
+        ),
         flat=None,
         search=search,
         over=box.over,
-        times=task.times,
+        times=problem.times,
         constants=by_field(constants),
         constant_value=constant_value,
     )

@@ -22,7 +22,16 @@ from .._results.status import Status, first_of
 from .._user_code.symmetry import may_meet_saddles
 from ..schedules import Linear
 from .box import Box, Vector
-from .descent import Descent, Effort, Progress, begun, continued, is_falling, is_steep
+from .descent import (
+    TRIALS_PER_STEP,
+    Descent,
+    Effort,
+    Progress,
+    begin_descent,
+    continue_descent,
+    is_falling,
+    is_steep,
+)
 
 _CONSTANTS = 36  # about this many are scanned at first
 # Each shape is scanned at this many levels, over at most this many e-folds below the highest. The
@@ -34,7 +43,7 @@ _UNRESOLVED_SLOPE = 1e-9  # the absolute accuracy of a curve's derivatives
 _UNFINISHED = 1e-4  # share of the objective, by which it may fall in the last tenth of the steps
 
 
-class Task(NamedTuple):
+class ScheduleProblem(NamedTuple):
     """The objective as a function of the values at all knots, one field after another."""
 
     goal: Callable[[AbstractModel, StateAt, Array], Array]  # of the model, start and horizon
@@ -43,11 +52,11 @@ class Task(NamedTuple):
     times: Float[Array, " knots"]
     box: Box  # with one number for each field
 
-    def scheduled(self, values: Vector) -> AbstractModel:
+    def model_at(self, values: Vector) -> AbstractModel:
         return with_schedules(self.model, self.box.over, self.times, self.rows(values))
 
     def __call__(self, values: Vector) -> Array:
-        return self.goal(self.scheduled(values), self.start, self.times[-1])
+        return self.goal(self.model_at(values), self.start, self.times[-1])
 
     def rows(self, values: Array) -> Float[Array, "*batch fields knots"]:
         return values.reshape(*values.shape[:-1], -1, len(self.times))
@@ -89,34 +98,43 @@ class _Findings(NamedTuple):
 
 
 @HostProgram
-def search_schedules(task: Task, max_steps: int) -> FoundSchedules:
-    model, start, times = task.model, task.start, task.times
+def search_schedules(problem: ScheduleProblem, max_steps: int) -> FoundSchedules:
+    model, start, times = problem.model, problem.start, problem.times
     valid = is_valid(model, start.alpha, times[-1]) & (times[-1] > start.alpha)
     valid &= can_start(model, start.state, start.alpha)
-    valid &= task.box.valid(model.at(start.alpha)) & jnp.isfinite(times[-1])
-    task = task._replace(times=jnp.where(valid, times, start.alpha + np.arange(len(times))))
-    box, effort = jax.tree.map(task.spread, task.box), Effort(max_steps, memory=60, tolerance=1e-8)
-    nothing = begun(box, box.coordinates(task.spread(task.box.read(model.at(start.alpha)))), effort)
+    valid &= problem.box.valid(model.at(start.alpha)) & jnp.isfinite(times[-1])
+    problem = problem._replace(times=jnp.where(valid, times, start.alpha + np.arange(len(times))))
+    box, effort = (
+        jax.tree.map(problem.spread, problem.box),
+        Effort(max_steps, memory=60, tolerance=1e-8),
+    )
+    nothing = begin_descent(
+        box, box.coordinates(problem.spread(problem.box.read(model.at(start.alpha)))), effort
+    )
     guess = nothing.at.u
 
     # One loop does all jobs, so that the curve and its derivative are compiled once.
     def job(jobs: _Findings, each: tuple[Array, Array, Array]) -> tuple[_Findings, None]:
         index, trials, is_constant = each
-        stages = _stages(task, box, guess, jobs.constant.u, jobs.values, max_steps)
+        stages = _stages(problem, box, guess, jobs.constant.u, jobs.values, max_steps)
         starts = jnp.vstack([stage.starts for stage in stages])
         u, is_last = starts[index], index == len(starts) - 1
 
         def allowed(gradient: Vector) -> Vector:
-            return jnp.where(is_constant, task.spread(task.rows(gradient).mean(axis=1)), gradient)
+            return jnp.where(
+                is_constant, problem.spread(problem.rows(gradient).mean(axis=1)), gradient
+            )
 
         def evaluate() -> _Findings:
-            value = task(box.values(u))
+            value = problem(box.values(u))
             value = jnp.where(jnp.isnan(value), jnp.inf, value)
             return jobs._replace(values=jobs.values.at[index].set(value))
 
         def descend() -> _Findings:
-            fresh = begun(box, u, effort)._replace(goes_on=~jnp.isnan(u).any())
-            new = continued(task, box, select(is_last, jobs.best, fresh), effort, trials, allowed)
+            fresh = begin_descent(box, u, effort)._replace(goes_on=~jnp.isnan(u).any())
+            new = continue_descent(
+                problem, box, select(is_last, jobs.best, fresh), effort, trials, allowed
+            )
             is_best_constant = is_constant & (new.at.value < jobs.constant.value)
             is_best = ~is_constant & (is_last | (new.at.value < jobs.best.at.value))
             constant = select(is_best_constant, new.at, jobs.constant)
@@ -124,7 +142,7 @@ def search_schedules(task: Task, max_steps: int) -> FoundSchedules:
 
         return jax.lax.cond(trials == 0, evaluate, descend), None
 
-    stages = _stages(task, box, guess, nothing.at.u, None, max_steps)
+    stages = _stages(problem, box, guess, nothing.at.u, None, max_steps)
     counts = [len(stage.starts) for stage in stages]
     first = _Findings(
         jnp.zeros(sum(counts)), nothing.at, nothing._replace(goes_on=jnp.array(False))
@@ -142,14 +160,19 @@ def search_schedules(task: Task, max_steps: int) -> FoundSchedules:
         (~jnp.isfinite(best.value), Status.diverged),
         (is_falling(last.at, _UNFINISHED) | has_stalled, Status.not_converged),
     )
-    constants = task.rows(box.values(constant.u))[:, 0]
+    constants = problem.rows(box.values(constant.u))[:, 0]
     return FoundSchedules(
         box.values(best.u), best.value, constants, constant.value, best.history(box), code
     )
 
 
 def _stages(
-    task: Task, box: Box, guess: Vector, constant: Vector, values: Array | None, max_steps: int
+    problem: ScheduleProblem,
+    box: Box,
+    guess: Vector,
+    constant: Vector,
+    values: Array | None,
+    max_steps: int,
 ) -> list[_Stage]:
     """All jobs of the search, given the best constants and any values of the jobs so far.
 
@@ -165,15 +188,15 @@ def _stages(
             return jnp.zeros(starts.shape[:-1])
         return values[first : first + len(stages[-1].starts)].reshape(starts.shape[:-1])
 
-    grid, unlimited = task.spread(task.box.grid(_CONSTANTS)), 3 * max_steps
+    grid, unlimited = problem.spread(problem.box.grid(_CONSTANTS)), TRIALS_PER_STEP * max_steps
     lowest = grid[jnp.argmin(add_scan(grid))]
     stages.append(_Stage(jnp.stack([lowest, guess]), unlimited, is_constant=True))
 
-    weights = _shape_weights(len(task.times))
-    level = _Shapes.around(task, box, constant, np.ones_like(weights[:1]))
+    weights = _shape_weights(len(problem.times))
+    level = _Shapes.around(problem, box, constant, np.ones_like(weights[:1]))
     stages.append(_Stage(level.other_minima(add_scan(level.starts)), unlimited, is_constant=True))
 
-    shapes = _Shapes.around(task, box, constant, weights)
+    shapes = _Shapes.around(problem, box, constant, weights)
     stages.append(
         _Stage(jnp.vstack([constant, shapes.other_minima(add_scan(shapes.starts))]), _FIRST_TRIALS)
     )
@@ -190,16 +213,18 @@ class _Shapes(NamedTuple):
     are_other: Bool[Array, " levels"]
 
     @classmethod
-    def around(cls, task: Task, box: Box, constant: Vector, weights: np.ndarray) -> "_Shapes":
-        over, rows = task.box.over, task.rows(box.values(constant))
+    def around(
+        cls, problem: ScheduleProblem, box: Box, constant: Vector, weights: np.ndarray
+    ) -> "_Shapes":
+        over, rows = problem.box.over, problem.rows(box.values(constant))
         field = over.index("eta") if "eta" in over else 0
-        low, high = task.box.scanned_ends()
-        count = _LEVELS if may_meet_saddles(task.model) else _LEVELS_WITHOUT_PLATEAUS
+        low, high = problem.box.scanned_ends()
+        count = _LEVELS if may_meet_saddles(problem.model) else _LEVELS_WITHOUT_PLATEAUS
         line, spacing = jnp.linspace(jnp.maximum(low, high - _E_FOLDS), high, count, retstep=True)
-        levels = jax.vmap(task.box.values)(line)[:, field, None]
+        levels = jax.vmap(problem.box.values)(line)[:, field, None]
         shaped = rows[field] + weights[:, None] * (levels - rows[field])
         values = jnp.where((np.arange(len(over)) == field)[:, None], shaped[..., None, :], rows)
-        offsets = (line[:, field] - task.rows(constant)[field, 0]) / spacing[field]
+        offsets = (line[:, field] - problem.rows(constant)[field, 0]) / spacing[field]
         are_other = (offsets if over[field] == "eta" else abs(offsets)) > 1
         return cls(box.coordinates(values.reshape(*shaped.shape[:2], -1)), are_other)
 

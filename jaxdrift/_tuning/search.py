@@ -13,8 +13,8 @@ from .._jax.program import HostProgram
 from .._jax.trees import select
 from .._results.status import Status, first_of
 from .box import LARGEST, Box, Vector
-from .curvature import Shape, Stencil, shape
-from .descent import Descent, Effort, descend, nowhere, rounding
+from .curvature import Shape, Stencil, classify
+from .descent import Descent, Effort, descend, empty_descent, rounding
 from .polling import Poll
 
 Objective = Callable[[AbstractModel], Array]
@@ -24,6 +24,7 @@ Objective = Callable[[AbstractModel], Array]
 _HOP = 0.9
 # A minimum below `_TINY` times the objective's unit is searched again; below `_LEAST` it is 0.
 _TINY, _LEAST = 1e-7, 1e-200
+_CLEARLY_LOWER = 1e3  # rounding errors, by which a later descent must beat an earlier one
 MOST_SCANNED = 10  # numbers. The scan takes 2ⁿ combinations, and polling is too slow for more.
 _POLLS = 10  # neighbours that may be polled, for each field and each step that a descent may take
 
@@ -48,7 +49,7 @@ def search(objective: Objective, model: AbstractModel, box: Box, scan: bool, ste
     """
 
     @jax.jit  # so that it is traced once
-    def once(unit: Array, may_poll: Array) -> Found:
+    def search_in_units(unit: Array, may_poll: Array) -> Found:
         found = _search(lambda model: objective(model) / unit, model, box, scan, steps, may_poll)
         path = found.path.at[:, -1].multiply(unit)
         return found._replace(value=found.value * unit, hessian=found.hessian * unit, path=path)
@@ -56,13 +57,13 @@ def search(objective: Objective, model: AbstractModel, box: Box, scan: bool, ste
     def again(loop: tuple[Found, Array, Array]) -> tuple[Found, Array, Array]:
         best, unit, _ = loop
         # In its own units, a smooth minimum may drown in rounding errors and look rough.
-        new = once(unit, (unit == 1) | jnp.isnan(best.hessian).all())
+        new = search_in_units(unit, (unit == 1) | jnp.isnan(best.hessian).all())
         size = abs(new.value)
         better = (unit == 1) | (new.code == Status.ok)
         return select(better, new, best), size, (size < _TINY * unit) & (size > _LEAST)
 
     one = jnp.ones(())
-    blank = jax.tree.map(jnp.zeros_like, once.eval_shape(one, one > 0))
+    blank = jax.tree.map(jnp.zeros_like, search_in_units.eval_shape(one, one > 0))
     return jax.lax.while_loop(lambda loop: loop[2], again, (blank, one, jnp.array(True)))[0]
 
 
@@ -103,7 +104,7 @@ def _search(
         descents = [box.coordinates(guess), *([lowest.u, best.u + hops] if scan else [])]
         return [grid, jnp.vstack(descents), box.coordinates(_test_points(box, guess, best))]
 
-    none = nowhere(box.coordinates(guess), steps)
+    none = empty_descent(box.coordinates(guess), steps)
     scanned, descended, tested = map(len, starts(none, none))
     planned = scanned + descended + tested
     most_polls = _POLLS * n * steps if n <= MOST_SCANNED else 0
@@ -119,7 +120,9 @@ def _search(
         new, lowest, best = progress.at, jobs.lowest, jobs.best
         lowest = select((index < scanned) & (new.value < lowest.value), new, lowest)
         # Among equals the first stays, which is the one nearest the guess.
-        best = select(descends & (new.value + 1e3 * rounding(new.value) < best.value), new, best)
+        best = select(
+            descends & (new.value + _CLEARLY_LOWER * rounding(new.value) < best.value), new, best
+        )
         values = jobs.values.at[index].set(new.value, mode="drop")
         gradients = jobs.gradients.at[index].set(new.gradient, mode="drop")
         verdict = jax.lax.cond(
@@ -176,7 +179,7 @@ def _judge(
     n, at = len(guess), box.values(best.u)
     hessian = Stencil.around(box, at).slopes(gradients[2 * n :])
     hessian = (hessian + hessian.T) / 2
-    form = shape(box, at, best.value, gradients[2 * n], hessian)
+    form = classify(box, at, best.value, gradients[2 * n], hessian)
 
     level = best.value + 10 * rounding(best.value)
     falls_on = (at > guess) & (values[:n] <= level) & ~(values[n : 2 * n] <= level)

@@ -11,7 +11,15 @@ from .._jax.program import HostProgram
 from .._jobs.progress import progress_bar
 from .._results.status import Status, first_of
 from .box import LARGEST, Box
-from .descent import Effort, Progress, begun, continued, is_falling, is_steep
+from .descent import (
+    TRIALS_PER_STEP,
+    Effort,
+    Progress,
+    begin_descent,
+    continue_descent,
+    is_falling,
+    is_steep,
+)
 from .search import Found, Objective
 
 _TRIALS = 10  # trials between updates of the progress bar and checks for Ctrl-C
@@ -22,25 +30,27 @@ def train(
     objective: Objective, model: AbstractModel, box: Box, max_steps: int, show: bool | None
 ) -> Found:
     effort = Effort(max_steps, memory=60, tolerance=1e-9, window=100, floor=0.0)
-    progress = _begun(model, box, effort)
+    progress = _begin(model, box, effort)
     if may_be_traced(objective, model, box):
-        progress = _continued(objective, model, box, effort, progress, np.int64(3 * max_steps))
-        return _found(model, box, progress)
+        progress = _continue(
+            objective, model, box, effort, progress, np.int64(TRIALS_PER_STEP * max_steps)
+        )
+        return _conclude(model, box, progress)
     with progress_bar(f"optimising {len(box.low):,} numbers", max_steps, show) as tick:
         while progress.goes_on:
             before = int(progress.steps)
-            progress = _continued(objective, model, box, effort, progress, np.int64(_TRIALS))
+            progress = _continue(objective, model, box, effort, progress, np.int64(_TRIALS))
             tick(int(progress.steps) - before)
-    return _found(model, box, progress)
+    return _conclude(model, box, progress)
 
 
 @HostProgram
-def _begun(model: AbstractModel, box: Box, effort: Effort) -> Progress:
-    return begun(box, box.coordinates(box.read(model)), effort)
+def _begin(model: AbstractModel, box: Box, effort: Effort) -> Progress:
+    return begin_descent(box, box.coordinates(box.read(model)), effort)
 
 
 @HostProgram
-def _continued(
+def _continue(
     objective: Objective,
     model: AbstractModel,
     box: Box,
@@ -48,14 +58,14 @@ def _continued(
     progress: Progress,
     trials: Array,
 ) -> Progress:
-    return continued(lambda x: objective(box.write(model, x)), box, progress, effort, trials)
+    return continue_descent(lambda x: objective(box.write(model, x)), box, progress, effort, trials)
 
 
 @HostProgram
-def _found(model: AbstractModel, box: Box, progress: Progress) -> Found:
+def _conclude(model: AbstractModel, box: Box, progress: Progress) -> Found:
     best, at = progress.at, box.values(progress.at.u)
     # The descent may also have spent its trials on steps that were too long.
-    is_spent = progress.trials >= 3 * len(best.path)
+    is_spent = progress.trials >= TRIALS_PER_STEP * len(best.path)
     unfinished = is_falling(best, _UNFINISHED) | progress.is_at_an_edge | is_spent
     unfinished |= is_steep(best, jnp.max(progress.slopes))
     # A start without any slope may as well be a maximum.
