@@ -190,8 +190,7 @@ class Range:
             top = numbers(name, pair[1])
             if is_traced(top) or top.ndim or not top == self.high == math.inf:
                 high = self.scalar(f"the high end of {name}", top)
-        if not is_traced(low, high) and not low < high:
-            raise ValueError(f"{name} must have low < high, got ({float(low)}, {float(high)})")
+        require([interval_condition(name, low, high)])
         return low, high
 
     def __str__(self) -> str:
@@ -207,6 +206,12 @@ FINITE = Range()
 NONNEGATIVE = Range(0)
 POSITIVE = Range(0, open_low=True)
 PROBABILITY = Range(0, 1)
+
+
+def interval_condition(name: str, low: Array | float, high: Array | float) -> Condition:
+    return Condition(
+        low < high, lambda: f"{name} must have low < high, got ({float(low)}, {float(high)})"
+    )
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:

@@ -25,6 +25,7 @@ MOST_NODES = 3e7
 _FEW_STUDENTS = 4
 # A lattice resolves a step if one with this share of its order agrees with it this closely.
 _COARSER, _AGREES = 0.7, 1e-2
+_ROUNDING = 1e-14  # by which two averages of zero may differ
 # For the covariance of a step, a product of rules serves up to this many fields and noises. More
 # take points in each cluster, and a smooth step on many clusters needs fewer of those.
 _FEW_FIELDS = 2
@@ -90,7 +91,7 @@ def _by_its_rule(average: Callable[[Rule], Any], model: Learner, state: State, j
         return found
     coarse = Fixed.lattice(rule.fields, max(2, round(_COARSER * order)), orthonormal=True)
     ours, theirs = jax.lax.stop_gradient((judged(found), judged(average(coarse))))
-    resolved = jnp.max(abs(ours - theirs)) <= _AGREES * jnp.max(abs(ours)) + 1e-14
+    resolved = jnp.max(abs(ours - theirs)) <= _AGREES * jnp.max(abs(ours)) + _ROUNDING
     return jax.lax.cond(resolved, lambda: found, lambda: average(Split(rule.fields, order)))
 
 

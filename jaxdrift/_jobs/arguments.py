@@ -42,9 +42,6 @@ def spell_out(**arguments: object) -> Arguments:
     }
 
 
-written = spell_out
-
-
 def follow_renaming(saved: Arguments, current: Arguments) -> Arguments:
     """`saved` with the current names, if the names that only one side has hold the same values.
 

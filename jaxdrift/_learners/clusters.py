@@ -71,9 +71,6 @@ class AbstractClassifier(AbstractModel):
     def shape(self) -> tuple[int, int]:
         return len(self.labels), len(self.clusters)
 
-    def _kind_of_averages(self) -> tuple[str, int]:
-        return "orthants", self._points if self._has_many_students else orthants.NODES
-
     @property
     def _has_many_students(self) -> bool:
         return len(self.labels) - 1 > orthants.EXACT

@@ -346,10 +346,6 @@ class SCM(AbstractModel):
     def _most_affordable_order(self) -> int:
         return LARGEST_ORDER if self.K == 1 or self.small_eta else _MOST_FOR_PAIRS
 
-    def _kind_of_averages(self) -> tuple[str, int]:
-        is_exact = self._has_closed_forms(not isinstance(self.threshold_eta, Zero))
-        return (self.activation, 0) if is_exact else ("series", self._order)
-
     def _units(self) -> tuple[Unit, Unit]:
         student, teacher = unit(self.activation, self.kinks), self.teacher_activation
         return student, student if teacher is None else unit(teacher, self.kinks)

@@ -19,7 +19,7 @@ from .._core.bands import Bands, Shares, Tracked
 from .._core.fields import stored
 from .._core.layout import Layout
 from .._core.model import AbstractModel
-from .._core.state import Hidden, RandomStart, State, StateAt, with_hidden
+from .._core.state import Hidden, RandomStart, State, StateAt
 from .._core.timeline import Switch
 from . import vocabulary
 from .carries import BandFactors, Leaps, Overlaps, Weights
@@ -85,12 +85,6 @@ class Kind[T]:
         return self.build(self.cls, {self.attributes[name]: x for name, x in fields.items()})
 
 
-def _build_state[S: State](cls: type[S], attributes: Attributes) -> S:
-    """No file holds the teachers' overlaps T, since the hidden overlaps imply them."""
-    state = assemble(cls, attributes)
-    return with_hidden(state, state._hidden)
-
-
 def _build_leaps(cls: type[Leaps], attributes: Attributes) -> Leaps:
     """Of leaps of format 3 only the present state is kept, and a new leap begins there."""
     if list(attributes) != ["now"] or not isinstance(now := attributes["now"], Tracked):
@@ -147,16 +141,8 @@ _PARTS_OF_RESULTS = (
 )
 
 _STATES = (
-    Kind(
-        "State", State, "R Q extras", build=_build_state, subclasses=True, hidden_overlaps="_hidden"
-    ),
-    Kind(
-        "Start",
-        StateAt,
-        "R Q extras alpha made first_R",
-        build=_build_state,
-        hidden_overlaps="_hidden",
-    ),
+    Kind("State", State, "R Q extras", subclasses=True, hidden_overlaps="_hidden"),
+    Kind("Start", StateAt, "R Q extras alpha made first_R", hidden_overlaps="_hidden"),
     Kind("RandomStart", RandomStart, "Q"),
     Kind("Paused", Paused, f"{_CONTINUATION} dtype shape runs made layout"),
     Kind("Hidden", Hidden, "frame teachers chances layout gram bands shares"),

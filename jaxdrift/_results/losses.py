@@ -30,7 +30,7 @@ from .._jax.program import HostProgram
 from .._user_code.admission import checked_for_theory
 from .._user_code.continuity import refuse_derivative
 from .number import Number
-from .resolution import resolved
+from .resolution import solve_at_confirmed_order
 
 
 def loss_from_error(result: Any, error: Array) -> Array | None:
@@ -95,7 +95,7 @@ def loss_from_states(result: Any, states: State) -> Array:
         return Number(model, jnp.zeros(value.shape, np.int32), value, "loss", {})
 
     model = checked_for_theory(_judged_by_loss(model))
-    found = resolved(solve, model, jax.tree.map(lambda x: x[0], flat))
+    found = solve_at_confirmed_order(solve, model, jax.tree.map(lambda x: x[0], flat))
     value = found.raise_if_failed(True, {}).value
     if part := getattr(model._reading, "false_derivative", ""):
         value += checked_derivative(functools.partial(refuse_derivative, part), (model, flat))
