@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import NumbersLike, may_be_traced, times, times_valid
+from .._base.checks import NumbersLike, all_hold, may_be_traced, time_conditions, times
 from .._core.configured import is_valid
 from .._core.measure import measure
 from .._core.model import AbstractModel
@@ -154,5 +154,5 @@ def solve_curves(
 def make_safe(model: AbstractModel, start: StateAt, alphas: Array) -> tuple[Array, StateAt, Array]:
     """(valid, start, times). Invalid input gets the times 0, since Diffrax would raise on it."""
     valid = is_valid(model, start.alpha, alphas[-1]) & can_start(model, start.state, start.alpha)
-    valid &= times_valid(alphas, start.alpha)
+    valid &= all_hold(time_conditions(alphas, start.alpha))
     return valid, start.with_clock(jnp.where(valid, start.alpha, 0)), jnp.where(valid, alphas, 0)

@@ -5,20 +5,30 @@ dΣ/dα = JΣ + ΣJᵀ + D. J is the flow's Jacobian and D the covariance of N t
 """
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._averages.guards import root
-from .._base.checks import NumbersLike, integer, is_traced, times, warn
+from .._base.checks import (
+    Condition,
+    NumbersLike,
+    all_hold,
+    integer,
+    is_traced,
+    require,
+    times,
+    warn,
+)
 from .._core.fields import with_fields
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.moves import Move
-from .._core.optimizer import check_spans, spans_valid
+from .._core.optimizer import span_conditions
 from .._core.parts import warn_if_narrow
 from .._core.state import Numbers, StateAt
 from .._core.step import check_has_runs
@@ -77,9 +87,10 @@ def fluctuations(
     ts: Numbers = times(alphas, start.alpha)
     N = integer("N", N, 1)
     model.timeline.check(start.alpha, ts[-1])
-    check_spans(model, N, start.alpha, ts[-1])
-    if has_spectrum(model):
-        _check_bands(model, start, N)
+    require(_size_conditions(model, N, start.alpha, ts[-1]))
+    if has_spectrum(model) and not is_traced(shares := shares_of(model.at(start.alpha))):
+        variances, fractions, _ = map(np.asarray, shares)
+        warn_if_narrow(f"this model at N = {N}", variances, N * fractions)
 
     def run() -> Fluctuations:
         def solve(model: AbstractModel) -> Fluctuations:
@@ -101,15 +112,20 @@ def fluctuations(
     return Prepared(run)
 
 
-def _check_bands(model: AbstractModel, start: StateAt, N: int) -> None:
-    if not is_traced(shares := shares_of(model.at(start.alpha))):
-        variances, fractions, _ = map(np.asarray, shares)
-        if N * fractions.min() < 0.5:
-            raise ValueError(
-                f"the fraction {fractions.min():g} leaves its band without a coordinate at "
-                f"N = {N}; raise N or use fewer bands"
-            )
-        warn_if_narrow(f"this model at N = {N}", variances, N * fractions)
+def _size_conditions(
+    model: AbstractModel, N: Array | int, t0: ArrayLike, t1: ArrayLike
+) -> Iterator[Condition]:
+    """From t0 to t1, the model has runs at that N."""
+    yield from span_conditions(model, N, t0, t1)
+    if has_spectrum(model):
+        least = jnp.min(shares_of(model.at(t0)).fractions)
+        yield Condition(
+            N * least >= 1 / 2,  # a band's share of N is rounded to a whole number
+            lambda: (
+                f"the fraction {least:g} leaves its band without a coordinate at N = {N}; raise N "
+                "or use fewer bands"
+            ),
+        )
 
 
 @HostProgram
@@ -117,7 +133,7 @@ def _fluctuations(model: AbstractModel, start: StateAt, alphas: Array, N: Array)
     chart = dataclasses.replace(Chart.of(model, start), frees_frame=layout_of(model).band_count > 1)
     valid, origin, ts = make_safe(model, start, alphas)
     t0 = origin.alpha
-    valid &= spans_valid(model, N, t0, ts[-1])
+    valid &= all_hold(_size_conditions(model, N, t0, ts[-1]))
     ts = jnp.append(ts, jax.lax.stop_gradient(jnp.linspace(t0, ts[-1], _WATCHED + 1)[1:-1]))
     ranking = jnp.argsort(ts)
     ts, asked = ts[ranking], jnp.argsort(ranking)[: len(alphas)]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._base.checks import POSITIVE, choice, integer, is_traced
+from .._base.checks import POSITIVE, choice, integer, require
 from .._core.configured import exposing
 from .._core.fields import scalar_paths, stamped
 from .._core.functions import name_of
@@ -37,7 +37,13 @@ from .box import Bounds, Limits, check_over, make_box
 from .descent import check_history_fits
 from .objective import UserObjective
 from .optimize import prepare_search
-from .schedule_search import FoundSchedules, ScheduleProblem, search_schedules, with_schedules
+from .schedule_search import (
+    FoundSchedules,
+    ScheduleProblem,
+    horizon_conditions,
+    search_schedules,
+    with_schedules,
+)
 from .sensitivity import least_value
 
 _RECORDS = 500  # intervals of the curve that a user's objective gets
@@ -78,12 +84,12 @@ def optimize_schedule(
     True
     """
     check_size("optimize_schedule", model, range(_RECORDS) if callable(objective) else ())
-    over, horizon = check_over(over), jnp.asarray(POSITIVE.scalar("horizon", horizon))
+    over, end = check_over(over), POSITIVE.scalar("horizon", horizon)
     model = exposing(checked_for_theory(model, over), over)
     start = single_start(model, start)
     begin = start.alpha
-    if not is_traced(horizon, begin) and horizon <= begin:
-        raise ValueError(f"horizon must lie after {begin}, where start ended, got {horizon}")
+    require(horizon_conditions(end, begin))
+    horizon = jnp.asarray(end)
     knots, max_steps = integer("knots", knots, 2, _MOST_KNOTS), integer("max_steps", max_steps, 1)
     check_history_fits(max_steps, knots * len(over))
     first = model.at(begin)

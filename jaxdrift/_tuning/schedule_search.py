@@ -3,7 +3,7 @@
 Nothing here is differentiated: see `sensitivity`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._base.checks import POSITIVE, Condition, all_hold
 from .._core.configured import is_valid
 from .._core.fields import with_values
 from .._core.model import AbstractModel
-from .._core.state import StateAt
+from .._core.state import Numbers, StateAt
 from .._core.tracking import can_start
 from .._jax.program import HostProgram
 from .._jax.trees import select
@@ -75,6 +76,13 @@ class FoundSchedules(NamedTuple):
     code: Int[Array, ""]
 
 
+def horizon_conditions(horizon: Numbers, begin: Numbers) -> Iterator[Condition]:
+    yield POSITIVE.condition("horizon", horizon)
+    yield Condition(
+        horizon > begin, lambda: f"horizon must lie after {begin}, where start ended, got {horizon}"
+    )
+
+
 def with_schedules(
     model: AbstractModel, over: tuple[str, ...], times: Array, rows: Array
 ) -> AbstractModel:
@@ -100,9 +108,10 @@ class _Findings(NamedTuple):
 @HostProgram
 def search_schedules(problem: ScheduleProblem, max_steps: int) -> FoundSchedules:
     model, start, times = problem.model, problem.start, problem.times
-    valid = is_valid(model, start.alpha, times[-1]) & (times[-1] > start.alpha)
+    valid = is_valid(model, start.alpha, times[-1])
+    valid &= all_hold(horizon_conditions(times[-1], start.alpha))
     valid &= can_start(model, start.state, start.alpha)
-    valid &= problem.box.valid(model.at(start.alpha)) & jnp.isfinite(times[-1])
+    valid &= problem.box.valid(model.at(start.alpha))
     problem = problem._replace(times=jnp.where(valid, times, start.alpha + np.arange(len(times))))
     box, effort = (
         jax.tree.map(problem.spread, problem.box),

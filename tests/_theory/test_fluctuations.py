@@ -59,3 +59,15 @@ def test_derivatives_allow_for_the_jumps_of_a_step(model, within):
 
     difference = (spread(0.81) - spread(0.79)) / 0.02
     assert jax.grad(spread)(0.8) == approx(difference, rel=within)
+
+
+@pytest.mark.slow
+@pytest.mark.rare
+def test_a_band_without_a_coordinate_is_invalid_under_a_transformation_too():
+    def spread(fraction):
+        spectrum = jd.Spectrum([2, 1], [fraction, 1 - fraction])
+        return jd.fluctuations(jd.SCM(0.5, K=1, M=1, spectrum=spectrum), [1], N=1000)
+
+    found = jax.vmap(spread)(np.array([0.5, 1e-4]))
+    assert found.status.tolist() == [jd.Status.ok, jd.Status.invalid_input]
+    assert found.error[0, 0] > 0 and np.isnan(found.error[1, 0])
