@@ -40,6 +40,8 @@ _CONSTANTS = 36  # about this many are scanned at first
 # plateaus has no such narrow range.
 _LEVELS, _LEVELS_WITHOUT_PLATEAUS, _E_FOLDS = 40, 10, 6
 _FIRST_TRIALS = 20  # evaluations that each start gets, before the best goes on alone
+_MEMORY = 60  # steps that L-BFGS remembers, which is about one for each of the usual knots
+_TOLERANCE = 1e-8  # a step that promises a smaller share of the objective makes no progress
 _UNRESOLVED_SLOPE = 1e-9  # the absolute accuracy of a curve's derivatives
 _UNFINISHED = 1e-4  # share of the objective, by which it may fall in the last tenth of the steps
 
@@ -112,14 +114,16 @@ def search_schedules(problem: ScheduleProblem, max_steps: int) -> FoundSchedules
     valid &= all_hold(horizon_conditions(times[-1], start.alpha))
     valid &= can_start(model, start.state, start.alpha)
     valid &= problem.box.valid(model.at(start.alpha))
-    problem = problem._replace(times=jnp.where(valid, times, start.alpha + np.arange(len(times))))
-    box, effort = (
-        jax.tree.map(problem.spread, problem.box),
-        Effort(max_steps, memory=60, tolerance=1e-8),
-    )
-    nothing = begin_descent(
-        box, box.coordinates(problem.spread(problem.box.read(model.at(start.alpha)))), effort
-    )
+    # An invalid member of a batch would hold up the others, as each of its curves ran out of steps.
+    # From a start that is NaN they end at once.
+    state = jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), start.state)
+    times = jnp.where(valid, times, start.alpha + np.arange(len(times)))
+    problem = problem._replace(start=start.with_state(state), times=times)
+
+    box = jax.tree.map(problem.spread, problem.box)
+    effort = Effort(max_steps, memory=_MEMORY, tolerance=_TOLERANCE)
+    own_values = problem.spread(problem.box.read(model.at(start.alpha)))
+    nothing = begin_descent(box, box.coordinates(own_values), effort)
     guess = nothing.at.u
 
     # One loop does all jobs, so that the curve and its derivative are compiled once.
