@@ -19,7 +19,7 @@ import numpy as np
 import numpy.typing as npt
 from jax.custom_batching import custom_vmap
 from jax.extend.core import get_opaque_trace_state
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool
 
 from .containers import without_gaps
 
@@ -270,10 +270,6 @@ def times(value: object, begin: ArrayLike) -> Any:
     if not is_traced(alphas):
         require(time_conditions(alphas, begin if is_traced(begin) else np.asarray(begin)))
     return alphas
-
-
-def times_valid(alphas: Float[Array, " T"], begin: ArrayLike) -> Bool[Array, ""]:
-    return all_hold(time_conditions(alphas, begin))
 
 
 def time_conditions(alphas: Array | np.ndarray, begin: ArrayLike) -> Iterator[Condition]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from .._base.checks import Condition, all_hold, is_traced, require
+from .._base.checks import Condition, is_traced
 from .authorship import trusted
 from .fields import derived
 from .settings import AbstractSettings, check_members
@@ -125,16 +125,6 @@ def optimizer_rate(model: WithOptimizer) -> Any:
     optimizer = optimizer_of(model)
     of_spans = sum(1 / getattr(optimizer, name) for name in optimizer.spans)
     return of_spans + sum(getattr(optimizer, name) for name in optimizer.rates)
-
-
-def check_spans(model: WithOptimizer, N: int, t0: ArrayLike, t1: ArrayLike) -> None:
-    require(span_conditions(model, N, t0, t1))
-
-
-def spans_valid(
-    model: WithOptimizer, N: ArrayLike, t0: ArrayLike, t1: ArrayLike
-) -> Bool[Array, ""]:
-    return all_hold(span_conditions(model, N, t0, t1))
 
 
 def span_conditions(

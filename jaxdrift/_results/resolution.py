@@ -117,9 +117,6 @@ def solve_at_confirmed_order[Result: AbstractResult](
     return drive(lambda settings: solve(settings.model), Settings(model, None), [remedy])
 
 
-resolved = solve_at_confirmed_order
-
-
 def allowed_difference(model: AbstractModel, start: State | None) -> float:
     """The relative difference that is allowed between the results of two orders."""
     return _MARGIN * accuracy(model, start)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._base.checks import choice
+from .._base.checks import FINITE, all_hold, choice, interval_condition
 from .._core import fields
 from .._core.configured import exposing, is_valid
 from .._core.fields import write
@@ -92,7 +92,8 @@ def _critical(
     def escape_rate(model: AbstractModel, start: StateAt, value: Scalar) -> Scalar:
         return solve_fixed_point("plateau", write(model, {field: value}), start).escape_rate
 
-    valid = is_valid(write(model, {field: low})) & (low < high) & jnp.isfinite(high)
+    valid = is_valid(write(model, {field: low}))
+    valid &= all_hold([interval_condition("between", low, high), FINITE.condition("between", high)])
     fixed_model, fixed_start, bottom, top = jax.lax.stop_gradient((model, start, low, high))
     first_step = jnp.maximum(
         0 if field == "eta" else _FIRST_STEP * fixed_model.at(jnp.inf).eta, _LEAST_STEP

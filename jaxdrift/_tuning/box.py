@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._base.checks import FINITE, choice, may_be_traced
+from .._base.checks import FINITE, all_hold, choice, interval_condition, may_be_traced
+from .._base.host import on_device
 from .._core import fields
 from .._core.fields import write
 from .._core.model import AbstractModel
-from .._jax.trees import on_device
 
 Vector = Float[Array, " n"]
 # By a field's path, the least and the largest value that the verbs in an objective allow.
@@ -121,11 +121,11 @@ class Box(eqx.Module):
         side = min(_MOST_ON_A_SIDE, max(2, round(points ** (1 / n))))
         return low + (high - low) * np.indices((side,) * n).reshape(n, -1).T / (side - 1)
 
-    def valid(self, model: AbstractModel) -> Bool[Array, ""]:
-        """The traced twin of the checks in `make_box`."""
+    def is_valid(self, model: AbstractModel) -> Bool[Array, ""]:
+        """Whether the bounds meet the conditions of `Range.interval`, if they are traced."""
         ends = [*self._arrays(self.low).items(), *self._arrays(self._top).items()]
-        inside = [fields.range_at(model, path).holds(x).all() for path, x in ends]
-        return jnp.all(jnp.stack(inside)) & jnp.all(self.low < self.high)
+        in_range = [fields.range_at(model, path).condition(path, x) for path, x in ends]
+        return all_hold([*in_range, interval_condition("bounds", self.low, self.high)])
 
     @property
     def _top(self) -> Vector:

@@ -113,7 +113,7 @@ def search_schedules(problem: ScheduleProblem, max_steps: int) -> FoundSchedules
     valid = is_valid(model, start.alpha, times[-1])
     valid &= all_hold(horizon_conditions(times[-1], start.alpha))
     valid &= can_start(model, start.state, start.alpha)
-    valid &= problem.box.valid(model.at(start.alpha))
+    valid &= problem.box.is_valid(model.at(start.alpha))
     # An invalid member of a batch would hold up the others, as each of its curves ran out of steps.
     # From a start that is NaN they end at once.
     state = jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), start.state)

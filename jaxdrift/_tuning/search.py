@@ -184,7 +184,7 @@ def _judge(
     level = best.value + 10 * rounding(best.value)
     falls_on = (at > guess) & (values[:n] <= level) & ~(values[n : 2 * n] <= level)
     code = first_of(
-        (~is_valid(model) | ~box.valid(model), Status.invalid_input),
+        (~is_valid(model) | ~box.is_valid(model), Status.invalid_input),
         (~jnp.isfinite(best.value), Status.diverged),
         (jnp.any(jnp.isinf(box.high) & (falls_on | (at >= LARGEST))), Status.diverged),
         (~form.minimum, Status.not_converged),

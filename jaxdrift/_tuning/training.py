@@ -71,7 +71,7 @@ def _conclude(model: AbstractModel, box: Box, progress: Progress) -> Found:
     # A start without any slope may as well be a maximum.
     unfinished |= (progress.steps == 1) & jnp.all(progress.gradient == 0)
     code = first_of(
-        (~is_valid(model) | ~box.valid(model), Status.invalid_input),
+        (~is_valid(model) | ~box.is_valid(model), Status.invalid_input),
         (~jnp.isfinite(best.value) | jnp.any(abs(at) >= LARGEST), Status.diverged),
         (unfinished, Status.not_converged),
     )

@@ -62,7 +62,6 @@ def test_derivatives_allow_for_the_jumps_of_a_step(model, within):
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_band_without_a_coordinate_is_invalid_under_a_transformation_too():
     def spread(fraction):
         spectrum = jd.Spectrum([2, 1], [fraction, 1 - fraction])

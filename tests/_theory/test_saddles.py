@@ -70,6 +70,12 @@ def test_both_solvers_leave_a_saddle_together_and_end_on_the_asymptote(name):
 
 
 @pytest.mark.slow
+def test_a_curve_that_needs_the_floor_is_solved_again_with_it():
+    model, _ = TRAPPED["ramp"]
+    assert jd.integrate(model, [40_000]).error[0] == approx(SPECIALISED, rel=1e-6)
+
+
+@pytest.mark.slow
 @pytest.mark.rare
 def test_a_curve_that_goes_on_keeps_the_asymmetry_of_its_first_start():
     forgotten = jd.integrate(MACHINE.replace(delta=0.1), [3000])
