@@ -1,6 +1,6 @@
 """A *verb* is a public function such as `simulate`. It checks its input, and then runs a job.
 
-The two stages are separate, so that a run experiment can be checked before any of it runs.
+The two stages are separate, so that a whole experiment can be checked before any of it runs.
 """
 
 import contextlib

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 from .._averages import orthants
 from .._averages.guards import ratio
 from .._base.checks import NONNEGATIVE, POSITIVE, NumbersLike, integer, is_list, one_each
+from .._base.host import check_memory
 from .._core.authorship import trusted
 from .._core.fields import optional, real, static
 from .._core.measure import for_any_state
@@ -24,6 +25,7 @@ from .._core.timeline import Requirement, Setting, not_all_zero
 
 # Two students have merged if their squared distance is below this share of their squared lengths.
 _MERGED = 1e-15
+_BYTES_AT_A_POINT = 16  # for each margin, at least; about 40 were measured
 _CERTAIN = 1e6  # a margin that no input overcomes
 
 
@@ -141,6 +143,12 @@ class AbstractClassifier(AbstractModel):
         return z, r, jnp.where(merged, 0, scale)
 
     def _for_each(self, function: Callable[..., Array], z: Array, r: Array) -> Array:
+        """An orthant's probability or its slopes, for each cluster and student."""
+        if self._has_many_students:  # tracing too many would take minutes before any refusal
+            integrals = len(self.labels) - 2 if function is orthants.slopes else 1
+            needed = _BYTES_AT_A_POINT * z.size * integrals * self._points
+            what = f"the averages of {len(self.labels):,} students with labels"
+            check_memory(what, needed, "use fewer labels or clusters, or lower order")
         return jax.vmap(jax.vmap(functools.partial(function, points=self._points)))(z, r)
 
     @property

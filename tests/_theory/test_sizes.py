@@ -97,6 +97,11 @@ def test_the_integrals_of_many_relu_students_are_refused_before_their_tables_are
         jd.integrate(scm(100, activation="relu"), [1])
 
 
+def test_the_orthants_of_many_prototypes_are_refused_before_they_are_traced():
+    with pytest.raises(ValueError, match=r"200 students with labels.*GiB of memory"):
+        jd.integrate(jd.Prototypes(1, labels=[0, 1] * 100), [1])
+
+
 def test_large_solves_that_fit_are_let_through():
     for model in scm(32), scm(100), scm(32, activation="relu"), banded(20_000):
         size.check_size("integrate", model, range(100))
