@@ -153,7 +153,8 @@ def _runge_kutta(
 ) -> tuple[Points, Points]:
     """One step of Tsitouras's method from u = 0 to 1, and its estimated error.
 
-    Diffrax's own step would evaluate the first rate again, and keep all stages for interpolation.
+    Diffrax's own step has no public way to take the known first rate. Evaluating that again makes a
+    leap about an eighth slower where the flow takes a quadrature.
     """
     tableau = diffrax.Tsit5.tableau
     stages = len(tableau.b_sol)

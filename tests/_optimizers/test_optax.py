@@ -323,7 +323,7 @@ def test_each_run_has_its_own_random_keys():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("verb", "batch"), [("replay", 2), rare("replay", 1), rare("simulate", 1)])
+@pytest.mark.parametrize(("verb", "batch"), [("replay", 2), rare("replay", 1), ("simulate", 1)])
 def test_hyperparameters_have_the_derivatives_of_differences(verb, batch):
     X = np.random.default_rng(0).normal(size=(50, 4)) * [1, 1, 1, 0]  # Adam's ν stays 0 in one
 

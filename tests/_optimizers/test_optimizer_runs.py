@@ -5,7 +5,7 @@
 
 import numpy as np
 import pytest
-from helpers import START, assert_one_law, slow
+from helpers import START, assert_one_law, rare, slow
 from scipy import special
 
 import jaxdrift as jd
@@ -66,7 +66,7 @@ def test_a_run_is_that_of_plain_numpy_on_its_sample(optimizer):
     ("model", "start", "N"),
     [
         (jd.LVQ(1, delta=0.5, optimizer=jd.Momentum(0.25), switches=[jd.Switch(1, 0.5)]), START, 8),
-        (ERF.replace(optimizer=jd.Spherical()), START, 6),
+        rare(ERF.replace(optimizer=jd.Spherical()), START, 6),
     ],
 )
 def test_the_engines_sample_one_law_at_the_least_n(model, start, N):
@@ -82,7 +82,6 @@ def test_a_watcher_leaves_a_seeds_runs_as_they_are():
     assert watched.to_xarray().running_loss.dims == ("run", "alpha")
 
 
-@pytest.mark.rare
 @pytest.mark.slow
 def test_aligned_runs_go_on_with_their_memory(tmp_path):
     model, options = ERF.replace(delta=0, optimizer=jd.Momentum(1)), {"N": 200, "runs": 64}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.integrate
 import scipy.linalg
-from helpers import START, STORED, ZERO, Perceptron, approx, assert_gradient
+from helpers import START, STORED, ZERO, Perceptron, approx, assert_gradient, rare
 
 import jaxdrift as jd
 from jaxdrift._io.experiment import read
@@ -36,7 +36,11 @@ def test_reference_curves(model, errors):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "error", "modes"),
-    [(MOMENTUM, 0.23183681296, 18), (AVERAGING, 0.01636038304, 18), (FEEDBACK, 0.01215598471, 8)],
+    [
+        (MOMENTUM, 0.23183681296, 18),
+        rare(AVERAGING, 0.01636038304, 18),
+        (FEEDBACK, 0.01215598471, 8),
+    ],
 )
 def test_reference_asymptotes(model, error, modes):
     end = jd.asymptote(model, start=START)
@@ -88,7 +92,6 @@ def test_spherical_keeps_the_starts_lengths_and_has_derivatives_in_them():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_derivatives_in_the_optimisers_numbers():
     def error(model):
         return jd.integrate(model, [5, 30], start=START).error[0]

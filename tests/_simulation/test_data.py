@@ -102,7 +102,6 @@ def test_the_digits_have_their_reference_values():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_runs_on_a_table_work_under_jit_and_vmap():
     tables = np.stack([TABLE, TABLE[::-1]])
     found = jax.jit(jax.vmap(lambda X: simulate(data=X).error))(tables)

@@ -324,7 +324,6 @@ def test_a_flow_that_turns_out_too_fast_takes_exact_steps():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_under_vmap_a_member_is_its_plain_call_or_has_a_status():
     found = jax.vmap(lambda eta: leaps(UNIT.replace(eta=eta), [3], N=300, runs=4))(
         np.array([0.5, -1])

@@ -94,8 +94,8 @@ TABLE = np.random.default_rng(0).normal(size=(50, 30))
             ["rule.softness", "offset", "variances.0", "teacher_overlaps", "delta"],
             {"engine": "weights", "start": jd.RandomStart(START.Q)},
         ),
-        rare(BANDED, ["eta", "delta", "spectrum.variances", "spectrum.teacher"], {}),
-        rare(Linear(0.3, delta=0.1, optimizer=jd.Feedback(1, 0.5)), ["eta"], {"data": TABLE}),
+        (BANDED, ["eta", "delta", "spectrum.variances", "spectrum.teacher"], {}),
+        (Linear(0.3, delta=0.1, optimizer=jd.Feedback(1, 0.5)), ["eta"], {"data": TABLE}),
     ],
     ids=["schedules", "tasks", "adversary", "spectrum", "table"],
 )
@@ -108,7 +108,6 @@ def test_derivatives_with_every_part(model, paths, options):
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_the_mean_derivative_of_continued_runs_is_the_theorys():
     """The schedule closes over the number, and the second stretch needs the first one's change."""
     model = Linear(0.5, delta=0.05)

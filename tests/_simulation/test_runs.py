@@ -158,7 +158,6 @@ def test_runs_have_named_dimensions_and_a_short_summary():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_wide_networks_runs_do_not_depend_on_how_they_are_grouped(monkeypatch):
     def ends():
         jax.clear_caches()

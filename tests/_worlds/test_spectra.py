@@ -77,7 +77,6 @@ def test_bands_of_variance_one_are_white_inputs(model):
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_the_asymptote_has_derivatives_in_every_number_of_the_spectrum():
     def error(model):
         return jd.asymptote(model, start=START).error

@@ -48,7 +48,7 @@ def test_runs_have_the_mean_and_the_spread_of_the_theory(model, start):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "start"), WORLDS)
+@pytest.mark.parametrize(("model", "start"), [*WORLDS[:2], *(rare(*x) for x in WORLDS[2:])])
 def test_the_engines_sample_one_law_at_the_least_n(model, start):
     layout, diffuses = layout_of(model), model.drift not in ("rotation", "adversarial")
     fresh = layout.frame if model.switches else layout.teachers * diffuses
