@@ -245,6 +245,11 @@ def _step_in_form[Carry, Draw](
     return step
 
 
+def _kernel_class(model: AbstractModel) -> type[PlainKernel] | type[ShortVectors]:
+    """The one place where the runs tell the plain world from any other."""
+    return PlainKernel if is_plain(model) else ShortVectors
+
+
 class OverlapsEngine(AbstractOverlapsEngine[Overlaps, Overlaps]):
     """The overlaps engine for white inputs."""
 
@@ -253,10 +258,10 @@ class OverlapsEngine(AbstractOverlapsEngine[Overlaps, Overlaps]):
         return dataclasses.replace(self, N=np.float64(self.N), chi=chi)
 
     def kernel(self, model: AbstractModel) -> PlainKernel | ShortVectors:
-        return (PlainKernel if is_plain(model) else ShortVectors).of(model)
+        return _kernel_class(model).of(model)
 
     def footprint(self, model: AbstractModel) -> int:
-        return self.kernel(model).matrices * self.dtype.itemsize * layout_of(model).tracked ** 2
+        return _kernel_class(model).matrices * self.dtype.itemsize * layout_of(model).tracked ** 2
 
     def factor(self, model: AbstractModel, start: Tracked) -> Overlaps:
         S = start.Q - gram(start.R)
