@@ -22,7 +22,7 @@ from report import options, report
 
 import jaxdrift as jd
 from jaxdrift._base import host
-from jaxdrift._core.tracking import tracked
+from jaxdrift._core.tracking import to_tracked
 from jaxdrift._jax.program import Skeleton
 from jaxdrift._simulation import limits, random, segments
 
@@ -68,7 +68,9 @@ def compiled(case: Case, place: Any) -> str:
     model, runs = case.model, np.arange(case.runs)
     with _AS_ON_A_GPU:
         engine = limits.choose_engine(model, case.engine, N, float).for_any_N(model)
-    factors = engine.factor(model, jax.tree.map(lambda x: x[None], tracked(model, model.start())))
+    factors = engine.factor(
+        model, jax.tree.map(lambda x: x[None], to_tracked(model, model.start()))
+    )
     factors = jax.tree.map(lambda x: np.broadcast_to(x, (case.runs, *x.shape[1:])), factors)
     frame, arrays = Skeleton.split((engine, model, runs, factors, np.arange(33), np.int64(32)))
 

@@ -57,7 +57,7 @@ from ._tuning.fit import fit as fit
 from ._tuning.optimize import optimize as optimize
 from ._tuning.optimize_schedule import optimize_schedule as optimize_schedule
 from ._tuning.sweep import sweep as sweep
-from ._worlds.diffusion import Anchored as Anchored
+from ._worlds.random_walk import Anchored as Anchored
 from ._worlds.spectra import Spectrum as Spectrum
 from ._worlds.tasks import Tasks as Tasks
 

@@ -39,6 +39,6 @@ class AbstractClosedForm(abc.ABC):
         """
 
 
-def dropped(s: Array, kept: Array) -> tuple[Array, Array]:
+def weight_moments(s: Array, kept: Array) -> tuple[Array, Array]:
     """The mean and the variance of each unit's weight in e, if it is kept with that chance."""
     return s * kept, s**2 * kept * (1 - kept)

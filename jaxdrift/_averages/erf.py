@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from .._jax.polynomial import fit, horner
 from .._jax.products import diagonal
-from .closed_form import AbstractClosedForm, dropped
+from .closed_form import AbstractClosedForm, weight_moments
 from .guards import arcsin, arcsin_slope, inverse_root
 from .pairs import FEW, Pairs
 
@@ -55,7 +55,7 @@ class Erf(AbstractClosedForm):
         v = second * (Ck - uk * u)
         if kept is not None:
             is_in = sum(students.ends(jnp.eye(K, len(C)), 0)) > 0
-            s, variances = dropped(s, jnp.where(is_in, 1, kept))
+            s, variances = weight_moments(s, jnp.where(is_in, 1, kept))
             left = d - u**2 - v**2
             noise += jnp.sum(variances * _I2(left - 1, left, left), axis=-1)
         squared = (_squared_residual if len(C) <= FEW else _with_cheap_jacobian)(C, u, v, s)

@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._jax.products import diagonal
-from .closed_form import AbstractClosedForm, dropped
+from .closed_form import AbstractClosedForm, weight_moments
 
 
 class Identity(AbstractClosedForm):
@@ -28,7 +28,7 @@ class Identity(AbstractClosedForm):
     ) -> Float[Array, "K K"]:
         if kept is None:
             return jnp.full((K, K), jnp.sum(s[:, None] * s * C) + noise)
-        mean, variances = dropped(s, kept)
+        mean, variances = weight_moments(s, kept)
         along, own, rest = jnp.sum(C * mean, axis=1), diagonal(C), (s - mean)[:K]
         # What each student adds by being kept for certain.
         added = 2 * rest * along[:K] + (rest**2 - variances[:K]) * own[:K]

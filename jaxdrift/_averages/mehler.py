@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .closed_form import dropped
+from .closed_form import weight_moments
 from .guards import arcsin, at_least
-from .quadrature import LEAST_VARIANCE, cumulative, density, factor, legendre, nested
+from .quadrature import LEAST_VARIANCE, cumulative, density, factor, legendre, nested_nodes
 
 _BESIDE = 1e-9  # the distance from a kink at which the slope on each side is read
 _FARTHEST = 30  # standard deviations to a kink, at which the density is still no zero in float64
@@ -93,7 +93,9 @@ class Network(NamedTuple):
             order *= 4 if d == 1 else 2
         if len(kinks):
             F = factor(block)
-            z, weights = nested(F, list(thresholds[students, None] + kinks), -(-2 * order // 3))
+            z, weights = nested_nodes(
+                F, list(thresholds[students, None] + kinks), -(-2 * order // 3)
+            )
             z = z.T
         else:
             F, (z, weights) = _even_factor(block), _lattice(d, order)
@@ -129,7 +131,7 @@ class Network(NamedTuple):
             groups = [(self.student, np.s_[:])]
         series: list[Array] = []
         ramps: list[_Ramps] = []
-        s, scatter = (s, None) if kept is None else dropped(s, kept)
+        s, scatter = (s, None) if kept is None else weight_moments(s, kept)
         products = s[:, None] * s + (0 if scatter is None else jnp.diag(scatter))
         for unit, part in groups:
             if units := np.arange(len(C))[part].tolist():

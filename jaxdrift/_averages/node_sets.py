@@ -14,7 +14,7 @@ import scipy.linalg
 import scipy.special
 from jaxtyping import Array, Float
 
-from .quadrature import Kinks, factor, nested, scattered, sobol
+from .quadrature import Kinks, factor, nested_nodes, scattered_nodes, sobol
 
 Piece = tuple[Float[Array, "n nodes"], Float[Array, " nodes"]]
 
@@ -55,7 +55,7 @@ class Split(NamedTuple):
             # As in `Fixed`, the teachers come first.
             permutation[: K + M] = np.roll(permutation[: K + M], M)
         F = factor(C[permutation][:, permutation])
-        z, weights = nested(F, [kinks[j] for j in permutation.tolist()], self.order, piece)
+        z, weights = nested_nodes(F, [kinks[j] for j in permutation.tolist()], self.order, piece)
         return _combine(F[np.argsort(permutation)], z), weights
 
 
@@ -69,7 +69,7 @@ class Scattered(NamedTuple):
     def piece(self, C: Array, borders: Sequence[Kinks], index: Array | int) -> Piece:
         F = factor(C)
         z = scipy.special.ndtri(sobol(len(C), self.points)).reshape(len(C), self.pieces, -1)
-        z, weights = scattered(F, [] if self.is_smooth else borders, jnp.asarray(z)[:, index])
+        z, weights = scattered_nodes(F, [] if self.is_smooth else borders, jnp.asarray(z)[:, index])
         return _combine(F, z), weights / self.pieces
 
 

@@ -31,7 +31,7 @@ _u, _weights = legendre(NODES)
 _GAP, _WEIGHTS = _u**_POWER, _POWER * _u ** (_POWER - 1) * _weights
 
 
-def standardised(mean: Means, C: Correlations) -> tuple[Means, Correlations, Means]:
+def standardise(mean: Means, C: Correlations) -> tuple[Means, Correlations, Means]:
     """z, r, and the reciprocals of the deviations. The variances must be above zero."""
     scale = inverse_root(jnp.diagonal(C))
     r = (C + C.T) / 2 * (scale[:, None] * scale)
@@ -69,7 +69,7 @@ def _on_borders(z: Means, r: Correlations) -> tuple[Array, Array]:
     gone = abs(along) == 1
     mean = jnp.where(gone & (abs(mean) < _JITTER**0.5), 0, mean)
     C = jnp.where(gone[:, :, None] | gone[:, None], 0, C) + _JITTER * (shared + np.eye(n - 1))
-    return jax.vmap(standardised)(mean, C)[:2]
+    return jax.vmap(standardise)(mean, C)[:2]
 
 
 @jax.custom_jvp

@@ -85,7 +85,7 @@ def places(
     return jnp.sort(jnp.asarray(border(earlier) if callable(border) else border, float).ravel())
 
 
-def nested(
+def nested_nodes(
     F: Array, kinks: Sequence[Kinks | None], order: int, piece: Array | int | None = None
 ) -> tuple[Array, Array]:
     """Nodes z, of shape (n, nodes), and weights, split wherever an entry of F z has a kink.
@@ -107,10 +107,10 @@ def nested(
     return jnp.stack(z), weights
 
 
-def scattered(
+def scattered_nodes(
     F: Array, kinks: Sequence[Kinks], points: Float[Array, "n nodes"]
 ) -> tuple[Array, Array]:
-    """Nodes and weights like those of `nested`, from standard normal points in any dimension.
+    """Nodes and weights like those of `nested_nodes`, from standard normal points in any dimension.
 
     The points keep their values, but get the derivative that keeps each on its side of every kink
     as that moves. The weights get the Jacobian of this motion.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replace_atomically(path: Path) -> Iterator[Path]:
     """Yields a path to write to, whose file then takes the place of `path`."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

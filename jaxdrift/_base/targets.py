@@ -111,7 +111,7 @@ def as_labels(
     if (is_unknown := indices < 0).any():
         i = int(is_unknown.argmax())
         raise ValueError(
-            f"{name} must have the labels {listed(labels)}, but {_place(y, i)} has "
+            f"{name} must have the labels {list_labels(labels)}, but {_place(y, i)} has "
             f"{found[codes[i]]!r:.40}"
         )
     return indices, labels
@@ -129,7 +129,7 @@ def _sort_labels(name: str, y: Column, codes: np.ndarray, found: list[Any]) -> t
         i = np.argmax(is_text == (is_text.mean() < 0.5))  # the first of the rarer kind
         raise TypeError(
             f"the labels of {name} must be of one type, so that they can be sorted, but "
-            f"{_place(y, int(i))} has {found[codes[i]]!r:.40} among {listed(found)}"
+            f"{_place(y, int(i))} has {found[codes[i]]!r:.40} among {list_labels(found)}"
         ) from None
 
 
@@ -145,7 +145,7 @@ def storable_label(label: Hashable) -> str | int | float:
     return label if isinstance(label, str | int | float) else str(label)
 
 
-def listed(labels: Sequence[Hashable]) -> str:
+def list_labels(labels: Sequence[Hashable]) -> str:
     first = ", ".join(f"{x!r:.40}" for x in labels[:_LISTED])
     return f"{first}, …" if len(labels) > _LISTED else first
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import jaxdrift as jd
 
-from .._base.atomic import replacing
+from .._base.atomic import replace_atomically
 from .._core.functions import Missing
 from .._io.result_tables import WITHIN
 from .._results.base import AbstractResult
@@ -33,7 +33,7 @@ def draw(results: Sequence[AbstractResult | xarray.Dataset], path: Path, log: bo
         panel(ax=figure.add_subplot(rows, columns, number + 1))
     if log:
         figure.axes[0].set_yscale("log")
-    with replacing(path) as draft:
+    with replace_atomically(path) as draft:
         figure.savefig(draft, dpi=150)
 
 

@@ -15,7 +15,7 @@ import pandas
 import typer
 import xarray
 
-from .._base.atomic import replacing
+from .._base.atomic import replace_atomically
 from .._base.targets import note_of_column
 from .._base.version import __version__
 from .._io.experiment import Experiment
@@ -85,7 +85,7 @@ def _run(experiment: Experiment, identity: str, out: Path, destination: Path) ->
         else:
             summary["results"][verb] = _gist(results[verb]) | {"seconds": time.monotonic() - began}
             save(results[verb], out / f"{verb}.nc")
-            with replacing(out / f"{verb}.csv") as draft:
+            with replace_atomically(out / f"{verb}.csv") as draft:
                 write_csv(tidy(results[verb]), draft)
             typer.echo(f"{destination / verb}.nc  {summary['results'][verb]['summary']}")
         _write_summary(out, summary)
@@ -161,5 +161,5 @@ def _plain(tree: object) -> Any:
 
 
 def _write_summary(out: Path, summary: Mapping[str, object]) -> None:
-    with replacing(out / _SUMMARY) as draft:
+    with replace_atomically(out / _SUMMARY) as draft:
         draft.write_text(json.dumps(summary, indent=2, default=str) + "\n")

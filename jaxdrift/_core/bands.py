@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._jax.products import gram, inner, product, transposed
+from .._jax.products import gram, inner, product, transpose
 
 
 class Shares(NamedTuple):
@@ -48,7 +48,7 @@ class Bands(NamedTuple):
 
     def whole(self, shares: Shares) -> Float[Array, "n n bands"]:
         """The Gram matrices of the learner's rows and then the frame."""
-        top, bottom = (self.Q, self.R), (transposed(self.R), self.frame(shares))
+        top, bottom = (self.Q, self.R), (transpose(self.R), self.frame(shares))
         return jnp.concatenate([jnp.concatenate(x, axis=1) for x in (top, bottom)])
 
     def rows(self, rows: slice) -> "Bands":
@@ -61,9 +61,9 @@ class Bands(NamedTuple):
 
     def shifted(self, along: Float[Array, "rows frame"], shares: Shares) -> "Bands":
         """The overlaps after these multiples of the frame are added to the rows."""
-        R = self.R + combined(along, self.frame(shares))
-        half = combined(along, transposed(self.R + R)) / 2
-        return Bands(R, self.Q + half + transposed(half), self.T)
+        R = self.R + combine_rows(along, self.frame(shares))
+        half = combine_rows(along, transpose(self.R + R)) / 2
+        return Bands(R, self.Q + half + transpose(half), self.T)
 
 
 class Tracked(NamedTuple):
@@ -104,14 +104,14 @@ def flat(X: Float[Array, "rows columns bands"]) -> Float[Array, "rows columns*ba
     return X.reshape(len(X), -1)
 
 
-def combined(A: Array, X: Float[Array, "m k bands"]) -> Float[Array, "n k bands"]:
+def combine_rows(A: Array, X: Float[Array, "m k bands"]) -> Float[Array, "n k bands"]:
     """A X in each band."""
     if X.shape[-1] == 1:  # it may have many rows, for which a spelt-out sum compiles slowly
         return product(A, flat(X))[..., None]
-    return inner(A[..., None], transposed(X))
+    return inner(A[..., None], transpose(X))
 
 
-def spread(R: Array, Q: Array, shares: Shares, known: Bands | None = None) -> Bands:
+def split_into_bands(R: Array, Q: Array, shares: Shares, known: Bands | None = None) -> Bands:
     """Splits the total overlaps R and Q of rows V = R E + X into bands. E is the frame.
 
     X is perpendicular to E, and lies as in the `known` bands. Any rest of it points in a random

@@ -58,7 +58,7 @@ class AbstractConfigured(AbstractSettings):
         object.__setattr__(self, "optimizer", optimizer_from(self.optimizer))
         check_spectrum(self.spectrum, self.drift)
 
-    def _constructed(self, values: dict[str, Any]) -> Self:
+    def _construct(self, values: dict[str, Any]) -> Self:
         """Builds the model. A user's `__init__` need not take the `PARTS`, so they are set last."""
         parts = {
             name: values.pop(name) for name in fields.PARTS if name not in _arguments(type(self))
@@ -117,7 +117,7 @@ def in_full_precision[Model: AbstractConfigured](model: Model) -> Model:
     return jax.tree.map(lambda x: jnp.asarray(x, float), model)
 
 
-def exposing[Model: AbstractConfigured](model: Model, paths: Iterable[str]) -> Model:
+def expose_fields[Model: AbstractConfigured](model: Model, paths: Iterable[str]) -> Model:
     """The model with a real 0 in each of these fields that is switched off, so it can vary."""
 
     def is_off(path: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from .._jax.dataflow import sources_of
-from .._jax.jaxprs import needed, within
+from .._jax.jaxprs import drop_unused, within
 from .._jax.operations import may_bend
 from .authorship import has_user_code, keeps_default
 from .optimizer import signal_of
@@ -40,7 +40,9 @@ def largest_array(model: Learner) -> int:
     def step(now: Learner) -> Any:
         return step_of(now, trial_example(now), as_a_view(now, now.start()), 0.0)
 
-    equations = within(*needed(jax.make_jaxpr(lambda model: step(model.at(0.0)))(model).jaxpr).eqns)
+    equations = within(
+        *drop_unused(jax.make_jaxpr(lambda model: step(model.at(0.0)))(model).jaxpr).eqns
+    )
     arrays = (x.aval for equation in equations for x in (*equation.invars, *equation.outvars))
     return max((getattr(x, "size", 0) for x in arrays), default=0)
 
@@ -64,7 +66,7 @@ def needs_loss(model: Learner) -> bool:
     return signal_of(model) == "loss" or keeps_default(model, "error")
 
 
-def observed(now: Learner, example: Example, state: State, alpha: ArrayLike) -> dict[str, Any]:
+def step_and_loss(now: Learner, example: Example, state: State, alpha: ArrayLike) -> dict[str, Any]:
     """The learner's step for an example, and its loss if that is needed."""
     step = {"step": step_of(now, example, state, alpha)}
     return step | {"loss": loss_of(now, example, state, alpha)} if needs_loss(now) else step
@@ -79,8 +81,8 @@ def use_of_fields(model: Learner) -> UseOfFields:
     """How the learner's step, and its loss if that is needed, depend on an example's fields."""
     now = model.at(0.0)
     state, found = as_a_view(now, now.start()), []
-    trace = jax.make_jaxpr(lambda example: observed(now, example, state, jnp.zeros(())))
-    jaxpr = needed(trace(trial_example(now)).jaxpr)
+    trace = jax.make_jaxpr(lambda example: step_and_loss(now, example, state, jnp.zeros(())))
+    jaxpr = drop_unused(trace(trial_example(now)).jaxpr)
     names = [*[()] * len(jaxpr.constvars), ["h"], ["b"], (), ["noise"]]
     outputs = sources_of(jaxpr, list(map(frozenset, names)), found, may_bend)
     return UseOfFields(any("b" in x for x in outputs), not any(sources for _, sources in found))

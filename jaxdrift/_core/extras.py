@@ -37,7 +37,7 @@ def of_learner(model: Learner, extras: dict[str, Array]) -> dict[str, Any]:
     return {name: x for name, x in extras.items() if name not in optimizer_of(model).numbers}
 
 
-def completed(model: Learner, state: State, name: str = "state") -> State:
+def complete_extras(model: Learner, state: State, name: str = "state") -> State:
     """The state with defaults for the extras that it lacks, and a copy of each for every head.
 
     An optimiser's numbers stay as they are, since their defaults depend on the world.

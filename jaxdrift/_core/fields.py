@@ -49,7 +49,7 @@ def part(checks: FunctionChecks | None = None, optional: bool = False) -> Any:
 
 def function_checks(module: object) -> dict[str, FunctionChecks]:
     """The checks of each field that has any."""
-    metadata = {name: field.metadata for name, field in declared(type(module)).items()}
+    metadata = {name: field.metadata for name, field in declared_fields(type(module)).items()}
     return {name: x["checks"] for name, x in metadata.items() if "checks" in x}
 
 
@@ -100,26 +100,28 @@ def derived(static: bool = False) -> Any:
     )
 
 
-def stored(kind: Any) -> list[dataclasses.Field]:
+def stored_fields(kind: Any) -> list[dataclasses.Field]:
     """The fields of a class or of an instance, without the `derived` ones."""
     return [field for field in dataclasses.fields(kind) if "derived" not in field.metadata]
 
 
-def stamped[T](model: T, reading: object) -> T:
+def with_reading[T](model: T, reading: object) -> T:
     """The model with that `Reading` of its user's code (`_user_code/reading.py`), or with None."""
     unchanged = model._reading is reading  # pyright: ignore[reportAttributeAccessIssue]
     return model if unchanged else with_fields(model, _reading=reading)
 
 
 @functools.cache
-def declared(kind: type) -> dict[str, dataclasses.Field]:
-    """A class's `stored` fields by name."""
-    return {field.name: field for field in stored(kind)}
+def declared_fields(kind: type) -> dict[str, dataclasses.Field]:
+    """A class's `stored_fields` fields by name."""
+    return {field.name: field for field in stored_fields(kind)}
 
 
 def without_parts[T](model: T) -> T:
     """The same learner in the plain world, with plain descent."""
-    return with_fields(model, **{name: declared(type(model))[name].default for name in PARTS})
+    return with_fields(
+        model, **{name: declared_fields(type(model))[name].default for name in PARTS}
+    )
 
 
 def with_fields[T](module: T, **fields: object) -> T:
@@ -213,7 +215,7 @@ def write[T](tree: T, values: Mapping[str, object]) -> T:
 def range_at(node: object, path: str) -> Range:
     allowed: Any = FINITE
     for name in path.split("."):
-        known = declared(type(node)) if hasattr(node, "__dataclass_fields__") else {}
+        known = declared_fields(type(node)) if hasattr(node, "__dataclass_fields__") else {}
         if field := known.get(name):
             of_field, value = field.metadata.get("range", FINITE), getattr(node, field.name, None)
             if is_matrix(field, value):
@@ -228,7 +230,7 @@ def range_at(node: object, path: str) -> Range:
 
 def holds_one_number(module: object, path: str, value: object) -> bool:
     """Whether the path is a field of that module which must hold a single number."""
-    field = declared(type(module)).get(path)
+    field = declared_fields(type(module)).get(path)
     if field is None or "range" not in field.metadata:
         return False
     return "row" not in field.metadata and not is_matrix(field, value)

@@ -18,17 +18,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._jax.products import diagonal, product, transposed
+from .._jax.products import diagonal, product, transpose
 from .authorship import is_trusted
-from .bands import Bands, Tracked, combined, flat, total
+from .bands import Bands, Tracked, combine_rows, flat, total
 from .learning import Learning
 from .means import averages_of, mean_loss, mean_step_of, squares_of, surroundings
-from .moves import Move, applied, fresh_variances, nan_unless_orthonormal
+from .moves import Move, apply_coefficients, fresh_variances, nan_unless_orthonormal
 from .optimizer import optimizer_of, optimizer_rate, signal_of
 from .orders import quadrature_order
 from .state import State, check_state
 from .step import Averages, Learner, MeanStep, for_each
-from .tracking import public_state, tracked
+from .tracking import public_state, to_tracked
 from .transformation import check_has_flow
 from .world import Task, World, diffusing_rows, drift_of, effective_eta, shares_of
 
@@ -40,12 +40,12 @@ def flow(now: Learner, state: Tracked, alpha: ArrayLike) -> Tracked:
     if signal := signal_of(now):
         mean = mean_loss(now, world, state, alpha) if signal == "loss" else squares_of(now, aa)
         extras = (extras or {}) | optimizer.gains(state.extras, mean)
-    dR, dQ, _ = learnt(now, state, ax, c, aa)
-    drift_of_R, dT = _drifted(now, state.bands, drift_rate(now, world, state, alpha))
+    dR, dQ, _ = learning_gains(now, state, ax, c, aa)
+    drift_of_R, dT = _drift_gains(now, state.bands, drift_rate(now, world, state, alpha))
     return Tracked(Bands(dR + drift_of_R, dQ, dT), for_each(state.extras, extras))
 
 
-def learnt(
+def learning_gains(
     now: Learner, state: Tracked, ax: Float[Array, "K tracked bands"], c: Array, aa: Array | None
 ) -> Bands:
     """N times what learning adds to the overlaps: in one step, or from averages in the mean.
@@ -56,7 +56,7 @@ def learnt(
     move, rows = Learning.of(now, c, state.extras), len(Q)
     dR = move.change(flat(R), flat(ax[:, rows:])).reshape(R.shape)
     half = move.change(flat(Q), flat(ax[:, :rows])).reshape(Q.shape)
-    dQ = half + transposed(half)
+    dQ = half + transpose(half)
     if aa is not None:
         dQ += move.noise(aa) * (shares.fractions * shares.variances)
     if optimizer_of(now).keeps_lengths:
@@ -65,15 +65,15 @@ def learnt(
     return Bands(dR, dQ, None if T is None else jnp.zeros_like(T))
 
 
-def _drifted(now: Learner, bands: Bands, move: Move) -> tuple[Array, Array | None]:
+def _drift_gains(now: Learner, bands: Bands, move: Move) -> tuple[Array, Array | None]:
     """What the drift adds to R, and to the frame's overlaps T if the state tracks those."""
-    R, Q, T = transposed(bands.R), bands.Q, bands.T
-    dR = transposed(move.change(flat(R), flat(Q)).reshape(R.shape))
+    R, Q, T = transpose(bands.R), bands.Q, bands.T
+    dR = transpose(move.change(flat(R), flat(Q)).reshape(R.shape))
     if T is None:
         return dR, None
-    half = applied(move.own, flat(T)).reshape(T.shape)
+    half = apply_coefficients(move.own, flat(T)).reshape(T.shape)
     fresh = jnp.diag(fresh_variances(move, diffusing_rows(now), len(T)))
-    return dR, half + transposed(half) + fresh[..., None] * shares_of(now).teacher
+    return dR, half + transpose(half) + fresh[..., None] * shares_of(now).teacher
 
 
 def drift_rate(now: Learner, world: World, state: Tracked, alpha: ArrayLike) -> Move:
@@ -108,9 +108,9 @@ def _averages(now: Learner, world: World, state: Tracked, alpha: ArrayLike) -> A
     # any other vector too.
     whole, variances = state.bands.whole(world.shares), world.shares.variances
     frame = whole[world.layout.rows :]
-    ax = variances * (combined(G[:, :K], whole[rows]) + combined(G[:, K:], frame))
+    ax = variances * (combine_rows(G[:, :K], whole[rows]) + combine_rows(G[:, K:], frame))
     if on_means is not None and world.layout.bands:
-        ax += (1 - variances) * combined(on_means, frame)
+        ax += (1 - variances) * combine_rows(on_means, frame)
     return Averages(ax, c, aa, extras)
 
 
@@ -119,12 +119,12 @@ def public_flow(model: Learner, state: State, alpha: ArrayLike) -> State:
     check_has_flow(now := model.at(alpha), "The theory")
     if not (world := World.of(now)).has_hidden:
         check_state(model.shape, state)
-        return public_state(world, flow(now, tracked(now, state, alpha), alpha))
+        return public_state(world, flow(now, to_tracked(now, state, alpha), alpha))
 
     def public(state: Tracked, alpha: Array) -> State:
         return public_state(World.of(model.at(alpha)), state)
 
-    inner, alpha = tracked(now, state, alpha), jnp.asarray(alpha, float)
+    inner, alpha = to_tracked(now, state, alpha), jnp.asarray(alpha, float)
     return jax.jvp(public, (inner, alpha), (flow(now, inner, alpha), jnp.ones(())))[1]
 
 

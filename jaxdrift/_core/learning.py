@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .fields import with_fields
-from .moves import applied
+from .moves import apply_coefficients
 from .optimizer import AbstractOptimizer, Numbers, optimizer_of, signal_of
 from .state import State
 from .step import Example, Learner, Step, loss_of, step_of
@@ -50,7 +50,10 @@ class Learning(NamedTuple):
         W = blocks["students"]
 
         def change(duration: ArrayLike) -> Array:
-            descent, decay = eta * duration * (Y - applied(c, W)), -now.gamma * duration * W
+            descent, decay = (
+                eta * duration * (Y - apply_coefficients(c, W)),
+                -now.gamma * duration * W,
+            )
             changes = optimizer.move(blocks, descent, decay, duration)
             return jnp.concatenate([changes[name] for name in blocks])
 
@@ -105,7 +108,7 @@ def paced_eta(now: Learner, extras: dict[str, Array]) -> Any:
     return now.eta if now.optimizer is None else now.eta * now.optimizer.pace(extras)
 
 
-def followed(
+def follow_squares(
     now: Learner, extras: dict[str, Array], squares: Array, unit: Array
 ) -> dict[str, Array]:
     """The extras after the optimiser's numbers have followed one example's `squares`."""
@@ -115,7 +118,7 @@ def followed(
     }
 
 
-def followed_on_a_stream(
+def follow_on_a_stream(
     optimizer: AbstractOptimizer, extras: dict[str, Array], signal: Array, alpha: Array, unit: Array
 ) -> tuple[Numbers, Numbers]:
     """The optimiser's numbers before and after they follow the signal of the example at that α.

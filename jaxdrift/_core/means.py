@@ -15,7 +15,7 @@ from .optimizer import signal_of
 from .orders import closed_form, integrands, states_mean_loss
 from .parts import Surroundings
 from .state import State, weighted_covariance_of
-from .step import Averages, Learner, MeanStep, inputs_of, unweighted
+from .step import Averages, Learner, MeanStep, inputs_of, unweighted_part
 from .world import World, shares_of
 
 # C⁻¹ loses too many digits if the other fields explain all but this share of a field's variance.
@@ -58,7 +58,7 @@ def solve_mean_step(model: Learner, view: State, alpha: ArrayLike) -> MeanStep:
     if weighted_covariance_of(view) is not None and not keeps_default(model, "inputs"):
         unknown = jnp.where(jnp.any(inputs_of(model, alpha).means), jnp.nan, 0) * view.R
         on_means = step_averages.on_means(model, view, alpha) if can_average else unknown
-        ax -= unweighted(on_means, view)
+        ax -= unweighted_part(on_means, view)
     pivots = jnp.diagonal(factor(jax.lax.stop_gradient(C))) ** 2
     regular = jnp.all(pivots > _INDEPENDENT * (jnp.diagonal(C) + _INDEPENDENT))
 

@@ -13,7 +13,7 @@ from .extras import head_shape, own_shape
 from .fields import with_fields
 from .state import State, View
 from .step import Learner
-from .tracking import check_fits, missing_derivatives, public_state, tracked
+from .tracking import check_fits, missing_derivatives, public_state, to_tracked
 from .world import World, has_spectrum, is_plain, mixes_frame
 
 
@@ -25,7 +25,7 @@ def measure(
     `of_task(view, task)` gives one task's error and observables, in place of the model's methods.
     """
     now = model.at(alpha)
-    world, state = World.of(now), tracked(now, state, alpha)
+    world, state = World.of(now), to_tracked(now, state, alpha)
 
     def by_model(view: State, _: object) -> dict[str, Any]:
         return {"error": now.error(view, alpha), "observables": now.observables(view, alpha)}
@@ -69,7 +69,7 @@ def _over_views[T](call: Callable[[State], T], now: Learner, state: State, alpha
     if has_spectrum(now):
         now = with_fields(now, tasks=None) if is_one_task else now
         world = World.of(now)
-        students = world.rows_of(tracked(now, state, alpha), world.layout.predicting)
+        students = world.rows_of(to_tracked(now, state, alpha), world.layout.predicting)
         return world.mean(world.each_task(lambda view, _: call(view), students, in_turn=True))
     world = World.of(now)
     if is_one_task:

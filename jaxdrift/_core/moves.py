@@ -38,11 +38,11 @@ class Move(NamedTuple):
 
     def change(self, X: Float[Array, "rows n"], Y: Any) -> Float[Array, "rows n"]:
         """The gain without the noise. X and Y may be vectors, or their overlaps with any others."""
-        from_X = applied(self.own, X)
-        return from_X if self.others is None else from_X + applied(self.others, Y)
+        from_X = apply_coefficients(self.own, X)
+        return from_X if self.others is None else from_X + apply_coefficients(self.others, Y)
 
 
-def applied(coefficients: Any, X: Float[Array, "rows n"]) -> Any:
+def apply_coefficients(coefficients: Any, X: Float[Array, "rows n"]) -> Any:
     if getattr(coefficients, "ndim", 0) < 2:
         return (coefficients[:, None] if getattr(coefficients, "ndim", 0) else coefficients) * X
     # Spelt out, since a sum over a short axis does not vectorise along a long one.
@@ -64,8 +64,8 @@ def gram_change(
     and for a rate those in `own` too.
     """
     rows = R.shape[1]
-    own = applied(move.own, jnp.eye(rows, dtype=R.dtype))
-    half = own if move.others is None else own + applied(move.others, R)
+    own = apply_coefficients(move.own, jnp.eye(rows, dtype=R.dtype))
+    half = own if move.others is None else own + apply_coefficients(move.others, R)
     change = half + half.T + jnp.eye(rows, dtype=R.dtype) * fresh_variances(move, diffusing, rows)
     change += 0 if is_rate else inner(own, own)
     return change / (jnp.max(abs(own)) + jnp.max(abs(half)) + jnp.finfo(R.dtype).tiny)

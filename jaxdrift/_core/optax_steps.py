@@ -39,16 +39,16 @@ class OptaxSteps:
 
     def __init__(self, init: Callable[..., PyTree], update: Callable[..., PyTree], W: Rows) -> None:
         self._layer = layer = jax.ShapeDtypeStruct(W.shape[::-1], W.dtype)
-        self._init, types = _traced(init, layer)
+        self._init, types = _trace_with_shapes(init, layer)
         for _ in range(_MOST_TRIAL_STEPS):
-            self._update, (change, later) = _traced(update, layer, types, layer)
+            self._update, (change, later) = _trace_with_shapes(update, layer, types, layer)
             _check_shapes(layer, change, types, later)
             if jax.tree.leaves(later) == jax.tree.leaves(types):
                 break
             types = later
         else:
             raise WrongShape("the arrays of its state must keep their shapes from step to step")
-        self._types, self._structure = _named(types), jax.tree.structure(types)
+        self._types, self._structure = _name_leaves(types), jax.tree.structure(types)
 
     def first_state(self, W: Rows, run: ArrayLike) -> OptaxState:
         """The state of a run. `run` is a hash, which gives that run its own random keys."""
@@ -176,7 +176,7 @@ class OptaxSteps:
         return [unpack(state[name], like) for name, like in self._types.items()]
 
 
-def _traced(function: Callable[..., PyTree], *types: PyTree) -> tuple[Jaxpr, PyTree]:
+def _trace_with_shapes(function: Callable[..., PyTree], *types: PyTree) -> tuple[Jaxpr, PyTree]:
     """The function's trace, and the shapes and dtypes of its results."""
     # A new lambda, since JAX remembers a function's trace.
     trace, results = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*types)
@@ -200,7 +200,7 @@ def _check_shapes(
         )
 
 
-def _named(state: PyTree) -> dict[str, jax.ShapeDtypeStruct]:
+def _name_leaves(state: PyTree) -> dict[str, jax.ShapeDtypeStruct]:
     """The leaves in their order, with names such as `1_mu`."""
     return {
         f"{i}_{KEY if _is_key(x) else jax.tree_util.keystr(path[-1:], simple=True)}": x

@@ -105,7 +105,7 @@ def is_costly(model: Learner, state: State | Tracked | None) -> bool:
     return has_many or (not integrands(model) and takes_points(model, state))
 
 
-def refined[Model: Learner](model: Model, state: State | Tracked | None) -> Model:
+def refine_order[Model: Learner](model: Model, state: State | Tracked | None) -> Model:
     """The model with a much more accurate quadrature, at a few times the cost, if it has one."""
     if (order := quadrature_order(model, state)) is None:
         return model
@@ -117,9 +117,9 @@ def refined[Model: Learner](model: Model, state: State | Tracked | None) -> Mode
     return with_fields(model, order=min(order + more, LEAST_POINTS - 1))
 
 
-def raised[Model: Learner](model: Model, state: State | Tracked | None) -> Model | None:
+def raise_order[Model: Learner](model: Model, state: State | Tracked | None) -> Model | None:
     """The next model to try once this one's quadrature has proved too coarse, or None if that
-    would cost too much. It takes a longer stride than `refined`.
+    would cost too much. It takes a longer stride than `refine_order`.
     """
     if (found := _quadrature(model, state)) is None:
         return None

@@ -68,21 +68,21 @@ def _eigenvalues(overlap: Array, n: int) -> tuple[Array, Array]:
     return 1 - overlap, 1 + (n - 1) * overlap
 
 
-def _decomposed(T: Matrix) -> tuple[Float[Array, " n"], Matrix]:
+def _decompose(T: Matrix) -> tuple[Float[Array, " n"], Matrix]:
     values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(T))
     return root(jnp.where(values <= _ROUNDING * values[-1], 0, values)), vectors
 
 
 @jax.custom_jvp
 def _root(T: Matrix) -> Matrix:
-    roots, vectors = _decomposed(T)
+    roots, vectors = _decompose(T)
     return vectors * roots @ vectors.T
 
 
 @_root.defjvp
 def _root_jvp(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Matrix, Matrix]:
     """Solves X dX + dX X = dT. The derivative of `eigh` is NaN at equal eigenvalues, as for I."""
-    X, (roots, V) = _root(*primals), _decomposed(*primals)
+    X, (roots, V) = _root(*primals), _decompose(*primals)
     weights = ratio(jnp.ones_like(X), roots[:, None] + roots)
 
     def solve(_: object, dT: Matrix) -> Matrix:

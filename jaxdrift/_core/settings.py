@@ -25,7 +25,7 @@ class AbstractSettings(eqx.Module):
 
     def __check_init__(self) -> None:
         """Runs after any `__init__`, and turns what that stored into checked leaves."""
-        for name, field in fields.declared(type(self)).items():
+        for name, field in fields.declared_fields(type(self)).items():
             value = getattr(self, field.name)
             if field.metadata.get("static") or isinstance(value, Zero) or is_leaf(value):
                 continue
@@ -68,12 +68,12 @@ class AbstractSettings(eqx.Module):
 
     def _parts(self) -> dict[str, "AbstractSettings"]:
         """The fields that hold settings of their own, as a model's optimiser does."""
-        values = {name: getattr(self, name, None) for name in fields.declared(type(self))}
+        values = {name: getattr(self, name, None) for name in fields.declared_fields(type(self))}
         return {name: x for name, x in values.items() if isinstance(x, AbstractSettings)}
 
     def is_schedulable(self, path: str) -> bool:
         name, _, rest = path.partition(".")
-        field = fields.declared(type(self))[name]
+        field = fields.declared_fields(type(self))[name]
         if rest and isinstance(part := getattr(self, field.name), AbstractSettings):
             return part.is_schedulable(rest)
         return ("range" in field.metadata or not rest) and not field.metadata.get("constant")
@@ -81,7 +81,7 @@ class AbstractSettings(eqx.Module):
     def schedules(self) -> dict[str, tuple[Any, Range]]:
         """The schedules by dotted path, each with the range of its values."""
         found = {}
-        for name, field in fields.declared(type(self)).items():
+        for name, field in fields.declared_fields(type(self)).items():
             value = getattr(self, field.name, None)
             if "range" in field.metadata or isinstance(value, AbstractSchedule):
                 several = isinstance(value, tuple)
@@ -95,13 +95,13 @@ class AbstractSettings(eqx.Module):
     def replace(self, **changes: object) -> Self:
         """A copy with other values. A name may be a dotted path, such as "rule.softness"."""
         kind = type(self)
-        values = {name: getattr(self, name) for name in fields.declared(kind)}
+        values = {name: getattr(self, name) for name in fields.declared_fields(kind)}
         inner, of_parts = {}, {}
         # Whole fields come first, so that a path reaches into the new value.
         for path, value in sorted(changes.items(), key=lambda change: "." in change[0]):
             name, _, rest = path.partition(".")
             old = values.get(name)
-            if eqx.is_array(old) and "row" in fields.declared(kind)[name].metadata:
+            if eqx.is_array(old) and "row" in fields.declared_fields(kind)[name].metadata:
                 old = tuple(jnp.asarray(old) if is_traced(old) else np.asarray(old))
             if path in values:
                 values[path] = value
@@ -112,7 +112,7 @@ class AbstractSettings(eqx.Module):
             else:
                 inner[path] = value
         values |= {name: values[name].replace(**of_part) for name, of_part in of_parts.items()}
-        new = self._constructed(values)
+        new = self._construct(values)
         for path, value in inner.items():
             known = [*values, *fields.leaves_by_path(new), *fields.scalar_paths(new)]
             old = fields.read(
@@ -123,7 +123,7 @@ class AbstractSettings(eqx.Module):
             (new := fields.write(new, inner)).check_values()
         return new
 
-    def _constructed(self, values: dict[str, Any]) -> Self:
+    def _construct(self, values: dict[str, Any]) -> Self:
         return type(self)(**values)
 
     def number(self, path: str, value: object) -> Any:
@@ -140,7 +140,7 @@ class AbstractSettings(eqx.Module):
                 return f"({', '.join(map(text, value))}{',' * (len(value) == 1)})"
             return " ".join(show(value).split())
 
-        declared = fields.declared(type(self)).items()
+        declared = fields.declared_fields(type(self)).items()
         arguments = (
             f"{name}={text(getattr(self, f.name))}"
             for name, f in sorted(declared, key=lambda each: "hidden" in each[1].metadata)

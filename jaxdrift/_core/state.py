@@ -198,7 +198,7 @@ def plain_state(state: State) -> State:
     return with_fields(State(state.R, state.Q), extras=state.extras, _hidden=state._hidden)
 
 
-class StateAt(State):
+class Start(State):
     """A state and its time `alpha`: the start of a result, from which a verb can start again."""
 
     alpha: Float[Array, ""] = eqx.field(kw_only=True)
@@ -218,11 +218,11 @@ class StateAt(State):
         self._hidden = state._hidden
         self.alpha, self.made, self.first_R = numbers("alpha", alpha), made, first_R
 
-    def with_state(self, state: State) -> "StateAt":
-        return StateAt(state, self.alpha, self.made, self.first_R)
+    def with_state(self, state: State) -> "Start":
+        return Start(state, self.alpha, self.made, self.first_R)
 
-    def with_clock(self, alpha: ArrayLike) -> "StateAt":
-        return StateAt(self, alpha, self.made, self.first_R)
+    def with_clock(self, alpha: ArrayLike) -> "Start":
+        return Start(self, alpha, self.made, self.first_R)
 
     @property
     def state(self) -> State:

@@ -35,7 +35,7 @@ class _Fields(NamedTuple):
     b: Float[Array, " M"]
     label: Int[Array, ""]
     noise: Float[Array, " noises"]
-    # In `replay` it is the entry of y. Elsewhere `told` fills it in, from the learner's `target`.
+    # In `replay` it is the entry of y. Elsewhere `with_target` fills it in, from the learner's `target`.
     target: Any = None
 
 
@@ -90,11 +90,11 @@ class MeanStep(NamedTuple):
     on_means: Float[Array, "K M"] | None = None
 
     def averages(self, state: State) -> Averages:
-        ax = product(self.G, state.covariance) + unweighted(self.on_means, state)
+        ax = product(self.G, state.covariance) + unweighted_part(self.on_means, state)
         return Averages(ax, self.c, self.aa, self.extras)
 
 
-def unweighted(on_means: Array | None, state: State) -> Any:
+def unweighted_part(on_means: Array | None, state: State) -> Any:
     """ax − G C: the clusters' means enter ax through the overlaps, and not the covariance."""
     if on_means is None or (C := weighted_covariance_of(state)) is None:
         return 0
@@ -188,7 +188,7 @@ def has_target(model: Learner) -> bool:
     return not keeps_default(model, "target") or len(inputs_of(model).priors) > 1
 
 
-def told(model: Learner, example: Example, alpha: ArrayLike = 0) -> Example:
+def with_target(model: Learner, example: Example, alpha: ArrayLike = 0) -> Example:
     """The example with its `target`.
 
     A learner that has none either reads none, or is for `replay` alone, whose checks it needs one
@@ -201,12 +201,12 @@ def told(model: Learner, example: Example, alpha: ArrayLike = 0) -> Example:
 
 
 def loss_of(model: Learner, example: Example, state: State, alpha: ArrayLike = 0) -> Any:
-    return model.loss(told(model, example, alpha), state, alpha)
+    return model.loss(with_target(model, example, alpha), state, alpha)
 
 
 def step_of(model: Learner, example: Example, state: State, alpha: ArrayLike = 0) -> Step:
     """The learner's `step`, with every part an array of the example's shape and dtype."""
-    a, c, extras = Step(*model.step(told(model, example, alpha), state, alpha))
+    a, c, extras = Step(*model.step(with_target(model, example, alpha), state, alpha))
     h = example.h
     a, c = (jnp.asarray(x).astype(h.dtype) for x in (a, c))
     a, c = jnp.broadcast_to(a, h.shape), jnp.broadcast_to(c, h.shape * max(c.ndim, 1))

@@ -113,7 +113,7 @@ def averages(
         c, extras = jax.tree.map(lambda x: x @ weights, (c, extras))
         return Averages(both[:, : -len(a)], c, variance * both[:, -len(a) :], extras)
 
-    return _summed(sums, model, state, alpha, rule, piece=piece)
+    return _sum_over_nodes(sums, model, state, alpha, rule, piece=piece)
 
 
 def default_mean_loss(model: Learner, state: State, alpha: ArrayLike) -> Float[Array, ""]:
@@ -128,7 +128,7 @@ def mean_loss(
     def sums(weights: Array, examples: Example, _: Array) -> Array:
         return _along_nodes(functools.partial(loss_of, model), examples, state, alpha) @ weights
 
-    return _summed(sums, model, state, alpha, rule, piece=piece)
+    return _sum_over_nodes(sums, model, state, alpha, rule, piece=piece)
 
 
 def coefficients(model: Learner, state: State, alpha: ArrayLike) -> Float[Array, "K K+M"]:
@@ -157,7 +157,7 @@ def _mean_a(
         mean_a = _along_nodes(functools.partial(step_of, model), examples, state, alpha).a @ weights
         return mean_a, mean_a[:, None] * means[examples.label[0]]
 
-    return _summed(sums, model, state, alpha, rule, shift)
+    return _sum_over_nodes(sums, model, state, alpha, rule, shift)
 
 
 def default_nodes(model: Learner, state: State, alpha: ArrayLike) -> Nodes:
@@ -191,7 +191,7 @@ def _products(X: Float[Array, "K nodes"], Y: Float[Array, "n nodes"]) -> Float[A
     return jnp.stack([Y @ x for x in X]) if len(X) <= _FEW_STUDENTS else X @ Y.T
 
 
-def _summed(
+def _sum_over_nodes(
     sums: Any,
     model: Learner,
     state: State,

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._base.checks import POSITIVE, Condition, Range, first_failure, is_traced, require
-from .._jax.roots import forgiving
+from .._jax.roots import forgive_rounding
 from .fields import real
 from .moves import Move
 from .state import show
@@ -62,7 +62,7 @@ class Switch(eqx.Module):
         return f"Switch(alpha={show(self.alpha)}, overlap={show(self.overlap)})"
 
 
-def stacked(switches: Sequence[Switch]) -> Switch:
+def stack_switches(switches: Sequence[Switch]) -> Switch:
     return jax.tree.map(lambda *each: jnp.stack(each, axis=-1), *switches)
 
 
@@ -70,7 +70,7 @@ def made_among(switches: Sequence[Switch], is_made: Callable[[Array], Array]) ->
     """The `made` that `Switch.ahead` takes. The row of a switch that is still to come is −1."""
     if not switches:
         return jnp.zeros((0, 2))
-    each = stacked(switches)
+    each = stack_switches(switches)
     rows = jnp.stack([each.alpha, each.overlap], axis=-1)
     return jnp.where(is_made(each.alpha)[..., None], rows, -1)
 
@@ -106,7 +106,7 @@ class AbstractSchedule(eqx.Module):
 
 
 def value_at(schedule: Schedule, alpha: ArrayLike) -> Float[Array, ""]:
-    function = schedule if isinstance(schedule, AbstractSchedule) else forgiving(schedule)
+    function = schedule if isinstance(schedule, AbstractSchedule) else forgive_rounding(schedule)
     return jnp.asarray(function(jnp.asarray(alpha, float)), float)
 
 
@@ -192,7 +192,7 @@ class Timeline:
     @property
     def switches(self) -> Switch:
         """All switches as one batch, in order of time."""
-        batch = stacked(self._switches)
+        batch = stack_switches(self._switches)
         return jax.tree.map(lambda x: x[jnp.argsort(batch.alpha)], batch)
 
     def breaks(
@@ -206,7 +206,7 @@ class Timeline:
         times = jnp.concatenate([jnp.zeros(0), *jumps, *(s.alpha[None] for s in self._switches)])
         overlaps = jnp.ones(sum(map(len, jumps)))
         if self._switches:
-            each = stacked(self._switches)
+            each = stack_switches(self._switches)
             overlaps = jnp.append(overlaps, jnp.where(each.ahead(clock, made), each.overlap, 1))
         order = jnp.argsort(times)
         return times[order], overlaps[order]

@@ -16,8 +16,8 @@ from .._base.checks import Condition, all_hold
 from .._jax.derivatives import without_derivative
 from .._jax.products import gram, product
 from . import overlap_matrices
-from .bands import Shares, Tracked, spread
-from .extras import completed
+from .bands import Shares, Tracked, split_into_bands
+from .extras import complete_extras
 from .fields import with_fields
 from .layout import Layout
 from .means import mean_signal, surroundings
@@ -33,7 +33,7 @@ _DEPENDENT = 1e-6
 _ROUNDED = 1e-6
 
 
-def tracked(model: Learner, state: State | Tracked, alpha: ArrayLike = 0.0) -> Tracked:
+def to_tracked(model: Learner, state: State | Tracked, alpha: ArrayLike = 0.0) -> Tracked:
     """Converts a user's state. Overlaps that it lacks get their starting values.
 
     R and Q take precedence, even if changed by hand, and the hidden overlaps fill in the rest. The
@@ -46,17 +46,17 @@ def tracked(model: Learner, state: State | Tracked, alpha: ArrayLike = 0.0) -> T
     if not (world.has_hidden or hidden):
         return _with_numbers(now, world, Tracked.of(state.R, state.Q, state.extras), alpha)
     check_fits("state", state, world.layout)
-    R, extras = state.R, completed(now, state).extras
+    R, extras = state.R, complete_extras(now, state).extras
     if world.mixes or hidden:
         known, teachers = (hidden.frame[:K], hidden.teachers) if hidden else (None, world.teachers)
-        R, misses = nearest(state, teachers, known)
+        R, misses = nearest_overlaps(state, teachers, known)
         R *= jnp.where(misses, jnp.nan, 1)
     if not hidden:
         return from_frame(now, State(R, state.Q, **extras), alpha)
     if hidden.shares:
         R *= jnp.where(same_shares(hidden.shares, world.shares), 1, jnp.nan)
     Q = state.Q if hidden.gram is None else hidden.gram.at[:K, :K].set(state.Q)
-    bands = spread(hidden.frame.at[:K].set(R), Q, world.shares, hidden.bands)
+    bands = split_into_bands(hidden.frame.at[:K].set(R), Q, world.shares, hidden.bands)
     return _with_numbers(now, world, Tracked(bands, extras), alpha)
 
 
@@ -83,7 +83,9 @@ def from_frame(now: Learner, students: State, alpha: ArrayLike) -> Tracked:
     world, R, Q = World.of(now), students.R, students.Q
     if len(multiples := np.array([*optimizer_of(now).vectors.values()])[:, None]) > 1:
         R, Q = jnp.kron(multiples, R), jnp.kron(multiples * multiples.T, Q)
-    return _with_numbers(now, world, Tracked(spread(R, Q, world.shares), students.extras), alpha)
+    return _with_numbers(
+        now, world, Tracked(split_into_bands(R, Q, world.shares), students.extras), alpha
+    )
 
 
 def _with_numbers(now: Learner, world: World, state: Tracked, alpha: ArrayLike) -> Tracked:
@@ -94,7 +96,9 @@ def _with_numbers(now: Learner, world: World, state: Tracked, alpha: ArrayLike) 
     return state._replace(extras=first | state.extras)
 
 
-def nearest(state: State, teachers: Array, known: Array | None = None) -> tuple[Array, Array]:
+def nearest_overlaps(
+    state: State, teachers: Array, known: Array | None = None
+) -> tuple[Array, Array]:
     """Overlaps with the frame that come closest to the state's R, and whether they miss it.
 
     If several come equally close, this gives the nearest to the `known` ones, or to zero.
@@ -135,7 +139,7 @@ def is_stuck(model: Learner, state: Tracked, alpha: ArrayLike) -> Bool[Array, ""
 def can_start(model: Learner, state: State | Tracked, alpha: ArrayLike = 0.0) -> Bool[Array, ""]:
     """Whether vectors can have that state, and the flow from it is unique."""
     state, model = jax.lax.stop_gradient((state, model))
-    state = tracked(model, state, alpha)
+    state = to_tracked(model, state, alpha)
     can = realisable(state) & has_lengths(model, state.Q)
     return can & ~is_stuck(model, state, alpha) if drift_of(model).reacts else can
 

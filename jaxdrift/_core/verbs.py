@@ -18,7 +18,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Int
 
 from .._base.checks import is_traced, known_any
-from .fields import stamped, with_fields
+from .fields import with_fields, with_reading
 from .model import AbstractModel
 
 # A status code is below this.
@@ -84,7 +84,7 @@ _REPORT: contextvars.ContextVar[Report | None] = contextvars.ContextVar("report"
 
 
 @contextlib.contextmanager
-def reporting(is_a_verb: bool = False) -> Iterator[Report]:
+def collect_report(is_a_verb: bool = False) -> Iterator[Report]:
     """Yields the report of the verbs that are called within it.
 
     A report around this one gets all of it but the codes. A verb raises the orders of the verbs
@@ -124,7 +124,7 @@ def verb[**P, T](prepare: Callable[P, Prepared[T]]) -> Callable[P, T]:
 
     @functools.wraps(prepare)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        with reporting(is_a_verb=True):
+        with collect_report(is_a_verb=True):
             result: Any = check_and_prepare(*args, **kwargs).run()
         if not hasattr(type(result), "ok"):  # a sweep's Dataset, whose variables are attributes
             return result
@@ -132,7 +132,7 @@ def verb[**P, T](prepare: Callable[P, Prepared[T]]) -> Callable[P, T]:
             report.add(result)
         if result.model._reading is None:
             return result
-        return with_fields(result, model=stamped(result.model, None))
+        return with_fields(result, model=with_reading(result.model, None))
 
     signature = inspect.signature(prepare)
     (result,) = typing.get_args(signature.return_annotation)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._base.atomic import replacing
+from .._base.atomic import replace_atomically
 from .._base.checks import is_traced
 from .._base.containers import in_standard_order
 from .._base.version import __version__
@@ -59,7 +59,7 @@ def save(result: "AbstractResult | xarray.Dataset", path: str | os.PathLike[str]
         data.attrs[name] = json.dumps(migrate(json.loads(data.attrs[name])))
     data.attrs["jaxdrift_format"] = FORMAT
     data = to_storable(data)
-    with replacing(Path(path).expanduser()) as draft:
+    with replace_atomically(Path(path).expanduser()) as draft:
         _write(data, draft)
 
 

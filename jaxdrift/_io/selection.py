@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.configured import exposing
-from .._core.fields import declared, with_fields, write
+from .._core.configured import expose_fields
+from .._core.fields import declared_fields, with_fields, write
 from .._core.functions import as_pytree
 from .._core.model import AbstractModel
 from .._jobs.grid import axis_labels
@@ -48,13 +48,13 @@ def selected_model(sweep: Mapping[str, Any], data: "xarray.Dataset") -> Abstract
     if isinstance(model, MissingModel):
         model, listed = _with_user_fields(model, listed)
     # These are the steps by which the sweep made the model of that cell.
-    return write(exposing(model.replace(**listed) if listed else model, real), real)
+    return write(expose_fields(model.replace(**listed) if listed else model, real), real)
 
 
 def _field_names(model: AbstractModel) -> set[str]:
     if isinstance(model, MissingModel):
-        return {*declared(AbstractModel), *model._numbers, *dict(model._settings)}
-    return set(declared(type(model)))
+        return {*declared_fields(AbstractModel), *model._numbers, *dict(model._settings)}
+    return set(declared_fields(type(model)))
 
 
 def _value_with_label(label: object, name: str, values: Sequence[object]) -> Any:

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Bool
 
 
-def varying(tangents: Sequence[object]) -> list[bool]:
+def which_vary(tangents: Sequence[object]) -> list[bool]:
     """Which of a rule's tangents are not known to be zero."""
     return [not isinstance(x, SymbolicZero) and eqx.is_inexact_array(x) for x in tangents]
 
@@ -71,7 +71,7 @@ def checked_derivative(
     def derivative(
         primals: tuple[list[Array]], tangents: tuple[list[Array]]
     ) -> tuple[Array, Array]:
-        moving = varying(tangents[0])
+        moving = which_vary(tangents[0])
         total = sum(jnp.sum(x) for x, moves in zip(tangents[0], moving, strict=True) if moves)
         biased = any(moving) and is_biased(primals[0], moving, order)
         slope = jnp.where(biased, jnp.nan, 0) + checked_derivative(is_biased, primals[0], order + 1)

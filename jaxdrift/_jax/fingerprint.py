@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jaxtyping import ArrayLike
 
 from .._base.checks import is_traced
-from .jaxprs import called, interpret, is_call, operation, within
+from .jaxprs import interpret, is_call, operation, trace_of_callee, within
 
 # With our own source, these decide what a function traces to.
 LIBRARIES = "jax", "numpy", "scipy", "equinox", "diffrax", "optax", "optimistix", "lineax"
@@ -104,7 +104,7 @@ def operations_digest(jaxpr: Jaxpr, cache: Cache) -> Digest:
         params = [(key, _parameter_digest(x, cache)) for key, x in sorted(equation.params.items())]
         objects.append((equation.primitive, *params))
         if is_call(equation):
-            description = _function_digest(*called(equation), cache).text
+            description = _function_digest(*trace_of_callee(equation), cache).text
         else:
             description = [(key, digest.text) for key, digest in params]
         text.update(f"{operation(equation)}{description}".encode() + b"".join(inputs))

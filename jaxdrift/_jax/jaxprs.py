@@ -73,11 +73,11 @@ def is_real(variable: Var | Literal) -> bool:
 
 
 def is_call(equation: JaxprEqn) -> bool:
-    """Whether an equation's results are those of one function, which `called` gives."""
+    """Whether an equation's results are those of one function, which `trace_of_callee` gives."""
     return operation(equation) in (*CALLS, HIGH_LEVEL)
 
 
-def called(equation: JaxprEqn) -> tuple[Jaxpr, list[Any]]:
+def trace_of_callee(equation: JaxprEqn) -> tuple[Jaxpr, list[Any]]:
     """The trace of the function that an equation calls, and its constants."""
     if equation.primitive.name == HIGH_LEVEL:
         inner = _expand(equation)
@@ -97,7 +97,7 @@ def _expand(equation: JaxprEqn) -> Jaxpr:
 def bodies(equation: JaxprEqn) -> list[Jaxpr]:
     """The traces of the functions, loops and branches that an equation calls."""
     if is_call(equation):
-        return [called(equation)[0]]
+        return [trace_of_callee(equation)[0]]
     return list(jaxprs_in_params(equation.params))
 
 
@@ -112,7 +112,7 @@ def within(
                 yield from within(*inner.eqns, skipped=skipped)
 
 
-def needed(jaxpr: Jaxpr) -> Jaxpr:
+def drop_unused(jaxpr: Jaxpr) -> Jaxpr:
     """The trace without the equations whose results none of its outputs depends on."""
     used, equations = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
@@ -126,7 +126,7 @@ def callee(equation: JaxprEqn) -> Callee:
     """The function that an equation calls. Its name and file are empty if there is none."""
     if operation(equation) not in CALLS:
         return Callee()
-    inner = called(equation)[0]
+    inner = trace_of_callee(equation)[0]
     if equation.primitive.name == HIGH_LEVEL:
         # Its body was traced in this file, so only a single call within it can say whose it is.
         return callee(inner.eqns[0]) if len(inner.eqns) == 1 else Callee()
@@ -173,7 +173,7 @@ def interpret_call[T](
     constant: Constant[T] = _unchanged,
 ) -> list[T]:
     """The outputs of an equation in `CALLS`, from interpreting the function that it calls."""
-    inner, consts = called(equation)
+    inner, consts = trace_of_callee(equation)
     constants = [constant(x, var.aval) for x, var in zip(consts, inner.constvars, strict=True)]
     return interpret(inner, [*constants, *inputs], rule, constant)
 
@@ -189,13 +189,13 @@ def holds_data(trace: Jaxpr, own_constants: bool = True) -> bool:
 
     Without `own_constants`, only the constants of the functions that it calls count.
     """
-    equations = needed(trace).eqns
+    equations = drop_unused(trace).eqns
     used = {*map(id, trace.outvars), *(id(x) for each in equations for x in each.invars)}
     constants = zip(trace.constvars, trace.consts, strict=True)
     arrays = [x for variable, x in constants if own_constants and id(variable) in used]
     for equation in within(*equations, skipped=lambda x: callee(x).is_in(PACKAGE)):
         if is_call(equation):
-            arrays += called(equation)[1]
+            arrays += trace_of_callee(equation)[1]
     return any(
         x.size > _PATTERN or (x.size > _FEW and not np.isin(x, (-1, 0, 1)).all())
         for x in arrays

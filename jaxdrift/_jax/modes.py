@@ -19,7 +19,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .derivatives import batched_alike, generic_direction, varying
+from .derivatives import batched_alike, generic_direction, which_vary
 from .jaxprs import CALLS, bind, interpret, interpret_call, operation, within
 from .linear import Leaves, linearly
 
@@ -63,7 +63,7 @@ def in_both_modes[Result](
         return lambda inputs: interpret(form.jaxpr, [*form.consts, *inputs], _without_custom_vjps)
 
     def derivative(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Leaves, Leaves]:
-        inputs, moving = primals[0], varying(tangents[0])
+        inputs, moving = primals[0], which_vary(tangents[0])
         changes = _pick(tangents[0], moving)
         if probed and sum(x.size for x in changes) == 1:
             outputs, changes = _in_one_number(forward, real, inputs, moving, changes)
@@ -169,7 +169,7 @@ def _by_jacobians(form: Form, varied: list[bool]) -> Function:
     whole = jax.custom_jvp(lambda inputs: form(varied)(inputs))
 
     def derivative(primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple[Leaves, Leaves]:
-        moving = varying(tangents[0])
+        moving = which_vary(tangents[0])
 
         def with_jacobians(all_varied: list[bool]) -> Function:
             def function(inputs: Leaves) -> Leaves:
@@ -197,7 +197,7 @@ def _with_derivatives_of(function: Function, inputs: Leaves, values: Leaves) -> 
     def derivative(
         primals: tuple[Leaves, Leaves], tangents: tuple[Leaves, Leaves]
     ) -> tuple[Leaves, Leaves]:
-        moving = varying(tangents[0])
+        moving = which_vary(tangents[0])
         return whole(*primals), _jvp(function, primals[0], moving, _pick(tangents[0], moving))[1]
 
     whole.defjvp(derivative, symbolic_zeros=True)

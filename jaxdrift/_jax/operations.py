@@ -78,7 +78,7 @@ def may_bend(equation: JaxprEqn) -> bool:
     return operation(equation) in _BENDING or may_step(equation)
 
 
-def misleading(*equations: JaxprEqn) -> list[JaxprEqn]:
+def find_misleading(*equations: JaxprEqn) -> list[JaxprEqn]:
     """The equations, among or within these, whose derivative a user has set and may be false."""
 
     def is_trusted(equation: JaxprEqn) -> bool:

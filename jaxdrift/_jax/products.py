@@ -38,7 +38,7 @@ def gram(R: Array | np.ndarray) -> Any:
     return (R[..., :, None, :] * R[..., None, :, :]).sum(axis=-1)
 
 
-def transposed(A: Matrix) -> Matrix:
+def transpose(A: Matrix) -> Matrix:
     return jnp.swapaxes(A, 0, 1)
 
 

@@ -33,7 +33,7 @@ import platformdirs
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Traced
 
-from .._base.atomic import replacing
+from .._base.atomic import replace_atomically
 from .._base.host import processor
 from .._base.version import IMPORTED_AT
 from .fingerprint import LIBRARIES, jaxpr_digest
@@ -223,7 +223,7 @@ def write(name: str, data: bytes) -> None:
         return
     packed = zlib.compress(data, zlib.Z_BEST_SPEED)
     with contextlib.suppress(OSError):
-        with replacing(place / (name + _SUFFIX)) as draft:
+        with replace_atomically(place / (name + _SUFFIX)) as draft:
             draft.write_bytes(_checksum(name, packed) + packed)
             draft.chmod(0o600)
         _trim(place)

@@ -25,7 +25,7 @@ _DOMAINS = {
 }
 
 
-def forgiving(schedule: Callable[[Array], ArrayLike]) -> Callable[[Array], ArrayLike]:
+def forgive_rounding(schedule: Callable[[Array], ArrayLike]) -> Callable[[Array], ArrayLike]:
     """The same schedule, in which an argument that rounding has put outside of one of `_DOMAINS`
     is moved back to the edge.
     """

@@ -87,7 +87,7 @@ _RULES: dict[str, Callable[..., Entries]] = {
 }
 
 
-def unrolled[Result](
+def unroll_arrays[Result](
     function: Callable[..., Result], store: Store = lambda x: x
 ) -> Callable[..., Result]:
     """The same function, computed with scalars.

@@ -14,7 +14,7 @@ from numbers import Real
 import jax
 import numpy as np
 
-from .._core.fields import declared
+from .._core.fields import declared_fields
 from .._core.functions import Function, name_of
 from .._core.model import AbstractModel
 from .._core.settings import is_left_out
@@ -115,7 +115,7 @@ def _flatten(name: str, value: object) -> Iterator[tuple[str, object]]:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         if callable(value) or isinstance(value, AbstractModel):
             yield name, type(value).__name__
-        for key, field in declared(type(value)).items():
+        for key, field in declared_fields(type(value)).items():
             if not is_left_out(field, part := getattr(value, field.name)):
                 yield from _flatten(f"{name}.{key}", part)
     else:

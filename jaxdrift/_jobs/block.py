@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from .._base.checks import is_traced
 from .._core.model import AbstractModel
-from .._core.verbs import is_verb, reporting
+from .._core.verbs import collect_report, is_verb
 from .._results.status import Status, first_of
 from .._user_code.reading import last_reading, read_anew, read_for_replay
 
@@ -48,7 +48,7 @@ class Block(NamedTuple):
 
         It works both under a trace and without one.
         """
-        with reporting() as report:
+        with collect_report() as report:
             output = self.fn(model, **self.arguments)
         failures = []
         for code in report.codes:

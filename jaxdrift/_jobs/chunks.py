@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 from .._base.host import compiler_options, is_accelerated
 from .._core.fields import with_fields, write
 from .._core.model import AbstractModel
-from .._core.verbs import reporting
+from .._core.verbs import collect_report
 from .._core.world import has_spectrum
 from .._jax.fingerprint import code_digest, fingerprint
 from .._jax.jaxprs import callbacks
@@ -36,7 +36,7 @@ class Chunks:
 
     def __init__(self, block: Block) -> None:
         self._block = block
-        with reporting() as report, enclose(Enclosure()) as enclosure:
+        with collect_report() as report, enclose(Enclosure()) as enclosure:
             self._traced = Traced(self._call, block.model)
         # Whether one of its verbs was given the order of a quadrature.
         self.names_order = report.names_order
@@ -122,4 +122,4 @@ def _run_chunk(
         empty = jax.tree.map(lambda leaf: jnp.zeros((width, *leaf.shape), leaf.dtype), shapes)
         return jax.lax.fori_loop(0, counts[0], store, empty)
 
-    return devices.sharded(on_device)(models, counts)
+    return devices.shard_over_devices(on_device)(models, counts)

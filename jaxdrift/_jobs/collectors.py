@@ -101,7 +101,7 @@ class EveryRun:
             whole[first : first + len(tile)] = part.swapaxes(0, 1)
 
     def result(self) -> Kept:
-        whole = [devices.joined(array, self._runs) for array in self._arrays]
+        whole = [devices.join_shares(array, self._runs) for array in self._arrays]
         return jax.tree.unflatten(self._structure, whole), None
 
 
@@ -141,8 +141,8 @@ class RunningMoments:
         self._count = total
 
     def result(self) -> Kept:
-        counts = devices.gathered(np.array(self._count))
-        parts = [devices.gathered(sums) for sums in self._sums]
+        counts = devices.gather_from_processes(np.array(self._count))
+        parts = [devices.gather_from_processes(sums) for sums in self._sums]
         self._count, self._sums = 0, [np.zeros_like(sums) for sums in self._sums]
         for process, count in enumerate(counts):
             self._merge(count, [part[process] for part in parts])
@@ -176,8 +176,10 @@ class WitnessedMoments:
 
     def result(self) -> Kept:
         _, summary = self._moments.result()
-        have_runs = devices.gathered(np.array(self._has_runs))
-        parts = zip(*(devices.gathered(x)[have_runs] for x in self._arrays), strict=True)
+        have_runs = devices.gather_from_processes(np.array(self._has_runs))
+        parts = zip(
+            *(devices.gather_from_processes(x)[have_runs] for x in self._arrays), strict=True
+        )
         return _swap_axes(self._join(list(map(list, parts)))), summary
 
     def _join(self, parts: list[Arrays]) -> Records:

@@ -77,7 +77,7 @@ def in_parallel[Item, Result](
         pool.shutdown(cancel_futures=True)
 
 
-def sharded[Output](
+def shard_over_devices[Output](
     function: Callable[..., Output], outputs: PartitionSpec | tuple[PartitionSpec, ...] = FIRST_AXIS
 ) -> Callable[..., Output]:
     """The function, with the first axis of its arguments split among the local devices."""
@@ -106,10 +106,10 @@ def _processes() -> int:
 def agree_on(*call: object) -> None:
     """Raises unless all processes have made the same call."""
     if _processes() > 1:
-        digests = gathered(np.frombuffer(bytes.fromhex(fingerprint(*call)), np.uint8))
+        digests = gather_from_processes(np.frombuffer(bytes.fromhex(fingerprint(*call)), np.uint8))
         if (digests != digests[0]).any():
             raise ValueError(
-                "under jax.distributed all processes share one study and must pass the same "
+                "under jax.distributed all processes share one job and must pass the same "
                 "arguments, but theirs differ"
             )
 
@@ -120,7 +120,7 @@ def own_share(total: int) -> range:
     return range(total)[each * (jax.process_index() % _processes()) :][:each]
 
 
-def gathered(array: np.ndarray) -> np.ndarray:
+def gather_from_processes(array: np.ndarray) -> np.ndarray:
     """Every process's array, along a new first axis."""
     if _processes() == 1:
         return array[None]
@@ -132,13 +132,13 @@ def gathered(array: np.ndarray) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(array))
 
 
-def joined(rows: np.ndarray, total: int) -> np.ndarray:
+def join_shares(rows: np.ndarray, total: int) -> np.ndarray:
     """All `total` rows, from those of each process's share."""
     if _processes() == 1:
         return rows
     spare = -(-total // _processes()) - len(rows)
     padded = np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), rows.dtype)])
-    return np.concatenate(gathered(padded))[:total]
+    return np.concatenate(gather_from_processes(padded))[:total]
 
 
 def gather_lists[Item](items: list[Item]) -> list[Item]:
@@ -147,6 +147,6 @@ def gather_lists[Item](items: list[Item]) -> list[Item]:
         return items
     # The bytes come from the other processes of this same job, and never from a file.
     data = np.frombuffer(pickle.dumps(items), np.uint8)
-    longest = gathered(np.array(len(data))).max()
-    rows = gathered(np.pad(data, (0, longest - len(data))))
+    longest = gather_from_processes(np.array(len(data))).max()
+    rows = gather_from_processes(np.pad(data, (0, longest - len(data))))
     return [item for row in rows for item in pickle.loads(row.tobytes())]  # ignores the padding

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from .._base.checks import is_staging, is_traced
 from .._base.host import compiler_options
-from .._jax.derivatives import varying
+from .._jax.derivatives import which_vary
 from .._jax.linear import linearly
 from .._jax.program import Program, Skeleton
 from .._simulation.one_loop import TracedRuns, in_one_loop
@@ -66,7 +66,7 @@ def _in_threads(tiles: Sequence[tuple[object, ...]], short_sums: bool) -> list[T
     def derivative(
         primals: tuple[list[list[Array]]], tangents: tuple[list[list[Array]]]
     ) -> tuple[list[TracedRuns], list[TracedRuns]]:
-        moving = varying(tangents[0][0])
+        moving = which_vary(tangents[0][0])
         parts = [eqx.partition(x, moving) for x in primals[0]]
         changes = [eqx.filter(x, moving) for x in tangents[0]]
         outputs, pullbacks = for_tiles(_forward, parts)

@@ -16,7 +16,7 @@ from .._core.flow import fastest_rate, flow
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.state import State
-from .._core.tracking import tracked
+from .._core.tracking import to_tracked
 from .._jax.program import HostProgram
 from .._results.base import Judged
 from .._results.moments import Moments, Statistic
@@ -86,7 +86,7 @@ def _errors(model: AbstractModel, states: State, alphas: Array, with_flow: bool)
         if not with_flow:
             return row
         # The flow vanishes at rest, so it is judged against the size of its terms.
-        now, whole = model.at(alpha), tracked(model, state, alpha)
+        now, whole = model.at(alpha), to_tracked(model, state, alpha)
         slopes = ravel_pytree(flow(now, whole, alpha))[0]
         return jnp.append(row, abs(slopes) + fastest_rate(now) * jnp.max(whole.Q))
 

@@ -55,7 +55,7 @@ from .._simulation.prequential import Rows, prequential
 from .._simulation.smoothness import guard_replay
 from .._simulation.standardise import scale_rows, standardise
 from .._simulation.weights import WeightsEngine
-from .._user_code.admission import checked_for_replay
+from .._user_code.admission import admit_for_replay
 from .._user_code.streams import Targets
 from .enclosure import ENCLOSURE
 from .stream_data import Data, checked_data
@@ -162,7 +162,7 @@ def _as_a_run(model: AbstractModel, N: int) -> tuple[AbstractModel, WeightsEngin
 def _without_world(model: AbstractModel) -> AbstractModel:
     if isinstance(model, AbstractModel):
         model = with_fields(without_parts(model), optimizer=model.optimizer, switches=())
-    model = checked_for_replay(model)
+    model = admit_for_replay(model)
     check_has_runs(model)
     return model
 

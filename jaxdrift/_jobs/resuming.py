@@ -102,7 +102,7 @@ def _read_header(file: Path, arguments: Arguments) -> dict[str, str] | None:
         more = f", and {unnamed} more differ" if unnamed > 0 else ""
         raise CheckpointError(
             file,
-            f"it belongs to another study, as {', '.join(differences[:_NAMED_DIFFERENCES])}{more}; "
+            f"it belongs to another call, as {', '.join(differences[:_NAMED_DIFFERENCES])}{more}; "
             "give another path, or delete the file to begin anew",
         )
     return header

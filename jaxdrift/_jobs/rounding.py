@@ -56,7 +56,7 @@ def check_rounding[Result: Runs | Moments](
     examples = xp.asarray(result.examples)
     is_lost = xp.asarray(is_lost) & (examples > xp.round(job.origin.alpha * N))
     if is_traced(is_lost):
-        return result.failing(is_lost.any(), Status.inaccurate)
+        return result.fail_where(is_lost.any(), Status.inaccurate)
     if is_lost.any():
         raise SolveError(
             f"float32 cannot resolve these runs at α = {np.asarray(job.alphas)[is_lost][0]:g}: at "

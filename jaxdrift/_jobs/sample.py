@@ -14,7 +14,7 @@ from .._base.host import check_memory
 from .._core.configured import is_valid
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
-from .._core.moves import applied
+from .._core.moves import apply_coefficients
 from .._core.state import RandomStart
 from .._core.verbs import Prepared, verb
 from .._core.world import World, drift_of, layout_of
@@ -30,7 +30,7 @@ from .._simulation.on_data import check_for_a_table, table_engine, without_spect
 from .._simulation.origin import Origin, begin_anew
 from .._simulation.segments import Switches
 from .._simulation.weights import WeightsEngine
-from .._user_code.admission import checked
+from .._user_code.admission import admit_model
 
 _ONE_START = "start must be one State or a RandomStart: a stream begins at α = 0"
 
@@ -58,7 +58,7 @@ def sample(
     >>> sample(jd.LVQ(eta=1, delta=1), N=200, examples=300, alphas=[0, 1]).teachers.shape
     (2, 2, 200)
     """
-    model = checked(model if data is None else without_spectrum(model))
+    model = admit_model(model if data is None else without_spectrum(model))
     layout, dtype, note = layout_of(model), float_type(jnp.result_type(float)), None
     if data is not None:
         check_for_a_table(model)
@@ -164,7 +164,7 @@ def _sample(
         return (weights, frames), (stimulus.xi, target, stimulus.task)
 
     def teachers(position: Array | int, E: Array) -> Array:
-        return applied(World.of(model.at(engine.alpha(position))).teachers, E)
+        return apply_coefficients(World.of(model.at(engine.alpha(position))).teachers, E)
 
     slots = jnp.zeros((len(marks) + 1, *first.B.shape), first.B.dtype)
     (last, frames), (inputs, targets, tasks) = jax.lax.scan(

@@ -32,7 +32,7 @@ from .._simulation.limits import (
 from .._simulation.on_data import check_for_a_table, table_engine, without_spectrum
 from .._simulation.origin import RunsStart, inherited_options, read_start
 from .._simulation.segments import Records
-from .._user_code.admission import checked, checked_for_theory
+from .._user_code.admission import admit_for_theory, admit_model
 from .._user_code.contract import check_loss
 from .._user_code.reading import is_traced_call, read_anew
 from .differentiated import run_traced
@@ -67,7 +67,7 @@ def simulate(
 
     Unless given, runs = 1 (or one for each of a batch of starts), seed = 0, dtype = float64 and
     first_run = 0. Run r depends only on (seed, r, engine, dtype); `first_run` is the first r, so
-    that separate jobs can share a study.
+    that separate jobs can share the runs.
 
     `start` is a `State`, a batch of them, a `RandomStart`, a `Curve`, or earlier `Runs`, which go
     on unbroken with their own runs, seed, engine and dtype. `engine` is "overlaps", whose cost
@@ -158,7 +158,7 @@ def _for_gaussian_inputs(
 ) -> tuple[AbstractModel, AbstractEngine]:
     """The checked model and its engine."""
     follows_flow = name in ENGINES and ENGINES[name].follows_flow
-    model = checked_for_theory(model) if follows_flow else checked(model)
+    model = admit_for_theory(model) if follows_flow else admit_model(model)
     check_has_runs(model)
     if test is not None:
         raise ValueError("test= needs data=: without a table, .error is that on new inputs already")
@@ -171,7 +171,7 @@ def _for_a_table(
     model: AbstractModel, data: object, N: object, dtype: object, test: object
 ) -> tuple[AbstractModel, AbstractEngine, TableNote]:
     """The checked model, the engine that holds the table, and what a result notes of the table."""
-    model = checked(without_spectrum(model))
+    model = admit_model(without_spectrum(model))
     check_has_runs(model)
     check_for_a_table(model)
     check_loss(model, "data=")

@@ -14,7 +14,7 @@ from .._base.targets import (
     as_numbers,
     check_not_an_input,
     checked_label_list,
-    listed,
+    list_labels,
     note_of_column,
 )
 from .._core.fields import with_fields
@@ -60,7 +60,7 @@ def checked_data(
                 f"start must be one Replay, got a batch of {start.batch}; use jax.vmap"
             )
         if labels not in (None, start.labels) or (start.labels is None) != (targets.labels is None):
-            learnt = f"the labels {listed(start.labels)}" if start.labels else "numbers"
+            learnt = f"the labels {list_labels(start.labels)}" if start.labels else "numbers"
             raise ValueError(
                 f"start has learnt to predict {learnt}, and can go on only with those; pass "
                 "start.W to begin anew from its students"
@@ -123,7 +123,7 @@ def _check_labels(model: AbstractModel, labels: Labels, wanted: int) -> None:
     if count > _MANY_LABELS:
         ways.append('for numbers use SCM(eta, K=1, M=1, activation="linear")')
     raise ValueError(
-        f"this {type(model).__name__} has {wanted} labels, and y has {count:,}: {listed(labels)}; "
+        f"this {type(model).__name__} has {wanted} labels, and y has {count:,}: {list_labels(labels)}; "
         + ", or ".join(ways)
     )
 

@@ -85,7 +85,7 @@ def run_tiles(
 
         tiles = (share[first : first + size] for first in range(0, len(share), size))
         devices.in_parallel(finish, tiles, devices.threads(), collect)
-    carry = jax.tree.map(lambda x: devices.joined(x, job.runs), carries)
+    carry = jax.tree.map(lambda x: devices.join_shares(x, job.runs), carries)
     return Outcome(marks, carry, *collector.result())
 
 
@@ -304,7 +304,7 @@ def _begin(
         keys = random.run_keys(seed, run_numbers)
         return keys, factors.realise(engine, model, keys)
 
-    return devices.sharded(on_one_device)(run_numbers, factors)
+    return devices.shard_over_devices(on_one_device)(run_numbers, factors)
 
 
 def _segment[Carry](
@@ -313,7 +313,7 @@ def _segment[Carry](
     def on_one_device(keys: random.Words, carry: Carry) -> tuple[Carry, Records]:
         return segment(engine, model, keys, carry, *span)
 
-    return devices.sharded(on_one_device, (FIRST_AXIS, SECOND_AXIS))(keys, carry)
+    return devices.shard_over_devices(on_one_device, (FIRST_AXIS, SECOND_AXIS))(keys, carry)
 
 
 _WITH_LONG_SUMS = Program(_segment, compiler_options)

@@ -19,7 +19,14 @@ from .._averages.relu import ReLU
 from .._base.checks import choice, is_traced
 from .._core.fields import FunctionChecks
 from .._core.functions import Function, Name, check_finite, user_function
-from .._user_code.kinks import SAMPLES, Kinks, adopted, declared_kinks, jumps, undeclared
+from .._user_code.kinks import (
+    SAMPLES,
+    Kinks,
+    declared_kinks,
+    jumps,
+    record_kinks,
+    undeclared_places,
+)
 
 # The name of an activation with closed forms, or any function of one number.
 type Activation = str | Callable[[Array], ArrayLike]
@@ -40,9 +47,9 @@ def check_activation(name: str, value: object, kinks: Kinks) -> Any:
             f"{name} must be continuous, but jumps at {steps[0]:g}; use a steep ramp, such as "
             "jnp.clip(20 * x, -1, 1)"
         )
-    places = undeclared(function, kinks, jumps(function, _slope))
+    places = undeclared_places(function, kinks, jumps(function, _slope))
     if not isinstance(function, Function):
-        return adopted(name, function, places)
+        return record_kinks(name, function, places)
     at_zero = [0.0] if _is_kinked(function) else []
     return Function(function.fn, (*places, *at_zero), _steepness(function))
 

@@ -139,7 +139,7 @@ class AbstractClassifier(AbstractModel):
         lead = 0 if thresholds is None else _CERTAIN * jnp.sign(thresholds[j] - thresholds[k])
         mean = jnp.where(merged, lead, distances[:, j] - distances[:, k])
         covariance = 4 * v[:, None, None, None] * between
-        z, r, scale = jax.vmap(jax.vmap(orthants.standardised))(mean, covariance)
+        z, r, scale = jax.vmap(jax.vmap(orthants.standardise))(mean, covariance)
         return z, r, jnp.where(merged, 0, scale)
 
     def _for_each(self, function: Callable[..., Array], z: Array, r: Array) -> Array:

@@ -46,7 +46,7 @@ def response(form: AbstractClosedForm, C: Array, s: Array, K: int, kept: Array) 
     return kept[:K, None] * (form.response(C, kept * s, K) + own)
 
 
-def reweighted(nodes: Nodes, rate: Array) -> Nodes:
+def reweight_nodes(nodes: Nodes, rate: Array) -> Nodes:
     """Nodes whose masks stay as the rate changes, while their weights follow it smoothly.
 
     The first noise is the label's, and the others make the masks.

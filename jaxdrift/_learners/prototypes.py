@@ -15,7 +15,7 @@ from .._core.fields import part, static
 from .._core.functions import Name
 from .._core.parts import AbstractDrift, AbstractSpectrum, AbstractTasks
 from .._core.state import State
-from .._core.step import Example, MeanStep, Step, told
+from .._core.step import Example, MeanStep, Step, with_target
 from .._core.timeline import Setting, Switch
 from .._core.traits import Quadrature, Traits
 from .._core.transformation import OptimizerLike
@@ -101,13 +101,13 @@ class Prototypes(AbstractClassifier):
         return jnp.stack([state.Q[k, k] for k in range(len(self.labels))])
 
     def step(self, example: Example, state: State, alpha: ArrayLike = 0) -> Step:
-        is_right = told(self, example, alpha).target == np.array(self.labels, np.int32)
+        is_right = with_target(self, example, alpha).target == np.array(self.labels, np.int32)
         f = jnp.where(self._wins(example, state), jnp.where(is_right, *_RULES[self.rule]), 0)
         return Step(a=f.astype(example.h.dtype), c=f.astype(example.h.dtype))
 
     def loss(self, example: Example, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         """1 for a wrong label, and else 0."""
-        is_wrong = self.predict(example, state) != told(self, example, alpha).target
+        is_wrong = self.predict(example, state) != with_target(self, example, alpha).target
         return is_wrong.astype(example.h.dtype)
 
     def borders(self, state: State) -> list[Any]:

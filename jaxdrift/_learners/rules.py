@@ -14,7 +14,7 @@ from .._core.authorship import trusted
 from .._core.fields import FunctionChecks, real
 from .._core.functions import Function, Name, user_function
 from .._core.state import show
-from .._user_code.kinks import SAMPLES, adopted, branch_points, jumps, undeclared
+from .._user_code.kinks import SAMPLES, branch_points, jumps, record_kinks, undeclared_places
 
 # A rule's name, or its function f(gap, label).
 type Rule = str | Callable[[Array, Array], ArrayLike]
@@ -47,7 +47,7 @@ def check_rule(name: str, rule: object, kinks: tuple[float, ...] | None) -> Any:
     # A module's branch points move with its parameters, so splitting there would only cost nodes.
     if isinstance(function, Function):
         places = sorted({*places, *branch_points(function, _answers)})
-    return adopted(name, function, undeclared(function, kinks, places))
+    return record_kinks(name, function, undeclared_places(function, kinks, places))
 
 
 RULE_CHECKS = FunctionChecks(scan=check_rule)

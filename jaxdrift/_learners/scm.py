@@ -20,13 +20,13 @@ from .._core.model import AbstractModel
 from .._core.orders import order_or
 from .._core.parts import AbstractDrift, AbstractSpectrum, AbstractTasks
 from .._core.state import State, check_state, has_white_teachers
-from .._core.step import Example, MeanStep, Nodes, Step, told
+from .._core.step import Example, MeanStep, Nodes, Step, with_target
 from .._core.timeline import Setting, Switch
 from .._core.traits import Quadrature, Traits
 from .._core.transformation import OptimizerLike
 from .._user_code.kinks import check_kinks
 from .activations import ACTIVATION_CHECKS, CLOSED_FORMS, Activation, check_activation, unit
-from .dropout import RATES, both_kept, chances, masks, mean_weights, response, reweighted
+from .dropout import RATES, both_kept, chances, masks, mean_weights, response, reweight_nodes
 
 _ORDER = 24
 # Beyond this steepness the order that an activation needs grows with this power of it, as measured
@@ -178,7 +178,7 @@ class SCM(AbstractModel):
         kept = masks(example.noise[1:], now.dropout).astype(x.dtype) if self._drops else 1
 
         outputs = kept * g(x)
-        residual = told(now, example, alpha).target - jnp.sum(u * outputs)
+        residual = with_target(now, example, alpha).target - jnp.sum(u * outputs)
         a = residual * u * kept * slope(x)
 
         gains = {
@@ -189,7 +189,9 @@ class SCM(AbstractModel):
 
     def loss(self, example: Example, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         """½ (τ − y)², with the noise."""
-        return (told(self, example, alpha).target - self._output(example, state, alpha)) ** 2 / 2
+        return (
+            with_target(self, example, alpha).target - self._output(example, state, alpha)
+        ) ** 2 / 2
 
     def predict(self, example: Example, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         return self._output(example, state, alpha)
@@ -267,7 +269,7 @@ class SCM(AbstractModel):
 
     def step_nodes(self, state: State, alpha: ArrayLike = 0) -> Nodes:
         nodes = super().step_nodes(state, alpha)
-        return reweighted(nodes, self.at(alpha).dropout) if self._drops else nodes
+        return reweight_nodes(nodes, self.at(alpha).dropout) if self._drops else nodes
 
     def _products(self, C: Array, thresholds: Array) -> Array:
         """⟨(x − θ)(x − θ)ᵀ⟩. Of the closed forms, only the linear one allows thresholds."""

@@ -20,7 +20,7 @@ from .._core.measure import for_any_state
 from .._core.orders import order_or, states_mean_loss
 from .._core.parts import AbstractDrift, AbstractSpectrum, AbstractTasks
 from .._core.state import State, check_state
-from .._core.step import Example, Inputs, MeanStep, Step, told
+from .._core.step import Example, Inputs, MeanStep, Step, with_target
 from .._core.timeline import Setting, Switch
 from .._core.traits import Quadrature, Traits
 from .._core.transformation import OptimizerLike
@@ -127,7 +127,7 @@ class Softmax(AbstractClassifier):
 
     def _logits(self, example: Example, state: State, alpha: ArrayLike) -> tuple[Array, Array]:
         """The label that the learner is told, as a one-hot vector, and h − θ less its first."""
-        is_told = told(self, example, alpha).target == np.array(self.labels, np.int32)
+        is_told = with_target(self, example, alpha).target == np.array(self.labels, np.int32)
         x = example.h if state.thresholds is None else example.h - state.thresholds
         return is_told.astype(x.dtype), x - x[0]
 

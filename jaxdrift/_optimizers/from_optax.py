@@ -14,7 +14,7 @@ from jaxtyping import ArrayLike
 
 from .._base.checks import FINITE, NONNEGATIVE, Range
 from .._core.authorship import trusted
-from .._core.fields import declared, part, real, static, with_fields
+from .._core.fields import declared_fields, part, real, static, with_fields
 from .._core.functions import Function, describe, name_of, traced_shape
 from .._core.optax_steps import OptaxSteps, Rows
 from .._core.settings import AbstractSettings
@@ -55,7 +55,7 @@ class Optax(AbstractTransformation):
         return super().__new__(_with_fields(tuple(sorted(reals)), tuple(sorted(statics))))
 
     def __init__(self, function: Callable[..., object], /, **keywords: object) -> None:
-        fields = declared(type(self))
+        fields = declared_fields(type(self))
         # A keyword that can be no field, such as a random key, becomes a part of the function.
         others = {name: keywords.pop(name) for name in keywords.keys() - fields.keys()}
         self.function = Function(functools.partial(function, **others) if others else function)
@@ -90,11 +90,11 @@ class Optax(AbstractTransformation):
 
     def keywords(self) -> dict[str, Any]:
         """The keywords that are fields, by name."""
-        names = declared(type(self)).keys() - declared(Optax).keys()
+        names = declared_fields(type(self)).keys() - declared_fields(Optax).keys()
         return {name: getattr(self, name) for name in sorted(names)}
 
     def static_keywords(self) -> dict[str, object]:
-        fields = declared(type(self))
+        fields = declared_fields(type(self))
         return {name: x for name, x in self.keywords().items() if "static" in fields[name].metadata}
 
     def steps(self, rate: ArrayLike, W: Rows) -> OptaxSteps:
@@ -109,7 +109,7 @@ class Optax(AbstractTransformation):
             return self.function.fn(**{_RATE: rate}, **self.keywords())
         return self.function.fn(rate, **self.keywords())
 
-    def _constructed(self, values: dict[str, Any]) -> Self:
+    def _construct(self, values: dict[str, Any]) -> Self:
         """A copy of the same class, so that a real field stays one if it is given an integer."""
         function = values.pop("function")
         copy = with_fields(self, function=Function(getattr(function, "fn", function)), **values)
@@ -152,7 +152,7 @@ def _checked_parameters(
     if _RATE in keywords:
         raise TypeError(f"Optax takes no {_RATE}, since that is the model's eta divided by N")
     for name in keywords:
-        if name in declared(Optax) or hasattr(Optax, name):
+        if name in declared_fields(Optax) or hasattr(Optax, name):
             raise TypeError(f"Optax has its own use for {name!r}; bind that with functools.partial")
     signature = inspect.signature(function)
     try:

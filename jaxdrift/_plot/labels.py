@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from .._core.fields import PARTS, declared
+from .._core.fields import PARTS, declared_fields
 from .._core.model import AbstractModel
 from .._core.settings import AbstractSettings, is_left_out
 from .._optimizers.from_optax import Optax
@@ -20,7 +20,7 @@ def fields_by_path(model: AbstractModel) -> dict[str, Any]:
         if isinstance(part := getattr(model, name), AbstractSettings):
             whole.discard(name)
             settings[name] = _name(part)  # its numbers have their own paths
-            static = (k for k, x in declared(type(part)).items() if x.metadata.get("static"))
+            static = (k for k, x in declared_fields(type(part)).items() if x.metadata.get("static"))
             settings |= {f"{name}.{key}": getattr(part, key) for key in static}
         elif isinstance(part, MissingFunction):
             whole.discard(name)
@@ -44,7 +44,7 @@ def _settings(model: AbstractModel) -> dict[str, Any]:
     """The fields that are not numbers, by name."""
     return {
         name: value
-        for name, field in declared(type(model)).items()
+        for name, field in declared_fields(type(model)).items()
         if not eqx.is_array(value := getattr(model, name))
         and not field.metadata.get("several")
         and not (name in PARTS and is_left_out(field, value))

@@ -55,44 +55,49 @@ def observable_dims(model: AbstractModel) -> Dims:
     if K == 1 or not overrides(model, "observables") or is_traced(model):
         return model.observable_dims
     now = generic_model(without_parts(model))
-    state, order = generic_state(now.start()), jnp.roll(jnp.arange(K), 1)
-    states = state, renumbered(state, order, dims_of_extras(now, state))
+    state, numbering = generic_state(now.start()), jnp.roll(jnp.arange(K), 1)
+    states = state, renumber_state(state, numbering, dims_of_extras(now, state))
     before, after = (now.observables(x, 0.0) for x in states)
     found = {}
     for name, value in before.items():
-        if np.shape(value) == (K,) and np.allclose(after[name], np.asarray(value)[order]):
+        if np.shape(value) == (K,) and np.allclose(after[name], np.asarray(value)[numbering]):
             found[name] = ("student",)
         elif np.shape(value) == (K,) and np.allclose(after[name], value):
             found[name] = ("teacher" if K == M else f"{name}_0",)
     return found | model.observable_dims
 
 
-def renumbered(state: State, order: Int[Array, "*batch K"], dims: Dims) -> State:
-    """Student i of the new state is student order[i]. `dims` are those of the extras."""
-    R, Q = in_order(state.R, _OVERLAPS["R"], order), in_order(state.Q, _OVERLAPS["Q"], order)
+def renumber_state(state: State, numbering: Int[Array, "*batch K"], dims: Dims) -> State:
+    """Student i of the new state is student numbering[i]. `dims` are those of the extras."""
+    R, Q = (
+        in_order(state.R, _OVERLAPS["R"], numbering),
+        in_order(state.Q, _OVERLAPS["Q"], numbering),
+    )
     if hidden := state._hidden:
-        whole = hidden.gram if hidden.gram is None else in_order(hidden.gram, _OVERLAPS["Q"], order)
-        frame = in_order(hidden.frame, _OVERLAPS["R"], order)
+        whole = (
+            hidden.gram if hidden.gram is None else in_order(hidden.gram, _OVERLAPS["Q"], numbering)
+        )
+        frame = in_order(hidden.frame, _OVERLAPS["R"], numbering)
         if bands := hidden.bands:
             reordered = {
-                name: in_order(getattr(bands, name), (*x, "band"), order)
+                name: in_order(getattr(bands, name), (*x, "band"), numbering)
                 for name, x in _OVERLAPS.items()
             }
             bands = bands._replace(**reordered)
         hidden = with_fields(hidden, frame=frame, gram=whole, bands=bands)
-    extras = {name: in_order(x, dims[name], order) for name, x in state.extras.items()}
+    extras = {name: in_order(x, dims[name], numbering) for name, x in state.extras.items()}
     return with_fields(state, R=R, Q=Q, extras=extras, _hidden=hidden)
 
 
-def in_order(values: Array, dims: tuple[str, ...], order: Int[Array, "*batch K"]) -> Array:
+def in_order(values: Array, dims: tuple[str, ...], numbering: Int[Array, "*batch K"]) -> Array:
     """`values`, whose last axes are `dims`, with its students in that order.
 
     Along an axis that also has an optimiser's rows, each block of K is put in that order.
     """
     for axis, dim in enumerate(dims, -len(dims)):
         if dim in ("student", "other_student"):
-            blocks = range(0, values.shape[axis], order.shape[-1])
-            rows = jnp.concatenate([first + order for first in blocks], axis=-1)
+            blocks = range(0, values.shape[axis], numbering.shape[-1])
+            rows = jnp.concatenate([first + numbering for first in blocks], axis=-1)
             shape = [rows.shape[-1] if i == axis else 1 for i in range(-len(dims), 0)]
             values = jnp.take_along_axis(values, rows.reshape(*rows.shape[:-1], *shape), axis=axis)
     return values

@@ -74,11 +74,11 @@ class AbstractResult(eqx.Module):
         """How many cells of a sweep with such results one core should compute at once."""
         return 1
 
-    def judged(self) -> Judged:
+    def numbers_to_confirm(self) -> Judged:
         """The numbers that a finer quadrature must leave as they are."""
         return {name: x for name, (_, x) in self.variables().items() if name in ("error", "value")}
 
-    def failing(self, where: ArrayLike, status: Status) -> Self:
+    def fail_where(self, where: ArrayLike, status: Status) -> Self:
         """A copy with that status, and with NaN for its answers, wherever `where` is true."""
         answers = {name: getattr(self, name) for name in self.answers}
         answers = nan_unless(~jnp.asarray(where), answers, self.model)

@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Float
 
-from .._core.state import State, StateAt
+from .._core.state import Start, State
 from .._core.timeline import made_among
 from .base import Judged, Variables, short
 from .quantities import AbstractOverlaps
@@ -20,7 +20,7 @@ class Curve(AbstractOverlaps):
 
     alpha: Float[Array, " T"]
     # The start and the solver's options. With the model, they reproduce the curve.
-    start: StateAt
+    start: Start
     options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
 
     @property
@@ -32,8 +32,8 @@ class Curve(AbstractOverlaps):
         """The switches made up to the last time, in the form that `Switch.ahead` takes."""
         return made_among(self.model.switches, lambda alpha: alpha <= self.alpha[..., -1:])
 
-    def judged(self) -> Judged:
-        return super().judged() | {"R": self.R, "Q": self.Q}
+    def numbers_to_confirm(self) -> Judged:
+        return super().numbers_to_confirm() | {"R": self.R, "Q": self.Q}
 
     def variables(self) -> Variables:
         runs = ("run",) * (self.code.ndim - len(self.batch))

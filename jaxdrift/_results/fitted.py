@@ -41,7 +41,7 @@ class Fit(AbstractSearchResult):
         """What was fitted: "error" or "loss"."""
         return "error" if self.loss is None else "loss"
 
-    def judged(self) -> Judged:
+    def numbers_to_confirm(self) -> Judged:
         return {"error": self.error, self.quantity: getattr(self, self.quantity)}
 
     @property
@@ -67,7 +67,7 @@ class Fit(AbstractSearchResult):
         return {
             **{f"best_{path}": ((), x) for path, x in self.params.items()},
             **{f"stderr_{path}": ((), x) for path, x in self.stderr.items()},
-            **{name: (("alpha",), x) for name, x in self.judged().items()},
+            **{name: (("alpha",), x) for name, x in self.numbers_to_confirm().items()},
             "observed_mean": (("alpha",), np.nanmean(self.observed, axis=-2)),
             "misfit": ((), self.misfit),
             "status": ((), self.code),

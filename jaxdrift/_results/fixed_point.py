@@ -5,7 +5,7 @@ from typing import ClassVar
 import equinox as eqx
 from jaxtyping import Array, Bool, Complex, Float
 
-from .._core.state import State, StateAt
+from .._core.state import Start, State
 from .base import Judged, Variables, short
 from .quantities import AbstractOverlaps
 
@@ -22,7 +22,7 @@ class FixedPoint(AbstractOverlaps):
     escape_rate: Float[Array, ""]
     stable: Bool[Array, ""]
     # With the model, the start and the verb reproduce the result.
-    start: StateAt
+    start: Start
     verb: str = eqx.field(static=True)
 
     answers: ClassVar = *AbstractOverlaps.answers, "eigenvalues", "escape_rate", "stable"
@@ -35,9 +35,9 @@ class FixedPoint(AbstractOverlaps):
     def state(self) -> State:
         return self._states()
 
-    def judged(self) -> Judged:
+    def numbers_to_confirm(self) -> Judged:
         # R and Q may be any point of a continuum, where the escape rate is a rounding error.
-        return super().judged() | (
+        return super().numbers_to_confirm() | (
             {"escape_rate": self.escape_rate} if self.verb == "plateau" else {}
         )
 

@@ -16,10 +16,10 @@ import jax
 from .. import schedules
 from .._base.input_table import TableNote
 from .._core.bands import Bands, Shares, Tracked
-from .._core.fields import stored
+from .._core.fields import stored_fields
 from .._core.layout import Layout
 from .._core.model import AbstractModel
-from .._core.state import Hidden, RandomStart, State, StateAt
+from .._core.state import Hidden, RandomStart, Start, State
 from .._core.timeline import Switch
 from . import vocabulary
 from .carries import BandFactors, Leaps, Overlaps, Weights
@@ -142,7 +142,7 @@ _PARTS_OF_RESULTS = (
 
 _STATES = (
     Kind("State", State, "R Q extras", subclasses=True, hidden_overlaps="_hidden"),
-    Kind("Start", StateAt, "R Q extras alpha made first_R", hidden_overlaps="_hidden"),
+    Kind("Start", Start, "R Q extras alpha made first_R", hidden_overlaps="_hidden"),
     Kind("RandomStart", RandomStart, "Q"),
     Kind("Paused", Paused, f"{_CONTINUATION} dtype shape runs made layout"),
     Kind("Hidden", Hidden, "frame teachers chances layout gram bands shares"),
@@ -176,7 +176,7 @@ _PARTS_OF_MODELS = (
 
 def _arguments(cls: type) -> str:
     """The fields of a public class, which are the arguments of its constructor."""
-    return " ".join(field.name for field in stored(cls))
+    return " ".join(field.name for field in stored_fields(cls))
 
 
 _PLACEHOLDERS = (

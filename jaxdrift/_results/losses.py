@@ -27,7 +27,7 @@ from .._core.timeline import value_at
 from .._core.transformation import uses_optax
 from .._jax.derivatives import checked_derivative
 from .._jax.program import HostProgram
-from .._user_code.admission import checked_for_theory
+from .._user_code.admission import admit_for_theory
 from .._user_code.continuity import refuse_derivative
 from .number import Number
 from .resolution import solve_at_confirmed_order
@@ -94,7 +94,7 @@ def loss_from_states(result: Any, states: State) -> Array:
         value = _mean_losses(model, flat, jnp.broadcast_to(alphas, shape).ravel())
         return Number(model, jnp.zeros(value.shape, np.int32), value, "loss", {})
 
-    model = checked_for_theory(_judged_by_loss(model))
+    model = admit_for_theory(_judged_by_loss(model))
     found = solve_at_confirmed_order(solve, model, jax.tree.map(lambda x: x[0], flat))
     value = found.raise_if_failed(True, {}).value
     if part := getattr(model._reading, "false_derivative", ""):

@@ -48,11 +48,11 @@ class AbstractSearchResult(AbstractResult):
     def params(self) -> dict[str, Any]:
         return {path: fields.part_at(self.model, path) for path in self.over}
 
-    def failing(self, where: ArrayLike, status: Status) -> Self:
+    def fail_where(self, where: ArrayLike, status: Status) -> Self:
         best = {k: x for path in self.over for k, x in fields.arrays_at(self.model, path).items()}
         best = {k: x for k, x in best.items() if not k.endswith(".times")}  # a schedule's knots
         model = write(self.model, nan_unless(~jnp.asarray(where), best, self.model))
-        return fields.with_fields(super().failing(where, status), model=model)
+        return fields.with_fields(super().fail_where(where, status), model=model)
 
 
 class Optimum(AbstractSearchResult):

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import equinox as eqx
 import jax
 
-from .._core.fields import PARTS, declared, leaves_by_path, static
+from .._core.fields import PARTS, declared_fields, leaves_by_path, static
 from .._core.functions import Function, Missing, Name, describe, name_of
 from .._core.model import AbstractModel
 from .._core.settings import is_left_out
@@ -87,7 +87,7 @@ class MissingModel(AbstractModel, Missing):
         return {"switches": self.switches, **parts, **dict(self._settings)}
 
     def _chosen_parts(self) -> dict[str, Any]:
-        fields, parts = declared(type(self)), {name: getattr(self, name) for name in PARTS}
+        fields, parts = declared_fields(type(self)), {name: getattr(self, name) for name in PARTS}
         return {name: x for name, x in parts.items() if not is_left_out(fields[name], x)}
 
     def __getattr__(self, name: str) -> Any:

@@ -73,7 +73,7 @@ class AbstractOverlaps(AbstractQuantities):
         loss = self._free_loss() if has_user_code(self.model) else {}
         return with_fields(self, observables=self.observables | loss)
 
-    def judged(self) -> Judged:
+    def numbers_to_confirm(self) -> Judged:
         return {"error": self.error} | {k: x for k, x in self.observables.items() if k == "loss"}
 
     def _heaviest(self) -> Array:

@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike
 from .._base.checks import is_traced, warn
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
-from .._core.orders import accuracy, quadrature_order, raised, refined, takes_points
+from .._core.orders import accuracy, quadrature_order, raise_order, refine_order, takes_points
 from .._core.state import State
 from .base import AbstractResult, Judged
 from .driver import Attempt, Review, Settings, Solve, drive
@@ -60,7 +60,11 @@ class ConfirmOrder[Result: AbstractResult]:
         if quadrature_order(model, start) is None or (is_named and is_traced(result)):
             return Review(result)
         # The first comparison takes a short stride, since it usually confirms the result.
-        finer = refined(model, start) if current.order == model.order else raised(current, start)
+        finer = (
+            refine_order(model, start)
+            if current.order == model.order
+            else raise_order(current, start)
+        )
         assert finer is not None  # `retry` goes only to orders that have a finer one
 
         second = None
@@ -72,7 +76,9 @@ class ConfirmOrder[Result: AbstractResult]:
                 second = self.refine(fixed, jax.lax.stop_gradient(result))
             else:
                 second = solve(Settings(fixed, solver))
-            old, new = jax.lax.stop_gradient((result.judged(), second.judged()))
+            old, new = jax.lax.stop_gradient(
+                (result.numbers_to_confirm(), second.numbers_to_confirm())
+            )
         tolerance = allowed_difference(model, start)
         excess = {name: excess_of(name, old[name], new[name], tolerance) for name in old}
 
@@ -88,7 +94,7 @@ class ConfirmOrder[Result: AbstractResult]:
         is_coarse = sum(x.reshape(*members, -1).max(axis=-1) > 1 for x in excess.values()) > 0
 
         def retry() -> Attempt[Solver, Result] | None:
-            if raised(finer, start) is None:
+            if raise_order(finer, start) is None:
                 return None
             settings = Settings(finer, solver)
             # The second result has no derivatives, so it serves only a plain call.
@@ -99,7 +105,7 @@ class ConfirmOrder[Result: AbstractResult]:
         def mark(result: Result) -> Result:
             if self.fail:
                 return self.fail(result, is_coarse, current, finer)
-            return result.failing(is_coarse, Status.inaccurate)
+            return result.fail_where(is_coarse, Status.inaccurate)
 
         return Review(noted, is_coarse, retry, mark)
 

@@ -15,10 +15,10 @@ from .._core.functions import Missing
 from .._core.layout import Layout
 from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.state import EndOfRuns, RandomStart, State, StateAt
+from .._core.state import EndOfRuns, RandomStart, Start, State
 from .._core.timeline import made_among
 from .._jax.derivatives import without_derivative
-from .axes import dims_of_extras, in_order, renumbered
+from .axes import dims_of_extras, in_order, renumber_state
 from .base import AbstractResult, Variables, error_name, short
 from .carries import Carry, Weights
 from .curve import Curve
@@ -44,7 +44,7 @@ class Paused(eqx.Module):
 
 
 # A start of runs as a result holds it. With the model and the seed it reproduces them.
-type RecordedStart = StateAt | RandomStart | Paused
+type RecordedStart = Start | RandomStart | Paused
 
 
 class Runs(AbstractOverlaps):
@@ -127,9 +127,9 @@ class Runs(AbstractOverlaps):
         if not self.model.exchangeable:
             return self
         fits = self._heaviest()[..., -1, :, :] if to is None else self._fits_to(to)
-        numbering = jnp.vectorize(_matching, signature="(k,m)->(k)")(fits)
+        numbering = jnp.vectorize(_match_teachers, signature="(k,m)->(k)")(fits)
         dims = dims_of_extras(self.model, self._states())
-        state = renumbered(self._states(), numbering[..., None, :], dims)
+        state = renumber_state(self._states(), numbering[..., None, :], dims)
         carry = None if self.carry is None else self.carry.renumber(numbering, dims)
         changes = {"R": state.R, "Q": state.Q, "extras": state.extras, "carry": carry}
         changes["observables"] = self._observe_anew(state, numbering[..., None, :])
@@ -219,7 +219,7 @@ class Runs(AbstractOverlaps):
 
 
 @jax.jit
-def _matching(R: Float[Array, "K M"]) -> Int[Array, " K"]:
+def _match_teachers(R: Float[Array, "K M"]) -> Int[Array, " K"]:
     import optax  # here, so that a simulation need not wait for this import
 
     K, M = R.shape

@@ -5,7 +5,7 @@ from typing import ClassVar
 import equinox as eqx
 from jaxtyping import Array, Bool, Float
 
-from .._core.state import StateAt
+from .._core.state import Start
 from .base import Variables, short
 from .quantities import AbstractQuantities
 
@@ -18,7 +18,7 @@ class Fluctuations(AbstractQuantities):
 
     alpha: Float[Array, " T"]
     reliable: Bool[Array, " T"]
-    start: StateAt
+    start: Start
     N: int = eqx.field(static=True)
 
     answers: ClassVar = *AbstractQuantities.answers, "reliable"

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from .._base.checks import is_traced, require
 from .._core.bands import Tracked
-from .._core.extras import completed
+from .._core.extras import complete_extras
 from .._core.fields import with_fields
 from .._core.layout import Layout
 from .._core.model import AbstractModel
@@ -17,15 +17,22 @@ from .._core.optimizer import optimizer_of
 from .._core.state import (
     Hidden,
     RandomStart,
+    Start,
     State,
-    StateAt,
     check_realisable,
     extra_conditions,
     plain_state,
     show,
     with_hidden,
 )
-from .._core.tracking import check_fits, is_stuck, length_conditions, nearest, same_shares, tracked
+from .._core.tracking import (
+    check_fits,
+    is_stuck,
+    length_conditions,
+    nearest_overlaps,
+    same_shares,
+    to_tracked,
+)
 from .._core.world import (
     World,
     drift_of,
@@ -50,19 +57,19 @@ _AT_RANDOM = 0.1  # the share of it that follows no pattern, so that no symmetry
 type StartLike = State | Curve | Runs | FixedPoint | None
 
 
-def single_start(model: AbstractModel, start: StartLike) -> StateAt:
+def single_start(model: AbstractModel, start: StartLike) -> Start:
     found = start_of_flow(model, start)
     if found.R.ndim > 2:
         raise ValueError(f"start must be one State, got a batch of {len(found.R)}; use jax.vmap")
     return found
 
 
-def start_of_flow(model: AbstractModel, start: StartLike, name: str = "start") -> StateAt:
+def start_of_flow(model: AbstractModel, start: StartLike, name: str = "start") -> Start:
     """`resolve_start` for the theory, which needs the flow from there to be unique."""
     found = resolve_start(model, start, name)
     if start is None:
         if is_traced(leans := starts_too_symmetric(model)) or leans:
-            found = _leaning(model, found, jnp.asarray(leans, bool))
+            found = _break_symmetry(model, found, jnp.asarray(leans, bool))
         if callable(model.teacher_overlaps):  # teachers that begin equal hide R's asymmetry
             found = with_fields(found, first_R=jnp.tile(model.start().R, layout_of(model).tasks))
     elif isinstance(start, Curve) or (isinstance(start, FixedPoint) and start.verb == "asymptote"):
@@ -76,19 +83,19 @@ def start_of_flow(model: AbstractModel, start: StartLike, name: str = "start") -
     return found
 
 
-def resolve_start(model: AbstractModel, start: StartLike, name: str = "start") -> StateAt:
+def resolve_start(model: AbstractModel, start: StartLike, name: str = "start") -> Start:
     """The checked state, or batch of states, with the α at which it holds."""
     if start is not None:
         return _checked_start(model, _with_clock(model, start, name), name)
     if has_hidden_overlaps(model):
         name = "the default start, which this world needs you to replace"
-        return _checked_start(model, StateAt(_default_start(model), 0.0), name)
+        return _checked_start(model, Start(_default_start(model), 0.0), name)
     default = model.start()
     check_lengths(model, "the default start", default.Q)
-    return StateAt(default, 0.0)
+    return Start(default, 0.0)
 
 
-def _checked_start(model: AbstractModel, start: StateAt, name: str) -> StateAt:
+def _checked_start(model: AbstractModel, start: Start, name: str) -> Start:
     """The start in float64, with all its extras, and in the form that the model's world needs."""
     R, Q, layout = start.R, start.Q, layout_of(model)
     if R.ndim > 3 or not R.size or Q.shape != (*R.shape[:-1], R.shape[-2]):
@@ -100,7 +107,7 @@ def _checked_start(model: AbstractModel, start: StateAt, name: str) -> StateAt:
     check_fits(name, start, layout)
     require(extra_conditions(name, start))
     start = jax.tree.map(lambda x: x.astype(float), start)
-    start = with_fields(start, extras=completed(model, start.state, name).extras)
+    start = with_fields(start, extras=complete_extras(model, start.state, name).extras)
     check_lengths(model, name, Q)
     _check_pace(model, name, start)
     if has_hidden_overlaps(model):
@@ -116,7 +123,7 @@ def check_lengths(model: AbstractModel, name: str, Q: Array) -> None:
         require(length_conditions(model, name, np.asarray(Q)))
 
 
-def _check_pace(model: AbstractModel, name: str, start: StateAt) -> None:
+def _check_pace(model: AbstractModel, name: str, start: Start) -> None:
     if numbers := {k: x for k, x in start.extras.items() if k in optimizer_of(model).numbers}:
         pace = optimizer_of(model.at(start.alpha)).pace(numbers)
         if not is_traced(pace) and np.isnan(pace).any():
@@ -124,7 +131,7 @@ def _check_pace(model: AbstractModel, name: str, start: StateAt) -> None:
             raise ValueError(f"{model.optimizer} has no rate for {name}, which holds {held}")
 
 
-def _with_clock(model: AbstractModel, start: StartLike, name: str) -> StateAt:
+def _with_clock(model: AbstractModel, start: StartLike, name: str) -> Start:
     if getattr(start.final if isinstance(start, Runs) else start, "_on_data", False):
         raise ValueError(
             f"{name} is the end of runs on a table, whose R and Q do not say how the students lie "
@@ -141,8 +148,8 @@ def _with_clock(model: AbstractModel, start: StartLike, name: str) -> StateAt:
                 state, Hidden(state.R, plain[0], plain[1], Layout(*start.model.shape))
             )
         if isinstance(start, FixedPoint):
-            return StateAt(state, 0.0)
-        return StateAt(state, start.alpha[..., -1], start.made if model.switches else None)
+            return Start(state, 0.0)
+        return Start(state, start.alpha[..., -1], start.made if model.switches else None)
     if isinstance(start, RandomStart):
         raise TypeError(
             f"{name} cannot be a RandomStart here: it is for simulate. For N → ∞ it is "
@@ -150,7 +157,7 @@ def _with_clock(model: AbstractModel, start: StartLike, name: str) -> StateAt:
         )
     if not isinstance(start, State):
         raise TypeError(f"{name} must be a State, a Curve or Runs, got {start!r}")
-    return start if isinstance(start, StateAt) else StateAt(start, 0.0)
+    return start if isinstance(start, Start) else Start(start, 0.0)
 
 
 def check_same_shares(name: str, model: AbstractModel, hidden: Hidden | None) -> None:
@@ -167,7 +174,7 @@ def check_same_shares(name: str, model: AbstractModel, hidden: Hidden | None) ->
         )
 
 
-def _check_in_world(name: str, model: AbstractModel, start: StateAt) -> None:
+def _check_in_world(name: str, model: AbstractModel, start: Start) -> None:
     if is_traced(found := in_frame(model, start)):
         return
     check_same_shares(name, model, start._hidden)
@@ -186,16 +193,16 @@ def _check_in_world(name: str, model: AbstractModel, start: StateAt) -> None:
     check_realisable(name, found.R, found.Q, rest)
 
 
-def _in_plain_world(model: AbstractModel, start: StateAt) -> State:
+def _in_plain_world(model: AbstractModel, start: Start) -> State:
     """Converts a start with hidden overlaps for a model that tracks only R and Q."""
     found = in_frame(model, start)
     return State(found.R, found.Q, **found.extras)
 
 
 @HostProgram
-def in_frame(model: AbstractModel, start: StateAt) -> Tracked:
+def in_frame(model: AbstractModel, start: Start) -> Tracked:
     """The start, or batch of starts, as a `Tracked` state."""
-    one = functools.partial(tracked, model, alpha=start.alpha)
+    one = functools.partial(to_tracked, model, alpha=start.alpha)
     return (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
 
 
@@ -204,12 +211,12 @@ def _default_start(model: AbstractModel) -> State:
     """The learner's default start, with its R for each task as nearly as the teachers allow."""
     single, world = plain_state(model.start()), World.of(model.at(0.0))
     state = with_fields(single, R=jnp.tile(single.R, world.layout.tasks))
-    R, misses = nearest(state, world.teachers)
+    R, misses = nearest_overlaps(state, world.teachers)
     return with_fields(state, R=jnp.where(misses, R @ world.teachers.T, state.R))
 
 
 @HostProgram
-def _leaning(model: AbstractModel, start: StateAt, leans: Array) -> StateAt:
+def _break_symmetry(model: AbstractModel, start: Start, leans: Array) -> Start:
     """If `leans` is true, perturbs the start so that no symmetry remains among its overlaps R.
 
     Overlaps that the flow treats alike move by about 10⁻⁵ and keep their mean. So the error
@@ -231,7 +238,7 @@ def _leaning(model: AbstractModel, start: StateAt, leans: Array) -> StateAt:
 
 
 @HostProgram
-def _is_stuck(model: AbstractModel, start: StateAt) -> Array:
+def _is_stuck(model: AbstractModel, start: Start) -> Array:
     def one(state: Tracked) -> Array:
         return is_stuck(model, state, start.alpha)
 

@@ -22,7 +22,7 @@ from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.world import diffusing_rows, layout_of, shares_of
 from .._jax.products import inner, overlaps
-from .._jax.unroll import unrolled
+from .._jax.unroll import unroll_arrays
 from .._results.carries import BandFactors
 from . import random, vectors
 from .coordinates import Division, Placement
@@ -98,7 +98,7 @@ class BandKernel(NamedTuple):
         program is as short as that for one band, and vectorises over the bands and the runs.
         """
         step = functools.partial(self._in_one_band, constants)
-        step = unrolled(step, _STORE) if self.is_unrolled else step
+        step = unroll_arrays(step, _STORE) if self.is_unrolled else step
         if has_runs := draw.u.ndim:
             step = jax.vmap(step, (None, -1, -1), -1)
         axis = -1 - has_runs

@@ -11,8 +11,8 @@ from .._averages.guards import root
 from .._base.checks import is_traced
 from .._core.bands import Shares, Tracked, outside
 from .._core.model import AbstractModel
-from .._core.moves import applied
-from .._jax.products import gram, inner, overlaps, transposed
+from .._core.moves import apply_coefficients
+from .._jax.products import gram, inner, overlaps, transpose
 from .small_matrices import cholesky, eigenfactor, whiten
 from .vectors import Rows
 
@@ -80,10 +80,10 @@ class Placement(NamedTuple):
             exact = whiten(identity, grams(Y, band, len(sizes)))
             exact = jnp.where(np.arange(len(Y))[:, None, None] < sizes, exact, 0)
             mixing = jnp.where(self.fits, exact, identity / jnp.sqrt(sizes))
-            Z = jnp.sum(inner(self.roots, transposed(mixing))[..., band] * Y, axis=1)
+            Z = jnp.sum(inner(self.roots, transpose(mixing))[..., band] * Y, axis=1)
         for _ in range(2):  # the second pass mends the rounding errors of the first
             Z = whiten(Z, overlaps(Z, Z))
-        return applied(self.coordinates, Z), Z[:frame]
+        return apply_coefficients(self.coordinates, Z), Z[:frame]
 
 
 def grams(V: Rows, band: Int[Array, " length"], bands: int) -> Float[Array, "n n bands"]:

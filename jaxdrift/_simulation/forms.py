@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.unroll import Store, unrolled
+from .._jax.unroll import Store, unroll_arrays
 
 
 class MatrixForm:
@@ -62,13 +62,13 @@ class ScalarForm:
         self, function: Callable[P, Result], store: Store
     ) -> Callable[P, Result]:
         """Maps function(shared, per_run) over the runs, which are the last axis of `per_run`."""
-        return jax.vmap(unrolled(function, store), (None, -1), -1)
+        return jax.vmap(unroll_arrays(function, store), (None, -1), -1)
 
     def each_run[**P, Result](
         self, function: Callable[P, Result], store: Store
     ) -> Callable[P, Result]:
         """Maps a function over the last axis of all its arguments."""
-        return jax.vmap(unrolled(function, store), -1, -1)
+        return jax.vmap(unroll_arrays(function, store), -1, -1)
 
 
 type Form = MatrixForm | ScalarForm

@@ -16,7 +16,7 @@ from .._core.bands import Tracked
 from .._core.fields import with_fields
 from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.moves import applied
+from .._core.moves import apply_coefficients
 from .._core.state import State, with_covariance
 from .._core.step import Example, inputs_of, loss_of
 from .._core.world import Task, World, drift_of, has_spectrum
@@ -59,7 +59,7 @@ class TableEngine(WeightsEngine):
         def one(weights: Weights, state: Tracked) -> dict[str, Any]:
             def measure_task(view: State, task: Task) -> dict[str, Any]:
                 V = jnp.concatenate(
-                    [weights.W[world.layout.predicting], applied(task.A, weights.B)]
+                    [weights.W[world.layout.predicting], apply_coefficients(task.A, weights.B)]
                 )
                 view = with_covariance(view, self._covariance(V := self.to_dtype(V)).astype(float))
                 learner = now, self.to_dtype(deviation * V), view, alpha

@@ -14,8 +14,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._base.checks import all_hold, is_traced, require
 from .._core.bands import Tracked
-from .._core.extras import completed
-from .._core.fields import stamped, with_fields
+from .._core.extras import complete_extras
+from .._core.fields import with_fields, with_reading
 from .._core.layout import Layout
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
@@ -230,12 +230,12 @@ def _check_continuation(model: AbstractModel, engine: AbstractEngine, start: Pau
         raise ValueError(f"start holds no {missing.pop()}, which this model trains; {BEGIN_ANEW}")
     K, M = model.shape
     like = State(np.zeros((start.runs, K, M)), np.zeros((start.runs, K, K)), **held)
-    completed(model, like, "start")  # which refuses other extras, and other shapes
+    complete_extras(model, like, "start")  # which refuses other extras, and other shapes
 
 
 def _is_call_of(runs: Runs, model: AbstractModel, seed: Array, first_run: Array) -> ArrayLike:
     """Whether the runs have this model's numbers and these random numbers."""
-    new, structure = jax.tree.flatten((stamped(model, None), seed, first_run))
+    new, structure = jax.tree.flatten((with_reading(model, None), seed, first_run))
     old, old_structure = jax.tree.flatten((runs.model, runs.seed, runs.first_run))
     # A callback to Python may compute something else by now.
     if structure != old_structure or last_reading(model).identities:
@@ -275,7 +275,7 @@ def _draw_and_factor(
         return jnp.sum(root[:, None] * random_frame(z, K, M, lengths), axis=-1)
 
     R = jax.vmap(draw_R, (0, None))(random.run_keys(seed, run_numbers), square_root(Q))
-    states = completed(model, State(R, jnp.broadcast_to(Q, (len(R), K, K))))
+    states = complete_extras(model, State(R, jnp.broadcast_to(Q, (len(R), K, K))))
     start = jax.vmap(lambda state: from_frame(model.at(0.0), state, 0.0).merged())(states)
     return engine.factor(model, start)
 

@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core.learning import Learning, followed, is_descent, paced_eta, respond
+from .._core.learning import Learning, follow_squares, is_descent, paced_eta, respond
 from .._core.model import AbstractModel
-from .._core.moves import applied
+from .._core.moves import apply_coefficients
 from .._core.optimizer import optimizer_of, signal_of
 from .._core.state import State
 from .._core.step import Example, inputs_of
 from .._core.world import layout_of
-from .._jax.products import Matrix, diagonal, inner, outer, times, transposed
+from .._jax.products import Matrix, diagonal, inner, outer, times, transpose
 from .._results.carries import Overlaps
 from .engine import Constants
 from .random import Chi
@@ -150,9 +150,12 @@ class PlainKernel(NamedTuple):
             a, c, changes = respond(model, example, State(R, Q, **extras), alpha)
             new = constants.add_changes(extras, changes)
             if signal_of(model) == "squares":
-                shrunk, along = diagonal(applied(c, applied(c, Q).T)), example.h[:, None]
-                squares = a**2 * length - 2 * a * applied(c, along)[:, 0] + shrunk
-                extras = new = followed(model, new, unit * squares[:, None], unit)
+                shrunk, along = (
+                    diagonal(apply_coefficients(c, apply_coefficients(c, Q).T)),
+                    example.h[:, None],
+                )
+                squares = a**2 * length - 2 * a * apply_coefficients(c, along)[:, 0] + shrunk
+                extras = new = follow_squares(model, new, unit * squares[:, None], unit)
             return a, c, paced_eta(model, extras), new
 
         answer = for_runs(respond_to)(
@@ -178,7 +181,7 @@ def turn_teachers(
     # The students' overlaps with the directions in which the teachers move.
     P = jax.lax.optimization_barrier(inner(cholesky(S), H))
     cross = inner(P, R)
-    S += s**2 * (inner(R, R) - inner(P, P)) - s * (1 - amount) * (cross + transposed(cross))
+    S += s**2 * (inner(R, R) - inner(P, P)) - s * (1 - amount) * (cross + transpose(cross))
     return R + (s * P - amount * R), S
 
 
@@ -195,7 +198,7 @@ def _shrink_and_shift(
     )
     cross = outer((1 - decay) * p, gain)
     shrink = outer(decay, decay) - (decay[:, None] + decay[None])
-    S += shrink * S + (cross + transposed(cross)) + variance * outside * outer(gain, gain)
+    S += shrink * S + (cross + transpose(cross)) + variance * outside * outer(gain, gain)
     R += outer(gain, b) - decay[:, None] * R
     return Overlaps(R, symmetric(S), extras)
 

@@ -17,7 +17,7 @@ from .._core.model import AbstractModel
 from .._core.state import RUNAWAY, State
 from .._core.step import Example, has_method, loss_of
 from .._jax.trees import select
-from .._jax.unroll import unrolled
+from .._jax.unroll import unroll_arrays
 from .._results.replayed import Learnt, errors_of
 from .._user_code.streams import Targets
 from . import random, vectors
@@ -92,7 +92,7 @@ def prequential(
         counts, learns = index < total, (index < total) & (index >= lag)
         if delay == 0:  # the row that is predicted is the one that is learnt
             old = new
-        step = unrolled(in_form, engine.store) if unrolls else in_form
+        step = unroll_arrays(in_form, engine.store) if unrolls else in_form
         return step(carry, constants_at(example), new, old, noise, counts, learns)
 
     def one_block(carry: _Tally, first: Array) -> tuple[_Tally, _Answers]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._averages.guards import ratio
-from .._jax.products import Matrix, transposed
+from .._jax.products import Matrix, transpose
 
 # A factorisation is unrolled up to 4 rows, or up to 8 if there are `_MANY` runs. Unrolled code runs
 # a little faster than a loop, and takes seconds to compile.
@@ -23,7 +23,7 @@ def cholesky(S: Matrix) -> Matrix:
 
     A pivot within rounding of zero gives a zero column, so equal rows of S stay equal.
     """
-    return _spell_out(S)[0] if _is_spelt_out(S) else transposed(_eliminate(S))
+    return _spell_out(S)[0] if _is_spelt_out(S) else transpose(_eliminate(S))
 
 
 def _is_spelt_out(S: Matrix) -> bool:
@@ -109,4 +109,4 @@ def _eigenfactor_jvp(
 def symmetric(A: Matrix) -> Matrix:
     """A's lower triangle and its mirror image."""
     below = np.tri(len(A), dtype=bool).reshape(len(A), len(A), *(1,) * (A.ndim - 2))
-    return jnp.where(below, A, transposed(A))
+    return jnp.where(below, A, transpose(A))

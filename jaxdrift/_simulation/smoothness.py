@@ -19,7 +19,7 @@ from .._core.authorship import overrides
 from .._core.model import AbstractModel
 from .._core.optimizer import signal_of
 from .._core.state import State
-from .._core.step import Example, has_method, inputs_of, loss_of, step_of, told, traits_of
+from .._core.step import Example, has_method, inputs_of, loss_of, step_of, traits_of, with_target
 from .._core.timeline import Schedule, value_at
 from .._core.transformation import optax_steps, trial_steps, uses_optax
 from .._core.world import drift_of, has_spectrum
@@ -29,7 +29,7 @@ from .._jax.jaxprs import operation
 from .._jax.operations import may_jump, may_step
 from .._jax.products import gram
 from .._user_code.branches import branch_along
-from .._user_code.continuity import Flaw, flaws, schedule_values, traced_code
+from .._user_code.continuity import Flaw, flaws, schedule_values, trace_learner
 from .._user_code.dependence import numbers_feeding
 from .._user_code.scanner import find_jumps
 from .engine import AbstractEngine
@@ -142,7 +142,7 @@ def _check_step(model: AbstractModel, everything: object, verb: _Verb, reads_los
     def methods(example: Example, state: State, alpha: Array) -> dict[str, Any]:
         if verb == "replay":  # a row's target is given, so it is held fixed along each line
             fixed = example._replace(b=2 * jnp.sin(alpha * jnp.arange(1, len(example.b) + 1)))
-            example = example._replace(target=told(now, fixed, alpha).target)
+            example = example._replace(target=with_target(now, fixed, alpha).target)
         found = {
             "step": step_of(now, example, state, alpha),
             "schedule": schedule_values(model, alpha),
@@ -161,7 +161,7 @@ def _check_step(model: AbstractModel, everything: object, verb: _Verb, reads_los
             found["error's gradient"] = jax.grad(now.error)(state, alpha).R
         return found
 
-    code, numbers = traced_code(now, methods)
+    code, numbers = trace_learner(now, methods)
     known, learner = [None if is_traced(x) else x for x in numbers], type(now).__name__
 
     def is_biased(numbers: list[Array], moving: list[bool], order: int) -> Array:
@@ -211,7 +211,7 @@ def _numeric_answer(
     """The learner's prediction, unless it is a label, whose derivative `replay` makes NaN."""
     if not has_method(now, "predict"):
         return {}
-    answer = jnp.asarray(now.predict(told(now, example, alpha), state, alpha))
+    answer = jnp.asarray(now.predict(with_target(now, example, alpha), state, alpha))
     return {"predict": answer} if answer.dtype.kind == "f" else {}
 
 

@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, Int
 
 from .._core.authorship import is_trusted, keeps_default
 from .._core.bands import Tracked
-from .._core.learning import Learning, followed, followed_on_a_stream, respond
+from .._core.learning import Learning, follow_on_a_stream, follow_squares, respond
 from .._core.means import surroundings
-from .._core.moves import Move, applied, nan_unless_orthonormal
+from .._core.moves import Move, apply_coefficients, nan_unless_orthonormal
 from .._core.optax_steps import OptaxState
 from .._core.optimizer import optimizer_of, signal_of
 from .._core.state import State, with_covariance
@@ -99,7 +99,9 @@ def drift(space: Space, constants: Constants, vectors: Vectors, U: Rows | None) 
         return frame_change(move, W, E, U)
     moved = space.store(E + frame_change(space.store(move), W, E, U))
     identity: Any = np.eye(len(E), dtype=E.dtype)
-    return applied(space.store(whiten(identity, space.overlaps(moved, moved))), moved) - E
+    return (
+        apply_coefficients(space.store(whiten(identity, space.overlaps(moved, moved))), moved) - E
+    )
 
 
 def present(
@@ -109,12 +111,12 @@ def present(
     world = constants.world
     task, A, u = pick_option(world.chances, u, world.A)
     label, mean, deviation = constants.clusters.pick(u)
-    mean, xi = applied(mean[None], A) if world.mixes else mean[None], z
+    mean, xi = apply_coefficients(mean[None], A) if world.mixes else mean[None], z
     if not keeps_default(constants.model, "inputs"):
-        xi = deviation * z + applied(space.store(mean), E)[0]
+        xi = deviation * z + apply_coefficients(space.store(mean), E)[0]
     xi = space.store(xi)
     b = space.overlaps(E, xi[None])
-    b = (applied(A, b) if world.mixes else b)[:, 0]
+    b = (apply_coefficients(A, b) if world.mixes else b)[:, 0]
     return Stimulus(xi, Example(b[:0], b, label, noise), task, A)
 
 
@@ -139,7 +141,7 @@ def learn(
     a, c, changes = space.store(respond(model, example, view, alpha))
     Y, new = a[:, None] * stimulus.xi, constants.add_changes(extras, world.for_head(task, changes))
     if steps and optax_state is not None:
-        update, optax_state = steps.updated(applied(c, W) - Y, optax_state, W)
+        update, optax_state = steps.updated(apply_coefficients(c, W) - Y, optax_state, W)
         change = model.optimizer.factor(unit * model.eta) * update - unit * model.gamma * W
         if steps.is_schedule_free:
             change = steps.predicting_point(optax_state, W + change) - V
@@ -148,11 +150,11 @@ def learn(
     pacing = extras
     if signal_of(model) == "squares":
         pacing, new = _follow_squares(
-            space, constants, (Y - applied(c, W)) ** 2, extras, new, on_stream
+            space, constants, (Y - apply_coefficients(c, W)) ** 2, extras, new, on_stream
         )
     elif signal_of(model) == "loss" and on_stream:
         loss = jnp.asarray(loss_of(model, example, view, alpha), float)
-        pacing, numbers = followed_on_a_stream(model.optimizer, extras, loss, alpha, unit)
+        pacing, numbers = follow_on_a_stream(model.optimizer, extras, loss, alpha, unit)
         new |= numbers
     move = Learning.of(model, c, pacing, unit)
     if jnp.ndim(move.eta):
@@ -180,9 +182,9 @@ def _follow_squares(
     means = banding.means(squares) if banding else unit * jnp.sum(squares, 1, keepdims=True)
     means = space.store(means)
     if not on_stream:
-        new = followed(model, new, means, unit)
+        new = follow_squares(model, new, means, unit)
         return new, new
-    new = new | followed_on_a_stream(model.optimizer, old, means, constants.alpha, unit)[1]
+    new = new | follow_on_a_stream(model.optimizer, old, means, constants.alpha, unit)[1]
     # A student with no gradient has no step at any pace, but while it has never had one, its pace
     # may be infinite.
     return {name: jnp.where(means == 0, 1, new[name]) for name in model.optimizer.numbers}, new
@@ -202,6 +204,6 @@ def orthonormal(
     known = len(basis)
     for row in X[:, None]:
         for _ in range(passes if len(basis) else 0):
-            row = store(row - applied(store(total(overlaps(row, basis))), basis))
+            row = store(row - apply_coefficients(store(total(overlaps(row, basis))), basis))
         basis = jnp.concatenate([basis, row * store(jax.lax.rsqrt(total(jnp.sum(row**2))))])
     return basis[known:]

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 from .._base.checks import is_traced
 from .._core.bands import Bands, Tracked
 from .._core.model import AbstractModel
-from .._core.moves import Move, applied
+from .._core.moves import Move, apply_coefficients
 from .._core.transformation import check_same_state, first_optax_state
 from .._core.world import diffusing_rows, has_spectrum, layout_of, shares_of
 from .._jax.derivatives import without_derivative
@@ -84,7 +84,7 @@ class WeightsEngine(AbstractEngine[Weights, _Factors]):
         if self.division:
             return start.vectors(normals, self.band, self.division)
         basis = _orthonormal(normals, normals[:0])
-        return applied(start.coordinates, basis), basis[: count - rows]
+        return apply_coefficients(start.coordinates, basis), basis[: count - rows]
 
     def state(self, carry: Weights) -> Tracked:
         W, B, extras = jax.tree.map(lambda x: x.astype(float), carry[:3])
@@ -221,7 +221,7 @@ class WeightsEngine(AbstractEngine[Weights, _Factors]):
         along, eye = self.overlaps(Z, E), jnp.eye(count, dtype=self.dtype)
         gram = self.overlaps(Z, Z) - inner(along, along)
         both = store(whiten(jnp.hstack([eye, along]), gram))
-        return applied(both[:, :count], Z) - applied(both[:, count:], E)
+        return apply_coefficients(both[:, :count], Z) - apply_coefficients(both[:, count:], E)
 
 
 def _orthonormal(X: Rows, basis: Rows) -> Rows:

@@ -17,11 +17,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._averages.guards import inverse_root, ratio
-from .._core.bands import Bands, Tracked, combined
+from .._core.bands import Bands, Tracked, combine_rows
 from .._core.flow import fastest_rate
 from .._core.model import AbstractModel
 from .._core.world import World, shares_of
-from .._jax.products import transposed
+from .._jax.products import transpose
 from .chart import Chart, Point
 
 # The R of a user's `State`: the overlaps of the students with the teachers of all tasks.
@@ -96,9 +96,9 @@ def push_students(
         moves, new_Q = place @ push, place @ new_Q @ place.T
     unchanged_extras = jax.tree.map(jnp.zeros_like, state.extras)
     (R, _, T), shares = state.bands, shares_of(now)
-    dR = combined(jnp.asarray(moves), state.bands.frame(shares))
-    half = combined(jnp.asarray(moves), transposed(R + dR / 2))
-    dQ = half + transposed(half) + new_Q[..., None] * shares.fractions
+    dR = combine_rows(jnp.asarray(moves), state.bands.frame(shares))
+    half = combine_rows(jnp.asarray(moves), transpose(R + dR / 2))
+    dQ = half + transpose(half) + new_Q[..., None] * shares.fractions
     dT = None if T is None else jnp.zeros_like(T)
     return chart.point(Tracked(Bands(dR, dQ, dT), unchanged_extras))
 

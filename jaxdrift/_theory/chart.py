@@ -18,7 +18,7 @@ from .._core.learning import paced_eta
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of, optimizer_rate, signal_shape
 from .._core.state import State
-from .._core.tracking import tracked
+from .._core.tracking import to_tracked
 from .._core.world import effective_eta, has_hidden_overlaps, is_plain, layout_of, shares_of
 from .._jax.derivatives import checked_derivative
 from .._results.axes import dims_of_extras
@@ -169,7 +169,7 @@ class Chart:
 
     def start(self, model: AbstractModel, state: State | Tracked, alpha: ArrayLike = 0.0) -> Point:
         """The point at which the flow begins, from a user's state or a tracked one."""
-        (bands, extras), shares = tracked(model, state, alpha), shares_of(model.at(alpha))
+        (bands, extras), shares = to_tracked(model, state, alpha), shares_of(model.at(alpha))
         bands = with_mean_frame(bands, shares)
         return self.point(Tracked(bands._replace(T=bands.frame(shares)), extras))
 

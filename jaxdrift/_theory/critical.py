@@ -10,11 +10,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._base.checks import FINITE, all_hold, choice, interval_condition
 from .._core import fields
-from .._core.configured import exposing, is_valid
+from .._core.configured import expose_fields, is_valid
 from .._core.fields import write
 from .._core.functions import Name
 from .._core.model import AbstractModel
-from .._core.state import StateAt, show
+from .._core.state import Start, show
 from .._core.verbs import Prepared, verb
 from .._jax.program import HostProgram
 from .._jax.trees import select
@@ -22,7 +22,7 @@ from .._results.number import Number, value_only
 from .._results.resolution import solve_at_confirmed_order
 from .._results.starts import StartLike, single_start
 from .._results.status import Status, first_of, nan_unless
-from .._user_code.admission import checked_for_theory
+from .._user_code.admission import admit_for_theory
 from .escape import check_can_specialise
 from .fixed_points import check_has_plateau, solve_fixed_point
 from .size import WITH_JACOBIAN, check_size
@@ -60,11 +60,11 @@ def critical(
     0.02822496
     """
     check_size("critical", model, matrices=WITH_JACOBIAN)
-    model = checked_for_theory(model, [str(field)])
+    model = admit_for_theory(model, [str(field)])
     check_has_plateau(model)
     check_can_specialise(model)
     model.timeline.check_settles()
-    model = exposing(model, [field])
+    model = expose_fields(model, [field])
     allowed = fields.range_at(model, choice("field", field, fields.scalar_paths(model)))
     low = _ABOVE_ZERO if field == "eta" or allowed.open_low else 0
     low, high = allowed.interval("between", between, low, min(allowed.high, _HIGHEST))
@@ -86,10 +86,8 @@ def critical(
 
 
 @HostProgram
-def _critical(
-    model: AbstractModel, field: str, start: StateAt, low: Scalar, high: Scalar
-) -> Number:
-    def escape_rate(model: AbstractModel, start: StateAt, value: Scalar) -> Scalar:
+def _critical(model: AbstractModel, field: str, start: Start, low: Scalar, high: Scalar) -> Number:
+    def escape_rate(model: AbstractModel, start: Start, value: Scalar) -> Scalar:
         return solve_fixed_point("plateau", write(model, {field: value}), start).escape_rate
 
     valid = is_valid(write(model, {field: low}))

@@ -15,7 +15,7 @@ from .._core.configured import is_valid
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.orders import is_costly
-from .._core.state import Numbers, State, StateAt
+from .._core.state import Numbers, Start, State
 from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
 from .._core.world import mixes_frame
@@ -25,7 +25,7 @@ from .._results.driver import Remedy, Settings, drive
 from .._results.resolution import ConfirmOrder
 from .._results.starts import StartLike, start_of_flow
 from .._results.status import Status, first_of, nan_unless
-from .._user_code.admission import checked_for_theory
+from .._user_code.admission import admit_for_theory
 from .._user_code.symmetry import may_meet_saddles
 from .chart import Chart
 from .path import follow
@@ -78,7 +78,7 @@ def integrate(
     [0.019861, 0.0132852]
     """
     check_size("integrate", model, alphas, WITH_JACOBIAN if needs_jacobian(solver) else 0)
-    model = checked_for_theory(model)
+    model = admit_for_theory(model)
     start = start_of_flow(model, start)
     ts: Numbers = times(alphas, start.alpha)
     model.timeline.check(start.alpha, ts[-1])
@@ -115,7 +115,7 @@ def _can_tell_if_floor_is_needed(model: AbstractModel) -> bool:
 
 
 def solve_at_times(
-    program: HostProgram, model: AbstractModel, start: StateAt, alphas: Numbers, *more: object
+    program: HostProgram, model: AbstractModel, start: Start, alphas: Numbers, *more: object
 ) -> dict[str, Any]:
     """The program's result at `alphas`, which are added as `alpha`. The last time is repeated up
     to a length that is a power of two, so that one compilation serves similar numbers of times.
@@ -133,7 +133,7 @@ def solve_at_times(
 
 @HostProgram
 def solve_curves(
-    model: AbstractModel, start: StateAt, alphas: Array, solver: Solver
+    model: AbstractModel, start: Start, alphas: Array, solver: Solver
 ) -> dict[str, Any]:
     """The quantities and the `code` of a `Curve`."""
     chart = Chart.of(model, start)
@@ -151,7 +151,7 @@ def solve_curves(
     return (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
 
 
-def make_safe(model: AbstractModel, start: StateAt, alphas: Array) -> tuple[Array, StateAt, Array]:
+def make_safe(model: AbstractModel, start: Start, alphas: Array) -> tuple[Array, Start, Array]:
     """(valid, start, times). Invalid input gets the times 0, since Diffrax would raise on it."""
     valid = is_valid(model, start.alpha, alphas[-1]) & can_start(model, start.state, start.alpha)
     valid &= all_hold(time_conditions(alphas, start.alpha))

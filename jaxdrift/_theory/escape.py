@@ -13,8 +13,8 @@ from .._base.checks import Range
 from .._core.bands import Tracked
 from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.state import StateAt, heaviest, specialization
-from .._core.tracking import tracked
+from .._core.state import Start, heaviest, specialization
+from .._core.tracking import to_tracked
 from .._core.verbs import Prepared, verb
 from .._jax.derivatives import batched_alike
 from .._jax.program import HostProgram
@@ -23,7 +23,7 @@ from .._results.number import Number, value_only
 from .._results.resolution import ConfirmOrder
 from .._results.starts import StartLike, single_start
 from .._results.status import Status, first_of, nan_unless
-from .._user_code.admission import checked_for_theory
+from .._user_code.admission import admit_for_theory
 from .chart import Chart, Point
 from .fixed_points import ADVICE, at_asymptote
 from .path import follow
@@ -62,7 +62,7 @@ def escape_time(
     343.94
     """
     check_size("escape_time", model, matrices=WITH_JACOBIAN)
-    model = checked_for_theory(model)
+    model = admit_for_theory(model)
     check_can_specialise(model)
     fraction = jnp.asarray(_FRACTION.scalar("fraction", fraction))
     model.timeline.check_settles()
@@ -89,19 +89,19 @@ class _Escape(NamedTuple):
     """All that the time of the escape depends on."""
 
     model: AbstractModel
-    start: StateAt
+    start: Start
     target: Array  # the specialisation to be reached
 
 
 @HostProgram
-def _escape_time(model: AbstractModel, start: StateAt, fraction: Array, solver: Solver) -> Number:
+def _escape_time(model: AbstractModel, start: Start, fraction: Array, solver: Solver) -> Number:
     chart, begin = Chart.of(model, start), start.alpha
     final, located = at_asymptote(_specialization, model, start)
     code = first_of((~_FRACTION.holds(fraction), Status.invalid_input), otherwise=located.code)
     specialises = (code == Status.ok) & (
         final > _RESOLVED * jnp.max(abs(chart.state(located.root.x).R))
     )
-    at_once = _specialization(model, tracked(model, start.state, begin)) >= fraction * final
+    at_once = _specialization(model, to_tracked(model, start.state, begin)) >= fraction * final
     waits = specialises & ~at_once
 
     problem = _Escape(model, start, fraction * final)

@@ -18,7 +18,7 @@ from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.orders import is_costly, takes_points
-from .._core.state import State, StateAt
+from .._core.state import Start, State
 from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
 from .._jax.program import HostProgram
@@ -26,7 +26,7 @@ from .._results.fixed_point import FixedPoint
 from .._results.resolution import solve_at_confirmed_order
 from .._results.starts import StartLike, start_of_flow
 from .._results.status import Status, first_of, nan_unless
-from .._user_code.admission import checked_for_theory
+from .._user_code.admission import admit_for_theory
 from . import curves
 from .chart import Chart
 from .eigenvalues import modes
@@ -98,7 +98,7 @@ def fixed_point(
 
 
 def at_asymptote(
-    quantity: Callable[[AbstractModel, Tracked], Array], model: AbstractModel, start: StateAt
+    quantity: Callable[[AbstractModel, Tracked], Array], model: AbstractModel, start: Start
 ) -> tuple[Array, Located]:
     """One number of the asymptote, unchecked. It compiles faster than a whole result."""
     chart, model = Chart.of(model, start), _with_anchor(model, start)
@@ -123,7 +123,7 @@ def _with_anchor(model: AbstractModel, start: State) -> AbstractModel:
     return with_fields(model, optimizer=with_fields(optimizer, _anchor=anchor))
 
 
-def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
+def _locate(chart: Chart, model: AbstractModel, start: Start) -> Located:
     if not model.timeline:
         return find_stable_point(chart, model, start.state)
     times = [x.alpha for x in model.switches]
@@ -139,7 +139,7 @@ def _locate(chart: Chart, model: AbstractModel, start: StateAt) -> Located:
 
 @HostProgram
 def _follow_to_last_change(
-    chart: Chart, model: AbstractModel, start: StateAt, solver: Solver
+    chart: Chart, model: AbstractModel, start: Start, solver: Solver
 ) -> tuple[Tracked, Array, Array]:
     """The state after the model's last change, the time of that, and the status."""
     valid, begin = is_valid(model) & can_start(model, start.state, start.alpha), start.alpha
@@ -153,7 +153,7 @@ def _prepare(
     kind: str, model: AbstractModel, start: StartLike, throw: bool, advice: Mapping[Status, str]
 ) -> Prepared[FixedPoint]:
     check_size(kind, model, matrices=WITH_JACOBIAN)
-    model = checked_for_theory(model)
+    model = admit_for_theory(model)
     if kind == "plateau":
         check_has_plateau(model)
     model.timeline.check_settles()
@@ -166,7 +166,7 @@ def _prepare(
         """A finer quadrature moves the point only a little, so the search begins from `coarse`."""
         if known_any(~coarse.ok):
             return solve_fixed_point(kind, finer, start)
-        found = solve_fixed_point(kind, finer.at(jnp.inf), StateAt(coarse.state, 0.0))
+        found = solve_fixed_point(kind, finer.at(jnp.inf), Start(coarse.state, 0.0))
         return with_fields(found, model=finer, start=start)
 
     def run() -> FixedPoint:
@@ -178,7 +178,7 @@ def _prepare(
     return Prepared(run)
 
 
-def solve_fixed_point(kind: str, model: AbstractModel, start: StateAt) -> FixedPoint:
+def solve_fixed_point(kind: str, model: AbstractModel, start: Start) -> FixedPoint:
     """The verb named `kind`, without its checks."""
     chart = Chart.of(model, start, kind == "plateau")
 

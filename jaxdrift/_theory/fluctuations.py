@@ -30,7 +30,7 @@ from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.optimizer import span_conditions
 from .._core.parts import warn_if_narrow
-from .._core.state import Numbers, StateAt
+from .._core.state import Numbers, Start
 from .._core.step import check_has_runs
 from .._core.tracking import missing_derivatives
 from .._core.verbs import Prepared, verb
@@ -41,7 +41,7 @@ from .._results.resolution import solve_at_confirmed_order
 from .._results.spread import Fluctuations
 from .._results.starts import StartLike, single_start
 from .._results.status import Status, first_of, nan_unless
-from .._user_code.admission import checked_for_theory
+from .._user_code.admission import admit_for_theory
 from . import noise
 from .chart import Chart, Point
 from .curves import ADVICE, make_safe, solve_at_times
@@ -81,7 +81,7 @@ def fluctuations(
     0.041
     """
     check_size("fluctuations", model, alphas, matrices=_WATCHED + count_times(alphas))
-    model = checked_for_theory(model)
+    model = admit_for_theory(model)
     check_has_runs(model)
     start = single_start(model, start)
     ts: Numbers = times(alphas, start.alpha)
@@ -129,7 +129,7 @@ def _size_conditions(
 
 
 @HostProgram
-def _fluctuations(model: AbstractModel, start: StateAt, alphas: Array, N: Array) -> dict[str, Any]:
+def _fluctuations(model: AbstractModel, start: Start, alphas: Array, N: Array) -> dict[str, Any]:
     chart = dataclasses.replace(Chart.of(model, start), frees_frame=layout_of(model).band_count > 1)
     valid, origin, ts = make_safe(model, start, alphas)
     t0 = origin.alpha

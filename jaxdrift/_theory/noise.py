@@ -13,8 +13,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float
 
-from .._core.bands import Bands, Tracked, combined, flat, spread
-from .._core.flow import drift_rate, learnt
+from .._core.bands import Bands, Tracked, combine_rows, flat, split_into_bands
+from .._core.flow import drift_rate, learning_gains
 from .._core.learning import respond
 from .._core.means import squares_of
 from .._core.model import AbstractModel
@@ -23,7 +23,7 @@ from .._core.optimizer import signal_of
 from .._core.state import State, gram_of
 from .._core.step import Example, inputs_of
 from .._core.world import Task, World, diffusing_rows, shares_of
-from .._jax.products import gram, transposed
+from .._jax.products import gram, transpose
 from .chart import Chart, Point
 
 Matrix = Float[Array, "n n"]
@@ -67,7 +67,7 @@ def of_switch(now: AbstractModel, chart: Chart, state: Tracked, move: Move) -> M
 def of_orientation(now: AbstractModel, chart: Chart, state: Tracked) -> Matrix:
     """N times the covariance of a start whose vectors are Gram–Schmidt of Gaussian ones."""
     shares, R, rows = shares_of(now), state.R, len(state.R)
-    outside = spread(jnp.zeros_like(R), state.Q - gram(R), shares).whole(shares)
+    outside = split_into_bands(jnp.zeros_like(R), state.Q - gram(R), shares).whole(shares)
 
     def change(w: Grams) -> Point:
         """`w` perturbs the Gram matrices of the frame E and the rows' parts X outside it."""
@@ -97,7 +97,7 @@ def _of_input(
     """The mean and the covariance of a step on one task's examples."""
     world, shares, K = World.of(now), shares_of(now), chart.layout.K
     whole, means = state.bands.whole(shares), inputs_of(now, alpha).means
-    teachers = combined(task.A, whole[world.layout.rows :])
+    teachers = combine_rows(task.A, whole[world.layout.rows :])
     # The fields of all tracked vectors in each band, regressed on (h, b). Without hidden overlaps
     # those are the same fields.
     shared = shares.variances * jnp.concatenate([whole[world.layout.learning], teachers])
@@ -118,12 +118,12 @@ def _of_input(
     def of_ax(ax: Array, c: Array, aa: Array | None, extras: dict[str, Array]) -> Point:
         if signal_of(now) == "squares" and aa is not None:
             extras = extras | now.optimizer.gains(state.extras, squares_of(now, aa))
-        return chart.point(Tracked(learnt(now, state, ax, c, aa), extras))
+        return chart.point(Tracked(learning_gains(now, state, ax, c, aa), extras))
 
     def change(numbers: _Products) -> Point:
         on_fields, on_means, c, aa, extras = numbers
-        ax = on_fields[..., None] if regression is None else combined(on_fields, regression)
-        ax += 0 if on_means is None else combined(on_means, teachers)
+        ax = on_fields[..., None] if regression is None else combine_rows(on_fields, regression)
+        ax += 0 if on_means is None else combine_rows(on_means, teachers)
         return of_ax(ax, c, aa, world.for_head(task, extras))
 
     weights, examples, variances = now.step_nodes(view, alpha)
@@ -180,10 +180,10 @@ def _of_fresh_vectors(
 
     def change(overlaps: Float[Array, "count n bands"]) -> Point:
         """`overlaps` belong to the Gaussian vectors before the frame is projected out."""
-        overlaps -= combined(jnp.sum(overlaps[:, rows:], -1), whole[rows:])
+        overlaps -= combine_rows(jnp.sum(overlaps[:, rows:], -1), whole[rows:])
         overlaps = jnp.pad(overlaps, ((0, frame - count), (0, 0), (0, 0)))
         half = cosine * overlaps[:, rows:]
-        return _point(chart, state, R=transposed(overlaps[:, :rows]), T=half + transposed(half))
+        return _point(chart, state, R=transpose(overlaps[:, :rows]), T=half + transpose(half))
 
     slopes = jax.jacfwd(change)(jnp.zeros((count, *whole.shape[1:])))
     covariance = shares.teacher / shares.fractions * whole
@@ -192,7 +192,7 @@ def _of_fresh_vectors(
 
 def _of_wishart(change: Callable[[Grams], Point], means: Grams, fractions: Array) -> Matrix:
     """The covariance of `change`, as Gram matrices of Gaussian vectors scatter about `means`."""
-    slopes = jax.jacfwd(lambda w: change((w + transposed(w)) / 2))(jnp.zeros_like(means))
+    slopes = jax.jacfwd(lambda w: change((w + transpose(w)) / 2))(jnp.zeros_like(means))
     return 2 * jnp.einsum("nabs,acs,bds,mcds->nm", slopes, means / fractions, means, slopes)
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._core.model import AbstractModel
 from .._core.moves import Move
-from .._core.state import RUNAWAY, StateAt
+from .._core.state import RUNAWAY, Start
 from .._jax.derivatives import without_derivative
 from .._jax.modes import in_both_modes
 from .._jax.trees import select
@@ -29,7 +29,7 @@ _SPARE_SLOTS, _LEAST_SLOTS = 4, 16
 
 def follow(
     model: AbstractModel,
-    start: StateAt,
+    start: Start,
     ts: Float[Array, " T"],
     solver: Solver,
     crossing: Callable[[Point], Array] | None = None,
@@ -47,7 +47,7 @@ def follow(
 
 def _follow(
     model: AbstractModel,
-    start: StateAt,
+    start: Start,
     ts: Float[Array, " T"],
     solver: Solver,
     crossing: Callable[[Point], Array] | None,

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.bands import Bands, Tracked, combined
+from .._core.bands import Bands, Tracked, combine_rows
 from .._core.model import AbstractModel
-from .._jax.products import diagonal, product, transposed
+from .._jax.products import diagonal, product, transpose
 from .._jax.trees import select
 from .chart import LEAST_SIZE, Chart, Point
 
@@ -149,5 +149,5 @@ def _merge_students(chart: Chart, merge: Float[Array, "K K"], x: Point) -> Point
             last = jnp.moveaxis(extras[name], axis, -1)
             extras[name] = jnp.moveaxis(jnp.sum(merge * last[..., None, :], axis=-1), -1, axis)
     merge = merge if blocks == 1 else jnp.kron(np.eye(blocks), merge)
-    Q = combined(merge, transposed(combined(merge, state.bands.Q)))
-    return chart.point(Tracked(Bands(combined(merge, state.bands.R), Q), extras))
+    Q = combine_rows(merge, transpose(combine_rows(merge, state.bands.Q)))
+    return chart.point(Tracked(Bands(combine_rows(merge, state.bands.R), Q), extras))

@@ -11,7 +11,7 @@ from .._base.checks import POSITIVE, integer, is_traced, known_any
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.parts import extremes
-from .._core.state import StateAt
+from .._core.state import Start
 from .._core.timeline import Setting
 from .._core.world import drift_of
 from .._results.base import AbstractResult
@@ -89,7 +89,7 @@ def make_solver(
 
 def default_solver(
     model: AbstractModel,
-    start: StateAt,
+    start: Start,
     end: Setting | tuple[Setting, ...],
     settings: Solver = Solver(),  # noqa: B008
 ) -> Solver:
@@ -127,7 +127,7 @@ def add_floor[Result: AbstractResult](
 
 
 def try_stiff_solver[Result: AbstractResult](
-    start: StateAt, attempt: Attempt[Solver, Result], solve: Solve[Solver, Result]
+    start: Start, attempt: Attempt[Solver, Result], solve: Solve[Solver, Result]
 ) -> Review[Solver, Result]:
     """Given the start, a `Remedy` for an explicit solver that has run out of steps."""
     (model, solver), result = attempt

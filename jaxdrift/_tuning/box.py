@@ -97,7 +97,7 @@ class Box(eqx.Module):
         """d value / du."""
         return jnp.hypot(values, self.unit)
 
-    def pressed(self, values: Vector, gradient: Vector) -> Bool[Array, " n"]:
+    def active_bounds(self, values: Vector, gradient: Vector) -> Bool[Array, " n"]:
         """Which bounds are active: the value lies on one, and the objective falls beyond it."""
         return ((values <= self.low) & (gradient > 0)) | ((values >= self._top) & (gradient < 0))
 

@@ -54,7 +54,7 @@ def classify(box: Box, at: Vector, value: Array, gradient: Vector, hessian: Arra
     """Classifies a point. Bounds count only if it is no minimum without them, since a flat valley
     may end on one.
     """
-    choices = jnp.stack([jnp.ones(len(at), bool), ~box.pressed(at, gradient)])
+    choices = jnp.stack([jnp.ones(len(at), bool), ~box.active_bounds(at, gradient)])
     both = jax.vmap(lambda free: _classify_within(box.stretch(at), value, gradient, hessian, free))(
         choices
     )

@@ -94,7 +94,7 @@ def empty_descent(u: Vector, steps: int = Effort().steps) -> Descent:
     return Descent(u, jnp.full((), jnp.inf), u * jnp.nan, jnp.full((steps, len(u) + 1), jnp.nan))
 
 
-def rounding(value: Array, floor: float = Effort().floor) -> Array:
+def rounding_error(value: Array, floor: float = Effort().floor) -> Array:
     """Changes of an objective below this are not to be trusted."""
     return _ROUNDING * abs(value) + floor
 
@@ -161,11 +161,11 @@ def continue_descent(
         moved, values = u - old.at.u, box.values(u)
         value, slope = jax.value_and_grad(objective)(values)
         slope = allowed(slope)
-        free, gradient = ~box.pressed(values, slope), slope * box.stretch(values)
+        free, gradient = ~box.active_bounds(values, slope), slope * box.stretch(values)
         expected = jnp.minimum(old.gradient @ moved, 0)
         finite = jnp.isfinite(value + jnp.sum(gradient))
         accepted = finite & (
-            value <= old.at.value + _SUFFICIENT * expected + rounding(value, effort.floor)
+            value <= old.at.value + _SUFFICIENT * expected + rounding_error(value, effort.floor)
         )
 
         # L-BFGS keeps its memory only while the curvature is positive and the active bounds stay.
@@ -189,7 +189,7 @@ def continue_descent(
         )
         new = select(accepted, ahead, old._replace(step=old.step / _BACKTRACK))
         path = path.at[old.steps].set(jnp.where(accepted, jnp.append(u, value), jnp.nan))
-        goes_on = -new.gradient @ new.step > rounding(new.at.value, effort.floor)
+        goes_on = -new.gradient @ new.step > rounding_error(new.at.value, effort.floor)
         goes_on &= new.idle < _IDLE
         if effort.window:
             gained = path[jnp.maximum(new.steps - 1 - effort.window, 0), -1] - new.at.value

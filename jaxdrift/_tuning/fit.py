@@ -16,10 +16,10 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.checks import NumbersLike, choice, flag, integer, times, warn
-from .._core.configured import exposing
+from .._core.configured import expose_fields
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
-from .._core.state import Numbers, StateAt
+from .._core.state import Numbers, Start
 from .._core.step import check_has_runs
 from .._core.verbs import Prepared, verb
 from .._jax.program import HostProgram
@@ -35,7 +35,7 @@ from .._simulation.limits import choose_engine
 from .._theory.curves import solve_curves
 from .._theory.size import check_size
 from .._theory.solvers import STEPS_IN_A_SEARCH, Solver, default_solver
-from .._user_code.admission import checked_for_theory
+from .._user_code.admission import admit_for_theory
 from .._user_code.contract import check_loss
 from .._user_code.reading import is_traced_call
 from .box import TINY, Bounds, Box, check_over, make_box
@@ -102,10 +102,10 @@ def fit(
     True
     """
     check_size("fit", model, alphas)
-    model = checked_for_theory(model, over := check_over(over))
+    model = admit_for_theory(model, over := check_over(over))
     if is_traced_call(model, alphas, errors):
         raise TypeError("fit cannot run under jit, vmap or grad")
-    model, is_loss = exposing(model, over), choice("quantity", quantity, _QUANTITIES) == "loss"
+    model, is_loss = expose_fields(model, over), choice("quantity", quantity, _QUANTITIES) == "loss"
     if is_loss:
         check_loss(model.at(0.0), 'fit(quantity="loss")')
     box, start = make_box(model, over, bounds), single_start(model, start)
@@ -182,7 +182,9 @@ def fit(
     def compare(best: Fit, _: AbstractModel, finer: AbstractModel) -> tuple[Judged, Judged]:
         at_best = with_fields(best.model, order=finer.order)
         found = _curve(at_best, start, best.alpha, solver)
-        return best.judged(), {name: getattr(found, name) for name in best.judged()}
+        return best.numbers_to_confirm(), {
+            name: getattr(found, name) for name in best.numbers_to_confirm()
+        }
 
     def run() -> Fit:
         if (result := solve_at_confirmed_order(solve, model, start, compare)).ok:
@@ -204,7 +206,7 @@ class _Best(NamedTuple):
 class _Theory(NamedTuple):
     model: AbstractModel
     box: Box
-    start: StateAt
+    start: Start
     alphas: Array
     solver: Solver
     quantity: str
@@ -259,7 +261,7 @@ class _Theory(NamedTuple):
         return _Best(best.x, curve, (stretch * units)[:, None] * inverse, undetermined, status)
 
 
-def _curve(model: AbstractModel, start: StateAt, alphas: Array, solver: Solver) -> Curve:
+def _curve(model: AbstractModel, start: Start, alphas: Array, solver: Solver) -> Curve:
     found = solve_curves(model, start, alphas, solver)
     return Curve(model=model, alpha=alphas, start=start, options=(), **found)
 

@@ -6,9 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._core.fields import stamped
+from .._core.fields import with_reading
 from .._core.model import AbstractModel
-from .._core.verbs import reporting
+from .._core.verbs import collect_report
 from .._user_code.traced import Traced
 from .box import Limits
 
@@ -31,8 +31,8 @@ class UserObjective(eqx.Module):
         limits: dict[str, tuple[float, float]] = {}
 
         def scalar(model: AbstractModel, *more: PyTree) -> Array:
-            with reporting() as report:
-                value = objective(stamped(model, None), *more)
+            with collect_report() as report:
+                value = objective(with_reading(model, None), *more)
             if not isinstance(value, float | Array) or jnp.ndim(value):
                 raise TypeError(
                     f"objective must return one real number, such as .error.mean(), got {value!r}"

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from .._base.checks import flag, integer, require_float64
-from .._core.configured import exposing
+from .._core.configured import expose_fields
 from .._core.fields import with_fields
 from .._core.functions import name_of
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.orders import quadrature_order
-from .._core.state import StateAt
+from .._core.state import Start
 from .._core.verbs import Prepared, verb
 from .._jax.derivatives import stop_gradients
 from .._jax.program import HostProgram
@@ -26,7 +26,7 @@ from .._results.starts import StartLike, single_start
 from .._results.status import Status, nan_unless
 from .._theory.fixed_points import at_asymptote
 from .._theory.size import WITH_JACOBIAN, check_size
-from .._user_code.admission import checked_for_any_verb, checked_for_theory
+from .._user_code.admission import admit_for_any_verb, admit_for_theory
 from .box import Bounds, Box, Limits, check_over, make_box
 from .descent import check_history_fits
 from .objective import UserObjective
@@ -67,7 +67,7 @@ _ADVICE_FOR_MANY = {
 
 
 class _AsymptoticError(eqx.Module):
-    start: StateAt
+    start: Start
     limits: ClassVar[Limits] = ()
 
     def __call__(self, model: AbstractModel) -> Array:
@@ -108,9 +108,9 @@ def optimize[Model: AbstractModel](
         check_size("optimize", model, matrices=WITH_JACOBIAN)
     over, scan = check_over(over), flag("scan", scan)
     # With a user's objective, the verbs that it calls check the averages.
-    model = checked_for_theory(model, over) if objective is None else checked_for_any_verb(model)
+    model = admit_for_theory(model, over) if objective is None else admit_for_any_verb(model)
     require_float64("The theory")
-    model = exposing(model, over)
+    model = expose_fields(model, over)
     box = make_box(model, over, bounds, whole=True)
     count, is_many = len(box.low), _is_many(box)
     scan = scan and not is_many and count <= MOST_SCANNED
@@ -148,8 +148,8 @@ def prepare_search[Goal: Callable[..., Array], Best: Optimum](
     solve: Callable[[Goal, AbstractModel], Best],
     objective_of: Callable[[AbstractModel], Goal],
     model: AbstractModel,
-    start: StateAt | None,
-    *arguments: StateAt | Array,
+    start: Start | None,
+    *arguments: Start | Array,
 ) -> Callable[[], Best]:
     """Prepares solve(objective, model), at an order of quadrature that confirms the best value.
 
@@ -166,7 +166,9 @@ def prepare_search[Goal: Callable[..., Array], Best: Optimum](
 
     def compare(best: Best, _: AbstractModel, finer: AbstractModel) -> tuple[Judged, Judged]:
         at_best = with_fields(jax.lax.stop_gradient(best.model), order=finer.order)
-        return best.judged(), {"value": _evaluate(objective_of(at_best), at_best, *arguments)}
+        return best.numbers_to_confirm(), {
+            "value": _evaluate(objective_of(at_best), at_best, *arguments)
+        }
 
     return lambda: solve_at_confirmed_order(search_at_its_order, model, start, compare)
 
@@ -191,7 +193,7 @@ def _describe(
     model: AbstractModel,
     box: Box,
     found: Found,
-    start: StateAt | None,
+    start: Start | None,
     goal: str,
     options: tuple[tuple[str, object], ...],
 ) -> Optimum:

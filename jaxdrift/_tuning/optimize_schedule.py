@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from .._base.checks import POSITIVE, choice, integer, require
-from .._core.configured import exposing
-from .._core.fields import scalar_paths, stamped
+from .._core.configured import expose_fields
+from .._core.fields import scalar_paths, with_reading
 from .._core.functions import name_of
 from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.state import StateAt
+from .._core.state import Start
 from .._core.verbs import Prepared, verb
 from .._jax.derivatives import stop_gradients
 from .._jax.program import HostProgram
@@ -31,7 +31,7 @@ from .._theory.path import follow
 from .._theory.size import check_size
 from .._theory.solvers import STEPS_IN_A_SEARCH, Solver, default_solver
 from .._theory.stretch import Rider
-from .._user_code.admission import checked_for_theory
+from .._user_code.admission import admit_for_theory
 from .._user_code.reading import Reading
 from .box import Bounds, Limits, check_over, make_box
 from .descent import check_history_fits
@@ -85,7 +85,7 @@ def optimize_schedule(
     """
     check_size("optimize_schedule", model, range(_RECORDS) if callable(objective) else ())
     over, end = check_over(over), POSITIVE.scalar("horizon", horizon)
-    model = exposing(checked_for_theory(model, over), over)
+    model = expose_fields(admit_for_theory(model, over), over)
     start = single_start(model, start)
     begin = start.alpha
     require(horizon_conditions(end, begin))
@@ -127,11 +127,11 @@ def _of_curve(
     solver: Solver,
     reading: Reading | None,
     model: AbstractModel,
-    start: StateAt,
+    start: Start,
     horizon: Array,
 ) -> ArrayLike:
     alphas = jnp.linspace(start.alpha, horizon, _RECORDS + 1)
-    found = solve_curves(stamped(model, reading), start, alphas, solver)
+    found = solve_curves(with_reading(model, reading), start, alphas, solver)
     return objective(Curve(model=model, alpha=alphas, start=start, options=(), **found))
 
 
@@ -140,7 +140,7 @@ class _Error(eqx.Module):
     solver: Solver
     limits: ClassVar[Limits] = ()
 
-    def __call__(self, model: AbstractModel, start: StateAt, horizon: Array) -> Array:
+    def __call__(self, model: AbstractModel, start: Start, horizon: Array) -> Array:
         chart = Chart.of(model, start)
         # The solver integrates the error too, since no grid of times resolves every transient.
         rider = Rider(jnp.zeros(()), lambda now, x, _, t: measure(now, chart.state(x), t)["error"])

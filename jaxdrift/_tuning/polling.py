@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._jax.trees import select
 from .box import Box, Vector
-from .descent import Descent, rounding
+from .descent import Descent, rounding_error
 
 # The largest and the least distance of a neighbour, in the box's coordinates, where 1 is about a
 # factor e in a field.
@@ -80,12 +80,12 @@ class Poll(NamedTuple):
         """The poll and the best point, once the objective at `neighbour` is known."""
         u, at = self.neighbour(box, best), box.values(best.u)
         fresh = Poll.begin(len(u))._replace(turn=self.turn)
-        is_lower = jnp.isfinite(value) & (value < best.value - rounding(best.value))
+        is_lower = jnp.isfinite(value) & (value < best.value - rounding_error(best.value))
         # After a gain the same direction is tried again, with a longer step.
         farther = jnp.minimum(2 * self.distance, _FARTHEST)
         gained = self._replace(distance=farther, misses=fresh.misses, met_nan=fresh.met_nan)
 
-        gradient = jnp.where(box.pressed(at, gradient), 0, gradient) * box.stretch(at)
+        gradient = jnp.where(box.active_bounds(at, gradient), 0, gradient) * box.stretch(at)
         missed = self._replace(
             turn=self.turn + 1,
             misses=self.misses + 1,

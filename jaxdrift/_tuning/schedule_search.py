@@ -15,7 +15,7 @@ from .._base.checks import POSITIVE, Condition, all_hold
 from .._core.configured import is_valid
 from .._core.fields import with_values
 from .._core.model import AbstractModel
-from .._core.state import Numbers, StateAt
+from .._core.state import Numbers, Start
 from .._core.tracking import can_start
 from .._jax.program import HostProgram
 from .._jax.trees import select
@@ -49,9 +49,9 @@ _UNFINISHED = 1e-4  # share of the objective, by which it may fall in the last t
 class ScheduleProblem(NamedTuple):
     """The objective as a function of the values at all knots, one field after another."""
 
-    goal: Callable[[AbstractModel, StateAt, Array], Array]  # of the model, start and horizon
+    goal: Callable[[AbstractModel, Start, Array], Array]  # of the model, start and horizon
     model: AbstractModel
-    start: StateAt
+    start: Start
     times: Float[Array, " knots"]
     box: Box  # with one number for each field
 

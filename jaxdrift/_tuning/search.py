@@ -14,7 +14,7 @@ from .._jax.trees import select
 from .._results.status import Status, first_of
 from .box import LARGEST, Box, Vector
 from .curvature import Shape, Stencil, classify
-from .descent import Descent, Effort, descend, empty_descent, rounding
+from .descent import Descent, Effort, descend, empty_descent, rounding_error
 from .polling import Poll
 
 Objective = Callable[[AbstractModel], Array]
@@ -121,7 +121,9 @@ def _search(
         lowest = select((index < scanned) & (new.value < lowest.value), new, lowest)
         # Among equals the first stays, which is the one nearest the guess.
         best = select(
-            descends & (new.value + _CLEARLY_LOWER * rounding(new.value) < best.value), new, best
+            descends & (new.value + _CLEARLY_LOWER * rounding_error(new.value) < best.value),
+            new,
+            best,
         )
         values = jobs.values.at[index].set(new.value, mode="drop")
         gradients = jobs.gradients.at[index].set(new.gradient, mode="drop")
@@ -181,7 +183,7 @@ def _judge(
     hessian = (hessian + hessian.T) / 2
     form = classify(box, at, best.value, gradients[2 * n], hessian)
 
-    level = best.value + 10 * rounding(best.value)
+    level = best.value + 10 * rounding_error(best.value)
     falls_on = (at > guess) & (values[:n] <= level) & ~(values[n : 2 * n] <= level)
     code = first_of(
         (~is_valid(model) | ~box.is_valid(model), Status.invalid_input),

@@ -15,8 +15,8 @@ import numpy as np
 from .._base.checks import choice, is_list, is_traced, numbers, warn
 from .._base.host import check_memory
 from .._base.input_table import note_of
-from .._core.configured import exposing
-from .._core.fields import PARTS, declared, scalar_paths, stamped
+from .._core.configured import expose_fields
+from .._core.fields import PARTS, declared_fields, scalar_paths, with_reading
 from .._core.functions import name_of
 from .._core.model import AbstractModel
 from .._core.verbs import Prepared, verb
@@ -37,7 +37,7 @@ from .._results.base import dataset, model_attributes
 from .._results.codec import encode
 from .._results.number import with_status
 from .._theory.size import check_size
-from .._user_code.admission import checked_for_any_verb
+from .._user_code.admission import admit_for_any_verb
 
 if TYPE_CHECKING:
     import xarray
@@ -70,7 +70,7 @@ def sweep(
     >>> grid.error.dims
     ('delta', 'gamma')
     """
-    model = stamped(checked_for_any_verb(model), None)
+    model = with_reading(admit_for_any_verb(model), None)
     if not callable(fn):
         raise TypeError(
             f"fn must be a function of the model, such as jaxdrift.asymptote, got {fn!r}"
@@ -165,13 +165,15 @@ def _make_blocks(
     for number, values in enumerate(itertools.product(*static.values())):
         chosen = dict(zip(static, values, strict=True))
         fields = {name: x for name, x in chosen.items() if _is_field(model, name)}
-        variant = exposing(stamped(checked_for_any_verb(model.replace(**fields)), None), real)
+        variant = expose_fields(
+            with_reading(admit_for_any_verb(model.replace(**fields)), None), real
+        )
         arguments = keywords | {name: x for name, x in chosen.items() if name not in fields}
         yield Block(fn, variant, arguments, columns, size, offset=number * size)
 
 
 def _is_field(model: AbstractModel, path: str) -> bool:
-    return path.partition(".")[0] in declared(type(model))
+    return path.partition(".")[0] in declared_fields(type(model))
 
 
 def _check_axes(
@@ -184,8 +186,12 @@ def _check_axes(
         raise TypeError(f"over must be like {{'delta': [0, 0.1]}}, got {over!r}")
     parameters = list(inspect.signature(fn).parameters.values())[1:]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    real_paths = scalar_paths(exposing(model, over))
-    known = [*real_paths, *declared(type(model)), *(parameter.name for parameter in parameters)]
+    real_paths = scalar_paths(expose_fields(model, over))
+    known = [
+        *real_paths,
+        *declared_fields(type(model)),
+        *(parameter.name for parameter in parameters),
+    ]
     for name in PARTS:
         keys = getattr(getattr(model, name), "__dataclass_fields__", ())
         known += [f"{name}.{key}" for key in keys]

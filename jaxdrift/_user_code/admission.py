@@ -11,8 +11,8 @@ import jax
 
 from .._base.checks import require_float64
 from .._core.authorship import has_user_code, is_trusted
-from .._core.configured import exposing, in_full_precision
-from .._core.fields import function_checks, stamped, with_fields
+from .._core.configured import expose_fields, in_full_precision
+from .._core.fields import function_checks, with_fields, with_reading
 from .._core.functions import Function, Missing
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
@@ -23,7 +23,7 @@ from . import consistency, continuity, contract, drift_checks, optimizer_checks,
 from .trials import generic_model, try_once
 
 
-def checked[Model: AbstractModel](model: Model, varied: Collection[str] = ()) -> Model:
+def admit_model[Model: AbstractModel](model: Model, varied: Collection[str] = ()) -> Model:
     """Checks a model for a verb, since updates of its leaves bypass its constructor's checks.
 
     `varied` are the paths to which the verb will give other values.
@@ -33,12 +33,12 @@ def checked[Model: AbstractModel](model: Model, varied: Collection[str] = ()) ->
         return model
     _check_interfaces(model, varied)
     if not is_trusted(model):
-        contract.check_with_teachers(exposing(model, varied), varied)
+        contract.check_with_teachers(expose_fields(model, varied), varied)
     return _check_behaviour(reading.read_anew(model), varied)
 
 
-def checked_for_replay[Model: AbstractModel](model: Model) -> Model:
-    """`checked`, for a learner that needs no teachers, and whose `loss` and `predict` are used."""
+def admit_for_replay[Model: AbstractModel](model: Model) -> Model:
+    """`admit_model`, for a learner that needs no teachers, and whose `loss` and `predict` are used."""
     model = _with_checked_fields(model)
     if not has_user_code(model):
         return model
@@ -47,29 +47,29 @@ def checked_for_replay[Model: AbstractModel](model: Model) -> Model:
     return _check_behaviour(reading.read_for_replay(model), ())
 
 
-def checked_for_any_verb[Model: AbstractModel](model: Model) -> Model:
-    """`checked`, for a user's function that may call any verb, and so perhaps only `replay`."""
+def admit_for_any_verb[Model: AbstractModel](model: Model) -> Model:
+    """`admit_model`, for a user's function that may call any verb, and so perhaps only `replay`."""
     if isinstance(model, AbstractModel) and not is_trusted(model):
         contract.check_learner(model)
         if contract.lacks_target(model):
-            return checked_for_replay(model)
-    return checked(model)
+            return admit_for_replay(model)
+    return admit_model(model)
 
 
-def checked_for_theory[Model: AbstractModel](model: Model, varied: Collection[str] = ()) -> Model:
-    """`checked`, for a verb that also takes the model's averages."""
+def admit_for_theory[Model: AbstractModel](model: Model, varied: Collection[str] = ()) -> Model:
+    """`admit_model`, for a verb that also takes the model's averages."""
     require_float64("The theory")
-    model = checked(model, varied)
+    model = admit_model(model, varied)
     check_has_flow(model, "The theory")
     if reading.last_reading(model).may_mislead:
         _check_functions_in_formulas(model)
         if "false derivative" not in (findings := reading.findings(model)):
             findings["false derivative"] = continuity.false_derivative(model)
-        model = stamped(
+        model = with_reading(
             model, replace(model._reading, false_derivative=findings["false derivative"])
         )
     if not is_trusted(model):
-        consistency.check_theory(exposing(model, varied), varied)
+        consistency.check_theory(expose_fields(model, varied), varied)
     return model
 
 
@@ -79,7 +79,7 @@ def _with_checked_fields[Model: AbstractModel](model: Model) -> Model:
     model.check_values()
     if isinstance(model.optimizer, Missing):
         model.optimizer()  # pyright: ignore[reportCallIssue]  # which explains what is missing
-    return stamped(in_full_precision(model), None)
+    return with_reading(in_full_precision(model), None)
 
 
 def _check_interfaces(model: AbstractModel, varied: Collection[str]) -> None:
@@ -89,7 +89,7 @@ def _check_interfaces(model: AbstractModel, varied: Collection[str]) -> None:
     if not is_trusted(drift_of(model)):
         drift_checks.check_interface(model.at(0.0))
     if not is_trusted(model):
-        contract.check_learner(exposing(model, varied))
+        contract.check_learner(expose_fields(model, varied))
 
 
 def _check_behaviour[Model: AbstractModel](model: Model, varied: Collection[str]) -> Model:

@@ -16,7 +16,16 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 from jaxtyping import Array
 
-from .._jax.jaxprs import CALLS, bind, called, interpret, interpret_call, is_real, operation, within
+from .._jax.jaxprs import (
+    CALLS,
+    bind,
+    interpret,
+    interpret_call,
+    is_real,
+    operation,
+    trace_of_callee,
+    within,
+)
 from .._jax.operations import is_smooth_function, may_bend, may_jump
 
 # The branch at a point of a line.
@@ -83,7 +92,7 @@ def branch_of(
 
 def _branch_of_loop(equation: JaxprEqn, values: list[Array]) -> Array:
     """The branches of all rounds of a scan, whose scanned arrays lose an axis in its body."""
-    body, consts = called(equation)
+    body, consts = trace_of_callee(equation)
 
     def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))

@@ -17,12 +17,12 @@ from jaxtyping import Array
 
 from .._base.checks import is_traced
 from .._core.authorship import is_trusted, overrides
-from .._core.dry_runs import as_a_view, observed, trial_example
+from .._core.dry_runs import as_a_view, step_and_loss, trial_example
 from .._core.state import State
 from .._core.step import Example, Learner, inputs_of
 from .._core.timeline import value_at
 from .._jax.jaxprs import operation, within
-from .._jax.operations import may_bend, may_jump, misleading
+from .._jax.operations import find_misleading, may_bend, may_jump
 from .branches import abrupt_operations, branch_along
 from .reading import users_formulas
 from .scanner import find_jumps, zoom_in
@@ -62,7 +62,7 @@ class Flaw(NamedTuple):
     signs: str  # of the model's numbers on the line: one of `_SIGNS`
 
 
-class Code(NamedTuple):
+class LearnerTrace(NamedTuple):
     """A learner's methods as one trace, which holds none of the numbers that they read."""
 
     jaxpr: Any
@@ -72,9 +72,9 @@ class Code(NamedTuple):
     clusters: int
 
 
-def traced_code(
+def trace_learner(
     now: Learner, methods: Callable[[Example, State, Array], Mapping[str, object]]
-) -> tuple[Code, list[Any]]:
+) -> tuple[LearnerTrace, list[Any]]:
     """The trace of methods(example, state, α), and the numbers that it reads."""
     start = jax.tree.map(lambda x: np.ones(x.shape), now.start())
 
@@ -84,17 +84,19 @@ def traced_code(
     trace, shapes = jax.make_jaxpr(call, return_shape=True)(trial_example(now), start, np.zeros(()))
     names = [name for name in sorted(shapes) for _ in jax.tree.leaves(shapes[name])]
     clusters = len(inputs_of(now).priors)
-    return Code(trace.jaxpr, names, start, now.noises, clusters), list(trace.consts)
+    return LearnerTrace(trace.jaxpr, names, start, now.noises, clusters), list(trace.consts)
 
 
-def flaws(code: Code, known: list[Array | None], moving: list[bool], order: int) -> list[Flaw]:
+def flaws(
+    code: LearnerTrace, known: list[Array | None], moving: list[bool], order: int
+) -> list[Flaw]:
     """The flaws that bias a derivative of this order, which needs the order below to be continuous.
 
     `known` has the value of each number that the code reads, or None if JAX traces it. `moving`
     says which of the numbers are differentiated.
     """
     abrupt = (may_jump(x) or (order > 1 and may_bend(x)) for x in within(*code.jaxpr.eqns))
-    if not (any(abrupt) or misleading(*code.jaxpr.eqns)):
+    if not (any(abrupt) or find_misleading(*code.jaxpr.eqns)):
         return []
     with jax.ensure_compile_time_eval():
         scan = jax.jit(functools.partial(_scan, code, known, order))
@@ -112,14 +114,14 @@ def false_derivative(model: Learner) -> str:
 
     def scan(model: Learner) -> None:
         def methods(example: Example, state: State, alpha: Array) -> dict[str, Any]:
-            results = observed(now, example, state, alpha) | {"inputs": inputs_of(now, alpha)}
+            results = step_and_loss(now, example, state, alpha) | {"inputs": inputs_of(now, alpha)}
             written = [name for name in ("error", "observables") if overrides(now, name)]
             for name in *written, *users_formulas(now):
                 results[name] = getattr(now, name)(state, alpha)
             schedules = schedule_values(model, alpha)
             return {"step": results.pop("step"), "schedule": schedules, **results}
 
-        code, numbers = traced_code(now := model.at(0.0), methods)
+        code, numbers = trace_learner(now := model.at(0.0), methods)
         known = [None if is_traced(x) else x for x in numbers]
         found.extend(flaws(code, known, [True] * len(known), 1))
 
@@ -147,7 +149,7 @@ class _Line(NamedTuple):
     alpha: Any
 
 
-def _lines(code: Code, known: list[Array | None], moving: list[bool]) -> _Line:
+def _lines(code: LearnerTrace, known: list[Array | None], moving: list[bool]) -> _Line:
     """All lines, along a first axis. Their scales vary widely, to reach thresholds of any size."""
     rng, (K, M) = np.random.default_rng(0), code.start.R.shape
     through_states = np.arange(_LINES) < _THROUGH_STATES
@@ -206,7 +208,9 @@ class _Zoom(NamedTuple):
     size: Array
 
 
-def _scan(code: Code, known: list[Array | None], order: int, lines: _Line) -> tuple[Array, Array]:
+def _scan(
+    code: LearnerTrace, known: list[Array | None], order: int, lines: _Line
+) -> tuple[Array, Array]:
     """For each line and output: whether it jumps, and whether its derivative is false."""
     K = len(code.start.Q)
     has_vjp = any(operation(x) == "custom_vjp_call" for x in within(*code.jaxpr.eqns))

@@ -11,8 +11,8 @@ from jaxtyping import Array
 
 from .._base.checks import is_traced
 from .._core.authorship import overrides
-from .._core.dry_runs import as_a_view, needs_loss, observed, trial_example, trial_examples
-from .._core.fields import declared
+from .._core.dry_runs import as_a_view, needs_loss, step_and_loss, trial_example, trial_examples
+from .._core.fields import declared_fields
 from .._core.functions import traced_shape
 from .._core.optimizer import optimizer_of, signal_of
 from .._core.orders import closed_form
@@ -26,7 +26,7 @@ from .._core.step import (
     inputs_of,
     loss_of,
     step_of,
-    told,
+    with_target,
 )
 from .._core.traits import Traits
 from .._jax.dataflow import reads
@@ -84,7 +84,7 @@ def _check_traits(model: Learner) -> None:
     name = type(model).__name__
     if not isinstance(traits := model.traits(), Traits):
         raise TypeError(f"{name}.traits() must return a jaxdrift.Traits, got {traits!r}")
-    if unknown := {*traits.extra_rates, *traits.chances} - declared(type(model)).keys():
+    if unknown := {*traits.extra_rates, *traits.chances} - declared_fields(type(model)).keys():
         raise ValueError(f"{name}.traits() names {unknown.pop()!r}, but it has no such field")
 
 
@@ -103,7 +103,7 @@ def _check_step(now: Learner) -> None:
     example, given = trial_example(now), f", given noises = {now.noises},"
     if overrides(now, "target"):
         _shapes(now, "target", example, 0.0, when=given)
-    step = _shapes(now, "step", told(now, example, 0.0), start, 0.0, when=given)
+    step = _shapes(now, "step", with_target(now, example, 0.0), start, 0.0, when=given)
     if not isinstance(step, Step):
         raise TypeError(f"{name}.step must return a jaxdrift.Step, got {step!r}")
     allowed = {extra: [x.shape, ()] for extra, x in start.extras.items()}
@@ -180,7 +180,7 @@ def check_answers(model: Learner) -> None:
 
 def trial_answer(now: Learner) -> jax.ShapeDtypeStruct:
     """The shape and dtype of what `predict` returns."""
-    arguments = told(now, trial_example(now)), now.start(), 0.0
+    arguments = with_target(now, trial_example(now)), now.start(), 0.0
     must = f"{type(now).__name__}.predict must be a method that"
     return traced_shape(must, now.predict, *arguments)
 
@@ -200,7 +200,7 @@ def lacks_target(model: Learner) -> bool:
     example, state = trial_example(now), _first_view(now)
 
     def learning(target: Array) -> Any:
-        return observed(now, example._replace(target=target), state, 0.0)
+        return step_and_loss(now, example._replace(target=target), state, 0.0)
 
     return not has_target(now) and reads(learning, jnp.zeros((), np.int32))
 
@@ -216,7 +216,9 @@ def _check_reads_covariance(model: Learner, now: Learner) -> None:
     if model.spectrum is None:
         return
     start = _first_view(now)
-    if method := _ignoring(now, functools.partial(with_covariance, start), start.covariance):
+    if method := _method_that_ignores(
+        now, functools.partial(with_covariance, start), start.covariance
+    ):
         raise ValueError(
             f"{type(model).__name__}.{method} does not read state.covariance, so it takes the "
             "inputs to be white, which with a spectrum they are not"
@@ -232,14 +234,16 @@ def _check_reads_teachers(model: Learner, now: Learner, varied: Collection[str])
     known = hasattr(T, "ndim") and not is_traced(T) and "teacher_overlaps" not in varied
     if known and np.array_equal(T if T.ndim else np.where(identity, 1, T), identity):
         return
-    if method := _ignoring(now, functools.partial(View, start), identity):
+    if method := _method_that_ignores(now, functools.partial(View, start), identity):
         raise ValueError(
             f"{type(model).__name__}.{method} reads neither state.T nor state.covariance, so "
             "it takes the teachers to be orthonormal, which with teacher_overlaps they are not"
         )
 
 
-def _ignoring(now: Learner, state_with: Callable[[Array], State], matrix: Array) -> str | None:
+def _method_that_ignores(
+    now: Learner, state_with: Callable[[Array], State], matrix: Array
+) -> str | None:
     """The first of the user's own methods that does not read this part of a state."""
     for method in ["error", "averages"] if closed_form(now) == "averages" else ["error"]:
 

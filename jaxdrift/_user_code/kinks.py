@@ -53,7 +53,7 @@ def declared_kinks(function: object, kinks: tuple[float, ...] | None) -> Float[A
     return jnp.concatenate([jnp.asarray(x, float).ravel() for x in (fixed, of_module)])
 
 
-def undeclared(function: object, kinks: Kinks, places: list[float]) -> list[float]:
+def undeclared_places(function: object, kinks: Kinks, places: list[float]) -> list[float]:
     """The places that are neither a known kink nor 0, where a kink is always assumed."""
     with jax.ensure_compile_time_eval():
         known = np.append(declared_kinks(function, kinks), 0)
@@ -120,7 +120,7 @@ def _distinct(places: Sequence[float] | np.ndarray) -> list[float]:
     return places[np.diff(places, prepend=-np.inf) > _SAME_PLACE].tolist()
 
 
-def adopted(name: str, function: object, places: list[float]) -> Any:
+def record_kinks(name: str, function: object, places: list[float]) -> Any:
     """The function, with a record of the places at which it is not smooth.
 
     A module must declare them itself, since a record would go stale as its numbers are tuned.

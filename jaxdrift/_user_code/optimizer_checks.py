@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from .._base.checks import choice, is_traced
-from .._core.fields import declared, with_fields
+from .._core.fields import declared_fields, with_fields
 from .._core.functions import traced_shape
 from .._core.learning import Learning
 from .._core.optimizer import optimizer_rate, signal_shape
@@ -37,7 +37,7 @@ def check_interface(now: Learner) -> None:
     for listed in "numbers", "spans", "rates":
         if not isinstance(names := getattr(optimizer, listed), tuple):
             raise TypeError(f"{name}.{listed} must be a tuple of names, got {names!r}")
-    if unknown := {*optimizer.spans, *optimizer.rates} - declared(type(optimizer)).keys():
+    if unknown := {*optimizer.spans, *optimizer.rates} - declared_fields(type(optimizer)).keys():
         raise ValueError(
             f"{name} lists {min(unknown)!r} as a span or a rate, but has no such field"
         )

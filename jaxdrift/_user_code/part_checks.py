@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike
 from .._base.checks import is_traced
 from .._core.authorship import overrides
 from .._jax.jaxprs import operation, within
-from .._jax.operations import is_smooth_function, may_step, misleading
+from .._jax.operations import find_misleading, is_smooth_function, may_step
 
 # As a share of a part's shortest time scale. Over this step, a move must be rate × step.
 SHORT_STEP = 1e-6
@@ -36,7 +36,7 @@ def check_continuous(
         return
     equations = jax.make_jaxpr(lambda part, *rest: method(part)(*rest))(part, *arguments).eqns
     steps = filter(may_step, within(*equations, skipped=is_smooth_function))
-    if refused := [*steps, *misleading(*equations)]:
+    if refused := [*steps, *find_misleading(*equations)]:
         raise ValueError(
             f"{type(part).__name__}.{name} must be continuous and have JAX's own derivatives, but "
             f"it uses the operation {operation(refused[0])!r}. Write it with smooth functions, "

@@ -23,22 +23,22 @@ from .._core.bands import Tracked
 from .._core.dry_runs import (
     as_a_view,
     needs_loss,
-    observed,
+    step_and_loss,
     trial_example,
 )
-from .._core.fields import stamped
+from .._core.fields import with_reading
 from .._core.learning import Learning
 from .._core.optimizer import optimizer_of, signal_shape
 from .._core.orders import closed_form, states_mean_loss
 from .._core.parts import Surroundings
 from .._core.settings import AbstractSettings
 from .._core.state import State
-from .._core.step import Example, Learner, has_method, inputs_of, loss_of, told
+from .._core.step import Example, Learner, has_method, inputs_of, loss_of, with_target
 from .._core.transformation import trial_steps, uses_optax
 from .._core.world import World, drift_of
 from .._jax.fingerprint import Identity, code_digest, fingerprint
-from .._jax.jaxprs import CUSTOM_RULES, bind, callbacks, holds_data, is_real, needed, operation
-from .._jax.operations import misleading
+from .._jax.jaxprs import CUSTOM_RULES, bind, callbacks, drop_unused, holds_data, is_real, operation
+from .._jax.operations import find_misleading
 
 # The attributes in which a function declares where it is not smooth.
 _PLACES = "kinks", "jumps"
@@ -72,14 +72,14 @@ def read_anew[Model: Learner](
     """
     if not has_user_code(model):
         return model
-    model = stamped(model, None)
+    model = with_reading(model, None)
     # New functions, since JAX remembers a function's trace.
     code = functools.partial(_trace_user_code, with_loss=with_loss, with_answer=with_answer)
     trace = jax.make_jaxpr(lambda *arguments: code(*arguments))(
         model, trial_example(model), 0.0, 0.0
     )
-    jaxpr, doubtful = trace.jaxpr, misleading(*trace.jaxpr.eqns)
-    used = [*jaxpr.outvars, *(x for equation in needed(jaxpr).eqns for x in equation.invars)]
+    jaxpr, doubtful = trace.jaxpr, find_misleading(*trace.jaxpr.eqns)
+    used = [*jaxpr.outvars, *(x for equation in drop_unused(jaxpr).eqns for x in equation.invars)]
     rules = [_rule(x) for x in doubtful if operation(x) in CUSTOM_RULES]
     start = jax.make_jaxpr(lambda model: model.start())(model)
     reads_traced = is_traced(trace.consts, start.consts)
@@ -93,7 +93,7 @@ def read_anew[Model: Learner](
         holds_data=any(map(holds_data, written)),
         may_mislead=bool(doubtful),
     )
-    return stamped(model, reading)
+    return with_reading(model, reading)
 
 
 def read_for_replay[Model: Learner](model: Model) -> Model:
@@ -112,7 +112,7 @@ def code_number(model: Learner) -> int:
 
 def findings(model: Learner) -> dict[Any, Any]:
     """A place for what checks have found out about this code, so that they need not run again."""
-    leaves, structure = jax.tree.flatten(stamped(model, last_reading(model)))
+    leaves, structure = jax.tree.flatten(with_reading(model, last_reading(model)))
     return _findings(structure, tuple(map(np.shape, leaves)))
 
 
@@ -162,7 +162,12 @@ def _behaviour(callback: object) -> Any:
 def dynamics(now: Learner, example: Example, state: State, alpha: ArrayLike) -> Any:
     """Calls all of a user's code that bears on the flow."""
     formulas = [getattr(now, name)(state, alpha) for name in users_formulas(now)]
-    return now.parameters(), inputs_of(now, alpha), observed(now, example, state, alpha), formulas
+    return (
+        now.parameters(),
+        inputs_of(now, alpha),
+        step_and_loss(now, example, state, alpha),
+        formulas,
+    )
 
 
 def users_formulas(model: Learner) -> list[str]:
@@ -190,7 +195,7 @@ def _trace_user_code(
     if with_loss:
         values.append(loss_of(now, example, start, alpha))
     if with_answer:
-        values.append(now.predict(told(now, example, alpha), start, alpha))
+        values.append(now.predict(with_target(now, example, alpha), start, alpha))
     if any(isinstance(part, AbstractSettings) for part in parts):
         values.append(_moves(now, example.h))
     if uses_optax(now):

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike
 from .._core.authorship import LOSS_METHODS, is_current, is_trusted
 from .._core.dry_runs import trial_example
 from .._core.state import State
-from .._core.step import Example, Learner, has_method, has_target, inputs_of, step_of, told
+from .._core.step import Example, Learner, has_method, has_target, inputs_of, step_of, with_target
 from .._jax.dataflow import sources_of
 from .contract import trial_answer
 from .reading import findings
@@ -97,7 +97,7 @@ def _found_by_trial(now: Learner) -> Targets:
 
 def _check_reads(now: Learner, targets: Targets) -> None:
     """Refuses a method that reads what a stream does not have, and an answer that peeks."""
-    example, start = told(now, trial_example(now)), now.start()
+    example, start = with_target(now, trial_example(now)), now.start()
     teachers = {"b": "example.b", "R": "state.R"} | (
         {} if targets.knows_clusters else {"label": "example.label"}
     )

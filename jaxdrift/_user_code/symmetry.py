@@ -88,7 +88,7 @@ def _moving_with_students(now: Learner, shapes: dict[str, tuple[int, ...]], usua
     An axis of length K need not index students: a second layer may also have K units.
     """
     K, examples, state = now.shape[0], trial_examples(now), generic_state(now.start())
-    order = np.roll(np.arange(K), 1)
+    numbering = np.roll(np.arange(K), 1)
     a, c, changes = before = _steps(now, examples, state)
     if is_traced(before):
         return usual
@@ -96,15 +96,19 @@ def _moving_with_students(now: Learner, shapes: dict[str, tuple[int, ...]], usua
     def moved(extras: Mapping[str, ArrayLike], axes: Axes, lead: int) -> dict[str, Any]:
         extras = {name: np.asarray(x) for name, x in extras.items()}
         for name, axis in axes:
-            extras[name] = np.take(extras[name], order, lead + axis)
+            extras[name] = np.take(extras[name], numbering, lead + axis)
         return extras
 
     def fits(axes: Axes) -> bool:
-        R, Q = np.asarray(state.R)[order], np.asarray(state.Q)[order][:, order]
-        others = examples._replace(h=np.asarray(examples.h)[:, order])
+        R, Q = np.asarray(state.R)[numbering], np.asarray(state.Q)[numbering][:, numbering]
+        others = examples._replace(h=np.asarray(examples.h)[:, numbering])
         after = _steps(now, others, State(R, Q, **moved(state.extras, axes, 0)))
-        moved_c = np.asarray(c)[:, order] if c.ndim == 2 else np.asarray(c)[:, order][..., order]
-        expected = Step(a[:, order], moved_c, moved(changes, axes, 1))
+        moved_c = (
+            np.asarray(c)[:, numbering]
+            if c.ndim == 2
+            else np.asarray(c)[:, numbering][..., numbering]
+        )
+        expected = Step(a[:, numbering], moved_c, moved(changes, axes, 1))
         return jax.tree.all(jax.tree.map(np.allclose, after, expected))
 
     every = [(name, i) for name, shape in shapes.items() for i, n in enumerate(shape) if n == K]

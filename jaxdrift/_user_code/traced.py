@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr
 from jaxtyping import ArrayLike
 
 from .._base.checks import is_traced
-from .._core.verbs import reporting
+from .._core.verbs import collect_report
 from .._jax.fingerprint import Cache, operations_digest
 from .._jax.jaxprs import holds_data
 
@@ -34,7 +34,7 @@ class Traced(eqx.Module):
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         # A new lambda, since JAX remembers a function's trace.
-        with reporting() as report:
+        with collect_report() as report:
             trace, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
         # The trace's constants become a program's arguments, but inner functions keep theirs.
         self.holds_data = report.holds_data or holds_data(trace, own_constants=False)

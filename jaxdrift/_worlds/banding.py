@@ -50,14 +50,14 @@ def in_bands(
     else:
         borders = _borders(eigenvalues[:end], _SLOW * eigenvalues.mean(), count)
         if bands is None:
-            borders = _refined(eigenvalues[:end], weights[:end], borders)
+            borders = _halve_groups(eigenvalues[:end], weights[:end], borders)
         groups = itertools.pairwise(borders)
         found = [band for a, b in groups for band in _pair(eigenvalues[a:b], weights[a:b])]
     variances, counts, teacher = map(np.array, zip(*found, *zeros, strict=True))
     return variances, counts / len(eigenvalues), teacher / weights.sum()
 
 
-def _refined(values: np.ndarray, weights: np.ndarray, borders: list[int]) -> list[int]:
+def _halve_groups(values: np.ndarray, weights: np.ndarray, borders: list[int]) -> list[int]:
     """Halves the group with the largest mismatch, on the scale of log λ, until the test passes."""
     rising = -np.log(values)
     # Student minus teacher lies along the teachers or, like a start or noise, evenly in all modes.
@@ -72,7 +72,7 @@ def _refined(values: np.ndarray, weights: np.ndarray, borders: list[int]) -> lis
     def sums(a: int, b: int) -> np.ndarray:
         """The test's sums for one group, on the axes (exact or banded, row of `errors`, time)."""
         variances, sizes, shares = np.array(_pair(values[a:b], weights[a:b])).T
-        exact = [_left(*_merged(rising[a:b], x), log_times) for x in errors[:, a:b]]
+        exact = [_left(*_merge_modes(rising[a:b], x), log_times) for x in errors[:, a:b]]
         banded = [_left(-np.log(variances), w * variances, log_times) for w in (shares, sizes)]
         return np.array([exact, banded])
 
@@ -89,7 +89,7 @@ def _refined(values: np.ndarray, weights: np.ndarray, borders: list[int]) -> lis
         borders = [*borders[: group + 1], middle, *borders[group + 1 :]]
 
 
-def _merged(rising: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _merge_modes(rising: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Merges modes of nearly equal −log λ and adds their errors, so that a million sum quickly."""
     cells = ((rising - rising[0]) / _RESOLUTION).astype(int)
     totals, moments = np.bincount(cells, errors), np.bincount(cells, errors * rising)

@@ -18,7 +18,7 @@ from jaxdrift._core.means import mean_step_of
 from jaxdrift._core.tracking import public_state
 from jaxdrift._core.world import World
 from jaxdrift._io.experiment import read
-from jaxdrift._user_code.admission import checked
+from jaxdrift._user_code.admission import admit_model
 from jaxdrift._user_code.reading import last_reading
 from jaxdrift.schedules import linear, steps
 
@@ -167,9 +167,9 @@ def test_code_that_runs_only_in_a_world_is_read_anew():
         def error(self, state, alpha=0):
             return super().error(state) * (factor[0] * self.tasks.count if self.tasks else 1)
 
-    model = checked(Scaled(1, tasks=jd.Tasks([1, 1])))
+    model = admit_model(Scaled(1, tasks=jd.Tasks([1, 1])))
     first, factor[0] = last_reading(model).digest, 2
-    assert last_reading(checked(model)).digest != first
+    assert last_reading(admit_model(model)).digest != first
 
 
 def test_a_results_state_goes_by_its_r_and_its_own_teachers():

@@ -10,7 +10,7 @@ import xarray
 from helpers import STORED
 
 import jaxdrift as jd
-from jaxdrift._core.fields import stored
+from jaxdrift._core.fields import stored_fields
 from jaxdrift._results import kinds
 from jaxdrift._results.carries import TAIL_SUMS
 from jaxdrift._results.codec import decode, encode
@@ -35,7 +35,11 @@ def test_the_present_format_keeps_its_names():
 def test_the_table_leaves_out_no_field_and_gives_none_a_private_name():
     for kind in kinds.by_name().values():
         is_module = dataclasses.is_dataclass(kind.cls)
-        fields = {field.name for field in stored(kind.cls)} if is_module else set(kind.cls._fields)
+        fields = (
+            {field.name for field in stored_fields(kind.cls)}
+            if is_module
+            else set(kind.cls._fields)
+        )
         assert {path.split(".")[0] for path in kind.attributes.values()} == fields
         assert not any(name.startswith("_") for name in kind.attributes), kind.name
 
@@ -53,7 +57,7 @@ def test_every_stored_file_opens_and_is_saved_in_the_present_format(file, tmp_pa
 
 
 def test_a_users_keys_are_not_migrated():
-    keywords = {"type": "StateAt", "_T": 1, "resume": {"_given_x": 2}}
+    keywords = {"type": "Start", "_T": 1, "resume": {"_given_x": 2}}
     assert decode(migrate(encode(keywords)), {}.get) == keywords
 
 

@@ -76,6 +76,6 @@ def test_a_released_checkpoint_of_another_call_is_refused_and_left_alone(name, o
     """Files of release 0.1.0 name no call, so these are of format 1."""
     file = STORED / "checkpoint-1" / f"{name}.unfinished"
     path = Path(shutil.copy(file, tmp_path))
-    with pytest.raises(ValueError, match="another study"):
+    with pytest.raises(ValueError, match="another call"):
         other(checkpoint=path)
     assert path.read_bytes() == file.read_bytes()

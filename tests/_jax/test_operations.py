@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jaxdrift._jax.jaxprs import PACKAGE
-from jaxdrift._jax.operations import misleading
+from jaxdrift._jax.operations import find_misleading
 
 
 @pytest.mark.parametrize(
@@ -14,4 +14,4 @@ from jaxdrift._jax.operations import misleading
 def test_a_false_derivative_in_a_new_part_of_the_package_is_examined(folder, is_trusted):
     function = jax.custom_jvp(eval(compile("lambda x: 2 * x", PACKAGE / folder / "new.py", "eval")))
     function.defjvps(lambda change, *_: change)
-    assert bool(misleading(*jax.make_jaxpr(function)(1.0).eqns)) != is_trusted
+    assert bool(find_misleading(*jax.make_jaxpr(function)(1.0).eqns)) != is_trusted

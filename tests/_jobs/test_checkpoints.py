@@ -249,7 +249,7 @@ def test_another_version_is_computed_anew_and_nothing_is_lost(result, monkeypatc
         monkeypatch.setattr(resuming, *upgrade)
         double_the_saved_numbers(path)
         kept[f"file.old-{count}"] = path.read_bytes()
-        with pytest.raises(ValueError, match="another study"):
+        with pytest.raises(ValueError, match="another call"):
             simulate(checkpoint=path, seed=1)
         with pytest.warns(UserWarning, match=rf"computed anew.*file\.old-{count}"):
             np.testing.assert_array_equal(result(checkpoint=path), expected)

@@ -11,7 +11,7 @@ import pytest
 from helpers import ERF, LVQ, RELU, python, rare
 
 import jaxdrift as jd
-from jaxdrift._core.tracking import tracked
+from jaxdrift._core.tracking import to_tracked
 from jaxdrift._core.verbs import check
 from jaxdrift._jax.jaxprs import within
 from jaxdrift._jobs import devices
@@ -113,7 +113,7 @@ def test_engines_lower_for_cuda_without_callbacks_or_library_calls_in_a_step(eng
     factors = jax.eval_shape(
         engine.factor,
         model,
-        jax.tree.map(lambda x: np.stack([x] * 8), tracked(model, model.start())),
+        jax.tree.map(lambda x: np.stack([x] * 8), to_tracked(model, model.start())),
     )
     carry = jax.eval_shape(engine.realise, model, keys, factors)
     exported = jax.export.export(jax.jit(lambda *x: engine.advance(*x)), platforms=["cuda"])(
@@ -141,7 +141,7 @@ def test_an_accelerator_gets_no_eigenvalue_problem_and_returns_every_record(monk
         "engine": "weights",
         "start": jd.RandomStart([[1, 0.6], [0.6, 0.5]]),
     }
-    expected, sharded, texts = simulate(**options), devices.sharded, []
+    expected, sharded, texts = simulate(**options), devices.shard_over_devices, []
 
     def watched(function, *outputs):
         def traced(*arguments):
@@ -150,7 +150,7 @@ def test_an_accelerator_gets_no_eigenvalue_problem_and_returns_every_record(monk
 
         return traced
 
-    monkeypatch.setattr(devices, "sharded", watched)
+    monkeypatch.setattr(devices, "shard_over_devices", watched)
 
     class Accelerated(limits.WeightsEngine):
         accelerator: bool = eqx.field(static=True, default=True)

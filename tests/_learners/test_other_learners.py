@@ -10,7 +10,7 @@ import pytest
 from helpers import LVQ, Perceptron, approx, random_state, rare, slow
 
 import jaxdrift as jd
-from jaxdrift._user_code.admission import checked_for_theory
+from jaxdrift._user_code.admission import admit_for_theory
 
 START = random_state(5, 2, 2)
 
@@ -149,8 +149,8 @@ def test_label_flips_are_refused_until_their_border_is_declared():
             return [[], 0, self.level]
 
     with pytest.raises(ValueError, match=r"jumps at noise\[0\] = -1 .* borders"):
-        checked_for_theory(Flips(1))
-    checked_for_theory(model := Declared(1))
+        admit_for_theory(Flips(1))
+    admit_for_theory(model := Declared(1))
     value, slopes = jax.jit(jax.value_and_grad(lambda m: m.flow(m.start()).R[0, 0]))(model)
     assert value == approx(math.erf(0.5**0.5) * math.sqrt(2 / math.pi), rel=1e-6)
     assert slopes.level == approx(-2 / math.pi * math.exp(-0.5), rel=1e-5)
@@ -170,7 +170,7 @@ def test_closed_forms_must_be_those_of_the_step():
 
     with pytest.raises(ValueError, match=r"Slower\.step jumps .* or define closed-form averages"):
         jd.integrate(Slower(1), [1])
-    checked_for_theory(Hebb(1, hebbian=True))
+    admit_for_theory(Hebb(1, hebbian=True))
     with pytest.raises(ValueError, match=r"Hebb\.averages gives ax"):
         jd.integrate(Hebb(1, hebbian=True, factor=1.1), [1])
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
-from jaxdrift._jax.unroll import unrolled
+from jaxdrift._jax.unroll import unroll_arrays
 from jaxdrift._simulation import random
 from jaxdrift._simulation.random import Chi
 from jaxdrift._simulation.small_matrices import cholesky, whiten
@@ -107,7 +107,7 @@ def test_unrolling_changes_no_value():
         }
 
     args = jnp.arange(6.0).reshape(2, 3) - 2, jnp.array([0.5, -1, 2]), jnp.array(1)
-    found, expected = jax.jit(unrolled(function))(*args), jax.jit(function)(*args)
+    found, expected = jax.jit(unroll_arrays(function))(*args), jax.jit(function)(*args)
     jax.tree.map(np.testing.assert_allclose, found, expected)
 
 

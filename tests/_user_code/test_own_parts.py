@@ -8,7 +8,7 @@ from helpers import LVQ, START, difference, slow
 
 import jaxdrift as jd
 from jaxdrift._core.parts import drift_from
-from jaxdrift._user_code.admission import checked
+from jaxdrift._user_code.admission import admit_model
 
 
 class Lookahead(jd.AbstractOptimizer):
@@ -192,7 +192,7 @@ def test_the_built_in_parts_pass_the_checks_of_a_users():
     for name, each in {"optimizer": parts, "drift": drifts}.items():
         for part in each:
             own = type("Mine", (type(part),), {})(*jax.tree.leaves(part))
-            assert checked(LVQ.replace(**{name: own}))._reading
+            assert admit_model(LVQ.replace(**{name: own}))._reading
 
 
 def test_a_pace_counts_also_without_numbers():
@@ -211,7 +211,7 @@ def test_a_drift_that_goes_wrong_only_later_has_no_flow_and_no_runs_from_there()
         def move(self, amount, around):
             return jd.Move(-amount * jnp.maximum(0.01 - around.state().Q[0, 0], 0))
 
-    model = checked(LVQ.replace(drift=Shrinking()))
+    model = admit_model(LVQ.replace(drift=Shrinking()))
     assert np.isfinite(model.flow(START).R).all()
     assert np.isnan(model.flow(jd.State(START.R / 10, START.Q / 100)).R).all()
 

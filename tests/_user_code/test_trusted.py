@@ -15,9 +15,9 @@ from jaxdrift._core.step import loss_of, step_of, traits_of
 from jaxdrift._core.transformation import AbstractTransformation
 from jaxdrift._core.world import drift_of
 from jaxdrift._user_code import drift_checks, optimizer_checks, part_checks
-from jaxdrift._user_code.admission import checked, checked_for_replay, checked_for_theory
+from jaxdrift._user_code.admission import admit_for_replay, admit_for_theory, admit_model
 from jaxdrift._user_code.consistency import check_theory
-from jaxdrift._user_code.continuity import flaws, traced_code
+from jaxdrift._user_code.continuity import flaws, trace_learner
 from jaxdrift._user_code.reading import findings
 from jaxdrift._user_code.streams import targets_of
 from jaxdrift._user_code.trials import generic_state
@@ -103,15 +103,15 @@ def test_every_trusted_learner_optimizer_and_drift_is_tried_here():
 def test_a_built_in_learner_passes_the_checks_of_a_users(distrust, model):
     labels = targets_of(model).labels
     distrust(model)
-    assert checked_for_theory(model)._reading is not None
-    assert targets_of(checked_for_replay(model)).labels == labels
+    assert admit_for_theory(model)._reading is not None
+    assert targets_of(admit_for_replay(model)).labels == labels
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", OTHER_FORMULAS, ids=name_of)
 def test_its_other_formulas_agree_with_samples_too(distrust, model):
     distrust(model)
-    check_theory(model := checked(model), ())
+    check_theory(model := admit_model(model), ())
     assert "_compare_averages" in repr(findings(model))
 
 
@@ -127,7 +127,7 @@ def test_a_built_in_learners_shortcuts_are_true(model):
         return {"step": step_of(now, example, state, alpha), "loss": loss_of(now, example, state)}
 
     now = model.replace(**dict.fromkeys(traits.chances, 0))
-    code, numbers = traced_code(now, methods)
+    code, numbers = trace_learner(now, methods)
     assert traits.is_smooth == (not flaws(code, numbers, [False] * len(numbers), 1))
     if traits.has_idle_directions:  # the only such learner here gives the students' sum no step
         example = jd.Example(*(x[0] for x in trial_examples(model)[:4]))
@@ -137,14 +137,14 @@ def test_a_built_in_learners_shortcuts_are_true(model):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=name_of)
 def test_a_built_in_optimizer_passes_the_checks_of_a_users(distrust, with_edge_guards, optimizer):
     distrust(optimizer)
-    assert checked(jd.LVQ(1, optimizer=optimizer))._reading is not None
+    assert admit_model(jd.LVQ(1, optimizer=optimizer))._reading is not None
 
 
 @pytest.mark.parametrize("drift", DRIFTS, ids=name_of)
 def test_a_built_in_drift_passes_the_checks_of_a_users(distrust, with_edge_guards, drift):
     model = jd.LVQ(1, delta=0.1, drift=drift_of(jd.LVQ(1, drift=drift)))
     distrust(model.drift)
-    assert checked(model)._reading is not None
+    assert admit_model(model)._reading is not None
 
 
 class Hebb(jd.AbstractModel):

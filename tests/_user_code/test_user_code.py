@@ -11,7 +11,7 @@ from helpers import Perceptron, approx, random_state
 
 import jaxdrift as jd
 from jaxdrift._jax import program_store as store
-from jaxdrift._user_code.admission import checked_for_theory
+from jaxdrift._user_code.admission import admit_for_theory
 
 
 class Soft(Perceptron):
@@ -51,7 +51,7 @@ def test_a_small_closed_form_must_be_right_too():
             ax = math.sqrt(2 / math.pi) * state.covariance[1:]
             return jd.Averages(ax, jnp.zeros(1), jnp.ones((1, 1)), {"bias": jnp.full(1, self.mean)})
 
-    checked_for_theory(Biased(1))
+    admit_for_theory(Biased(1))
     with pytest.raises(ValueError, match=r"gives bias = \[-0\.009\]"):
         jd.integrate(Biased(1, mean=-0.009), [1])
 
@@ -89,10 +89,10 @@ def test_a_jump_that_a_changed_global_has_moved_is_found():
             return jd.Step(jnp.sign(example.b) * (example.h < margin))
 
     margin = 0.0
-    checked_for_theory(Margin(1))
+    admit_for_theory(Margin(1))
     margin = 0.5
     with pytest.raises(ValueError, match=r"jumps at h\[0\] = 0\.5"):
-        checked_for_theory(Margin(1))
+        admit_for_theory(Margin(1))
 
 
 @pytest.mark.slow

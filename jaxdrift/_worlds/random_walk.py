@@ -15,7 +15,7 @@ from .._core.parts import AbstractDrift, Surroundings, extremes
 
 
 @trusted
-class Diffusion(AbstractDrift):
+class RandomWalk(AbstractDrift):
     """The teachers' overlap with their past is e^(−δα)."""
 
     _name: ClassVar = "random"
