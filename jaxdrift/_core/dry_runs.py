@@ -10,10 +10,9 @@ from jaxtyping import ArrayLike
 from .._jax.dataflow import sources_of
 from .._jax.jaxprs import drop_unused, within
 from .._jax.operations import may_bend
-from .authorship import has_user_code, keeps_default
-from .optimizer import signal_of
+from .authorship import has_user_code
 from .state import State, View, gram_of, with_covariance
-from .step import Example, Learner, loss_of, step_of
+from .step import Example, Learner, loss_of, needs_loss, step_of
 from .world import World, has_spectrum
 
 
@@ -59,11 +58,6 @@ def as_a_view(now: Learner, state: State) -> State:
     K, M = state.R.shape
     deviations = np.repeat([0.9, 1.2], [K, M])
     return with_covariance(state, gram_of(state) * deviations[:, None] * deviations)
-
-
-def needs_loss(model: Learner) -> bool:
-    """Whether the optimiser reads the learner's `loss`, or its mean is the error."""
-    return signal_of(model) == "loss" or keeps_default(model, "error")
 
 
 def step_and_loss(now: Learner, example: Example, state: State, alpha: ArrayLike) -> dict[str, Any]:

@@ -3,13 +3,10 @@
 With *heads*, each task has a separate copy of the learner's extras.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from .fields import with_fields
-from .optimizer import optimizer_of, signal_shape
+from .optimizer import of_learner, optimizer_of, signal_shape
 from .state import State
 from .step import Learner
 
@@ -30,11 +27,6 @@ def head_shape(model: Learner, name: str) -> Shape:
     if tasks is None or not tasks.heads or name in optimizer_of(model).numbers:
         return ()
     return (tasks.count,)
-
-
-def of_learner(model: Learner, extras: dict[str, Array]) -> dict[str, Any]:
-    """The extras without the optimiser's numbers, which may be huge without any divergence."""
-    return {name: x for name, x in extras.items() if name not in optimizer_of(model).numbers}
 
 
 def complete_extras(model: Learner, state: State, name: str = "state") -> State:

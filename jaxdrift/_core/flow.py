@@ -24,12 +24,11 @@ from .bands import Bands, Tracked, combine_rows, flat, total
 from .learning import Learning
 from .means import averages_of, mean_loss, mean_step_of, squares_of, surroundings
 from .moves import Move, apply_coefficients, fresh_variances, nan_unless_orthonormal
-from .optimizer import optimizer_of, optimizer_rate, signal_of
+from .optimizer import check_has_flow, optimizer_of, optimizer_rate, signal_of
 from .orders import quadrature_order
 from .state import State, check_state
 from .step import Averages, Learner, MeanStep, for_each
 from .tracking import public_state, to_tracked
-from .transformation import check_has_flow
 from .world import Task, World, diffusing_rows, drift_of, effective_eta, shares_of
 
 

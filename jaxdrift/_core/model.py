@@ -9,12 +9,22 @@ from jaxtyping import Array, ArrayLike, Float
 
 from . import means, measure, step_averages
 from .authorship import default, keeps_default, trusted
-from .dry_runs import needs_loss
 from .fields import PARTS
 from .flow import public_flow
 from .orders import closed_form
 from .state import State
-from .step import Averages, Example, Inputs, Learner, MeanStep, Nodes, Step, has_method, has_target
+from .step import (
+    Averages,
+    Example,
+    Inputs,
+    Learner,
+    MeanStep,
+    Nodes,
+    Step,
+    has_method,
+    has_target,
+    needs_loss,
+)
 from .tracking import check_fits
 from .traits import Traits
 from .world import layout_of

@@ -108,6 +108,19 @@ def optimizer_of(model: WithOptimizer) -> AbstractOptimizer:
     return _DESCENT if optimizer is None else optimizer
 
 
+def uses_optax(model: WithOptimizer) -> bool:
+    return getattr(model.optimizer, "_is_transformation", False)
+
+
+def check_has_flow(model: WithOptimizer, user: str) -> None:
+    if uses_optax(model):
+        raise ValueError(
+            f"{user} cannot follow an Optax transformation, which needs real vectors. Use simulate "
+            "with the weights engine, or replay. In the theory, RMSprop(memory) stands for Adam "
+            "and RMSprop, Momentum(memory) for a long momentum, and plain descent for SGD"
+        )
+
+
 def signal_of(model: WithOptimizer) -> str | None:
     """What the optimiser's numbers follow: "loss", "squares", or None if it has no numbers."""
     optimizer = optimizer_of(model)
@@ -143,3 +156,8 @@ def span_conditions(
         values = (model.parameters() | scheduled)[path]
         shortest = (values if is_traced(values) else np.asarray(values)).min()
         yield Condition(shortest * N >= _ONE_EXAMPLE, functools.partial(explain, path, shortest))
+
+
+def of_learner(model: WithOptimizer, extras: dict[str, Array]) -> dict[str, Any]:
+    """The extras without the optimiser's numbers, which may be huge without any divergence."""
+    return {name: x for name, x in extras.items() if name not in optimizer_of(model).numbers}

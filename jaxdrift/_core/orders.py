@@ -8,10 +8,9 @@ from typing import Literal
 from .._averages.node_sets import MANY
 from .authorship import LOSS_METHODS, STEP_METHODS, is_current, keeps_default
 from .bands import Tracked
-from .dry_runs import needs_loss
 from .fields import with_fields
 from .state import State
-from .step import Learner
+from .step import Learner, needs_loss
 from .step_averages import MOST_NODES, fields_of, is_affordable, is_smooth, order_of
 from .traits import LEAST_POINTS, Quadrature
 from .world import has_hidden_overlaps

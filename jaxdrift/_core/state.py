@@ -12,9 +12,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from .._base.checks import FINITE, Condition, NumbersLike, all_hold, is_traced, numbers, require
 from .._base.host import on_device
 from .._jax.products import gram
-from .bands import Bands, Shares, Tracked, of_teachers
+from .bands import Bands, Layout, Shares, Tracked, of_teachers
 from .fields import derived, with_fields
-from .layout import Layout
 
 # Q has "diverged" along a curve or a run once it is this many times its first size (at least 1).
 RUNAWAY = 1e12

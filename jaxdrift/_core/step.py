@@ -18,6 +18,7 @@ from .authorship import (
     overrides,
 )
 from .configured import AbstractConfigured
+from .optimizer import signal_of
 from .state import State, gram_of, weighted_covariance_of
 from .traits import Traits
 
@@ -35,7 +36,7 @@ class _Fields(NamedTuple):
     b: Float[Array, " M"]
     label: Int[Array, ""]
     noise: Float[Array, " noises"]
-    # In `replay` it is the entry of y. Elsewhere `with_target` fills it in, from the learner's `target`.
+    # In `replay` it is the entry of y. Elsewhere `with_target` asks the learner for it.
     target: Any = None
 
 
@@ -181,6 +182,11 @@ def check_has_runs(model: Learner) -> None:
 def has_method(model: Learner, name: str) -> bool:
     """Whether the learner has `loss` or `predict`, which have no defaults."""
     return callable(getattr(model, name, None))
+
+
+def needs_loss(model: Learner) -> bool:
+    """Whether the optimiser reads the learner's `loss`, or its mean is the error."""
+    return signal_of(model) == "loss" or keeps_default(model, "error")
 
 
 def has_target(model: Learner) -> bool:

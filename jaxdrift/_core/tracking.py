@@ -16,10 +16,9 @@ from .._base.checks import Condition, all_hold
 from .._jax.derivatives import without_derivative
 from .._jax.products import gram, product
 from . import overlap_matrices
-from .bands import Shares, Tracked, split_into_bands
+from .bands import Layout, Shares, Tracked, split_into_bands
 from .extras import complete_extras
 from .fields import with_fields
-from .layout import Layout
 from .means import mean_signal, surroundings
 from .optimizer import optimizer_of
 from .parts import extremes

@@ -5,7 +5,7 @@ It may treat each coordinate in its own way, so it has no flow and runs on real 
 
 import abc
 from collections.abc import Callable
-from typing import Any, Protocol, TypeGuard
+from typing import Any, ClassVar, Protocol, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,15 @@ from .authorship import trusted
 from .fields import part
 from .functions import traced_shape
 from .optax_steps import OptaxState, OptaxSteps, Rows, WrongShape
-from .optimizer import AbstractOptimizer, WithOptimizer
+from .optimizer import AbstractOptimizer, WithOptimizer, uses_optax
 
 _TRIAL_STUDENTS = np.ones((2, 3))
 
 
 class AbstractTransformation(AbstractOptimizer):
     """An optimiser whose step is Optax's. Its methods take the learning rate η/N."""
+
+    _is_transformation: ClassVar = True
 
     @abc.abstractmethod
     def steps(self, rate: ArrayLike, W: Rows) -> OptaxSteps:
@@ -110,10 +112,6 @@ def check_steps(make: Callable[[PyTree, Rows], OptaxSteps], numbers: PyTree = No
         raise
 
 
-def uses_optax(model: WithOptimizer) -> bool:
-    return isinstance(model.optimizer, AbstractTransformation)
-
-
 def optax_steps(now: WithOptimizer, W: Rows) -> OptaxSteps:
     """The steps of a constant model's transformation, for students like W."""
     optimizer, rate = jax.tree.map(lambda x: x.astype(W.dtype), (now.optimizer, now.eta))
@@ -131,15 +129,6 @@ def trial_steps(now: WithOptimizer, W: Rows, *gradients: Rows) -> tuple[Rows, Op
 
 def first_optax_state(model: WithOptimizer, W: Rows, run: Array) -> OptaxState | None:
     return optax_steps(model.at(0.0), W).first_state(W, run) if uses_optax(model) else None
-
-
-def check_has_flow(model: WithOptimizer, user: str) -> None:
-    if uses_optax(model):
-        raise ValueError(
-            f"{user} cannot follow an Optax transformation, which needs real vectors. Use simulate "
-            "with the weights engine, or replay. In the theory, RMSprop(memory) stands for Adam "
-            "and RMSprop, Momentum(memory) for a long momentum, and plain descent for SGD"
-        )
 
 
 def check_same_state(model: WithOptimizer, W: Array, held: OptaxState | None, advice: str) -> None:

@@ -15,8 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._jax.products import gram, product
 from . import overlap_matrices
-from .bands import WHITE, Shares, Tracked, of_teachers
-from .layout import Layout
+from .bands import WHITE, Layout, Shares, Tracked, of_teachers
 from .optimizer import optimizer_of
 from .parts import AbstractDrift, drift_from
 from .state import (

@@ -24,14 +24,13 @@ from .._base.checks import (
 )
 from .._base.host import compiler_options, on_device
 from .._core.configured import is_valid
-from .._core.extras import of_learner
 from .._core.fields import with_fields, without_parts
 from .._core.model import AbstractModel
-from .._core.optimizer import optimizer_of, signal_shape
+from .._core.optimizer import of_learner, optimizer_of, signal_shape, uses_optax
 from .._core.state import RUNAWAY
 from .._core.step import check_has_runs, has_method, traits_of
 from .._core.tracking import has_lengths
-from .._core.transformation import check_same_state, first_optax_state, optax_steps, uses_optax
+from .._core.transformation import check_same_state, first_optax_state, optax_steps
 from .._core.verbs import Prepared, verb
 from .._core.world import layout_of
 from .._jax.derivatives import without_derivative

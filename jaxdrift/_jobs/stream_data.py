@@ -123,8 +123,8 @@ def _check_labels(model: AbstractModel, labels: Labels, wanted: int) -> None:
     if count > _MANY_LABELS:
         ways.append('for numbers use SCM(eta, K=1, M=1, activation="linear")')
     raise ValueError(
-        f"this {type(model).__name__} has {wanted} labels, and y has {count:,}: {list_labels(labels)}; "
-        + ", or ".join(ways)
+        f"this {type(model).__name__} has {wanted} labels, and y has {count:,}: "
+        f"{list_labels(labels)}; " + ", or ".join(ways)
     )
 
 

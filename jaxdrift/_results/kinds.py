@@ -15,9 +15,8 @@ import jax
 
 from .. import schedules
 from .._base.input_table import TableNote
-from .._core.bands import Bands, Shares, Tracked
+from .._core.bands import Bands, Layout, Shares, Tracked
 from .._core.fields import stored_fields
-from .._core.layout import Layout
 from .._core.model import AbstractModel
 from .._core.state import Hidden, RandomStart, Start, State
 from .._core.timeline import Switch

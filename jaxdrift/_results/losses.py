@@ -21,10 +21,10 @@ from .._core.authorship import keeps_default, overrides, trusted
 from .._core.functions import Missing
 from .._core.measure import measure
 from .._core.model import AbstractModel
+from .._core.optimizer import uses_optax
 from .._core.state import State
 from .._core.step import Example, MeanStep, Step, has_method, traits_of
 from .._core.timeline import value_at
-from .._core.transformation import uses_optax
 from .._jax.derivatives import checked_derivative
 from .._jax.program import HostProgram
 from .._user_code.admission import admit_for_theory

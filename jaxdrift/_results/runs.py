@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._base.checks import NONNEGATIVE, is_traced, warn
 from .._base.input_table import TableNote
+from .._core.bands import Layout
 from .._core.functions import Missing
-from .._core.layout import Layout
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.state import EndOfRuns, RandomStart, Start, State

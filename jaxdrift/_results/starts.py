@@ -8,10 +8,9 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.checks import is_traced, require
-from .._core.bands import Tracked
+from .._core.bands import Layout, Tracked
 from .._core.extras import complete_extras
 from .._core.fields import with_fields
-from .._core.layout import Layout
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of
 from .._core.state import (

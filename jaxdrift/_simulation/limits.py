@@ -17,8 +17,7 @@ from .._base.checks import (
     require_float64,
 )
 from .._core.model import AbstractModel
-from .._core.optimizer import optimizer_of, span_conditions
-from .._core.transformation import check_has_flow, uses_optax
+from .._core.optimizer import check_has_flow, optimizer_of, span_conditions, uses_optax
 from .._core.verbs import note_limits
 from .._core.world import diffusing_rows, has_spectrum, layout_of
 from .banded import BandedEngine

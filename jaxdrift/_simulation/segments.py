@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
-from .._core.extras import of_learner
 from .._core.model import AbstractModel
 from .._core.moves import Move
+from .._core.optimizer import of_learner
 from .._core.state import RUNAWAY, Hidden, State, with_hidden
 from .._core.timeline import Switch
 from . import random

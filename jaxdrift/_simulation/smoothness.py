@@ -17,11 +17,11 @@ from jaxtyping import Array, ArrayLike
 from .._base.checks import is_traced
 from .._core.authorship import overrides
 from .._core.model import AbstractModel
-from .._core.optimizer import signal_of
+from .._core.optimizer import signal_of, uses_optax
 from .._core.state import State
 from .._core.step import Example, has_method, inputs_of, loss_of, step_of, traits_of, with_target
 from .._core.timeline import Schedule, value_at
-from .._core.transformation import optax_steps, trial_steps, uses_optax
+from .._core.transformation import optax_steps, trial_steps
 from .._core.world import drift_of, has_spectrum
 from .._jax.dataflow import sources_of
 from .._jax.derivatives import checked_derivative, without_derivative

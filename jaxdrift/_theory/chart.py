@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._core.bands import Bands, Tracked, total, with_mean_frame
+from .._core.bands import Bands, Layout, Tracked, total, with_mean_frame
 from .._core.fields import with_fields
 from .._core.flow import fastest_rate, flow
-from .._core.layout import Layout
 from .._core.learning import paced_eta
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of, optimizer_rate, signal_shape

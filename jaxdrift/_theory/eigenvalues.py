@@ -6,8 +6,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Complex, Float
 
-from .._core.bands import Tracked
-from .._core.layout import Layout
+from .._core.bands import Layout, Tracked
 
 # Below this share, a coupling of modes or a difference among overlaps counts as none. A fixed point
 # has more digits than that, and a real difference is far larger.

@@ -9,7 +9,7 @@ from collections.abc import Sized
 
 from .._base.checks import is_list
 from .._base.host import check_memory, memory_limit
-from .._core.layout import Layout
+from .._core.bands import Layout
 from .._core.model import AbstractModel
 from .._core.state import State
 from .._core.world import layout_of

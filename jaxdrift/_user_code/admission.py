@@ -15,9 +15,8 @@ from .._core.configured import expose_fields, in_full_precision
 from .._core.fields import function_checks, with_fields, with_reading
 from .._core.functions import Function, Missing
 from .._core.model import AbstractModel
-from .._core.optimizer import optimizer_of
+from .._core.optimizer import check_has_flow, optimizer_of
 from .._core.orders import closed_form
-from .._core.transformation import check_has_flow
 from .._core.world import drift_of
 from . import consistency, continuity, contract, drift_checks, optimizer_checks, reading
 from .trials import generic_model, try_once
@@ -38,7 +37,7 @@ def admit_model[Model: AbstractModel](model: Model, varied: Collection[str] = ()
 
 
 def admit_for_replay[Model: AbstractModel](model: Model) -> Model:
-    """`admit_model`, for a learner that needs no teachers, and whose `loss` and `predict` are used."""
+    """`admit_model`, for a learner without teachers, whose `loss` and `predict` are used."""
     model = _with_checked_fields(model)
     if not has_user_code(model):
         return model

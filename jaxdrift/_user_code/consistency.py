@@ -11,12 +11,11 @@ from .._averages.node_sets import Scattered
 from .._base.checks import is_traced
 from .._core import step_averages
 from .._core.authorship import overrides
-from .._core.dry_runs import needs_loss
 from .._core.functions import traced_shape
 from .._core.means import averages_of, mean_loss_of
 from .._core.orders import closed_form, integrands, states_mean_loss
 from .._core.state import show
-from .._core.step import Averages, Learner, MeanStep, step_of
+from .._core.step import Averages, Learner, MeanStep, needs_loss, step_of
 from .._core.step_averages import check_affordable
 from .borders import check_borders
 from .trials import Trial, try_once

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from .._base.checks import is_traced
 from .._core.authorship import overrides
-from .._core.dry_runs import as_a_view, needs_loss, step_and_loss, trial_example, trial_examples
+from .._core.dry_runs import as_a_view, step_and_loss, trial_example, trial_examples
 from .._core.fields import declared_fields
 from .._core.functions import traced_shape
 from .._core.optimizer import optimizer_of, signal_of
@@ -25,6 +25,7 @@ from .._core.step import (
     has_target,
     inputs_of,
     loss_of,
+    needs_loss,
     step_of,
     with_target,
 )

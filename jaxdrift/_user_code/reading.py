@@ -20,21 +20,16 @@ from .._averages.quadrature import places
 from .._base.checks import is_traced, under_transformation
 from .._core.authorship import has_user_code, is_trusted, overrides, users_parts
 from .._core.bands import Tracked
-from .._core.dry_runs import (
-    as_a_view,
-    needs_loss,
-    step_and_loss,
-    trial_example,
-)
+from .._core.dry_runs import as_a_view, step_and_loss, trial_example
 from .._core.fields import with_reading
 from .._core.learning import Learning
-from .._core.optimizer import optimizer_of, signal_shape
+from .._core.optimizer import optimizer_of, signal_shape, uses_optax
 from .._core.orders import closed_form, states_mean_loss
 from .._core.parts import Surroundings
 from .._core.settings import AbstractSettings
 from .._core.state import State
-from .._core.step import Example, Learner, has_method, inputs_of, loss_of, with_target
-from .._core.transformation import trial_steps, uses_optax
+from .._core.step import Example, Learner, has_method, inputs_of, loss_of, needs_loss, with_target
+from .._core.transformation import trial_steps
 from .._core.world import World, drift_of
 from .._jax.fingerprint import Identity, code_digest, fingerprint
 from .._jax.jaxprs import CUSTOM_RULES, bind, callbacks, drop_unused, holds_data, is_real, operation
