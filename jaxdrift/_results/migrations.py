@@ -33,7 +33,7 @@ def _rename_private_fields(record: Record) -> Record:
 
 
 def _rename_start(record: Record) -> Record:
-    return record | {"type": "Start"} if record["type"] == "Start" else record
+    return record | {"type": "Start"} if record["type"] == "StateAt" else record
 
 
 def _drop_implied_overlaps(record: Record) -> Record:

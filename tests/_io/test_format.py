@@ -57,7 +57,7 @@ def test_every_stored_file_opens_and_is_saved_in_the_present_format(file, tmp_pa
 
 
 def test_a_users_keys_are_not_migrated():
-    keywords = {"type": "Start", "_T": 1, "resume": {"_given_x": 2}}
+    keywords = {"type": "StateAt", "_T": 1, "resume": {"_given_x": 2}}
     assert decode(migrate(encode(keywords)), {}.get) == keywords
 
 

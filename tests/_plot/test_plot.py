@@ -130,7 +130,7 @@ def test_a_map_puts_the_last_axis_across(ax):
     assert ax.get_legend() is None
 
 
-def fail_where(**variables):
+def failing(**variables):
     """Values on a grid of 2 × 3 cells, with further variables."""
     error = [[0.1, np.nan, np.nan], [np.inf, 0.2, np.nan]]
     coords = {"delta": [0, 1], "eta": [1, 2, 3]}
