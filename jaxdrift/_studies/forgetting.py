@@ -1,4 +1,4 @@
-"""What learning a second task does to the first, and how rehearsal limits that."""
+"""What learning a second task does to the first, and how replay limits that."""
 
 import numpy as np
 import xarray
@@ -44,16 +44,16 @@ def forgetting() -> Study:
     curve = jd.integrate(model, alphas, start=start)
     runs = jd.simulate(model, alphas[::15], N=2000, runs=16, start=start)
 
-    # From the switch on, the second task has the weight 1 and the first is rehearsed.
+    # From the switch on, the second task has the weight 1 and the first is replayed.
     learnt, later = jd.integrate(model, [_SWITCH], start=start), np.linspace(_SWITCH, _END, 501)
     mixed, bounds = model.replace(**{"tasks.weights": [1, 1]}), {_REPLAYED: (0, 10)}
     options = {"horizon": _END, "knots": 21, "start": learnt, "bounds": bounds}
     best = jd.optimize_schedule(mixed, _REPLAYED, objective=_both_errors, **options)
     none = float(_both_errors(jd.integrate(model, later, start=learnt)))
     weight = np.asarray(best.params[_REPLAYED])
-    rehearsal = xarray.Dataset({"share": ("alpha", weight / (1 + weight))}, {"alpha": best.times})
+    replay = xarray.Dataset({"share": ("alpha", weight / (1 + weight))}, {"alpha": best.times})
 
-    def draw(sequence: Axes, lost: Axes, gained: Axes, rehearsed: Axes) -> None:
+    def draw(sequence: Axes, lost: Axes, gained: Axes, replayed: Axes) -> None:
         jd.plot.curves(curve, runs, ax=sequence, quantity="task_errors")
         sequence.set_title("one task after the other, similarity 0.5")
         for ax, quantity in (lost, "forgetting"), (gained, "transfer"):
@@ -61,9 +61,9 @@ def forgetting() -> Study:
                 ax.plot(table.similarity, table[quantity], style, label=name)
             ax.set(xlabel="similarity", ylabel=quantity)
             ax.legend(fontsize="small")
-        rehearsed.plot(rehearsal.alpha, rehearsal.share)
-        rehearsed.set(xlabel=r"$\alpha$", ylabel="share of the first task", ylim=(-0.02, 1))
-        rehearsed.set_title("the rehearsal with the least mean of both errors")
+        replayed.plot(replay.alpha, replay.share)
+        replayed.set(xlabel=r"$\alpha$", ylabel="share of the first task", ylim=(-0.02, 1))
+        replayed.set_title("the replay with the least mean of both errors")
 
     lost, gained = (tables[_SHARED][name].values for name in ("forgetting", "transfer"))
     exact = 4 / np.pi * (np.pi / 6 - np.arcsin(tables[_SHARED].similarity.values / 2))
@@ -80,7 +80,7 @@ def forgetting() -> Study:
             np.all(np.diff(gained) > 0),
         ),
         claim(
-            "Rehearsal lowers the mean of both errors, and a schedule more than a constant share",
+            "Replay lowers the mean of both errors, and a schedule more than a constant share",
             f"{none:.4f} without, {best.constant_value:.4f} with the best constant share, and "
             f"{best.value:.4f} with the best schedule",
             best.constant_value < 0.99 * none,
@@ -90,5 +90,5 @@ def forgetting() -> Study:
     ]
     sequence = curve.to_xarray().task_errors
     errors = {f"task_errors_{task + 1}": sequence.isel(task=task) for task in (0, 1)}
-    series = [("sequence", xarray.Dataset(errors)), *tables.items(), ("best rehearsal", rehearsal)]
+    series = [("sequence", xarray.Dataset(errors)), *tables.items(), ("best replay", replay)]
     return Study(series, (2, 2), draw, claims)
