@@ -43,12 +43,16 @@ def users_parts(model: object) -> list[object]:
 
 
 def overrides(part: object, name: str) -> bool:
-    """Whether the part has that method or property, and has it from a user's class."""
-    member = inspect.getattr_static(type(part), name, None)
-    if not (callable(member) or isinstance(member, property | classmethod)):
+    """Whether a user's class states that method or property, even one that it has borrowed.
+
+    A class that goes back to a default of `AbstractModel` overrides nothing.
+    """
+    owner = next((kind for kind in type(part).__mro__ if name in vars(kind)), None)
+    if owner is None or owner in TRUSTED_CLASSES:
         return False
-    bases = TRUSTED_CLASSES.intersection(type(part).__mro__)
-    return all(vars(kind).get(name) is not member for kind in bases)
+    member = inspect.getattr_static(owner, name)
+    is_code = callable(member) or isinstance(member, property | classmethod)
+    return is_code and not keeps_default(part, name)
 
 
 def default[Method](method: Method) -> Method:

@@ -137,6 +137,7 @@ class AbstractModel(Learner):
         """The mean of `loss` over `inputs`; by default from a quadrature."""
         return step_averages.default_mean_loss(self, state, alpha)
 
+    @default
     def step_nodes(self, state: State, alpha: ArrayLike = 0) -> Nodes:
         """Weighted examples that give the covariance of a step, for `fluctuations`."""
         return step_averages.default_nodes(self, state, alpha)

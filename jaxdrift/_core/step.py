@@ -179,6 +179,16 @@ def check_has_runs(model: Learner) -> None:
         raise ValueError(explanation)
 
 
+def check_keeps_inputs(model: Learner) -> None:
+    """Guards a built-in learner's formulas that hold only for its own `inputs`."""
+    if overrides(model, "inputs") and not is_current(model, "traits", ["inputs"]):
+        raise TypeError(
+            f"{type(model).__name__} changes inputs, for which the inherited error and observables "
+            "do not hold; define those too. Write error = jaxdrift.AbstractModel.error in the "
+            "class for the mean loss"
+        )
+
+
 def has_method(model: Learner, name: str) -> bool:
     """Whether the learner has `loss` or `predict`, which have no defaults."""
     return callable(getattr(model, name, None))

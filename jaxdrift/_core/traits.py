@@ -34,7 +34,7 @@ class Traits(NamedTuple):
     labels: tuple[int, ...] | None = None
     # The extras that a state may hold, even if the default start lacks them.
     optional_extras: tuple[str, ...] = ()
-    # The fields that hold the rates at which extras are trained. They help to choose the solver.
+    # The fields that hold the rates at which extras are trained.
     extra_rates: tuple[str, ...] = ()
     # The fields that hold chances with which the step compares a noise. Runs jump as those change.
     chances: tuple[str, ...] = ()

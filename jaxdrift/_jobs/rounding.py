@@ -84,7 +84,7 @@ def _is_lost(
         # If both are tiny then the run is converging, and ⟨a²⟩ is of the order of its error.
         larger = jnp.maximum(signal, error)
         signal = jnp.where(larger < _LEAST_KNOWN * size, error, signal)
-        others = (getattr(now, name, 0) for name in ("readout_eta", "threshold_eta"))
+        others = (getattr(now, name) for name in now.traits().extra_rates)
         steps = jnp.hstack([jnp.ravel(paced_eta(now, record.extras)), *others]) * jnp.sqrt(signal)
         # A step of exactly zero loses nothing.
         loses_steps = jnp.any((steps > 0) & (steps < least_step * jnp.sqrt(size)))

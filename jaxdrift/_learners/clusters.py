@@ -20,7 +20,7 @@ from .._core.fields import optional, real, static
 from .._core.measure import for_any_state
 from .._core.model import AbstractModel
 from .._core.state import State, check_state
-from .._core.step import Example, Inputs
+from .._core.step import Example, Inputs, check_keeps_inputs
 from .._core.timeline import Requirement, Setting, not_all_zero
 
 # Two students have merged if their squared distance is below this share of their squared lengths.
@@ -116,6 +116,7 @@ class AbstractClassifier(AbstractModel):
         return {"class_errors": jnp.sum(shares * self._cluster_errors(state, alpha), axis=1)}
 
     def _cluster_errors(self, state: State, alpha: ArrayLike) -> Float[Array, " M"]:
+        check_keeps_inputs(self)
         wins = self._for_each(orthants.probability, *self._margins(state, alpha)[:2])
         return jnp.sum(~self._is_right * wins, axis=1)
 

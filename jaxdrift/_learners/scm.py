@@ -20,7 +20,7 @@ from .._core.model import AbstractModel
 from .._core.orders import order_or
 from .._core.parts import AbstractDrift, AbstractSpectrum, AbstractTasks
 from .._core.state import State, check_state, has_white_teachers
-from .._core.step import Example, MeanStep, Nodes, Step, with_target
+from .._core.step import Example, MeanStep, Nodes, Step, check_keeps_inputs, with_target
 from .._core.timeline import Setting, Switch
 from .._core.traits import Quadrature, Traits
 from .._core.transformation import OptimizerLike
@@ -210,6 +210,7 @@ class SCM(AbstractModel):
     @for_any_state
     def error(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         check_state(self.shape, state)
+        check_keeps_inputs(self)
         return self._half_squared_difference(state, alpha)
 
     def mean_loss(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:

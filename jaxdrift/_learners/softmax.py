@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 from .._averages import logistic
 from .._averages.quadrature import LARGEST_ORDER
 from .._base.checks import NONNEGATIVE, PROBABILITY, NumbersLike, integer
-from .._core.authorship import trusted
+from .._core.authorship import overrides, trusted
 from .._core.fields import optional
 from .._core.functions import Zero, or_zero
 from .._core.measure import for_any_state
@@ -161,7 +161,9 @@ class Softmax(AbstractClassifier):
     def observables(self, state: State, alpha: ArrayLike = 0) -> dict[str, Array]:
         """`class_errors` for each label, and the mean `loss` unless a subclass has another."""
         found = super().observables(state, alpha)
-        return found | ({"loss": self.mean_loss(state, alpha)} if states_mean_loss(self) else {})
+        if not states_mean_loss(self) or overrides(self, "mean_loss"):
+            return found
+        return found | {"loss": self.mean_loss(state, alpha)}
 
     def _told_chances(self, alpha: ArrayLike) -> Float[Array, "M K"]:
         noise = self.at(alpha).label_noise

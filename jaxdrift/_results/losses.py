@@ -18,10 +18,12 @@ from jaxtyping import Array, ArrayLike
 from .._base.checks import is_traced
 from .._base.host import on_device
 from .._core.authorship import keeps_default, overrides, trusted
+from .._core.fields import with_fields
 from .._core.functions import Missing
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.optimizer import uses_optax
+from .._core.orders import states_mean_loss
 from .._core.state import State
 from .._core.step import Example, MeanStep, Step, has_method, traits_of
 from .._core.timeline import value_at
@@ -126,15 +128,28 @@ class _JudgedByLoss:
         return MeanStep(jnp.zeros((K, K + M)), jnp.zeros(K), jnp.zeros((K, K)))
 
 
-@functools.cache
-def _subclass_judged_by_loss(kind: type[AbstractModel]) -> type[AbstractModel]:
-    return types.new_class(kind.__name__, (_JudgedByLoss, kind))
-
-
 def _judged_by_loss(model: AbstractModel) -> AbstractModel:
-    values = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
     if uses_optax(model):  # which the theory refuses, although it has no bearing on the loss
-        values["optimizer"] = None
-    judged = object.__new__(_subclass_judged_by_loss(type(model)))
-    vars(judged).update(values)
-    return judged
+        model = with_fields(model, optimizer=None)
+    return _as_instance_of(_subclass_judged_by_loss(type(model), states_mean_loss(model)), model)
+
+
+@functools.cache
+def _subclass_judged_by_loss(kind: type[AbstractModel], has_formula: bool) -> type[AbstractModel]:
+    """The loss may call the learner's step or its error, so it runs on the learner itself."""
+
+    def loss(self: AbstractModel, example: Example, state: State, alpha: ArrayLike = 0) -> Array:
+        return _as_instance_of(kind, self).loss(example, state, alpha)
+
+    def mean_loss(self: AbstractModel, state: State, alpha: ArrayLike = 0) -> Array:
+        return _as_instance_of(kind, self).mean_loss(state, alpha)
+
+    methods = {"loss": loss, "mean_loss": mean_loss} if has_formula else {"loss": loss}
+    bases = _JudgedByLoss, kind
+    return types.new_class(kind.__name__, bases, exec_body=lambda body: body.update(methods))
+
+
+def _as_instance_of(kind: type[AbstractModel], model: AbstractModel) -> AbstractModel:
+    copy = object.__new__(kind)
+    vars(copy).update({x.name: getattr(model, x.name) for x in dataclasses.fields(model)})
+    return copy

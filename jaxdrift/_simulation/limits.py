@@ -141,7 +141,7 @@ def _float32_conditions(model: AbstractModel, N: int, numbers: _Numbers) -> Iter
     for path in (f"optimizer.{name}" for name in optimizer.spans):
         why = f"is too long for float32's rounding at N = {N}; use dtype=float64"
         yield _condition(path, numbers[path], numbers[path] * N * _LEAST_STEADY <= 1, why)
-    floors = dict.fromkeys(["eta", "gamma", "readout_eta", "threshold_eta"], _LEAST_LEARNING)
+    floors = dict.fromkeys(["eta", "gamma", *model.traits().extra_rates], _LEAST_LEARNING)
     floors |= {f"optimizer.{name}": _LEAST_LEARNING for name in optimizer.rates}
     floors["delta"] = _LEAST_DITHERED if diffusing_rows(model) else _LEAST_STEADY
     for path, least in floors.items():

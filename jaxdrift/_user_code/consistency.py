@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike
 from .._averages.node_sets import Scattered
 from .._base.checks import is_traced
 from .._core import step_averages
-from .._core.authorship import overrides
+from .._core.authorship import STEP_METHODS, is_current, keeps_default, overrides
 from .._core.functions import traced_shape
 from .._core.means import averages_of, mean_loss_of
 from .._core.orders import closed_form, integrands, states_mean_loss
@@ -35,6 +35,8 @@ _ROUNDING = 1e-9  # the absolute tolerance, for an average that is zero
 def check_theory(model: Learner, varied: Collection[str]) -> None:
     """Compares each formula that the user has written with samples of what it averages."""
     form = closed_form(model)
+    if form is None:
+        _check_needs_no_formulas(model)
     if form and overrides(model, form):
         try_once(_compare_averages, model)
     if needs_loss(model) and states_mean_loss(model) and overrides(model, "mean_loss"):
@@ -44,6 +46,26 @@ def check_theory(model: Learner, varied: Collection[str]) -> None:
     if integrands(model):
         check_affordable(model)
         try_once(check_borders, model, varied)
+
+
+def _check_needs_no_formulas(model: Learner) -> None:
+    """Refuses a subclass for which a quadrature cannot stand in for the formulas that it lost."""
+    name = type(model).__name__
+    if model.traits().why_no_runs:
+        raise TypeError(
+            f"the flow of {model} is not the mean of its step, as with small_eta=True, and {name} "
+            "has changed what the inherited closed forms average; define mean_step too"
+        )
+    inherits_error = not overrides(model, "error") and not keeps_default(model, "error")
+    is_restated = any(
+        is_current(model, method, STEP_METHODS) for method in ("averages", "mean_step")
+    )
+    if overrides(model, "target") and inherits_error and not is_restated:
+        raise TypeError(
+            f"{name} changes target but inherits a closed form for the error of another; define "
+            "error too. Write error = jaxdrift.AbstractModel.error in the class for the mean loss, "
+            "or name the inherited one in that way if it still holds"
+        )
 
 
 def _compare_averages(trial: Trial) -> None:

@@ -224,3 +224,58 @@ def test_a_users_shortcuts_do_not_count():
             return jd.Traits(is_smooth=True, avoids_saddles=True, learns_from_zero=True)
 
     assert traits_of(Boastful(1)) == jd.Traits(learns_from_zero=True)
+
+
+LINEAR = {"K": 1, "M": 1, "activation": "linear"}
+
+
+def test_a_subclass_cannot_keep_formulas_that_it_has_made_false():
+    class Doubled(jd.SCM):
+        def step(self, example, state, alpha=0):
+            return jd.Step(2 * super().step(example, state, alpha).a)
+
+    class Borrowing(Doubled):
+        mean_step = jd.SCM.mean_step
+
+    class Wide(jd.SCM):
+        def inputs(self, alpha=0):
+            return jd.Inputs(jnp.ones(1), jnp.zeros((1, 1)), jnp.full(1, 4.0))
+
+    class Louder(jd.SCM):
+        def target(self, example, alpha=0):
+            return 2 * super().target(example, alpha)
+
+    with pytest.raises(TypeError, match="not the mean of its step"):
+        jd.integrate(Doubled(0.1, small_eta=True, **LINEAR), [1])
+    with pytest.raises(ValueError, match=r"Borrowing.mean_step gives ax"):
+        jd.integrate(Borrowing(0.1, **LINEAR), [1])
+    with pytest.raises(TypeError, match="Wide changes inputs"):
+        jd.simulate(Wide(0.1, **LINEAR), [1], N=10)
+    with pytest.raises(TypeError, match="Louder changes target"):
+        jd.integrate(Louder(0.1, **LINEAR), [1])
+
+
+@pytest.mark.slow
+def test_a_results_loss_may_use_the_learners_step_and_error():
+    class Counting(Hebb):
+        def loss(self, example, state, alpha=0):
+            return 1.0 * (self.step(example, state, alpha).a[0] * example.h[0] < 0)
+
+    class Stated(Counting):
+        def mean_loss(self, state, alpha=0):
+            return self.error(state, alpha)
+
+    for kind in Counting, Stated:
+        curve = jd.integrate(kind(1), [0, 2])
+        np.testing.assert_allclose(curve.loss, curve.error, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_softmax_does_not_record_a_mean_loss_that_nothing_has_checked():
+    class Doubled(jd.Softmax):
+        def mean_loss(self, state, alpha=0):
+            return 2 * super().mean_loss(state, alpha)
+
+    curve = jd.integrate(Doubled(0.5), [0])
+    with pytest.raises(ValueError, match=r"Doubled.mean_loss gives"):
+        curve.loss  # noqa: B018
