@@ -28,7 +28,7 @@ def test_the_present_format_keeps_its_names():
     """Once a format is released, a name in its list changes only with the format's number."""
     lines = Path(__file__).with_name(f"format_{kinds.FORMAT}.txt").read_text().splitlines()
     pinned = {name: fields.split() for name, fields in (line.split(":") for line in lines)}
-    assert {name: sorted(kinds.by_name()[name].attributes) for name in pinned} == pinned
+    assert {name: sorted(kind.attributes) for name, kind in kinds.by_name().items()} == pinned
     assert TAIL_SUMS == ("scale", "means", "sizes", "squares", "fourths")
 
 

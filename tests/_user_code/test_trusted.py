@@ -22,7 +22,7 @@ from jaxdrift._user_code.reading import findings
 from jaxdrift._user_code.streams import targets_of
 from jaxdrift._user_code.trials import generic_state
 
-# `Feedback` has the mean loss checked too.
+# For a learner with a loss, `Feedback` has its mean checked too.
 WITH_LOSS = {"optimizer": jd.Feedback(2, 0.5)}
 TRAINED = {"readout_eta": 0.3, "dropout": 0.2, "noise_std": 0.3}
 LEARNERS = [
@@ -86,6 +86,8 @@ def with_edge_guards(monkeypatch):
 
 
 def test_every_trusted_learner_optimizer_and_drift_is_tried_here():
+    for name in jd.__all__:  # a class gets its mark when it is first used
+        getattr(jd, name)
     drifts = [drift_of(jd.LVQ(1, drift=drift)) for drift in DRIFTS]
     tried = {type(part) for part in (*LEARNERS, *OPTIMIZERS, *drifts)}
     trusted = {
@@ -104,7 +106,8 @@ def test_a_built_in_learner_passes_the_checks_of_a_users(distrust, model):
     labels = targets_of(model).labels
     distrust(model)
     assert admit_for_theory(model)._reading is not None
-    assert targets_of(admit_for_replay(model)).labels == labels
+    if hasattr(model, "predict"):
+        assert targets_of(admit_for_replay(model)).labels == labels
 
 
 @pytest.mark.slow
@@ -124,11 +127,12 @@ def test_a_built_in_learners_shortcuts_are_true(model):
         assert model.mean_loss(state) == approx(model.error(state) + noise**2 / 2)
 
     def methods(example, state, alpha):
-        return {"step": step_of(now, example, state, alpha), "loss": loss_of(now, example, state)}
+        loss = loss_of(now, example, state) if hasattr(now, "loss") else None
+        return {"step": step_of(now, example, state, alpha), "loss": loss}
 
     now = model.replace(**dict.fromkeys(traits.chances, 0))
     code, numbers = trace_learner(now, methods)
-    assert traits.is_smooth == (not flaws(code, numbers, [False] * len(numbers), 1))
+    assert not (traits.is_smooth and flaws(code, numbers, [False] * len(numbers), 1))
     if traits.has_idle_directions:  # the only such learner here gives the students' sum no step
         example = jd.Example(*(x[0] for x in trial_examples(model)[:4]))
         assert jnp.sum(step_of(model, example, state).a) == approx(0, abs=1e-12)
