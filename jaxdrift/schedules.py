@@ -12,7 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ._base.checks import FINITE, POSITIVE, NumbersLike, first_failure, is_traced, numbers
+from ._base.checks import (
+    FINITE,
+    POSITIVE,
+    NumbersLike,
+    array_module,
+    first_failure,
+    is_known_true,
+    numbers,
+)
 from ._core.authorship import trusted
 from ._core.fields import INHERITED, real
 from ._core.state import show
@@ -29,7 +37,7 @@ class _AbstractKnots(AbstractSchedule):
         return self.values
 
     def ordered(self) -> Any:
-        return ((jnp if is_traced(self.times) else np).diff(self.times) > 0).all()
+        return (array_module(self.times).diff(self.times) > 0).all()
 
     def _passed(self, alpha: ArrayLike) -> Array:
         """How many of the times are not after alpha."""
@@ -134,9 +142,10 @@ def _knots(given_times: NumbersLike, given_values: NumbersLike, more: int) -> tu
             f"{values.shape}"
         )
     for name, array in ("times", times), ("values", values):
-        if not is_traced(array) and not np.isfinite(array).all():
+        if is_known_true(~array_module(array).isfinite(array)):
             raise ValueError(f"{name} must be finite, got {show(array)}")
-    if not is_traced(times) and not (rising := np.diff(times) > 0).all():
+    rising = times[1:] > times[:-1]
+    if is_known_true(~rising):
         i = first_failure(rising)
         raise ValueError(
             f"times must be sorted in strictly rising order, got times[{i}] = {times[i]:g} "

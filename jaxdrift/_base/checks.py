@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from types import ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
 import jax
@@ -39,6 +40,21 @@ with jax.ensure_compile_time_eval():
 
 def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, _TRACER) for leaf in jax.tree.leaves(trees))
+
+
+def array_module(*trees: object) -> ModuleType:
+    """NumPy for concrete numbers, since JAX would compile each small operation, and else JAX's."""
+    return jnp if is_traced(trees) else np
+
+
+def on_host[Tree](tree: Tree) -> Tree:
+    """The tree with NumPy's arrays, unless it is traced. See `array_module`."""
+    return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
+
+
+def is_known_true(flags: ArrayLike) -> bool:
+    """Whether the flags are concrete and any is true, as they must be to warn of something."""
+    return not is_traced(flags) and bool(np.any(flags))
 
 
 def may_be_traced(*trees: object) -> bool:

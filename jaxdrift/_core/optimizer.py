@@ -4,10 +4,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any, ClassVar, Protocol, Self
 
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._base.checks import Condition, is_traced
+from .._base.checks import Condition, on_host
 from .authorship import trusted
 from .fields import derived
 from .settings import AbstractSettings, check_members
@@ -154,7 +153,7 @@ def span_conditions(
     for path in (f"optimizer.{name}" for name in optimizer_of(model).spans):
         scheduled = {key: values for key, values, _ in model.timeline.values(t0, t1)}
         values = (model.parameters() | scheduled)[path]
-        shortest = (values if is_traced(values) else np.asarray(values)).min()
+        shortest = on_host(values).min()
         yield Condition(shortest * N >= _ONE_EXAMPLE, functools.partial(explain, path, shortest))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._averages.guards import ratio, root
-from .._base.checks import Range, is_traced
+from .._base.checks import Range, array_module
 from .state import show
 from .timeline import Requirement
 
@@ -29,7 +29,7 @@ def requirements(name: str, value: Any, n: int, unit: bool = False) -> Iterator[
         return
     if value.shape != (n, n):
         raise ValueError(f"{name} must be one number or a {n} × {n} matrix, got {show(value)}")
-    xp = jnp if is_traced(value) else np
+    xp = array_module(value)
     matrix = xp.asarray(jax.lax.stop_gradient(value) if xp is jnp else value)
     slack = 10 * _ROUNDING * abs(matrix).max()
     yield Requirement(

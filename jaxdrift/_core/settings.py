@@ -12,7 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import FINITE, Condition, Range, choice, is_traced, numbers, require
+from .._base.checks import (
+    FINITE,
+    Condition,
+    Range,
+    array_module,
+    choice,
+    is_traced,
+    numbers,
+    require,
+)
 from . import fields
 from .functions import Function, Name, Zero, as_pytree, user_function
 from .state import show
@@ -102,7 +111,7 @@ class AbstractSettings(eqx.Module):
             name, _, rest = path.partition(".")
             old = values.get(name)
             if eqx.is_array(old) and "row" in fields.declared_fields(kind)[name].metadata:
-                old = tuple(jnp.asarray(old) if is_traced(old) else np.asarray(old))
+                old = tuple(array_module(old).asarray(old))
             if path in values:
                 values[path] = value
             elif isinstance(old, tuple) and rest in map(str, range(len(old))):

@@ -9,7 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._base.checks import FINITE, Condition, NumbersLike, all_hold, is_traced, numbers, require
+from .._base.checks import (
+    FINITE,
+    Condition,
+    NumbersLike,
+    all_hold,
+    is_traced,
+    numbers,
+    on_host,
+    require,
+)
 from .._base.host import on_device
 from .._jax.products import gram
 from .bands import Bands, Layout, Shares, Tracked, of_teachers
@@ -323,8 +332,7 @@ def overlap_conditions(
 def extra_conditions(name: str, state: State | Tracked) -> Iterator[Condition]:
     """The state's extras are finite."""
     for extra, values in state.extras.items():
-        values = values if is_traced(values) else np.asarray(values)
-        yield FINITE.condition(f"the {extra} of {name}", values)
+        yield FINITE.condition(f"the {extra} of {name}", on_host(values))
 
 
 def realisable(state: State | Tracked) -> Bool[Array, "*batch"]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._base.checks import POSITIVE, Condition, Range, first_failure, is_traced, require
+from .._base.checks import POSITIVE, Condition, Range, first_failure, on_host, require
 from .._jax.roots import forgive_rounding
 from .fields import real
 from .moves import Move
@@ -140,7 +140,7 @@ def not_all_zero(subject: str, weights: Array | tuple[Array | Schedule, ...]) ->
 
     def any_positive(alpha: ArrayLike) -> Any:
         if not isinstance(weights, tuple):
-            return (weights if is_traced(weights) else np.asarray(weights)).sum() > 0
+            return on_host(weights).sum() > 0
         return sum(value_at(x, alpha) if callable(x) else x for x in weights) > 0
 
     return Requirement(subject, "not all be zero", weights, any_positive)
@@ -149,7 +149,7 @@ def not_all_zero(subject: str, weights: Array | tuple[Array | Schedule, ...]) ->
 def _schedule_conditions(
     path: str, schedule: Schedule, values: Array, allowed: Range, t0: ArrayLike, t1: ArrayLike
 ) -> Iterator[Condition]:
-    in_range = allowed.holds(values if is_traced(values) else np.asarray(values))
+    in_range = allowed.holds(on_host(values))
 
     def out_of_range() -> str:
         i = first_failure(in_range)

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from .._base.checks import is_traced
+from .._base.checks import array_module, on_host
 from .._core.model import AbstractModel
 from .._core.verbs import collect_report, is_verb
 from .._results.status import Status, first_of
@@ -52,13 +51,13 @@ class Block(NamedTuple):
             output = self.fn(model, **self.arguments)
         failures = []
         for code in report.codes:
-            worst = jnp.max(code) if is_traced(code) else np.max(np.asarray(code))
+            worst = array_module(code).max(on_host(code))
             failures.append((worst > 0, worst))
         # A verb under the user's own `jit` tells nothing, and once compiled it is not even called.
         # Then a NaN is the only sign of its failure.
         if report.has_gaps or not report.codes:
             failures.append((_has_nan(output), Status.not_converged))
-        return output, first_of(*failures, xp=jnp if is_traced(failures) else np)
+        return output, first_of(*failures, xp=array_module(failures))
 
     def model_digest(self) -> str | None:
         """A digest of the user's code in the model, as far as `verb` runs it; None if unknown."""
@@ -79,7 +78,7 @@ class Block(NamedTuple):
 def _has_nan(output: object) -> Bool[ArrayLike, ""]:
     found = False
     for leaf in jax.tree.leaves(output):
-        xp = jnp if is_traced(leaf) else np
+        xp = array_module(leaf)
         if (array := xp.asarray(leaf)).dtype.kind in "fc":
             found = found | xp.isnan(array).any()
     return found

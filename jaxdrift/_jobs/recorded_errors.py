@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike
 
-from .._base.checks import is_traced, warn
+from .._base.checks import array_module, is_known_true, warn
 from .._core.fields import with_fields
 from .._core.flow import fastest_rate, flow
 from .._core.measure import measure
@@ -61,7 +60,7 @@ def _errors_at_both_orders(
     job: Job, records: Records, *models: AbstractModel
 ) -> tuple[Judged, Judged]:
     error, states = records.error, records.states()
-    xp: Any = jnp if is_traced(error, states) else np
+    xp = array_module(error, states)
     sizes = xp.trace(xp.asarray(states.Q), axis1=-2, axis2=-1).ravel()
     # Long students are the hardest to average, and a small error needs the most digits.
     extremes = [xp.nan_to_num(x.ravel(), nan=-np.inf) for x in (sizes, -xp.asarray(error))]
@@ -120,7 +119,7 @@ def _without_coarse_errors(
             name: Statistic(_nan_where_coarse(failed, getattr(result, name).values, models[0]))
             for name in ("_mean", "_std")
         }
-    if not is_traced(failed) and np.any(failed) and not ENCLOSURE.get():
+    if is_known_true(failed) and not ENCLOSURE.get():
         warn(
             "the error of some runs is NaN (see .ok), as no affordable quadrature gives it "
             "accurately; name an order= to accept a coarse one",

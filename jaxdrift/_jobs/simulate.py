@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 from jaxtyping import ArrayLike
 
-from .._base.checks import flag, integer, is_traced, require, times, warn
+from .._base.checks import flag, integer, is_known_true, is_traced, require, times, warn
 from .._base.host import on_device
 from .._base.input_table import TableNote, note_of
 from .._core.model import AbstractModel
@@ -251,6 +251,6 @@ def _status(
 
 def _warn_of_divergence(count: ArrayLike, job: Job, consequence: str) -> None:
     # A sweep reports its failures through their status instead.
-    if not is_traced(count) and count and not ENCLOSURE.get():
+    if is_known_true(count) and not ENCLOSURE.get():
         advice = "lower eta or add weight decay (gamma)"
         warn(f"{count} of {job.runs} runs diverged and {consequence}; {advice}", RuntimeWarning)

@@ -11,10 +11,9 @@ time to act on it, so the first settings must do, and the doubt becomes the resu
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from jaxtyping import ArrayLike
 
-from .._base.checks import is_traced, known_any, may_be_traced
+from .._base.checks import known_any, may_be_traced, on_host
 from .._core.model import AbstractModel
 from .base import AbstractResult
 from .status import Status
@@ -81,5 +80,4 @@ def drive[Solver, Result](
 
 def has_status(result: AbstractResult, status: Status) -> ArrayLike:
     """A flag for each member of the result. A plain call needs no JAX operation for it."""
-    code = result.code if is_traced(result.code) else np.asarray(result.code)
-    return code == status.value
+    return on_host(result.code) == status.value

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from .._base.checks import is_traced
+from .._base.checks import array_module
 from .._base.host import on_device
 from .._core.authorship import keeps_default, overrides, trusted
 from .._core.fields import with_fields
@@ -50,7 +50,7 @@ def loss_from_error(result: Any, error: Array) -> Array | None:
         for _ in result.batch:
             at_its_times = jax.vmap(at_its_times)
         noise = at_its_times(noise, _times(result))
-    xp: Any = jnp if is_traced(noise, error) else np
+    xp = array_module(noise, error)
     # The axes of a batch come first and that of the times last, with any runs between them.
     shape, lead = np.shape(noise), min(len(result.batch), np.ndim(noise))
     noise = xp.asarray(noise).reshape(

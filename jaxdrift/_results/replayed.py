@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._base.checks import is_traced
+from .._base.checks import array_module, is_traced
 from .._base.targets import storable_label
 from .._core.fields import with_fields
 from .._core.optax_steps import OptaxState
@@ -212,7 +212,7 @@ def errors_of(predictions: Array, targets: Array, labels: tuple[Hashable, ...] |
 
 def repeat_latest(earlier: Array, targets: Array, delay: int) -> Array:
     """The baseline's predictions: for each row the latest target that is known by then, or NaN."""
-    xp: Any = jax.numpy if is_traced(earlier, targets) else np
+    xp = array_module(earlier, targets)
     count = targets.shape[-1]
     unknown = np.full((*targets.shape[:-1], min(delay + 1 - earlier.shape[-1], count)), np.nan)
     return xp.concatenate([unknown, earlier, targets], axis=-1)[..., :count]

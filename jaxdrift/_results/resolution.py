@@ -8,11 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from .._base.checks import is_traced, warn
+from .._base.checks import array_module, is_traced, warn
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
 from .._core.orders import accuracy, quadrature_order, raise_order, refine_order, takes_points
@@ -130,7 +129,7 @@ def allowed_difference(model: AbstractModel, start: State | None) -> float:
 
 def excess_of(name: str, old: ArrayLike, new: ArrayLike, tolerance: float) -> Array | np.ndarray:
     """|old − new| in units of the allowed difference. Two NaN agree, as do two infinities."""
-    xp = jnp if is_traced(old, new) else np
+    xp = array_module(old, new)
     before, after = xp.asarray(old), xp.asarray(new)
     # An overlap is judged against the largest of its matrix.
     size = abs(after).max(axis=(-2, -1), keepdims=True) if name in ("R", "Q") else abs(after)

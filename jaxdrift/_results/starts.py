@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import is_traced, require
+from .._base.checks import array_module, is_known_true, is_traced, on_host, require
 from .._core.bands import Layout, Tracked
 from .._core.extras import complete_extras
 from .._core.fields import with_fields
@@ -74,7 +74,7 @@ def start_of_flow(model: AbstractModel, start: StartLike, name: str = "start") -
     elif isinstance(start, Curve) or (isinstance(start, FixedPoint) and start.verb == "asymptote"):
         first = start.start.R if start.start.first_R is None else start.start.first_R
         found = with_fields(found, first_R=first if first.shape == found.R.shape[-2:] else None)
-    if drift_of(model).reacts and not is_traced(stuck := _is_stuck(model, found)) and stuck:
+    if drift_of(model).reacts and is_known_true(_is_stuck(model, found)):
         raise ValueError(
             f"the error has no gradient at {name} = {found.state}, so the adversary has no "
             "direction and the flow is not unique; begin a little away from there"
@@ -118,14 +118,13 @@ def _checked_start(model: AbstractModel, start: Start, name: str) -> Start:
 
 
 def check_lengths(model: AbstractModel, name: str, Q: Array) -> None:
-    if not is_traced(Q):
-        require(length_conditions(model, name, np.asarray(Q)))
+    require(length_conditions(model, name, on_host(Q)))
 
 
 def _check_pace(model: AbstractModel, name: str, start: Start) -> None:
     if numbers := {k: x for k, x in start.extras.items() if k in optimizer_of(model).numbers}:
         pace = optimizer_of(model.at(start.alpha)).pace(numbers)
-        if not is_traced(pace) and np.isnan(pace).any():
+        if is_known_true(array_module(pace).isnan(pace)):
             held = ", ".join(f"{k} = {show(x)}" for k, x in numbers.items())
             raise ValueError(f"{model.optimizer} has no rate for {name}, which holds {held}")
 

@@ -1,6 +1,6 @@
 """A spectrum's bands at finite N: their sizes, and how a start's vectors lie in them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._averages.guards import root
-from .._base.checks import is_traced
+from .._base.checks import array_module
 from .._core.bands import Shares, Tracked, outside
 from .._core.model import AbstractModel
 from .._core.moves import apply_coefficients
@@ -35,7 +35,7 @@ class Division(NamedTuple):
             spectrum.fractions,
             spectrum.fractions if spectrum.teacher is None else spectrum.teacher,
         )
-        xp: Any = jnp if is_traced(shares) else np
+        xp = array_module(shares)
         fractions, teacher = (x / x.sum() for x in map(xp.asarray, shares))
         exact = fractions * N
         sizes = xp.floor(exact).astype(int)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike
 
-from .._base.checks import Condition, is_traced, require_float64
+from .._base.checks import Condition, array_module, is_traced, require_float64
 from .._core.bands import WHITE, Tracked
 from .._core.flow import flow
 from .._core.measure import measure
@@ -324,7 +324,7 @@ def _least_for_leaps(model: AbstractModel) -> Array | np.ndarray:
     least = np.asarray(_LEAST_N + _LEAST_N_PER_VECTOR * tracked)
     if not has_spectrum(model):
         return least
-    xp: Any = jnp if is_traced(model.spectrum.fractions) else np
+    xp = array_module(model.spectrum.fractions)
     fractions = xp.asarray(model.spectrum.fractions)
     for_bands = xp.ceil(_PER_BAND * tracked * fractions.sum() / fractions.min()).astype(int)
     return xp.asarray(xp.maximum(least, for_bands))

@@ -13,6 +13,7 @@ from .._base.checks import (
     first_failure,
     integer,
     is_traced,
+    on_host,
     require,
     require_float64,
 )
@@ -86,7 +87,7 @@ def rate_conditions(
     yield from span_conditions(model, N, t0, t1)
     yield from engine.conditions(model)
     numbers = model.parameters() | {path: x for path, x, _ in model.timeline.values(t0, t1)}
-    numbers = {path: x if is_traced(x) else np.asarray(x) for path, x in numbers.items()}
+    numbers = {path: on_host(x) for path, x in numbers.items()}
     for path in _rates_per_example(model):
         why = f"needs N >= {path}, as 1 - {path}/N must not be negative; got N = {N}"
         yield _condition(path, numbers[path], numbers[path] <= float(N), why)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._base.checks import integer, is_traced, under_transformation
+from .._base.checks import integer, is_known_true, under_transformation
 from .._base.host import on_device
 from .._base.input_table import Table, TableNote, check_same_columns, columns_of, finite_rows
 from .._core.bands import Tracked
@@ -114,7 +114,7 @@ def without_spectrum(model: AbstractModel) -> AbstractModel:
 def check_for_a_table(model: AbstractModel) -> None:
     with jax.ensure_compile_time_eval():
         priors, means, _ = inputs_of(generic_model(model))
-    if len(priors) > 1 or (not is_traced(means) and np.asarray(means).any()):
+    if len(priors) > 1 or is_known_true(means):
         raise ValueError(
             f"{type(model).__name__} cannot learn from data=: its inputs come from clusters around "
             "the teachers, and a table's rows have none. Use a learner without clusters, like SCM"

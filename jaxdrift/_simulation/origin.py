@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._base.checks import all_hold, is_traced, require
+from .._base.checks import all_hold, on_host, require
 from .._core.bands import Layout, Tracked
 from .._core.extras import complete_extras
 from .._core.fields import with_fields, with_reading
@@ -150,7 +150,7 @@ def begin_anew(
             raise ValueError(f"start must have Q of shape {(K, K)}, got {start.Q.shape}")
         check_lengths(model, "start", start.Q)
         R: Any = np.zeros((K, frame))
-        state = _with_axis_of_runs(Tracked.of(R, _on_host(start.Q), {}))
+        state = _with_axis_of_runs(Tracked.of(R, on_host(start.Q), {}))
         lengths = Chi.of(frame_dofs(K, frame, N), float, fixed_length=False)
         origin = Origin(state, None, np.zeros(()), *numbers, random_lengths=lengths)
         return Beginning(start, origin, runs=None)
@@ -159,9 +159,9 @@ def begin_anew(
     if isinstance(start, EndOfRuns) and start._seed is not None:
         seed = random.fresh_seed(seed, spent=start._seed)
     if has_hidden_overlaps(model) or optimizer_of(model).numbers:
-        state = _on_host(in_frame(model, recorded))
+        state = on_host(in_frame(model, recorded))
     else:  # this spares a plain model a compilation
-        state = Tracked.of(*_on_host((recorded.R, recorded.Q, recorded.extras)))
+        state = Tracked.of(*on_host((recorded.R, recorded.Q, recorded.extras)))
     state = state if recorded._hidden else state.merged()
     runs = len(recorded.Q) if recorded.Q.ndim == 3 else None
     state = state if runs else _with_axis_of_runs(state)
@@ -244,11 +244,6 @@ def _is_call_of(runs: Runs, model: AbstractModel, seed: Array, first_run: Array)
 
 def _with_axis_of_runs(state: Tracked) -> Tracked:
     return jax.tree.map(lambda x: x[None], state)
-
-
-def _on_host[Tree](tree: Tree) -> Tree:
-    """Converts concrete arrays to NumPy's, since JAX would compile each small operation."""
-    return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
 
 
 @HostProgram

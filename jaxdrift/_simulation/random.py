@@ -16,7 +16,7 @@ import scipy.special
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, UInt32
 
-from .._base.checks import integer, is_traced
+from .._base.checks import array_module, integer, is_traced
 from .._jax.polynomial import chebyshev, fit, horner
 
 Words = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
@@ -72,7 +72,7 @@ def fresh_seed(seed: ArrayLike, spent: ArrayLike) -> Array:
     So the seeds rise along any chain of runs that each begin from the end of the last, and no
     random number comes twice.
     """
-    xp: Any = jnp if is_traced(seed, spent) else np
+    xp = array_module(seed, spent)
     limits, used = jnp.iinfo(jnp.result_type(int)), xp.asarray(spent)
     # As a float, a large seed has been rounded, perhaps downwards.
     slack = 1 + 4 * float(jnp.finfo(used.dtype).eps)

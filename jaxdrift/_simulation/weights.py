@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._base.checks import is_traced
+from .._base.checks import array_module
 from .._core.bands import Bands, Tracked
 from .._core.model import AbstractModel
 from .._core.moves import Move, apply_coefficients
@@ -59,7 +59,7 @@ class WeightsEngine(AbstractEngine[Weights, _Factors]):
         if not has_spectrum(model):
             return self
         division = Division.of(model, self.N)
-        xp = jnp if is_traced(division) else np
+        xp = array_module(division)
         band = xp.searchsorted(division.sizes.cumsum(), np.arange(self.N), side="right")
         return dataclasses.replace(self, division=division, band=band.astype(np.int32))
 

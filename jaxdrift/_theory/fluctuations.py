@@ -19,6 +19,7 @@ from .._base.checks import (
     NumbersLike,
     all_hold,
     integer,
+    is_known_true,
     is_traced,
     require,
     times,
@@ -100,7 +101,7 @@ def fluctuations(
         result = solve_at_confirmed_order(solve, model, start).raise_if_failed(throw, ADVICE)
         # As for runs that diverge, the earlier times are still of use, so this does not raise.
         ends = result.ok & ~result.reliable[-1]
-        if not is_traced(ends) and ends:
+        if is_known_true(ends):
             warn(
                 "the predicted deviations are NaN, as they are not reliable from α = "
                 f"{ts[np.argmin(np.asarray(result.reliable))]:g} on: the spread is no longer "
