@@ -54,7 +54,7 @@ def on_host[Tree](tree: Tree) -> Tree:
 
 def is_known_true(flags: ArrayLike) -> bool:
     """Whether the flags are concrete and any is true, as they must be to warn of something."""
-    return not is_traced(flags) and bool(np.any(flags))
+    return not is_traced(flags) and bool(np.asarray(flags).any())
 
 
 def may_be_traced(*trees: object) -> bool:
@@ -75,7 +75,7 @@ def is_staging() -> bool:
 def known_any(flags: ArrayLike) -> bool | None:
     """Whether any flag is true, in any member of a `vmap`. None inside a `jit` or a loop."""
     if not is_traced(flags):
-        return bool(np.any(flags))
+        return bool(np.asarray(flags).any())
     return None if is_staging() else bool(_any_member(jnp.any(flags)))
 
 
@@ -111,7 +111,7 @@ class Condition(NamedTuple):
 def require(conditions: Iterable[Condition]) -> None:
     """Raises for the first condition that is known to fail. Later ones are not evaluated."""
     for holds, explain in conditions:
-        if holds is not True and not is_traced(holds) and not np.all(holds):
+        if holds is not True and not is_traced(holds) and not np.asarray(holds).all():
             raise ValueError(explain())
 
 

@@ -234,6 +234,6 @@ def test_a_second_process_compiles_nothing_and_needs_no_unicode(tmp_path):
         "PYTHONIOENCODING": "cp1252",  # which has no α
     }
     first, second = (command("run", "small.toml", **options) for _ in range(2))
-    for program in "curves", "_segment":
+    for program in "solve_curves", "_segment":
         assert f"jit({program})" in first
         assert f"jit({program})" not in second
