@@ -300,7 +300,8 @@ jax.monitoring.register_event_duration_secs_listener(
 model = jd.LVQ(1, delta=0.1)
 found = [jd.integrate(model, [6]).error[0], jd.asymptote(model).error]
 found.append(jd.simulate(model, [6], N=20).error[0, 0])
-ours = {"jit(curves)", "jit(attractor)", "jit(_describe)", "jit(_begin)", "jit(_segment)"}
+names = "solve_curves", "find_stable_point", "_describe", "_begin", "_segment"
+ours = {f"jit({name})" for name in names}
 print(json.dumps([list(map(float, found)), len(ours & set(lowered))]))
 """
 
