@@ -15,11 +15,12 @@ from jaxtyping import Array, ArrayLike, Float
 from ._base.checks import (
     FINITE,
     POSITIVE,
+    Condition,
     NumbersLike,
     array_module,
     first_failure,
-    is_known_true,
     numbers,
+    require,
 )
 from ._core.authorship import trusted
 from ._core.fields import INHERITED, real
@@ -141,14 +142,15 @@ def _knots(given_times: NumbersLike, given_values: NumbersLike, more: int) -> tu
             f"times and values must be lists with {wanted}, got shapes {times.shape} and "
             f"{values.shape}"
         )
-    for name, array in ("times", times), ("values", values):
-        if is_known_true(~array_module(array).isfinite(array)):
-            raise ValueError(f"{name} must be finite, got {show(array)}")
     rising = times[1:] > times[:-1]
-    if is_known_true(~rising):
+
+    def out_of_order() -> str:
         i = first_failure(rising)
-        raise ValueError(
+        return (
             f"times must be sorted in strictly rising order, got times[{i}] = {times[i]:g} "
             f"before {times[i + 1]:g}"
         )
+
+    finite = FINITE.condition("times", times), FINITE.condition("values", values)
+    require([*finite, Condition(rising, out_of_order)])
     return jnp.asarray(times), jnp.asarray(values)

@@ -109,9 +109,14 @@ class Condition(NamedTuple):
 
 
 def require(conditions: Iterable[Condition]) -> None:
-    """Raises for the first condition that is known to fail. Later ones are not evaluated."""
+    """Raises for the first condition that concrete numbers fail. Later ones are not evaluated."""
     for holds, explain in conditions:
-        if holds is not True and not is_traced(holds) and not np.asarray(holds).all():
+        if holds is True or is_traced(holds):
+            continue
+        # Under `grad` a comparison of traced numbers is concrete, but not a flag of NumPy's.
+        if isinstance(holds, jax.Array) and may_be_traced():
+            continue
+        if not np.asarray(holds).all():
             raise ValueError(explain())
 
 

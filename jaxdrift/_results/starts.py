@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import array_module, is_known_true, is_traced, on_host, require
+from .._base.checks import Condition, array_module, is_known_true, is_traced, on_host, require
 from .._core.bands import Layout, Tracked
 from .._core.extras import complete_extras
 from .._core.fields import with_fields
@@ -122,11 +122,16 @@ def check_lengths(model: AbstractModel, name: str, Q: Array) -> None:
 
 
 def _check_pace(model: AbstractModel, name: str, start: Start) -> None:
-    if numbers := {k: x for k, x in start.extras.items() if k in optimizer_of(model).numbers}:
-        pace = optimizer_of(model.at(start.alpha)).pace(numbers)
-        if is_known_true(array_module(pace).isnan(pace)):
-            held = ", ".join(f"{k} = {show(x)}" for k, x in numbers.items())
-            raise ValueError(f"{model.optimizer} has no rate for {name}, which holds {held}")
+    numbers = {k: x for k, x in start.extras.items() if k in optimizer_of(model).numbers}
+    if not numbers:
+        return
+    pace = on_host(optimizer_of(model.at(start.alpha)).pace(numbers))
+
+    def explain() -> str:
+        held = ", ".join(f"{k} = {show(x)}" for k, x in numbers.items())
+        return f"{model.optimizer} has no rate for {name}, which holds {held}"
+
+    require([Condition(~array_module(pace).isnan(pace), explain)])
 
 
 def _with_clock(model: AbstractModel, start: StartLike, name: str) -> Start:

@@ -1,6 +1,7 @@
 """Bad input names its cause."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas
@@ -9,6 +10,7 @@ import xarray
 from helpers import ERF, LVQ
 
 import jaxdrift as jd
+from jaxdrift._base.checks import NONNEGATIVE, all_hold, require
 
 EYE = np.eye(2)
 CORRUPT = eqx.tree_at(lambda model: model.gamma, ERF, jnp.array(-0.1))
@@ -129,3 +131,13 @@ def test_numbers_in_any_container_are_good_input():
         xarray.DataArray(R.T, dims=("teacher", "student")),
     ):
         np.testing.assert_array_equal(jd.State(given, EYE).R, R)
+
+
+def test_a_condition_never_raises_for_numbers_that_grad_traces():
+    def read(x):
+        require([NONNEGATIVE.condition("x", x)])
+        return x * all_hold([NONNEGATIVE.condition("x", x)])
+
+    assert [jax.grad(read)(x) for x in (-1.0, 1.0)] == [0, 1]
+    with pytest.raises(ValueError, match="x must be finite and >= 0"):
+        jax.grad(lambda y: y * read(np.array(-1.0)))(1.0)

@@ -213,7 +213,7 @@ def test_a_smooth_pulse_and_a_pulse_in_a_step_are_met():
     [
         rare(lambda x: 1.0 * (abs(x) < 1e-4)),
         lambda x: jnp.copysign(1, x),
-        rare(lambda x: x / abs(x)),
+        lambda x: x / abs(x),
     ],
 )
 def test_no_kind_of_jump_has_a_silent_derivative_in_its_time(shape):
