@@ -117,7 +117,6 @@ def test_sampled_data_switch_and_change_their_noise():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_model_that_settles_has_the_asymptote_of_its_last_values():
     model = LVQ.replace(eta=steps([3], [0.2, 1]), switches=[jd.Switch(5, 0.1)])
     assert jd.asymptote(model).error == approx(jd.asymptote(LVQ).error, rel=1e-9)
@@ -134,7 +133,6 @@ def test_a_pause_delays_the_escape_by_its_length():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_bad_schedule_under_a_transformation_has_a_status():
     def status(values):
         return jd.integrate(CHANGING.replace(**{"eta.values": values}), TIMES).status
@@ -144,7 +142,6 @@ def test_a_bad_schedule_under_a_transformation_has_a_status():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_an_end_that_depends_on_the_way_has_no_plausible_derivative():
     def error(first, last):
         return jd.asymptote(

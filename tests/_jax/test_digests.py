@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import lineax
 import numpy as np
 import pytest
-from helpers import approx, slow
+from helpers import approx, rare, slow
 from jax.experimental import hijax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -78,7 +78,7 @@ def test_a_callback_within_a_high_level_operation_is_found():
     assert last_reading(jd.LVQ(schedule)).identities
 
 
-@pytest.mark.parametrize("hidden", [slow(by_root), slow(by_lineax)])
+@pytest.mark.parametrize("hidden", [slow(by_root), rare(by_lineax)])
 def test_curves_and_checkpoints_follow_a_changed_global(hidden, tmp_path):
     eta = 1.0
     model = jd.LVQ(lambda alpha: hidden(eta, alpha), delta=0.1)

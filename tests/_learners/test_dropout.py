@@ -71,7 +71,6 @@ def test_runs_have_the_reference_values():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_replay_repeats_the_masks_of_a_run_and_predicts_with_all_students():
     stream = jd.sample(MODEL, N=10, examples=60, seed=3)
     run = jd.simulate(MODEL, [6], N=10, seed=3, keep_weights=True)
@@ -93,8 +92,7 @@ def test_optimize_finds_the_best_rate():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
-@pytest.mark.parametrize("rate", [0.0, 0.3])
+@pytest.mark.parametrize("rate", [rare(0.0), 0.3])
 def test_fluctuations_have_their_derivative_in_the_rate(rate):
     @jax.jit
     def spread(rate):

@@ -108,7 +108,6 @@ def test_a_hard_rslvq_is_learning_from_mistakes():
     np.testing.assert_allclose(soft.flow(START).Q, hard.flow(START).Q, atol=1e-4)
 
 
-@pytest.mark.rare
 @pytest.mark.slow
 def test_a_rules_own_numbers_have_derivatives_and_can_be_swept_and_optimised():
     model = jd.LVQ(1, delta=0.1, gamma=0.05, rule=Window(2))
@@ -253,7 +252,6 @@ def test_a_coarse_quadrature_is_told():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_sweep_tells_of_a_coarse_quadrature_in_any_model_that_it_solves():
     model = jd.SCM(0.5, K=1, M=1, activation=jnp.tanh, small_eta=True, order=3)
     for swept, fn in (

@@ -37,7 +37,6 @@ def test_the_reference_asymptote(start):
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_the_asymptote_has_its_derivatives():
     def error(model):
         return jd.asymptote(model, start=THREE_START).error

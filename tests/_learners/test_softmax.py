@@ -125,7 +125,6 @@ def test_linear_units_with_a_readout_and_thresholds_follow_their_theory():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_curves_loss_has_the_derivatives_of_differences():
     def loss(model):
         return jd.integrate(model, [3]).loss[0]

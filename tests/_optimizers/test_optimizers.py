@@ -73,7 +73,6 @@ def test_momentum_of_a_linear_unit_is_a_damped_oscillator():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_spherical_keeps_the_starts_lengths_and_has_derivatives_in_them():
     def error(model, length):
         return jd.asymptote(model, start=jd.State(START.R, START.Q.at[0, 0].set(length))).error

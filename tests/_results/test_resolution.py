@@ -12,7 +12,6 @@ STEEP = jd.SCM(0.1, delta=0.001, K=1, M=1, activation=lambda x: jnp.tanh(4 * x))
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_steep_activation_gets_its_order_under_vmap():
     ends = jax.vmap(lambda eta: jd.asymptote(STEEP.replace(eta=eta)))(jnp.array([0.1, -1]))
     assert ends.status.tolist() == [jd.Status.ok, jd.Status.invalid_input]
@@ -71,7 +70,6 @@ def test_the_error_that_runs_record_is_resolved_too(keep_runs, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_run_whose_error_cannot_be_resolved_spoils_no_other():
     start = jd.State(np.array([[[1.0]], [[0.0]]]), np.ones((2, 1, 1)))
 
@@ -87,7 +85,6 @@ def test_a_run_whose_error_cannot_be_resolved_spoils_no_other():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_an_optimum_is_resolved():
     def objective(model):
         return jd.integrate(model, [0.5]).error[0] + (model.eta - 0.3) ** 2

@@ -203,7 +203,7 @@ def seldom(gap, label):
         rare(UNIT.replace(eta=bump), [5, 6], 400, {}),
         rare(SURPLUS, [5, 30], 1000, {"runs": 8192}),
         rare(jd.LVQ(1, rule=seldom), [2, 10], 1000, {"start": START}),
-        rare(BANDED.replace(switches=[jd.Switch(2, 0.5)]), [0.3, 3], 400, {}),
+        slow(BANDED.replace(switches=[jd.Switch(2, 0.5)]), [0.3, 3], 400, {}),
         slow(jd.LVQ(1, delta=0.5, drift="rotation", optimizer=jd.Momentum(0.5)), [0.1, 2], 600, {}),
         rare(ERF.replace(delta=0.1, drift="adversarial"), [0.1, 2], 400, {"start": START}),
         rare(ERF.replace(delta=0.02, activation="relu"), [1, 10, 40], 400, {"runs": 8192}),

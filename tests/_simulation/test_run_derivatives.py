@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ERF, IDENTICAL, START, Linear, rare, slow
+from helpers import ERF, IDENTICAL, START, Linear, slow
 
 import jaxdrift as jd
 from jaxdrift._core.fields import write
@@ -88,8 +88,8 @@ TABLE = np.random.default_rng(0).normal(size=(50, 30))
     ("model", "paths", "options"),
     [
         (CHANGING, ["eta.times", "eta.values", "gamma.values", "switches.0.overlap"], {}),
-        rare(TASKS, ["tasks.similarity", "optimizer.memory", "readout_eta", "delta"], {"runs": 1}),
-        rare(
+        (TASKS, ["tasks.similarity", "optimizer.memory", "readout_eta", "delta"], {"runs": 1}),
+        (
             SOFT.replace(drift="adversarial", teacher_overlaps=0.3, optimizer=jd.Averaging(1, 0.1)),
             ["rule.softness", "offset", "variances.0", "teacher_overlaps", "delta"],
             {"engine": "weights", "start": jd.RandomStart(START.Q)},
@@ -238,7 +238,6 @@ def test_a_time_that_a_function_closes_over_is_refused(shape, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_quotient_in_a_schedule_has_a_derivative_unless_it_jumps():
     assert np.isnan(slope_in_time(lambda x: x / abs(x)))
     assert abs(slope_in_time(lambda x: x / (1 + abs(x)))) > 1e-3
@@ -325,7 +324,6 @@ def test_the_root_of_a_start_has_a_derivative_where_eigenvalues_coincide(values)
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_the_best_schedule_for_runs_beats_the_best_constant_on_other_seeds():
     def errors(model, seed):
         return jd.simulate(model, [10], N=10, runs=256, seed=seed).error[:, 0]

@@ -178,7 +178,7 @@ WORLDS = [
 OPTIMIZERS = [None, jd.Momentum(0.5), jd.Averaging(3), jd.RMSprop(2), jd.Feedback(2, 0.5)]
 
 
-@pytest.mark.parametrize("seed", [*map(slow, range(4)), *map(rare, range(4, 20))])
+@pytest.mark.parametrize("seed", [(slow if seed in (0, 2) else rare)(seed) for seed in range(20)])
 def test_derivatives_of_random_mixtures_equal_differences(seed):
     """Any 20 seeds in a row meet each learner with each optimiser, and the rest is drawn."""
     rng = np.random.default_rng(seed)

@@ -104,7 +104,6 @@ def test_on_a_continuum_a_derivative_is_right_or_nan():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_spare_relu_students_give_no_plausible_derivative():
     """They share a teacher in any proportion at δ = 0, and the cost of drift depends on it."""
     slope = gradient(jd.SCM(0.5, K=3, activation="relu"))

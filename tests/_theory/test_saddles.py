@@ -76,7 +76,6 @@ def test_a_curve_that_needs_the_floor_is_solved_again_with_it():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_curve_that_goes_on_keeps_the_asymmetry_of_its_first_start():
     forgotten = jd.integrate(MACHINE.replace(delta=0.1), [3000])
     assert forgotten.specialization[0] < 1e-14
@@ -98,7 +97,6 @@ def test_the_stiff_solver_keeps_a_symmetry_and_follows_a_tiny_asymmetry():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_rule_that_reads_the_labels_in_vain_leaves_the_saddle():
     class Between(eqx.Module):
         share: jax.Array

@@ -64,7 +64,6 @@ def test_it_can_be_saved_and_drawn(best, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_bounds_hold_for_every_number_and_only_the_value_has_derivatives():
     def solve(delta, high):
         bounds = {"rule.entries": (None, high)}

@@ -94,7 +94,6 @@ def test_no_point_of_a_fine_grid_beats_the_optimum():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_hessian_and_derivatives_of_an_optimum():
     model = jd.LVQ(1, delta=0.1)
 

@@ -61,7 +61,6 @@ def test_a_small_jump_does_not_hide_in_a_curved_schedule():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_jump_for_one_label_is_a_jump():
     class Late(jd.LVQ):
         T: float = 2.0
@@ -90,7 +89,6 @@ def test_a_kink_is_no_jump():
     assert jax.jit(jax.grad(error))(3.0) == approx(jax.jit(declared)(3.0), rel=1e-3)
 
 
-@pytest.mark.rare
 @pytest.mark.slow
 @pytest.mark.parametrize("clock", [lambda state, alpha: alpha, lambda state, _: state.Q[0, 0]])
 def test_optimize_does_not_take_its_guess_for_the_best_time_of_a_jump(clock):
@@ -139,7 +137,6 @@ def test_the_stiff_solver_goes_on_after_a_jump():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_schedule_may_end_on_the_root_of_zero():
     def formula(alpha):
         return 0.1 + 0.9 * jnp.sqrt(jnp.maximum(1 - alpha / 100, 0))

@@ -52,7 +52,6 @@ def test_the_flow_is_that_of_the_closed_forms_and_favours_no_teacher(K, activati
     assert np.ptp(unspecialised.R, axis=1).max() < 1e-13
 
 
-@pytest.mark.rare
 @pytest.mark.slow
 def test_six_fields_have_derivatives_and_an_estimate_of_their_error():
     model, start = Committee(0.5, delta=0.01, K=3), random_state(0, 3, 3)
@@ -87,7 +86,6 @@ def test_quasi_random_nodes_refuse_a_jump():
         jd.integrate(Committee(0.5, K=3, activation="relu"), [1])
 
 
-@pytest.mark.rare
 @pytest.mark.slow
 def test_a_users_loss_gives_the_feedback():
     model = Committee(2, delta=0.01, K=1, optimizer=jd.Feedback(2, 0.5))
@@ -156,7 +154,6 @@ def test_sangers_flow_is_its_closed_form_and_needs_no_nodes_for_b():
 @pytest.mark.parametrize(
     "parts", [rare({}), {"optimizer": jd.Momentum(0.5), "tasks": jd.Tasks([2, 1], 0.5, heads=True)}]
 )
-@pytest.mark.rare
 def test_runs_with_a_matrix_c_and_any_extras_follow_the_theory(parts, tmp_path):
     model, N, count = Sanger(0.3, delta=0.1, gamma=0.05, **parts), 3000, 1024
     result = jd.simulate(model, [2], N=N, runs=count)

@@ -94,7 +94,6 @@ def test_an_optimizer_gives_the_curve_of_its_built_in_twin():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_own_parts_have_derivatives_and_their_saved_runs_go_on(tmp_path):
     model = LVQ.replace(optimizer=Lookahead(2, 0.3), drift=Uneven(3))
 

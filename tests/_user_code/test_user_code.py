@@ -82,7 +82,6 @@ def test_results_follow_a_changed_global():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_jump_that_a_changed_global_has_moved_is_found():
     class Margin(Perceptron):
         def step(self, example, state, alpha=0):
@@ -120,7 +119,6 @@ def test_no_kind_of_model_meets_a_stale_program_and_the_users_own_programs_stay(
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_an_optimizer_and_a_callback_follow_their_changes():
     class Scaled(jd.Momentum):
         def move(self, vectors, descent, decay, duration):

@@ -211,7 +211,6 @@ def test_default_bands_give_an_erf_units_exponential_tail():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_default_bands_give_the_digits_curve_within_one_percent():
     X, alphas = load_digits().data, np.geomspace(0.1, 1000, 9)
     values = np.linalg.eigvalsh(np.cov(X.T)).clip(0)

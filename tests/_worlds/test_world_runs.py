@@ -111,7 +111,6 @@ def test_a_sample_tells_each_examples_task():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_runs_with_heads_go_on_align_and_come_back_from_a_file(tmp_path):
     options = {"N": 3000, "runs": 1024}
     whole = jd.simulate(HEADS, [0.1, 0.2], start=TWO_TASKS, **options)

@@ -66,7 +66,6 @@ def test_reference_values_of_two_tasks_also_in_two_pieces():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_a_curve_goes_on_with_its_hidden_overlaps_and_only_under_its_layout():
     model = erf(0.02, drift="rotation")
     whole, first = (jd.integrate(model, alphas, start=START) for alphas in ([5, 30], [5]))
@@ -215,7 +214,6 @@ def test_the_best_replay_beats_every_constant_share():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_sweep_and_fit_reach_a_worlds_numbers():
     model, alphas = jd.LVQ(1, delta=0.5, drift=jd.Anchored(0.3)), np.linspace(0, 10, 11)
     grid = jd.sweep(jd.asymptote, model, {"drift.share": [0, 0.5]})
@@ -228,7 +226,6 @@ def test_sweep_and_fit_reach_a_worlds_numbers():
 
 
 @pytest.mark.slow
-@pytest.mark.rare
 def test_an_optimum_at_a_singular_end_is_just_inside_it():
     best = jd.optimize(jd.LVQ(1, delta=0.1), "teacher_overlaps", scan=False)
     assert best.at_bound["teacher_overlaps"]
