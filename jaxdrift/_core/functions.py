@@ -142,7 +142,7 @@ def traced_shape(
 
 def check_finite(name: str, values: Array, samples: Sequence[np.ndarray]) -> None:
     if not is_traced(values):
-        finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
+        finite = np.isfinite(np.asarray(values)).reshape(len(values), -1).all(axis=1)
         if not finite.all():
             at = ", ".join(f"{sample[first_failure(finite)]:g}" for sample in samples)
             raise ValueError(f"{name} must be finite, but returned NaN or infinity at ({at})")

@@ -311,7 +311,7 @@ def overlap_conditions(
     xp = np if isinstance(R, np.ndarray) and isinstance(Q, np.ndarray) else jnp
     matrix = -2, -1
     yield Condition(
-        xp.isfinite(R).all(axis=matrix) & xp.isfinite(Q).all(axis=matrix),
+        (abs(R) < np.inf).all(axis=matrix) & (abs(Q) < np.inf).all(axis=matrix),
         lambda: f"{name} must be finite, got R = {show(R)}, Q = {show(Q)}",
     )
     slack = _ROUNDED * abs(Q).max(axis=matrix)

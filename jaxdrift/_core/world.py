@@ -77,7 +77,7 @@ def diffusing_rows(model: Learner) -> int:
 
 class Task(NamedTuple):
     A: Float[Array, "M frame"]  # the task's teachers, as combinations of the frame
-    is_own: Bool[Array, " tasks"]  # true only at this task's index
+    is_own: Bool[Array | np.ndarray, " tasks"]  # true only at this task's index
 
 
 class World(eqx.Module):

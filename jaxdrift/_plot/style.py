@@ -77,8 +77,9 @@ def finish(ax: Axes, x: str, y: str) -> Axes:
 
 def spans_decades(values: ArrayLike) -> bool:
     """Whether the finite values are positive, and too far apart for a linear scale."""
-    values = np.asarray(values)[np.isfinite(values)]
-    return bool(values.size and 0 < _WIDE * values.min() < values.max())
+    array = np.asarray(values)
+    finite = array[np.isfinite(array)]
+    return bool(finite.size and 0 < _WIDE * finite.min() < finite.max())
 
 
 def symbol(name: str) -> str:

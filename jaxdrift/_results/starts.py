@@ -169,7 +169,7 @@ def check_same_shares(name: str, model: AbstractModel, hidden: Hidden | None) ->
     old, new = hidden.shares, shares_of(model.at(0.0))
     if is_traced(old, new) or old.fractions.shape[-1] != len(new.fractions):
         return
-    alive = np.isfinite(old.fractions).all(axis=-1)
+    alive = np.isfinite(np.asarray(old.fractions)).all(axis=-1)
     if not same_shares(jax.tree.map(lambda x: np.asarray(x)[alive], old), new):
         raise ValueError(
             f"{name} comes from a spectrum with other fractions or another teacher, and can go on "

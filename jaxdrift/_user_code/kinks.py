@@ -116,8 +116,8 @@ def _jumps_on_grid(function: object, values: Values) -> list[float]:
 
 
 def _distinct(places: Sequence[float] | np.ndarray) -> list[float]:
-    places = np.sort(np.round(places, _DECIMALS)) + 0.0  # the sum turns −0 into 0
-    return places[np.diff(places, prepend=-np.inf) > _SAME_PLACE].tolist()
+    rising = np.sort(np.round(places, _DECIMALS)) + 0.0  # the sum turns −0 into 0
+    return rising[np.diff(rising, prepend=-np.inf) > _SAME_PLACE].tolist()
 
 
 def record_kinks(name: str, function: object, places: list[float]) -> Any:
