@@ -12,6 +12,7 @@ STEEP = jd.SCM(0.1, delta=0.001, K=1, M=1, activation=lambda x: jnp.tanh(4 * x))
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_steep_activation_gets_its_order_under_vmap():
     ends = jax.vmap(lambda eta: jd.asymptote(STEEP.replace(eta=eta)))(jnp.array([0.1, -1]))
     assert ends.status.tolist() == [jd.Status.ok, jd.Status.invalid_input]
@@ -102,6 +103,13 @@ def test_a_stiff_curve_needs_no_word_from_the_user():
     grid = jd.sweep(jd.integrate, model, {"eta": [0.1]}, alphas=[1e4])
     assert grid.error.item() == approx(expected, rel=1e-6)
     assert jd.integrate(jd.SCM(0.5, delta=0.005), [1e9]).error[0] == approx(0.011044235, rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_curve_that_runs_out_of_explicit_steps_is_solved_again_with_the_stiff_solver():
+    hidden = jd.SCM(0.5, K=1, M=1, activation="linear", gamma=lambda alpha: 1e5 + 0 * alpha)
+    curve = jd.integrate(hidden, [10], max_steps=2000)  # explicit steps would number 10⁵
+    assert curve.R.item() == approx(0.5 / (0.5 + 1e5), rel=1e-6)
 
 
 def test_a_narrow_window_of_a_rule_is_found():

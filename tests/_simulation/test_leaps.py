@@ -121,7 +121,7 @@ AT_THE_TEACHER = jd.State([[1]], [[1]], thresholds=[0])
 @pytest.mark.parametrize(
     ("model", "alphas", "N", "options"),
     [
-        slow(SOFTMAX, [25, 30], 2000, {"runs": 4096}),
+        rare(SOFTMAX, [25, 30], 2000, {"runs": 4096}),
         slow(with_feedback(4), [3, 30], 400, {"runs": 4096}),
         rare(with_feedback(3), [3, 10], 20_000, {"runs": 4096}),
         rare(Normalised(0.5, delta=0.05), [2, 10], 1000, {"runs": 4096}),
@@ -160,7 +160,7 @@ def test_runs_that_would_take_too_long_are_refused_all_together():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "N"), [(UNIT, 10**6), (with_feedback(3), 2000)])
+@pytest.mark.parametrize(("model", "N"), [(UNIT, 10**6), rare(with_feedback(3), 2000)])
 def test_the_form_for_an_accelerator_gives_the_same_runs(model, N, monkeypatch):
     """The first model leaps, and the second one also takes exact steps."""
     on_a_cpu = leaps(model, [0.5, 5], N=N, runs=256)
@@ -204,7 +204,7 @@ def seldom(gap, label):
         rare(SURPLUS, [5, 30], 1000, {"runs": 8192}),
         rare(jd.LVQ(1, rule=seldom), [2, 10], 1000, {"start": START}),
         slow(BANDED.replace(switches=[jd.Switch(2, 0.5)]), [0.3, 3], 400, {}),
-        slow(jd.LVQ(1, delta=0.5, drift="rotation", optimizer=jd.Momentum(0.5)), [0.1, 2], 600, {}),
+        rare(jd.LVQ(1, delta=0.5, drift="rotation", optimizer=jd.Momentum(0.5)), [0.1, 2], 600, {}),
         rare(ERF.replace(delta=0.1, drift="adversarial"), [0.1, 2], 400, {"start": START}),
         rare(ERF.replace(delta=0.02, activation="relu"), [1, 10, 40], 400, {"runs": 8192}),
         rare(

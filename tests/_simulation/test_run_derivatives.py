@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ERF, IDENTICAL, START, Linear, slow
+from helpers import ERF, IDENTICAL, START, Linear, rare, slow
 
 import jaxdrift as jd
 from jaxdrift._core.fields import write
@@ -88,8 +88,8 @@ TABLE = np.random.default_rng(0).normal(size=(50, 30))
     ("model", "paths", "options"),
     [
         (CHANGING, ["eta.times", "eta.values", "gamma.values", "switches.0.overlap"], {}),
-        (TASKS, ["tasks.similarity", "optimizer.memory", "readout_eta", "delta"], {"runs": 1}),
-        (
+        rare(TASKS, ["tasks.similarity", "optimizer.memory", "readout_eta", "delta"], {"runs": 1}),
+        rare(
             SOFT.replace(drift="adversarial", teacher_overlaps=0.3, optimizer=jd.Averaging(1, 0.1)),
             ["rule.softness", "offset", "variances.0", "teacher_overlaps", "delta"],
             {"engine": "weights", "start": jd.RandomStart(START.Q)},

@@ -72,6 +72,7 @@ def test_it_finds_the_narrow_range_of_rates_that_leave_a_plateau_in_time():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_it_anneals_in_a_stiff_world():
     spectrum = jd.Spectrum.power_law(1.0, 1000)
     unit = jd.SCM(0.1, K=1, M=1, activation="linear", noise_std=0.5, spectrum=spectrum)

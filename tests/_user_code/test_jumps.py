@@ -90,7 +90,9 @@ def test_a_kink_is_no_jump():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("clock", [lambda state, alpha: alpha, lambda state, _: state.Q[0, 0]])
+@pytest.mark.parametrize(
+    "clock", [rare(lambda state, alpha: alpha), lambda state, _: state.Q[0, 0]]
+)
 def test_optimize_does_not_take_its_guess_for_the_best_time_of_a_jump(clock):
     class Stops(Perceptron):
         until: float = 2.0

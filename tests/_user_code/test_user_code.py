@@ -119,6 +119,7 @@ def test_no_kind_of_model_meets_a_stale_program_and_the_users_own_programs_stay(
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_an_optimizer_and_a_callback_follow_their_changes():
     class Scaled(jd.Momentum):
         def move(self, vectors, descent, decay, duration):
