@@ -199,11 +199,9 @@ class AbstractEngine[Carry, Factors](eqx.Module):
         return Condition(True, explain=str)
 
     def measure(
-        self, model: AbstractModel, carry: Carry, state: Tracked, alpha: Array, is_kept: ArrayLike
+        self, model: AbstractModel, carry: Carry, state: Tracked, alpha: Array
     ) -> dict[str, Any]:
-        """The fields of each run's `Records`, given the carry and its tracked state. Unless
-        `is_kept`, the record is discarded, and costly parts may be left out.
-        """
+        """The fields of each run's `Records`, given the carry and its tracked state."""
         return jax.vmap(lambda one: measure(model, one, alpha))(state)
 
     def tile_cost(self, model: AbstractModel, runs: int) -> float:

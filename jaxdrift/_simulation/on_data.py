@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._base.checks import integer, is_known_true, under_transformation
 from .._base.host import on_device
@@ -51,7 +51,7 @@ class TableEngine(WeightsEngine):
         return Space(self.overlaps, self.store, self._covariance)
 
     def measure(
-        self, model: AbstractModel, carry: Weights, state: Tracked, alpha: Array, is_kept: ArrayLike
+        self, model: AbstractModel, carry: Weights, state: Tracked, alpha: Array
     ) -> dict[str, Any]:
         now = model.at(alpha)
         world, deviation = World.of(now), jnp.sqrt(inputs_of(now, alpha).variances[0])
@@ -65,9 +65,9 @@ class TableEngine(WeightsEngine):
                 learner = now, self.to_dtype(deviation * V), view, alpha
                 observables = dict(now.observables(view, alpha))
                 if self.test is not None:
-                    observables["test_error"] = _mean_loss(*learner, self.test, is_kept)
+                    observables["test_error"] = _mean_loss(*learner, self.test)
                 return {
-                    "error": _mean_loss(*learner, self.rows, is_kept),
+                    "error": _mean_loss(*learner, self.rows),
                     "observables": observables,
                 }
 
@@ -81,9 +81,7 @@ class TableEngine(WeightsEngine):
         return jnp.inner(fields, fields, precision="highest") / len(self.rows)
 
 
-def _mean_loss(
-    now: AbstractModel, V: Rows, view: State, alpha: Array, table: Rows, is_kept: ArrayLike
-) -> Array:
+def _mean_loss(now: AbstractModel, V: Rows, view: State, alpha: Array, table: Rows) -> Array:
     K, count, size = len(view.Q), len(table), min(len(table), _CHUNK)
 
     def loss(x: Array) -> Array:
@@ -96,7 +94,7 @@ def _mean_loss(
         losses = jax.vmap(loss, 1)(jnp.inner(V, rows, precision="highest").astype(float))
         return total + jnp.sum(jnp.where(first + np.arange(size) >= chunk * size, losses, 0))
 
-    return jax.lax.fori_loop(0, is_kept * -(-count // size), add, jnp.zeros(())) / count
+    return jax.lax.fori_loop(0, -(-count // size), add, jnp.zeros(())) / count
 
 
 def without_spectrum(model: AbstractModel) -> AbstractModel:

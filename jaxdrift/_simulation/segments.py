@@ -100,13 +100,13 @@ def segment[Carry, Factors](
 ) -> tuple[Carry, Records]:
     """Advances from marks[0] examples, and records at each of the next `count` marks.
 
-    With a count of 0 it only pauses at marks[1], and the record there means nothing.
+    With a count of 0 it only pauses at marks[1], and records nothing.
     `opening` says which switches it must make before its first example: see `Origin.opening_ranks`.
     """
 
     def measure(carry: Carry, example: Array) -> tuple[Carry, Records]:
         state, alpha = engine.state(carry), engine.alpha(example)
-        record = Records(**engine.measure(model, carry, state, alpha, count > 0))
+        record = Records(**engine.measure(model, carry, state, alpha))
         sizes = [
             abs(state.Q).max(axis=2),
             *(x.reshape(len(x), -1) ** 2 for x in of_learner(model, state.extras).values()),
@@ -117,12 +117,21 @@ def segment[Carry, Factors](
     if engine.is_reversible:  # with data=, reverse mode would keep the fields of all rows
         measure = jax.checkpoint(measure, prevent_cse=False)
 
+    shapes = jax.eval_shape(measure, carry, marks[0])[1]
+
+    def pause(carry: Carry, example: Array) -> tuple[Carry, Records]:
+        """A record may cost as much as thousands of examples, so a pause makes none."""
+        return carry, jax.tree.map(jnp.zeros_like, shapes)
+
     def body(i: Array, loop: tuple[Carry, Records]) -> tuple[Carry, Records]:
         span = marks[i], marks[i + 1], jnp.where(i == 0, opening, -1)
-        carry, record = measure(_advance(engine, model, keys, loop[0], *span), marks[i + 1])
+        carry = _advance(engine, model, keys, loop[0], *span)
+        if engine.is_reversible:
+            carry, record = measure(carry, marks[i + 1])
+        else:
+            carry, record = jax.lax.cond(count > 0, measure, pause, carry, marks[i + 1])
         return carry, jax.tree.map(lambda whole, one: whole.at[i].set(one), loop[1], record)
 
-    shapes = jax.eval_shape(measure, carry, marks[0])[1]
     empty = jax.tree.map(lambda one: jnp.zeros((len(marks) - 1, *one.shape), one.dtype), shapes)
     turns = count if engine.is_reversible else jnp.maximum(count, 1)
     # On a GPU a user's own products of float32 matrices would keep only ten bits by default. On a
