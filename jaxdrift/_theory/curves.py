@@ -11,10 +11,12 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.checks import NumbersLike, all_hold, may_be_traced, time_conditions, times
+from .._base.host import compiler_options
 from .._core.configured import is_valid
 from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.orders import is_costly
+from .._core.optimizer import signal_of
+from .._core.orders import integrands, is_costly, quadrature_order
 from .._core.state import Numbers, Start, State
 from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
@@ -39,8 +41,10 @@ from .solvers import (
     try_stiff_solver,
 )
 
-# The default rtol and atol for a quadrature over many fields, whose own error is far larger.
-_FOR_COSTLY_FLOWS = 1e-7, 1e-9
+# The default rtol and atol for a quadrature: within a learner's formulas, and over many fields. As
+# with closed forms, rtol is at most 10⁻⁴ of the promised accuracy, since the escape from a plateau
+# amplifies the solver's errors.
+_FOR_QUADRATURES, _FOR_MANY_FIELDS = (1e-8, 1e-10), (1e-7, 1e-9)
 _LEAST_SLOTS = 32  # a curve's program records at least this many times
 
 ADVICE = {
@@ -69,7 +73,8 @@ def integrate(
 
     `start` is a `State` at α = 0, a batch of them, or an earlier `Curve` or `Runs`, whose clock
     goes on. With the default tolerances the error is right to 10⁻⁶ relative plus 10⁻¹⁰ absolute.
-    For a quadrature over four or more fields, which is less exact, they are 10⁻⁷ and 10⁻⁹.
+    A quadrature is less exact, so by default they are a hundred times as large for one within the
+    learner's formulas, and a thousand times for one over four or more fields.
     The `solver` is by default Tsit5, or "stiff" where the time scales are far apart.
     It has derivatives in both modes and to any order.
 
@@ -83,8 +88,8 @@ def integrate(
     ts: Numbers = times(alphas, start.alpha)
     model.timeline.check(start.alpha, ts[-1])
     chosen = make_solver(rtol, atol, max_steps, solver, adjoint)
-    if rtol is Solver.rtol and atol is Solver.atol and is_costly(model, start):
-        chosen = make_solver(*_FOR_COSTLY_FLOWS, max_steps, solver, adjoint)
+    if rtol is Solver.rtol and atol is Solver.atol:
+        chosen = make_solver(*_default_tolerances(model, start), max_steps, solver, adjoint)
     options = {"rtol": chosen.rtol, "atol": chosen.atol, "max_steps": chosen.max_steps}
     remedies: list[Remedy[Solver, Curve]] = [add_floor]
     if solver is None:
@@ -106,6 +111,16 @@ def integrate(
         return curve.raise_if_failed(throw, ADVICE)
 
     return Prepared(run)
+
+
+def _default_tolerances(model: AbstractModel, start: Start) -> tuple[float, float]:
+    if is_costly(model, start):
+        return _FOR_MANY_FIELDS
+    in_formulas = quadrature_order(model, start) is not None and not integrands(model)
+    # An optimiser that divides by the size of the steps amplifies the solver's errors further.
+    if in_formulas and signal_of(model) != "squares":
+        return _FOR_QUADRATURES
+    return Solver.rtol, Solver.atol
 
 
 def _can_tell_if_floor_is_needed(model: AbstractModel) -> bool:
@@ -131,7 +146,7 @@ def solve_at_times(
     return jax.device_put(found) | {"code": code}
 
 
-@HostProgram
+@functools.partial(HostProgram, options=compiler_options)
 def solve_curves(
     model: AbstractModel, start: Start, alphas: Array, solver: Solver
 ) -> dict[str, Any]:
