@@ -26,6 +26,7 @@ from .._core.bands import Tracked
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.moves import Move
+from .._core.orders import quadrature_order
 from .._core.step import inputs_of
 from .._core.world import World, diffusing_rows, layout_of
 from .._jax.reversible import Body, reversible
@@ -202,7 +203,11 @@ class AbstractEngine[Carry, Factors](eqx.Module):
         self, model: AbstractModel, carry: Carry, state: Tracked, alpha: Array
     ) -> dict[str, Any]:
         """The fields of each run's `Records`, given the carry and its tracked state."""
-        return jax.vmap(lambda one: measure(model, one, alpha))(state)
+        one = functools.partial(measure, model, alpha=alpha)
+        if self.accelerator or quadrature_order(model, state) is None:
+            return jax.vmap(one)(state)
+        # A quadrature's nodes for all runs at once would not fit into a core's cache.
+        return jax.lax.map(one, state)
 
     def tile_cost(self, model: AbstractModel, runs: int) -> float:
         """Roughly the nanoseconds that one example takes for all runs of a tile."""
