@@ -74,7 +74,8 @@ def _orthant(mean: Array, C: Array, points: int) -> Array:
         C = jnp.where(varies[:, None] & varies, (C + C.T) / 2, np.eye(len(C)))
         # An entry that does not vary is positive for sure, or for sure not.
         mean = jnp.where(varies, mean, jnp.where(mean > 0, _CERTAIN, -_CERTAIN) + 0 * mean)
-        return orthants.probability(*orthants.standardise(mean, C)[:2], points)
+        z, r, _ = orthants.standardise(mean, C)
+        return orthants.probabilities(z[None], r[None], points)[0]
 
     return jnp.vectorize(one, signature="(n),(n,n)->()")(mean, C)
 

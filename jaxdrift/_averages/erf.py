@@ -5,18 +5,14 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from .._jax.polynomial import fit, horner
 from .._jax.products import diagonal
 from .closed_form import AbstractClosedForm, weight_moments
 from .guards import arcsin, arcsin_slope, inverse_root
+from .normal import both_tails
 from .pairs import FEW, Pairs
-
-# erfc(x/√2) exp(x²/2) in t = (x − 4)/(x + 4), up to x = 9. Beyond that erf is 1.
-_TAIL = fit(lambda t: scipy.special.erfcx(4 * (1 + t) / (1 - t) / math.sqrt(2)), -1, 5 / 13, 0)
 
 
 class Erf(AbstractClosedForm):
@@ -24,7 +20,7 @@ class Erf(AbstractClosedForm):
         if x.dtype != np.float64:
             return jax.lax.erf(x / math.sqrt(2))
         # XLA's float64 erf is not vectorised. This shares its exponential with the slope.
-        tail = jnp.exp(-(x**2) / 2) * horner(_TAIL, (abs(x) - 4) / (abs(x) + 4))
+        tail = both_tails(x)
         return jnp.where(x < 0, tail - 1, 1 - tail)
 
     def slope(self, x: Array) -> Array:

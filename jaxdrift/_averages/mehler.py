@@ -18,7 +18,8 @@ from jaxtyping import Array, Float
 
 from .closed_form import weight_moments
 from .guards import arcsin, at_least
-from .quadrature import LEAST_VARIANCE, cumulative, density, factor, legendre, nested_nodes
+from .normal import cumulative, density
+from .quadrature import LEAST_VARIANCE, factor, legendre, nested_nodes
 
 _BESIDE = 1e-9  # the distance from a kink at which the slope on each side is read
 _FARTHEST = 30  # standard deviations to a kink, at which the density is still no zero in float64

@@ -4,7 +4,6 @@ The functions work on standardised entries z_i + ζ_i, where the ζ have unit va
 correlations r. Values and derivatives stay finite where r is singular.
 """
 
-import functools
 import math
 
 import jax
@@ -12,17 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._jax.products import diagonal
 from .guards import inverse_root
-from .quadrature import cumulative, density, factor, legendre, sobol
+from .normal import cumulative, density, fast_cumulative, fast_quantile
+from .quadrature import factor, legendre, scrambled_copies
 
 Means = Float[Array, " n"]
 Correlations = Float[Array, "n n"]
+Each = Float[Array, " orthants"]
 
 EXACT = 3  # entries, up to which the probability is one integral
 _PERFECT = 1 - 1e-14  # a larger correlation is 1, but for rounding
 # Independent variance added to each entry, so that identical entries share their border evenly.
 _JITTER = 1e-24
-_LEAST_CHANCE = 1e-100  # so that its normal quantile is finite
 
 # Nodes for Plackett's integral over t, as 1 − t = u¹². They crowd towards t = 1, near which the
 # integrand varies on the scale of the smallest eigenvalue of r.
@@ -38,38 +39,42 @@ def standardise(mean: Means, C: Correlations) -> tuple[Means, Correlations, Mean
     return mean * scale, jnp.where(abs(r) > _PERFECT, jnp.sign(r), r), scale
 
 
-def probability(z: Means, r: Correlations, points: int) -> Float[Array, ""]:
-    """The orthant probability. Beyond `EXACT` entries it is a mean over quasi-random `points`."""
-    if len(z) < 2:
-        return jnp.prod(cumulative(z))
-    return _by_plackett(z, r) if len(z) <= EXACT else _by_genz(z, r, points)
+def probabilities(
+    z: Float[Array, "orthants n"], r: Float[Array, "orthants n n"], points: int
+) -> Each:
+    """The probability of each orthant.
+
+    Beyond `EXACT` entries it is a mean over quasi-random `points`, which is most accurate if the
+    entries that are least likely to be positive come first. Each orthant has points of its own, so
+    that their errors partly cancel in a sum.
+    """
+    n = z.shape[1]
+    if n < 2:
+        return jnp.prod(cumulative(z), axis=1)
+    if n <= EXACT:
+        return jax.vmap(_by_plackett)(z, r)
+    return jax.vmap(_by_genz)(z, r, scrambled_copies(n - 1, points, len(z)))
 
 
-def slopes(z: Means, r: Correlations, points: int) -> Means:
-    """The gradient of `probability` in z: each entry's density times the others' probability."""
-    if not len(z):
-        return z
-    rest = jax.vmap(functools.partial(probability, points=points))(*_on_borders(z, r))
-    return density(z) * rest
+def first_slopes(
+    z: Float[Array, "orthants n"], r: Float[Array, "orthants n n"], points: int
+) -> Each:
+    """The derivative of each probability in the first z: that entry's density at zero, times the
+    probability of the others there.
+    """
+    return density(z[:, 0]) * probabilities(*jax.vmap(_on_first_border)(z, r), points)
 
 
-def others(n: int) -> np.ndarray:
-    """For each of n entries, the indices of all the others."""
-    return np.array([np.delete(np.arange(n), i) for i in range(n)])
-
-
-def _on_borders(z: Means, r: Correlations) -> tuple[Array, Array]:
-    """For each entry, the z and r of the others if it is zero."""
-    n = len(z)
-    rest = others(n)
-    along = r[np.arange(n)[:, None], rest]
-    shared = along[:, :, None] * along[:, None]
-    mean, C = z[rest] - along * z[:, None], r[rest[:, :, None], rest[:, None]] - shared
+def _on_first_border(z: Means, r: Correlations) -> tuple[Array, Array]:
+    """The z and r of the other entries, if the first is zero."""
+    along = r[0, 1:]
+    shared = along[:, None] * along
+    mean, C = z[1:] - along * z[0], r[1:, 1:] - shared
     # Conditioning leaves only rounding errors of a perfectly correlated entry.
     gone = abs(along) == 1
     mean = jnp.where(gone & (abs(mean) < _JITTER**0.5), 0, mean)
-    C = jnp.where(gone[:, :, None] | gone[:, None], 0, C) + _JITTER * (shared + np.eye(n - 1))
-    return jax.vmap(standardise)(mean, C)[:2]
+    C = jnp.where(gone[:, None] | gone, 0, C) + _JITTER * (shared + np.eye(len(C)))
+    return standardise(mean, C)[:2]
 
 
 @jax.custom_jvp
@@ -90,7 +95,9 @@ def _by_plackett_jvp(
     (z, r), (dz, dr), (i, j) = primals, tangents, np.triu_indices(len(primals[0]), 1)
     # At a perfect correlation the slope may be infinite, and is left out.
     in_r = jnp.where(abs(r[i, j]) < 1, _slopes_in_r(z, r, np.array([_JITTER]))[:, 0], 0)
-    return _by_plackett(z, r), jnp.sum(slopes(z, r, 0) * dz) + jnp.sum(in_r * dr[i, j])
+    turns = (np.arange(len(z))[:, None] + np.arange(len(z))) % len(z)  # each entry is first once
+    in_z = first_slopes(z[turns], r[turns[:, :, None], turns[:, None]], 0)
+    return _by_plackett(z, r), jnp.sum(in_z * dz) + jnp.sum(in_r * dr[i, j])
 
 
 def _slopes_in_r(z: Means, r: Correlations, gap: np.ndarray) -> Float[Array, "pairs gaps"]:
@@ -119,16 +126,20 @@ def _slopes_in_r(z: Means, r: Correlations, gap: np.ndarray) -> Float[Array, "pa
     return pair * cumulative(inverse_root(det * left) * mean)
 
 
-def _by_genz(z: Means, r: Correlations, points: int) -> Float[Array, ""]:
+def _by_genz(z: Means, r: Correlations, uniforms: list[Array]) -> Float[Array, ""]:
     """Draws each entry above zero given the earlier ones, and multiplies the chances of that.
 
     Genz, J. Comput. Graph. Stat. 1, 141 (1992).
     """
-    F, uniform = factor(r), sobol(len(z) - 1, points)
-    mean, total = jnp.broadcast_to(z[:, None], (len(z), uniform.shape[1])), 1.0
-    for j in range(len(z)):
-        total *= (chance := cumulative(mean[j] / F[j, j]))
-        if j < len(uniform):
-            drawn = -jax.scipy.special.ndtri(jnp.maximum(uniform[j] * chance, _LEAST_CHANCE))
-            mean += F[:, j, None] * drawn
+    F = factor(r)
+    scale = 1 / diagonal(F)
+    # In units of each entry's deviation given the earlier ones.
+    z, F = scale * z, scale[:, None] * F
+    total = chance = fast_cumulative(z[0])
+    drawn: list[Array] = []
+    for j, uniform in enumerate(uniforms, start=1):
+        # Stored, or XLA would work it out again for each later entry.
+        drawn.append(jax.lax.optimization_barrier(fast_quantile(uniform * chance)))
+        chance = fast_cumulative(z[j] - sum(F[j, l] * x for l, x in enumerate(drawn)))
+        total *= chance
     return jnp.mean(total)

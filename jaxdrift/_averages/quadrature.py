@@ -1,7 +1,6 @@
 """Gaussian averages by nodes that move with the kinks, so that their derivatives are right too."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -11,6 +10,7 @@ import scipy.special
 from jaxtyping import Array, ArrayLike, Float
 
 from .guards import at_least
+from .normal import density
 
 _REACH = 9.0  # standard deviations, beyond which a kink does not matter
 _MAP = 4.0  # the scale of the substitution z = 4 atanh t
@@ -18,18 +18,11 @@ LARGEST_ORDER = 512  # of a rule for one dimension
 # The floor of a variance. At zero, the square root would lose the derivative in the variance.
 LEAST_VARIANCE = 1e-14
 _LEAST_SCALE = 1e-6  # the floor is relative to a variance, or to this if the variance is smaller
+_CELLS = 2**30  # along each axis, in which Sobol's points lie
 _MOVING_WITHIN = 5  # standard deviations; too few points lie beyond to move with a kink there
 
 # The places of one entry's kinks, or a function that gives them from the earlier entries.
 type Kinks = Array | Callable[[Array], Array]
-
-
-def density(z: Array) -> Array:
-    return jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
-
-
-def cumulative(z: Array) -> Array:
-    return jax.lax.erfc(-z / math.sqrt(2)) / 2
 
 
 @functools.cache
@@ -135,4 +128,19 @@ def sobol(dimensions: int, points: int, seed: int = 0) -> Float[np.ndarray, "dim
     from scipy.stats import qmc
 
     cube = qmc.Sobol(dimensions, seed=seed).random_base2(points.bit_length() - 1)  # pyright: ignore[reportCallIssue]
-    return cube.T + 2.0**-31  # half the spacing of their 30 bits, so that none is 0
+    return cube.T + 0.5 / _CELLS  # in the middle of their cells, so that none is 0
+
+
+def scrambled_copies(dimensions: int, points: int, copies: int) -> list[Float[Array, "copies _"]]:
+    """Each coordinate of as many sets of Sobol's points, whose errors are independent.
+
+    A set has some fixed bits of all its points flipped, which keeps them evenly spread.
+    """
+    cells = (sobol(dimensions, points) * _CELLS).astype(np.int32)
+    flips = np.random.default_rng(points).integers(
+        _CELLS, size=(dimensions, copies, 1), dtype=np.int32
+    )
+    return [
+        (jnp.bitwise_xor(*pair).astype(float) + 0.5) / _CELLS
+        for pair in zip(cells, flips, strict=True)
+    ]

@@ -2,8 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -22,11 +22,23 @@ from .._core.model import AbstractModel
 from .._core.state import State, check_state
 from .._core.step import Example, Inputs, check_keeps_inputs
 from .._core.timeline import Requirement, Setting, not_all_zero
+from .._jax.products import diagonal
 
 # Two students have merged if their squared distance is below this share of their squared lengths.
 _MERGED = 1e-15
-_BYTES_AT_A_POINT = 16  # for each margin, at least; about 40 were measured
+_BYTES_AT_A_POINT = 16  # for each margin, which holds a draw and a chance
 _CERTAIN = 1e6  # a margin that no input overcomes
+
+
+class Margins(NamedTuple):
+    """For each of several contests, a student's margins d_j − d_k over all its rivals j.
+
+    The student k wins where all its margins are positive.
+    """
+
+    z: Float[Array, "contests K-1"]  # the means, in units of the deviations
+    r: Float[Array, "contests K-1 K-1"]  # the correlations
+    scale: Float[Array, "contests K-1"]  # the reciprocals of the deviations
 
 
 @trusted
@@ -49,8 +61,8 @@ class AbstractClassifier(AbstractModel):
 
     @property
     @abc.abstractmethod
-    def _points(self) -> int:
-        """The number of quasi-random points for the chance of winning among many students."""
+    def _points_for_error(self) -> int:
+        """The number of quasi-random points for each orthant of the error, with many students."""
 
     def _store_clusters(
         self,
@@ -117,40 +129,65 @@ class AbstractClassifier(AbstractModel):
 
     def _cluster_errors(self, state: State, alpha: ArrayLike) -> Float[Array, " M"]:
         check_keeps_inputs(self)
-        wins = self._for_each(orthants.probability, *self._margins(state, alpha)[:2])
-        return jnp.sum(~self._is_right * wins, axis=1)
+        clusters, wrong = np.nonzero(~self._is_right)
+        wins = self._chances_to_win(state, alpha, clusters, wrong, self._points_for_error)
+        return jnp.sum((np.arange(len(self.clusters))[:, None] == clusters) * wins, axis=1)
 
-    def _margins(self, state: State, alpha: ArrayLike) -> tuple[Array, Array, Array]:
-        """The standardised means, correlations and reciprocal deviations of the margins d_j − d_k.
+    def _chances_to_win(
+        self,
+        state: State,
+        alpha: ArrayLike,
+        clusters: np.ndarray,
+        students: np.ndarray,
+        points: int,
+    ) -> Float[Array, " contests"]:
+        """The chance that each of those students wins, for an input from the cluster beside it."""
+        self._check_contests_fit(len(clusters), points)
+        z, r, _ = self._margins(state, alpha, clusters, students[:, None])
+        return orthants.probabilities(z, r, points)
 
-        The axes are (cluster, k, j). Student k wins where all its margins are positive. Merged
-        students tie, and win equally often, unless their thresholds differ.
+    def _margins(
+        self, state: State, alpha: ArrayLike, clusters: np.ndarray, leaders: np.ndarray
+    ) -> Margins:
+        """The margins in one contest for each entry of `clusters`. Its row of `leaders` has the
+        student, and then any rivals that must come first.
+
+        Merged students tie, and win equally often, unless their thresholds differ.
         """
         check_state(self.shape, state)
         (_, means, v), C, K = self._clusters(alpha), state.covariance, len(self.labels)
-        k, j = np.arange(K)[:, None], orthants.others(K)
+        ranking = self._rank_students(clusters, leaders)
+        k, j = ranking[:, :1], ranking[:, 1:]
         distances = self._biases(state) - 2 * jnp.sum(means[:, None] * state.R, axis=2)
-        rows = C[j, :K] - C[k, :K]
-        with_others, with_k = (jnp.take_along_axis(rows, i[:, None], 2) for i in (j, k))
-        between = with_others - with_k
-        merged = jnp.diagonal(between, 0, 1, 2) <= _MERGED * (C[j, j] + C[k, k])
+        ranked = C[:K, :K][ranking[:, :, None], ranking[:, None]]
+        rows = ranked[:, 1:] - ranked[:, :1]
+        between = rows[:, :, 1:] - rows[:, :, :1]
+        lengths = jax.vmap(diagonal)(ranked)
+        merged = jax.vmap(diagonal)(between) <= _MERGED * (lengths[:, 1:] + lengths[:, :1])
         ties = (merged[:, :, None] & merged[:, None]) * (1 + np.eye(K - 1))
         between = jnp.where(merged[:, :, None] | merged[:, None], ties, between)
         thresholds = state.thresholds
         lead = 0 if thresholds is None else _CERTAIN * jnp.sign(thresholds[j] - thresholds[k])
-        mean = jnp.where(merged, lead, distances[:, j] - distances[:, k])
-        covariance = 4 * v[:, None, None, None] * between
-        z, r, scale = jax.vmap(jax.vmap(orthants.standardise))(mean, covariance)
-        return z, r, jnp.where(merged, 0, scale)
+        distances = distances[clusters[:, None], ranking]
+        mean = jnp.where(merged, lead, distances[:, 1:] - distances[:, :1])
+        z, r, scale = jax.vmap(orthants.standardise)(mean, 4 * v[clusters, None, None] * between)
+        return Margins(z, r, jnp.where(merged, 0, scale))
 
-    def _for_each(self, function: Callable[..., Array], z: Array, r: Array) -> Array:
-        """An orthant's probability or its slopes, for each cluster and student."""
-        if self._has_many_students:  # tracing too many would take minutes before any refusal
-            integrals = len(self.labels) - 2 if function is orthants.slopes else 1
-            needed = _BYTES_AT_A_POINT * z.size * integrals * self._points
+    def _rank_students(self, clusters: np.ndarray, leaders: np.ndarray) -> np.ndarray:
+        """For each contest its leaders, the students with the cluster's label, and the others.
+
+        Those with the label are the hardest to beat, so quasi-random points take them early.
+        """
+        ranks = np.where(self._is_right[clusters], 0, 1)
+        np.put_along_axis(ranks, leaders, np.arange(-leaders.shape[1], 0), axis=1)
+        return np.argsort(ranks, axis=1, kind="stable")
+
+    def _check_contests_fit(self, count: int, points: int) -> None:
+        """Tracing too many contests would take minutes before any refusal."""
+        if self._has_many_students:
+            needed = _BYTES_AT_A_POINT * count * (len(self.labels) - 1) * points
             what = f"the averages of {len(self.labels):,} students with labels"
             check_memory(what, needed, "use fewer labels or clusters, or lower order")
-        return jax.vmap(jax.vmap(functools.partial(function, points=self._points)))(z, r)
 
     @property
     def _is_right(self) -> np.ndarray:

@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .._averages.guards import ratio, root
-from .._averages.quadrature import LARGEST_ORDER, cumulative, density, factor, split
+from .._averages.normal import cumulative, density
+from .._averages.quadrature import LARGEST_ORDER, factor, split
 from .._base.checks import NONNEGATIVE, POSITIVE, PROBABILITY, NumbersLike, integer, is_list
 from .._core.authorship import STEP_METHODS, is_current, trusted
 from .._core.fields import optional, part, real

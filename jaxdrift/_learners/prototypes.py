@@ -24,6 +24,8 @@ from .clusters import AbstractClassifier, checked_labels
 # The winner's f if it has the example's label, and if it has another.
 _RULES = {"lvq1": (1, -1), "lvq+": (1, 0), "vq": (1, 1)}
 _POINTS, _MOST_POINTS = 2**10, 2**16  # quasi-random points: at first, and at most
+# The error is a sum of many orthants, and is as accurate as the step with fewer points.
+_FEWER_FOR_THE_ERROR = 2
 _LEANING = 0.01  # the default start's asymmetry
 
 
@@ -121,18 +123,36 @@ class Prototypes(AbstractClassifier):
         return [(), *later, *[()] * len(self.clusters)]
 
     def mean_step(self, state: State, alpha: ArrayLike = 0) -> MeanStep:
-        (p, means, v), K = self.inputs(alpha), len(self.labels)
+        p, means, v = self.inputs(alpha)
         f = np.where(self._is_right, *_RULES[self.rule]).astype(float)
-        z, r, scale = self._margins(state, alpha)
-        wins, slopes = (self._for_each(x, z, r) for x in (orthants.probability, orthants.slopes))
-        # Prototype k's margin over j gains 2 (h_k − h_j).
-        pushes = jnp.sum((p * v)[:, None, None] * f[..., None] * slopes * scale, axis=0)
-        apart = np.eye(K)[:, None] - np.eye(K)[orthants.others(K)]
-        on_students, mean = 2 * jnp.sum(pushes[..., None] * apart, axis=1), p[:, None] * f * wins
+        on_students = self._pushes(state, alpha, (p * v)[:, None] * f)
+        wins = self._chances_to_win(state, alpha, *np.indices(f.shape).reshape(2, -1), self._points)
+        mean = p[:, None] * f * wins.reshape(f.shape)
         on_teachers = jnp.sum(mean[..., None] * means[:, None], axis=0)
         aa = jnp.diag(jnp.sum(v[:, None] * f * mean, axis=0))
         G = jnp.hstack([on_students, on_teachers])
         return MeanStep(G, jnp.sum(mean, axis=0), aa, on_means=on_teachers)
+
+    def _pushes(
+        self, state: State, alpha: ArrayLike, weights: Float[Array, "M K"]
+    ) -> Float[Array, "K K"]:
+        """The derivative in h_j of prototype k's chance to win, summed over the clusters with those
+        weights.
+
+        The border between two winners is integrated once for each. If one integral served both, the
+        shares of two prototypes that have nearly merged would not add up.
+        """
+        M, K = weights.shape
+        if K == 1:
+            return jnp.zeros((1, 1))
+        clusters, k, j = np.nonzero(np.broadcast_to(~np.eye(K, dtype=bool), (M, K, K)))
+        self._check_contests_fit(len(clusters), self._points)
+        z, r, scale = self._margins(state, alpha, clusters, np.stack([k, j], axis=1))
+        # Prototype k's margin over j gains 2 (h_k − h_j).
+        slopes = 2 * scale[:, 0] * orthants.first_slopes(z, r, self._points)
+        pushes = jnp.sum(weights[..., None] * slopes.reshape(M, K, K - 1), axis=0)
+        apart = np.eye(K)[:, None] - np.eye(K)[j[: K * (K - 1)].reshape(K, K - 1)]
+        return jnp.sum(pushes[..., None] * apart, axis=1)
 
     def mean_loss(self, state: State, alpha: ArrayLike = 0) -> Float[Array, ""]:
         return AbstractClassifier.error(self, state, alpha)
@@ -140,3 +160,7 @@ class Prototypes(AbstractClassifier):
     @property
     def _points(self) -> int:
         return self.order or _POINTS
+
+    @property
+    def _points_for_error(self) -> int:
+        return max(self._points // _FEWER_FOR_THE_ERROR, 16)

@@ -28,6 +28,8 @@ from .clusters import AbstractClassifier, entry
 
 # The default order by the number of labels. That of two is exact to rounding.
 _ORDERS, _POINTS = {2: 108, 3: 28, 4: 24}, 2**12
+# The error is a sum of many orthants, and is more accurate than the loss with far fewer points.
+_FEWER_FOR_THE_ERROR = 16
 _MOST_AFFORDABLE = {3: LARGEST_ORDER, 4: 160}
 
 
@@ -174,8 +176,7 @@ class Softmax(AbstractClassifier):
         check_state(self.shape, state)
         (_, means, v), K = self._clusters(alpha), len(self.labels)
         centres = jnp.sum(means[:, None] * state.R, axis=2) - self._biases(state) / 2
-        C = v[:, None, None] * state.covariance[:K, :K]
-        return jax.vmap(functools.partial(logistic.moments, order=self._order))(centres, C)
+        return logistic.moments(centres, v, state.covariance[:K, :K], self._order)
 
     @property
     def _order(self) -> int:
@@ -184,8 +185,8 @@ class Softmax(AbstractClassifier):
         return order_or(self, _ORDERS[K]) if (K := len(self.labels)) > 2 else _ORDERS[2]
 
     @property
-    def _points(self) -> int:
-        return max(self._order // 4, 16)
+    def _points_for_error(self) -> int:
+        return max(self._order // _FEWER_FOR_THE_ERROR, 16)
 
     def traits(self) -> Traits:
         K = len(self.labels)
