@@ -41,6 +41,9 @@ BEGIN_ANEW = (
 # the most whose state stays in its cache.
 FILLS_REGISTERS, WIDEST_ON_A_CORE = 64, 128
 
+# Up to this many options, a run chooses between each and the next, which vectorises over the runs.
+# Beyond it, looking up the chosen one is faster.
+_FEW_OPTIONS = 16
 _LONGEST_BURST = 32  # iterations; see `_in_bursts`
 _BURST_BYTES = 2**28  # moving this much takes longer than a round trip to the host
 # Guesses for an accelerator: the time to launch one example's few kernels, and its memory's speed.
@@ -276,6 +279,8 @@ def pick_option[Options](
     """The index that the uniform number u picks, that row of the options, and a new uniform number
     from where u lies within the option's share.
     """
+    if len(chances) > _FEW_OPTIONS:
+        return _look_up_option(jnp.asarray(chances), u, options)
     index, passed = jnp.zeros((), np.int32), 0
     chosen = jax.tree.map(lambda x: x[0], options), 0, chances[0]
     for other in range(1, len(chances)):
@@ -286,6 +291,16 @@ def pick_option[Options](
         chosen = select(is_later, (row, passed, chances[other]), chosen)
     row, low, width = chosen
     return index, row, u if len(chances) == 1 else (u - low) / width
+
+
+def _look_up_option[Options](
+    chances: Array, u: Array, options: Options
+) -> tuple[Int[Array, ""], Options, Array]:
+    passed = jnp.cumsum(jnp.append(jnp.zeros_like(chances[0]), chances[:-1]))
+    is_later = (u > passed) & (chances > 0)
+    index = jnp.max(jnp.where(is_later, np.arange(len(chances), dtype=np.int32), 0))
+    row = jax.tree.map(lambda x: jnp.asarray(x)[index], options)
+    return index, row, (u - passed[index]) / chances[index]
 
 
 def _in_bursts[T](first: Array, last: Array, body: Body[T], carry: T) -> T:
