@@ -43,10 +43,49 @@ _STORE = jax.lax.optimization_barrier
 
 
 class _Draw(NamedTuple):
-    # Gaussian vectors that move the frame, then the input, of the shape (m, n + m, bands).
+    # The m Gaussian vectors that move the frame and then the input, each of shape (n + m, bands).
     fresh: Any
     noise: Array
     u: Array
+
+
+class _Bartlett(NamedTuple):
+    """How normals z become m short Gaussian vectors in each band. Vector j has normal coordinates
+    along the `known` axes and j further ones, and then its length in all others, a χ variate.
+    """
+
+    m: int
+    known: int
+    sizes: Array | np.ndarray  # of the bands
+
+    @property
+    def normals(self) -> int:
+        return self._first(self.m) * len(self.sizes)
+
+    def lengths(self, z: Array) -> Array:
+        """The normals that become χ variates, by vector and then by band."""
+        z = self._by_band(z)
+        return jnp.concatenate([z[self._first(j + 1) - 1] for j in range(self.m)])
+
+    def vectors(self, z: Array, chi: Array) -> list[Float[Array, "known+m bands *runs"]]:
+        z, length = self._by_band(z), self.known + self.m
+        runs, chi = (1,) * (z.ndim - 2), chi.reshape(self.m, *z.shape[1:])
+        place = np.arange(length).reshape(-1, 1, *runs)
+        exists = place < self.sizes.reshape(-1, *runs)
+
+        def vector(j: int) -> Array:
+            # The slice runs on into the next vector's normals, which are left out again.
+            normals, last = z[self._first(j) :][:length], self.known + j
+            return jnp.where((place < last) & exists, normals, jnp.where(place == last, chi[j], 0))
+
+        return list(map(vector, range(self.m)))
+
+    def _first(self, j: int) -> int:
+        """The number of normals that the vectors before the jth take in one band."""
+        return j * self.known + j * (j + 1) // 2
+
+    def _by_band(self, z: Array) -> Array:
+        return z[: self.normals].reshape(-1, len(self.sizes), *z.shape[1:])
 
 
 class BandKernel(NamedTuple):
@@ -59,12 +98,12 @@ class BandKernel(NamedTuple):
     has_short_arrays: bool  # whether any code of the user's can be unrolled
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.m, self.n + self.m, len(self.division.sizes)
+    def fresh(self) -> _Bartlett:
+        return _Bartlett(self.m, self.n, self.division.sizes)
 
     @property
     def pairs(self) -> int:
-        return (int(np.prod(self.shape)) + self.noises + 1) // 2
+        return (self.fresh.normals + self.noises + 1) // 2
 
     @property
     def words(self) -> int:
@@ -82,16 +121,12 @@ class BandKernel(NamedTuple):
             return matrix
         return [list(row) for row in jnp.moveaxis(matrix, (axis, axis + 1), (0, 1))]
 
-    def lengths(self, x: Array, y: Array) -> Array:
-        return _diagonal(self._normals(x, y)[0], self.n)
+    def lengths(self, z: Array) -> Array:
+        return self.fresh.lengths(z)
 
-    def draw(self, x: Array, y: Array, chi: Array, u: Array) -> _Draw:
-        z, noise = self._normals(x, y)
-        return _Draw(self.split(_bartlett(z, chi, self.n, self.division.sizes)), noise, u)
-
-    def _normals(self, x: Array, y: Array) -> tuple[Array, Array]:
-        z, rest = jnp.split(jnp.concatenate([x, y]), [int(np.prod(self.shape))])
-        return z.reshape(self.shape + x.shape[1:]), rest[: self.noises]
+    def draw(self, z: Array, chi: Array, u: Array) -> _Draw:
+        fresh, noise = self.fresh.vectors(z, chi), z[self.fresh.normals :][: self.noises]
+        return _Draw(list(map(list, fresh)) if self.is_unrolled else fresh, noise, u)
 
     def learn(self, constants: Constants, state: BandFactors, draw: _Draw) -> BandFactors:
         """Each band takes the same step on its own coordinates, and all share their sums. So the
@@ -102,7 +137,8 @@ class BandKernel(NamedTuple):
         if has_runs := draw.u.ndim:
             step = jax.vmap(step, (None, -1, -1), -1)
         axis = -1 - has_runs
-        bands: Any = constants.world.shares.variances, *self.division, np.arange(self.shape[-1])
+        indices = np.arange(len(self.division.sizes))
+        bands: Any = constants.world.shares.variances, *self.division, indices
         axes = BandFactors(axis, axis, None), _Draw(axis, None, None)  # pyright: ignore[reportArgumentType]
         return jax.vmap(step, (0, *axes), axes[0], axis_name=_BAND)(bands, state, draw)
 
@@ -157,7 +193,9 @@ class BandedEngine(AbstractOverlapsEngine[BandFactors, _Factors]):
         engine, layout = super().for_model(model, N, dtype), layout_of(model)
         require_float64("The overlaps engine with a spectrum")
         fresh = diffusing_rows(model) + 1
-        if (most := _MOST_NORMALS // (fresh * (layout.tracked + fresh))) < layout.bands:
+        if (
+            most := _MOST_NORMALS // _Bartlett(fresh, layout.tracked, np.ones(1)).normals
+        ) < layout.bands:
             raise ValueError(
                 f"the overlaps engine takes at most {most} bands for this model, got "
                 f"{layout.bands}; use fewer, or engine='weights'"
@@ -279,9 +317,6 @@ class BandedEngine(AbstractOverlapsEngine[BandFactors, _Factors]):
     def narrowest(self, model: AbstractModel) -> int:
         return 16  # the bands fill the rest of the vector registers
 
-    def is_wide(self, model: AbstractModel) -> bool:
-        return False
-
     def cost(self, model: AbstractModel) -> int:
         # With its reflections, a band's step takes about three times as long as a white one.
         return 3 * layout_of(model).bands * super().cost(model)
@@ -291,9 +326,9 @@ class BandedEngine(AbstractOverlapsEngine[BandFactors, _Factors]):
         return _MATRICES * np.float64().itemsize * layout.bands * layout.tracked**2
 
     def _fresh_vectors(self, key: random.Words, m: int, known: int, chi: Chi) -> Array:
-        shape = m, known + m, len(self.division.sizes)
-        z = random.table(key, 0, 1, int(np.prod(shape)), np.dtype(float)).reshape(shape)
-        return _bartlett(z, chi(_diagonal(z, known)), known, self.division.sizes)
+        fresh = _Bartlett(m, known, self.division.sizes)
+        z = random.table(key, 0, 1, fresh.normals, np.dtype(float))[0]
+        return jnp.stack(fresh.vectors(z, chi(fresh.lengths(z))))
 
 
 def _stack_entries(carry: BandFactors) -> BandFactors:
@@ -301,20 +336,6 @@ def _stack_entries(carry: BandFactors) -> BandFactors:
         return carry
     learner, frame = (jnp.moveaxis(jnp.array(x), 2, 0) for x in carry[:2])
     return BandFactors(learner, frame, carry.extras)
-
-
-def _diagonal(z: Float[Array, "m known+m bands *runs"], known: int) -> Array:
-    """The normals that become χ variates, by vector and then by band."""
-    return jnp.concatenate([z[j, known + j] for j in range(len(z))])
-
-
-def _bartlett(z: Array, chi: Array, known: int, sizes: Array) -> Array:
-    """Short Gaussian vectors: z along the `known` axes, then a row of Bartlett's factor."""
-    runs = (1,) * (z.ndim - 3)
-    place = np.arange(z.shape[1]).reshape(-1, 1, *runs)
-    last = known + np.arange(len(z)).reshape(-1, 1, 1, *runs)
-    lengths = jnp.where(place == last, chi.reshape(len(z), 1, *z.shape[2:]), 0)
-    return jnp.where((place < last) & (place < sizes.reshape(-1, *runs)), z, lengths)
 
 
 def _directions(fresh: Float[Array, "m n+m bands"], E: Rows, division: Division) -> Rows:

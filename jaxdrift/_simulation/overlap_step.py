@@ -115,14 +115,14 @@ class PlainKernel(NamedTuple):
         """The number of counters for one example. The last picks the label, if there is one."""
         return self.pairs + self.labelled
 
-    def lengths(self, x: Array, y: Array) -> Array:
+    def lengths(self, z: Array) -> Array:
         """The normals that become χ variates."""
-        K, M, pairs = self.K, self.M, self.pairs
+        K, M = self.K, self.M
         places = [*_diagonal(K, M), frame_normals(K, M) + K + M]
-        return jnp.stack([(x, y)[i // pairs][i % pairs] for i in places])
+        return jnp.stack([z[i] for i in places])
 
-    def draw(self, x: Array, y: Array, chi: Array, u: Array) -> _Draw:
-        K, M, z = self.K, self.M, jnp.concatenate([x, y])
+    def draw(self, z: Array, chi: Array, u: Array) -> _Draw:
+        K, M = self.K, self.M
         used = frame_normals(K, M)
         z_b, z_e, rest = z[used : used + M], z[used + M : used + M + K], z[used + M + K :]
         outside = jnp.sum(z_e**2, axis=0) + chi[M] ** 2

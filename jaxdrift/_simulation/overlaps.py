@@ -30,17 +30,19 @@ from .short_vectors import ShortVectors
 # Up to this K (K + M) the step is unrolled into scalars. Beyond it that compiles too slowly.
 _UNROLL, _UNROLL_ACCELERATED = 24, 32
 _LONG = 32  # A step with a longer array, such as a network's layer, also unrolls too slowly.
-_WIDE = 16  # rows of the learner; see `is_wide`
 _STORE = 16  # the least number of runs for which a step stores its intermediate results
-_DRAW = 128  # the least number of runs times examples for which numbers are drawn at once
+# Numbers are drawn for this many runs times examples at once, so that they fill vector registers,
+# but from no more counters than a core's cache has room for.
+_DRAW, _DRAW_WORDS = 128, 2**13
 _DRAW_NANOSECONDS = 50  # roughly what an example's random numbers cost
+_WORTH_A_CORE = 2**15  # nanoseconds for one example of all runs, beside which overheads are small
 _INDEFINITE = 1e-15  # a negative eigenvalue within this share of the overlaps is `eigvalsh`'s own
 
 
 class Kernel[Carry, Draw](Protocol):
     """One example's step on a carry, and its use of the random numbers. Any last axis is the runs.
 
-    Each counter gives a pair of normals (x, y), and the last one a uniform number u.
+    Each counter gives two of the normals z, and the last one a uniform number u.
     """
 
     @property
@@ -53,11 +55,11 @@ class Kernel[Carry, Draw](Protocol):
         """The counters for one example."""
         ...
 
-    def lengths(self, x: Array, y: Array) -> Array:
+    def lengths(self, z: Array) -> Array:
         """The normals that become χ variates."""
         ...
 
-    def draw(self, x: Array, y: Array, chi: Array, u: Array) -> Draw:
+    def draw(self, z: Array, chi: Array, u: Array) -> Draw:
         """All that can be worked out from the random numbers alone."""
         ...
 
@@ -90,11 +92,8 @@ class AbstractOverlapsEngine[Carry, Factors](AbstractEngine[Carry, Factors]):
         return not takes_quadrature and largest_array(model) <= _LONG
 
     def narrowest(self, model: AbstractModel) -> int:
-        return 1 if self.is_wide(model) else FILLS_REGISTERS
-
-    def is_wide(self, model: AbstractModel) -> bool:
-        """Whether one run's rows fill a core's vector registers, so that the runs go one by one."""
-        return layout_of(model).rows >= _WIDE and not self.accelerator
+        # Large matrices fill the vector registers themselves.
+        return max(1, min(FILLS_REGISTERS, _WORTH_A_CORE // self.cost(model)))
 
     def cost(self, model: AbstractModel) -> int:
         return _DRAW_NANOSECONDS + layout_of(model).tracked ** 3
@@ -102,13 +101,6 @@ class AbstractOverlapsEngine[Carry, Factors](AbstractEngine[Carry, Factors]):
     def advance(
         self, model: AbstractModel, keys: Words, carry: Carry, first: Array, last: Array
     ) -> Carry:
-        if len(keys[0]) > 1 and self.is_wide(model):
-
-            def alone(run: tuple[Words, Carry]) -> Carry:
-                keys, carry = jax.tree.map(lambda x: x[None], run)
-                return jax.tree.map(lambda x: x[0], self.advance(model, keys, carry, first, last))
-
-            return jax.lax.map(alone, (keys, carry))
         form = self.form(model)
         loop = self._in_one_kernel if self.accelerator else self._in_stages
         return _leave_form(form, loop(model, form, keys, _enter_form(form, carry), first, last))
@@ -126,9 +118,9 @@ class AbstractOverlapsEngine[Carry, Factors](AbstractEngine[Carry, Factors]):
             (example, constants, series), (key, state) = shared, per_run
             slots = np.arange(kernel.words, dtype=np.uint32).reshape(-1, *(1,) * key[0].ndim)
             words = random.threefry(key, random.counter(example, slots))
-            x, y = random.normals((words[0][:pairs], words[1][:pairs]), self.dtype)
+            z = random.normals((words[0][:pairs], words[1][:pairs]), self.dtype)
             u = random.uniform(words[0][-1], self.dtype)
-            draw = kernel.draw(x, y, self.chi._replace(series=series)(kernel.lengths(x, y)), u)
+            draw = kernel.draw(z, self.chi._replace(series=series)(kernel.lengths(z)), u)
             return form.split(kernel.learn(constants, form.join(state), draw))
 
         def learn(example: Array, state: Carry) -> Carry:
@@ -143,7 +135,8 @@ class AbstractOverlapsEngine[Carry, Factors](AbstractEngine[Carry, Factors]):
         """The loop for a CPU, whose kernels have one output: it stores the draws, then steps."""
         kernel, runs = self.kernel(model), len(keys[0])
         constants_at = self.constants_from(model, first)
-        block = max(1, _DRAW >> (runs - 1).bit_length())
+        at_once = min(_DRAW, _DRAW_WORDS >> (kernel.words - 1).bit_length())
+        block = max(1, at_once >> (runs - 1).bit_length())
         draws_from, step = self._draws(kernel, form, keys, block), _step_in_form(kernel, form)
 
         def learn_block(index: Array, state: Carry) -> Carry:
@@ -178,18 +171,18 @@ class AbstractOverlapsEngine[Carry, Factors](AbstractEngine[Carry, Factors]):
         flat_keys = jax.tree.map(lambda key: jnp.broadcast_to(key, shape).ravel(), keys)
         slot, offset, flat_keys = store((slot, offset, flat_keys))
 
-        def draw(_: None, numbers: tuple[Array, Array, Array, Array]) -> Draw:
+        def draw(_: None, numbers: tuple[Array, Array, Array]) -> Draw:
             return form.split(kernel.draw(*numbers))
 
         def draws_from(first: Array) -> Draw:
             if first.ndim:  # each run is at an example of its own
                 first = jnp.broadcast_to(first, shape).ravel()
             words = random.threefry(flat_keys, random.counter(first, slot, offset), store)
-            x, y = random.normals((words[0][: pairs * size], words[1][: pairs * size]), self.dtype)
-            x, y = (z.reshape(pairs, size) for z in store((x, y)))
+            for_normals = words[0][: pairs * size], words[1][: pairs * size]
+            z = random.normals(for_normals, self.dtype, store).reshape(2 * pairs, size)
             u = random.uniform(words[0][-size:], self.dtype)
-            chi = self.chi(kernel.lengths(x, y))
-            return store(form.over_runs(draw, store)(None, (x, y, chi, u)))
+            chi = self.chi(kernel.lengths(z))
+            return store(form.over_runs(draw, store)(None, (z, chi, u)))
 
         return draws_from
 

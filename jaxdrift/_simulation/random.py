@@ -29,7 +29,7 @@ _BARRIER = jax.lax.optimization_barrier
 _QUARTER = np.uint32(2**30)
 LARGEST_NORMAL = math.sqrt(2 * 33 * math.log(2))  # the radius at the least uniform number, 2⁻³³
 # Possible lengths of a χ series. One degree of freedom takes 74 terms, and a thousand take 8.
-_TERMS = 9, 16, 32, 80
+_TERMS = 9, 14, 21, 37, 80
 _CHI_ACCURACY = 1e-12  # relative; SciPy's quantiles are no better
 _CHI_NODES = 160  # of the interpolation, which is then cut to the terms that matter
 # From this many degrees of freedom SciPy's tails are inaccurate, and an expansion suffices.
@@ -138,21 +138,22 @@ def table(
     row = np.arange(first_row, first_row + rows, dtype=np.uint32)[:, None]
     half = (columns + 1) // 2
     words = threefry(key, (jnp.asarray(row), jnp.arange(half, dtype=np.uint32)), store)
-    # The cosines and then the sines, from one kernel.
-    turns = store(_fold(words[1][:, None] + np.array([[_QUARTER], [0]], np.uint32)))
-    pairs = store(radius(words[0], dtype))[:, None] * _sine(turns, dtype)
-    return store(pairs).reshape(rows, 2 * half)[:, :columns]
+    return normals(words, dtype, store, axis=1)[:, :columns]
 
 
 def normals(
-    words: Words, dtype: DTypeLike, store: Store = lambda arrays: arrays
-) -> tuple[Array, Array]:
-    """Two independent standard normals, by Box and Muller's method."""
-    length, turns = (
-        radius(words[0], dtype),
-        store((_fold(words[1] + _QUARTER), _fold(words[1]))),
-    )
-    return length * _sine(turns[0], dtype), length * _sine(turns[1], dtype)
+    words: Words, dtype: DTypeLike, store: Store = lambda arrays: arrays, axis: int = 0
+) -> Array:
+    """Two independent standard normals for each pair of words, by Box and Muller's method.
+
+    Along `axis` come all the cosines and then all the sines. One kernel makes both, which is faster
+    than joining them afterwards.
+    """
+    shape = words[0].shape
+    shifts = np.array([_QUARTER, 0], np.uint32).reshape(2, *(1,) * (len(shape) - axis))
+    turns = store(_fold(jnp.expand_dims(words[1], axis) + shifts))
+    pairs = jnp.expand_dims(store(radius(words[0], dtype)), axis) * _sine(turns, dtype)
+    return store(pairs).reshape(*shape[:axis], 2 * shape[axis], *shape[axis + 1 :])
 
 
 def uniform(word: UInt32[Array, "..."], dtype: DTypeLike) -> Array:

@@ -72,24 +72,22 @@ class ShortVectors(NamedTuple):
         counts[-1] += self.frame
         return np.cumsum(counts).tolist()
 
-    def lengths(self, x: Array, y: Array) -> Array:
+    def lengths(self, z: Array) -> Array:
         """The normals that become χ variates."""
-        return jnp.stack(
-            [(x, y)[(end - 1) // self.pairs][(end - 1) % self.pairs] for end in self._ends]
-        )
+        return jnp.stack([z[end - 1] for end in self._ends])
 
-    def draw(self, x: Array, y: Array, chi: Array, u: Array) -> _Draw:
-        normals, ends, m = jnp.concatenate([x, y]), self._ends, self.diffusing
+    def draw(self, z: Array, chi: Array, u: Array) -> _Draw:
+        ends, m = self._ends, self.diffusing
         rows = [
-            jnp.concatenate([normals[begin : end - 1], chi[j : j + 1]])
+            jnp.concatenate([z[begin : end - 1], chi[j : j + 1]])
             for j, (begin, end) in enumerate(zip([0, *ends], ends, strict=False))
         ]
-        U = jnp.zeros((0, self.K, *u.shape), x.dtype)
+        U = jnp.zeros((0, self.K, *u.shape), z.dtype)
         if m:
-            zeros = jnp.zeros((m, *u.shape), x.dtype)
+            zeros = jnp.zeros((m, *u.shape), z.dtype)
             Z = jnp.stack([jnp.concatenate([rows[j], zeros[j + 1 :]]) for j in range(m)])
             U = whiten(Z, jnp.sum(Z[:, None] * Z, axis=2))
-        return _Draw(U, rows[-1], normals[ends[-1] : ends[-1] + self.noises], u)
+        return _Draw(U, rows[-1], z[ends[-1] : ends[-1] + self.noises], u)
 
     def learn(self, constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
         if draw.u.ndim:

@@ -69,7 +69,9 @@ def _spell_out(S: Matrix) -> tuple[Matrix, list[Array]]:
 def whiten(X: Matrix, gram: Matrix) -> Matrix:
     """G⁻¹ X, where G Gᵀ = gram."""
     if not _is_spelt_out(gram):
-        return _eliminate(jnp.concatenate([gram, X], axis=1))[:, len(gram) :]
+        # Within a concatenation XLA would work out the Gram matrix one number at a time.
+        both = jnp.concatenate(jax.lax.optimization_barrier([gram, X]), axis=1)
+        return _eliminate(both)[:, len(gram) :]
     G, reciprocals = _spell_out(gram)
     rows = []
     for j in range(len(X)):

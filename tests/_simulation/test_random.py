@@ -10,7 +10,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 from jaxdrift._jax.unroll import unroll_arrays
-from jaxdrift._simulation import random
+from jaxdrift._simulation import engine, random
 from jaxdrift._simulation.random import Chi
 from jaxdrift._simulation.small_matrices import cholesky, whiten
 from jaxdrift._simulation.weights import WeightsEngine
@@ -33,14 +33,16 @@ def test_a_table_holds_the_normals_of_its_counters():
         key, (np.array([[3], [4]], np.uint32), np.arange(2000, dtype=np.uint32))
     )
     table = jax.jit(lambda key: random.table(key, 3, 2, 3999, np.float64))(key)
-    np.testing.assert_allclose(table, np.hstack(random.normals(words, float))[:, :3999], atol=1e-14)
+    np.testing.assert_allclose(
+        table, np.hstack(np.split(random.normals(words, float), 2))[:, :3999], atol=1e-14
+    )
 
 
 @pytest.mark.parametrize(("dtype", "within"), [(np.float64, 1e-14), (np.float32, 3e-5)])
 def test_normals_are_box_and_mullers(dtype, within):
     u, v = (WORDS + 0.5) / 2**32, (WORDS[::-1] + 0.5) / 2**32
     expected = np.sqrt(-2 * np.log(u)) * np.exp(2j * np.pi * v)
-    found = jax.jit(random.normals, static_argnums=1)((WORDS, WORDS[::-1]), dtype)
+    found = jax.jit(random.normals, static_argnums=1)((WORDS, WORDS[::-1]), dtype).reshape(2, -1)
     assert found[0].dtype == dtype
     np.testing.assert_allclose(found, [expected.real, expected.imag], rtol=0, atol=within)
 
@@ -91,6 +93,19 @@ def test_whitening_solves_with_the_cholesky_factor(n):
     Z = np.random.default_rng(0).normal(size=(n, 20))
     expected = np.linalg.solve(np.linalg.cholesky(Z @ Z.T), Z)
     np.testing.assert_allclose(jax.jit(whiten)(Z, Z @ Z.T), expected, atol=1e-12)
+
+
+def test_many_options_are_picked_as_few_are(monkeypatch):
+    chances = np.array([0, 0.2, 0, 0.3, 0.1, 0.4, 0])
+    options, u = np.arange(14.0).reshape(7, 2), np.linspace(1e-9, 1, 41) ** 1.1
+
+    def pick():
+        return jax.jit(jax.vmap(lambda u: engine.pick_option(chances, u, options)))(u)
+
+    few = pick()
+    np.testing.assert_array_equal(few[0], np.searchsorted(chances.cumsum(), u))
+    monkeypatch.setattr(engine, "_FEW_OPTIONS", 2)
+    jax.tree.map(np.testing.assert_allclose, pick(), few)
 
 
 def test_unrolling_changes_no_value():

@@ -158,15 +158,10 @@ def test_runs_have_named_dimensions_and_a_short_summary():
 
 
 @pytest.mark.slow
-def test_a_wide_networks_runs_do_not_depend_on_how_they_are_grouped(monkeypatch):
-    def ends():
-        jax.clear_caches()
-        return jd.simulate(jd.SCM(0.1, delta=0.5, K=16, M=5), [1], N=40, runs=3).Q
-
-    monkeypatch.setattr("jaxdrift._jax.program_store.folder", lambda: None)
-    one_by_one = ends()
-    monkeypatch.setattr("jaxdrift._simulation.overlaps._WIDE", 99)
-    np.testing.assert_allclose(ends(), one_by_one, rtol=1e-9)
+def test_a_wide_networks_runs_do_not_depend_on_how_they_are_grouped():
+    wide = jd.SCM(0.1, delta=0.5, K=16, M=5)
+    alone, together = (jd.simulate(wide, [1], N=40, runs=runs).Q[0] for runs in (1, 8))
+    np.testing.assert_allclose(alone, together, rtol=1e-9)
 
 
 @pytest.mark.slow
