@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.core import AbstractValue
+from jax.core import AbstractValue, ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jaxtyping import Array, ArrayLike
 
@@ -66,6 +66,11 @@ def operation(equation: JaxprEqn) -> str:
         return name
     default = "custom_jvp_call" if any(map(is_real, equation.outvars)) else HIGH_LEVEL
     return _HIGH_LEVEL_NAMES.get(type(*equation.params.values()).__name__, default)
+
+
+def array_type(variable: Var | Literal) -> ShapedArray:
+    assert isinstance(variable.aval, ShapedArray)
+    return variable.aval
 
 
 def is_real(variable: Var | Literal) -> bool:

@@ -42,6 +42,14 @@ _WITH_TESTED_RULES = [
         "_tuning",
     )
 ]
+# Operations that act on each entry of their inputs separately.
+ELEMENTWISE = frozenset(
+    """abs add add_any and bitcast_convert_type shift_left shift_right_arithmetic
+    shift_right_logical atan atan2 copy copy_p cosh exp2 floor
+    rem round sinh clamp convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow
+    is_finite le log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign sin sqrt
+    square stop_gradient sub tanh xor""".split()  # noqa: SIM905
+)
 
 
 def is_smooth_function(equation: JaxprEqn) -> bool:

@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import AbstractValue, ShapedArray
-from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import JaxprEqn, Primitive
 from jaxtyping import Array, ArrayLike
 
 from .derivatives import batched_alike
-from .jaxprs import CALLS, bind, interpret, interpret_call, operation
+from .jaxprs import CALLS, array_type, bind, interpret, interpret_call, operation
+from .operations import ELEMENTWISE
 
 # A traced scalar, or a NumPy scalar if it is known while tracing.
 Scalar = Array | np.generic
@@ -28,13 +29,6 @@ Store = Callable[[list[Array]], list[Array]]
 # The scalars of each of several arrays, in the form that JAX takes for a pytree.
 Lists = list[list[Array]]
 
-_ELEMENTWISE = frozenset(
-    """abs add add_any and bitcast_convert_type shift_left shift_right_arithmetic
-    shift_right_logical atan atan2 copy copy_p cosh exp2 floor
-    rem round sinh clamp convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow
-    is_finite le log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign sin sqrt
-    square stop_gradient sub tanh xor""".split()  # noqa: SIM905
-)
 # By its place among the inputs, the number that changes nothing: 0 + x, x + 0, x − 0, 1 · x, x · 1.
 _NEUTRAL = {"add": {0: 0, 1: 0}, "sub": {1: 0}, "mul": {0: 1, 1: 1}}
 
@@ -113,17 +107,17 @@ def unroll_arrays[Result](
 def _rewrite_equation(store: Store, equation: JaxprEqn, inputs: list[Entries]) -> list[Entries]:
     """The rule of the rewriting: an equation's outputs, entry by entry where that is possible."""
     primitive, params = equation.primitive, equation.params
-    avals = list(map(_array_type, equation.invars))
+    avals = list(map(array_type, equation.invars))
     if operation(equation) == "custom_jvp_call":
         return _with_its_rule(equation, inputs, store)
     if operation(equation) in CALLS:
         return _inline_call(equation, inputs, store)
     if primitive.name == "optimization_barrier":
         return _store_traced(inputs, store)
-    if primitive.name in _ELEMENTWISE:
+    if primitive.name in ELEMENTWISE:
         return [_apply_to_entries(primitive, params, *inputs)]
     if primitive.name == "reduce_sum" and not avals[0].size:
-        return [_split(np.zeros(_array_type(equation.outvars[0]).shape, avals[0].dtype))]
+        return [_split(np.zeros(array_type(equation.outvars[0]).shape, avals[0].dtype))]
     if primitive.name == "psum":  # a sum over an axis of `vmap`, which is elementwise here
         total = functools.partial(jax.lax.psum, axis_name=params["axes"])
         return [_entries([total(jnp.asarray(y)) for y in x.flat], x.shape) for x in inputs]
@@ -135,11 +129,6 @@ def _rewrite_equation(store: Store, equation: JaxprEqn, inputs: list[Entries]) -
     if primitive.name in _RULES:
         return [_RULES[primitive.name](*inputs, **params)]
     return list(map(_split, bind(equation, *map(_join, inputs, avals))))
-
-
-def _array_type(variable: Var | Literal) -> ShapedArray:
-    assert isinstance(variable.aval, ShapedArray)
-    return variable.aval
 
 
 def _inline_call(equation: JaxprEqn, inputs: list[Entries], store: Store) -> list[Entries]:
@@ -158,7 +147,7 @@ def _with_its_rule(equation: JaxprEqn, inputs: list[Entries], store: Store) -> l
     slope 0 and not ½.
     """
     in_avals, out_avals = (
-        list(map(_array_type, side)) for side in (equation.invars, equation.outvars)
+        list(map(array_type, side)) for side in (equation.invars, equation.outvars)
     )
 
     def arrays(lists: Lists, avals: list[ShapedArray]) -> list[Entries]:

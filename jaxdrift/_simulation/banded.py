@@ -22,6 +22,7 @@ from .._core.model import AbstractModel
 from .._core.moves import Move
 from .._core.world import diffusing_rows, layout_of, shares_of
 from .._jax.products import inner, overlaps
+from .._jax.runs_last import map_over_runs
 from .._jax.unroll import unroll_arrays
 from .._results.carries import BandFactors
 from . import random, vectors
@@ -135,7 +136,7 @@ class BandKernel(NamedTuple):
         step = functools.partial(self._in_one_band, constants)
         step = unroll_arrays(step, _STORE) if self.is_unrolled else step
         if has_runs := draw.u.ndim:
-            step = jax.vmap(step, (None, -1, -1), -1)
+            step = map_over_runs(step, shared=1)
         axis = -1 - has_runs
         indices = np.arange(len(self.division.sizes))
         bands: Any = constants.world.shares.variances, *self.division, indices

@@ -24,6 +24,7 @@ from .._core.world import has_spectrum, layout_of
 from .._jax.jaxprs import operation, within
 from .._jax.products import diagonal
 from .._jax.program import HostProgram
+from .._jax.runs_last import map_over_runs
 from .._jax.trees import select
 from .._results.carries import TAIL_SUMS, Leaps
 from .._user_code.reading import code_number
@@ -267,7 +268,7 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
         if self._takes_quadrature(model):  # the nodes of one run fill the cache
             return lambda x, alphas: jax.lax.map(lambda run: one(*run), (x.T, alphas)).T
         if self.accelerator or not _is_short(one, size):
-            return jax.vmap(one, -1, -1)
+            return map_over_runs(one)
         form = ScalarForm()
         rows = form.each_run(lambda x, alpha: form.split(one(x, alpha)), self.store)
         return jax.jit(lambda x, alphas: form.join(self.store(rows(x, alphas))))  # traced once

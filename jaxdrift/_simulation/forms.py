@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._jax.runs_last import map_over_runs
 from .._jax.unroll import Store, unroll_arrays
 
 
@@ -27,7 +28,7 @@ class MatrixForm:
     def each_run[**P, Result](
         self, function: Callable[P, Result], store: Store
     ) -> Callable[P, Result]:
-        return jax.vmap(function, -1, -1)
+        return map_over_runs(function)
 
 
 @jax.tree_util.register_dataclass

@@ -23,6 +23,7 @@ from .._core.state import State
 from .._core.step import Example, inputs_of
 from .._core.world import layout_of
 from .._jax.products import Matrix, diagonal, inner, outer, times, transpose
+from .._jax.runs_last import map_over_runs
 from .._results.carries import Overlaps
 from .engine import Constants
 from .random import Chi
@@ -136,12 +137,12 @@ class PlainKernel(NamedTuple):
         R, S = turn_teachers(state.R, state.S, H, amount, sine)
 
         def for_runs[Result](function: Callable[..., Result]) -> Callable[..., Result]:
-            return function if u.ndim == 0 else jax.vmap(function, -1, -1)
+            return function if u.ndim == 0 else map_over_runs(function)
 
         rows, (label, mean, deviation) = world.layout.learning, for_runs(clusters.pick)(u)
         b, p = mean + deviation * z_b, deviation * times(cholesky(S), z_e)
         h = times(R[rows], b) + p[rows]
-        # Unless the fields are stored, XLA computes them in `vmap`'s layout, with the runs first.
+        # The learner reads the fields many times, and XLA would work them out anew for each.
         b, h = jax.lax.optimization_barrier((b, h)) if u.ndim else (b, h)
 
         def respond_to(

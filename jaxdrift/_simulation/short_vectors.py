@@ -16,6 +16,7 @@ from jaxtyping import Array
 from .._core.model import AbstractModel
 from .._core.world import diffusing_rows, layout_of
 from .._jax.products import Matrix, overlaps
+from .._jax.runs_last import map_over_runs
 from .._results.carries import Overlaps
 from . import vectors
 from .engine import Constants
@@ -90,8 +91,11 @@ class ShortVectors(NamedTuple):
         return _Draw(U, rows[-1], z[ends[-1] : ends[-1] + self.noises], u)
 
     def learn(self, constants: Constants, state: Overlaps, draw: _Draw) -> Overlaps:
-        if draw.u.ndim:
-            return jax.vmap(self.learn, (None, -1, -1), -1)(constants, state, draw)
+        step = map_over_runs(self._step, shared=1) if draw.u.ndim else self._step
+        return step(constants, state, _SPACE.store(cholesky(state.S)), draw)
+
+    def _step(self, constants: Constants, state: Overlaps, L: Matrix, draw: _Draw) -> Overlaps:
+        """One run's step, given the Cholesky factor L of its S."""
         (R, S, extras), length, store = state, len(draw.z), _SPACE.store
 
         def place(X: Array, first: int) -> Array:
@@ -99,7 +103,7 @@ class ShortVectors(NamedTuple):
             return jnp.hstack([zeros[:, :first], X, zeros[:, first + X.shape[1] :]])
 
         E: Any = np.eye(self.frame, length, dtype=R.dtype)
-        W = place(jnp.hstack([R, store(cholesky(S))]), 0)
+        W = place(jnp.hstack([R, L]), 0)
         U = place(draw.U, self.frame) if self.diffusing else None
         dE = vectors.drift(_SPACE, constants, Vectors(W, E, extras), U)
         stimulus = vectors.present(_SPACE, constants, E + dE, draw.z, draw.u, draw.noise)

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 from .._averages.guards import ratio
 from .._jax.products import Matrix, transpose
 
-# A factorisation is unrolled up to 4 rows, or up to 8 if there are `_MANY` runs. Unrolled code runs
-# a little faster than a loop, and takes seconds to compile.
+# A factorisation is unrolled up to 4 rows, or up to 8 if there are `_MANY` runs, as there are for
+# `whiten`. Unrolled code runs a little faster than a loop, and takes seconds to compile.
 _SPELT_OUT, _SPELT_OUT_FOR_MANY, _MANY = 4, 8, 64
 _PIVOT_ROUNDINGS = 8  # the rounding errors of its diagonal entry that a zero pivot may have
 _NULL = 1e-15  # an eigenvalue below this share of the largest is a rounding error
@@ -68,7 +68,7 @@ def _spell_out(S: Matrix) -> tuple[Matrix, list[Array]]:
 
 def whiten(X: Matrix, gram: Matrix) -> Matrix:
     """G⁻¹ X, where G Gᵀ = gram."""
-    if not _is_spelt_out(gram):
+    if len(gram) > _SPELT_OUT_FOR_MANY:
         # Within a concatenation XLA would work out the Gram matrix one number at a time.
         both = jnp.concatenate(jax.lax.optimization_barrier([gram, X]), axis=1)
         return _eliminate(both)[:, len(gram) :]

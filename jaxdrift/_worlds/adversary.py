@@ -39,7 +39,8 @@ def _steepest(around: Surroundings) -> tuple[Move, Array, Bool[Array, ""]]:
     """
     state = around.state()
     R, Q = state.R, state.Q
-    G = jax.grad(around.error)(R).astype(R.dtype)
+    # XLA would work out the gradient anew for each term of the sums below.
+    G = jax.lax.optimization_barrier(jax.grad(around.error)(R).astype(R.dtype))
     inside = product(G.T, R)
     outside = jnp.sum(gram(G) * (Q - gram(R)))
     squared_length = outside + jnp.sum(((inside - inside.T) / 2) ** 2)
