@@ -42,8 +42,8 @@ class TableEngine(WeightsEngine):
         return jax.lax.dynamic_index_in_dim(self.rows, index, 0, False)
 
     def overlaps(self, X: Rows, Y: Rows) -> Array:
-        """X Yᵀ. For short vectors on a CPU, a matrix product is faster than a sum."""
-        if self._one_by_one or self.accelerator:
+        """X Yᵀ. For vectors of middling length on a CPU, a matrix product is faster than a sum."""
+        if self._one_by_one or self._has_runs_last or self.accelerator:
             return super().overlaps(X, Y)
         return jnp.matmul(X, Y.T, precision="default")
 

@@ -18,6 +18,7 @@ from .._core.transformation import check_same_state, first_optax_state
 from .._core.world import diffusing_rows, has_spectrum, layout_of, shares_of
 from .._jax.derivatives import without_derivative
 from .._jax.products import inner, overlaps
+from .._jax.runs_last import map_over_runs
 from .._results.carries import Weights
 from . import random, vectors
 from .coordinates import Division, Placement, grams
@@ -28,8 +29,10 @@ from .vectors import Banding, Rows, Space, Stimulus, Vectors
 
 # The rows of an example's table of normals: the input, the noise, and from 2 on the drift.
 _INPUT, _EXTRAS, _DRIFT = 0, 1, 2
-_LONG = 128  # the least N at which vectors count as long
+_SHORT, _LONG = 32, 128  # vectors count as short up to the first N, and as long from the second
 _LANES = 32  # partial sums of an inner product, which a CPU keeps in its vector registers
+# The coordinates of one sum. XLA hands a longer one to a library, which takes five times as long.
+_BLOCK = 31 * _LANES
 # Random vectors with this many dimensions each are so nearly orthogonal that their Gram matrix
 # loses no digits. With fewer than the second number, one pass of Gram–Schmidt may lose some.
 _NEARLY_ORTHOGONAL, _FEW_TO_SPARE = 32, 4
@@ -111,18 +114,12 @@ class WeightsEngine(AbstractEngine[Weights, _Factors]):
     ) -> Weights:
         constants_at = self.constants_from(model, first)
 
-        def step(drifts: bool, key: random.Words, example: Array, weights: Weights) -> Weights:
+        def step(drifts: bool, example: Array, key: random.Words, weights: Weights) -> Weights:
             constants = constants_at(example)
             return self.learn(constants, *self.present(constants, key, weights, example, drifts))
 
         def loop(drifts: bool, carry: Weights, last: Array) -> Weights:
-            if self._one_by_one:
-                return jax.lax.map(
-                    lambda run: self.loop(first, last, partial(step, drifts, run[0]), run[1]),
-                    (keys, carry),
-                )
-            every = jax.vmap(partial(step, drifts), (0, None, 0))
-            return self.loop(first, last, partial(every, keys), carry)
+            return self._loop_over_runs(partial(step, drifts), keys, carry, first, last)
 
         if callable(model.delta):
             return loop(True, carry, last)
@@ -132,6 +129,32 @@ class WeightsEngine(AbstractEngine[Weights, _Factors]):
         moved = loop(False, moved, jnp.where(model.delta > 0, first, last))
         unmoved = (model.delta == 0) & (last > first)
         return moved._replace(B=moved.B + self.to_dtype(without_derivative(unmoved, model.delta)))
+
+    def _loop_over_runs(
+        self,
+        step: Callable[[Array, random.Words, Weights], Weights],
+        keys: random.Words,
+        carry: Weights,
+        first: Array,
+        last: Array,
+    ) -> Weights:
+        """Takes step(example, key, weights) for all runs and examples, in an order that suits N."""
+
+        def loop(step: Callable[..., Weights], keys: random.Words, carry: Weights) -> Weights:
+            return self.loop(first, last, lambda example, x: step(example, keys, x), carry)
+
+        if self._one_by_one:
+            return jax.lax.map(lambda run: loop(step, *run), (keys, carry))
+        if not self._has_runs_last:
+            return loop(jax.vmap(step, (None, 0, 0)), keys, carry)
+        carry = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry)
+        carry = loop(map_over_runs(step, shared=1), keys, carry)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), carry)
+
+    @property
+    def _has_runs_last(self) -> bool:
+        """Whether the vectors are so short that only their runs can fill a core's registers."""
+        return self.N <= _SHORT and not self.accelerator
 
     @property
     def _one_by_one(self) -> bool:
@@ -145,10 +168,29 @@ class WeightsEngine(AbstractEngine[Weights, _Factors]):
         if len(X) > 2:
             return jnp.stack([jnp.matmul(X, y, precision="default") for y in Y], axis=1)
         # For `@` XLA loads y one number at a time, which only many rows of X make up for.
-        terms, whole = X[:, None] * Y, self.N - self.N % _LANES
-        lanes = jnp.sum(terms[..., :whole].reshape(len(X), len(Y), -1, _LANES), axis=2)
+        whole = self.N - self.N % _LANES
+        lanes = self._lanes(X[:, :whole], Y[:, :whole])
         # With the result stored, nothing reads the old vectors later, and they change in place.
-        return self.store(jnp.sum(self.store(lanes), -1) + jnp.sum(terms[..., whole:], -1))
+        return self.store(jnp.sum(lanes, -1) + overlaps(X[:, whole:], Y[:, whole:]))
+
+    def _lanes(self, X: Rows, Y: Rows) -> Float[Array, "n m lanes"]:
+        """The partial sums of X Yᵀ over every `_LANES`-th coordinate."""
+
+        def of_block(X: Rows, Y: Rows) -> Array:
+            terms = (X[:, None] * Y).reshape(len(X), len(Y), -1, _LANES)
+            return self.store(jnp.sum(terms, axis=2))
+
+        def add_block(index: Array, total: Array) -> Array:
+            def block(V: Rows) -> Rows:
+                return jax.lax.dynamic_slice_in_dim(
+                    V, index * _BLOCK, _BLOCK, axis=1, allow_negative_indices=False
+                )
+
+            return total + of_block(block(X), block(Y))
+
+        blocks = (X.shape[1] - 1) // _BLOCK
+        last = of_block(X[:, blocks * _BLOCK :], Y[:, blocks * _BLOCK :])
+        return jax.lax.fori_loop(0, blocks, add_block, last) if blocks else last
 
     def present(
         self,

@@ -126,7 +126,7 @@ def test_unrolling_changes_no_value():
     jax.tree.map(np.testing.assert_allclose, found, expected)
 
 
-@pytest.mark.parametrize("N", [128, 157])
+@pytest.mark.parametrize("N", [128, 157, 992, 2100])
 def test_inner_products_in_lanes_are_the_plain_ones(N):
     X, Y = np.split(np.random.default_rng(0).normal(size=(5, N)), [2])
     found = jax.jit(WeightsEngine(N, np.dtype(float)).overlaps)(X, Y)
