@@ -1,4 +1,8 @@
-"""`jit` for our large programs, which also keeps what it compiles for later processes."""
+"""`jit` for our large programs, which also keeps what it compiles for later processes.
+
+XLA compiles without Python's lock, and for part of that time on one core only. So a verb with
+several programs has them compiled side by side: see `Program.prepare`.
+"""
 
 import collections
 import contextlib
@@ -13,7 +17,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-from jax.stages import Compiled, CompilerOptions
+from jax.stages import Compiled, CompilerOptions, Lowered
 
 from .._base.checks import may_be_traced
 from .._base.host import check_memory, notice, on_cpu
@@ -27,6 +31,7 @@ _SMALLER = (
     "use fewer students (K), teachers (M), labels, tasks or bands, or a lower order, or ask for "
     "fewer times, starts or runs"
 )
+_COMPILING = "compiling, once for each kind of model"
 
 # A leaf that a program traces.
 ArrayLeaf = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
@@ -88,7 +93,7 @@ class Executable(NamedTuple):
 
         def shape(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             spread = x.sharding and len(x.sharding.device_set) > 1
-            return x if spread else jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
+            return x if spread else _without_sharding(x)
 
         return self.result.join(map(shape, self.compiled.out_info))
 
@@ -106,6 +111,44 @@ class Executable(NamedTuple):
             with contextlib.suppress(Exception):  # it is then compiled again, and replaced
                 result = Skeleton.from_bytes(saved)
         return None if result is None else cls(compiled, result)
+
+
+class Compilation:
+    """A program on its way to an `Executable`. Any thread may finish it, and the others wait."""
+
+    def __init__(self, work: Callable[[], Executable], shapes: object) -> None:
+        self.shapes = shapes  # of the result
+        self._work, self._lock = work, threading.Lock()
+        self._executable: Executable | None = None
+
+    def finish(self) -> Executable:
+        with self._lock:
+            if self._executable is None:
+                self._executable = self._work()
+            return self._executable
+
+    def finish_in_background(self) -> None:
+        def attempt() -> None:
+            with contextlib.suppress(Exception):  # whoever needs the program meets the error again
+                self.finish()
+
+        # No daemon, since XLA would not survive Python's exit.
+        threading.Thread(target=attempt, name="jaxdrift-compile", daemon=False).start()
+
+
+@dataclass
+class _Entry:
+    """A program in the table of those in memory."""
+
+    program: Executable | Compilation
+
+    def executable(self) -> Executable:
+        if isinstance(program := self.program, Compilation):
+            with notice(_COMPILING):
+                program = program.finish()
+            program.check_fits()
+            self.program = program
+        return program
 
 
 class Program:
@@ -127,42 +170,65 @@ class Program:
         self._jitted = jax.jit(flat, static_argnums=0)
         functools.update_wrapper(self, function)
 
-    def __call__(self, *args: object) -> Any:
+    def __call__(self, *args: object, meanwhile: Callable[[Any], object] | None = None) -> Any:
+        """The function's result. If the program must be compiled first, `meanwhile` is called with
+        the result's shapes while XLA is at work, and can `prepare` the programs that come next.
+        """
         skeleton, arrays = Skeleton.split(args)
-        if may_be_traced(arrays) or _is_debugging():
+        if not runs_on_its_own(arrays):
             skeleton, arrays = self._jitted(skeleton, arrays)
             return skeleton.join(arrays)
         with self._on_its_device():
-            return self._executable(skeleton, arrays)(arrays)
+            entry = self._entry(skeleton, arrays)
+            if meanwhile and isinstance(compilation := entry.program, Compilation):
+                compilation.finish_in_background()
+                meanwhile(compilation.shapes)
+            return entry.executable()(arrays)
+
+    def prepare(self, *args: object) -> None:
+        """Loads the program, or traces it and lets XLA compile it on another thread.
+
+        An array among the arguments may be given by its `ShapeDtypeStruct`. A later call with
+        arguments of this kind waits for that compilation. Under a transformation this does nothing.
+        """
+        skeleton, arrays = Skeleton.split(args)
+        if not runs_on_its_own(arrays):
+            return
+        with self._on_its_device():
+            if isinstance(compilation := self._entry(skeleton, arrays).program, Compilation):
+                compilation.finish_in_background()
 
     def shapes(self, *args: object) -> Any:
         """The result's shapes. This compiles or loads the program, and runs nothing."""
         with self._on_its_device():
-            return self._executable(*Skeleton.split(args)).shapes()
+            return self._entry(*Skeleton.split(args)).executable().shapes()
 
     def _on_its_device(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def _executable(self, skeleton: Skeleton, arrays: list[ArrayLeaf]) -> Executable:
+    def _entry(self, skeleton: Skeleton, arrays: list[ArrayLeaf]) -> _Entry:
         table, key = _table.eval_shape().programs, (self, skeleton, tuple(map(_kind, arrays)))
         if (found := table.get(key)) is None:
             with self._lock:  # threads that need the same program wait for the first
-                found = table.get(key) or self._load_or_compile(skeleton, arrays)
-                found.check_fits()
+                found = table.get(key) or _Entry(self._load_or_lower(skeleton, arrays))
+                if isinstance(found.program, Executable):
+                    found.program.check_fits()
                 table[key] = found
                 for oldest in list(table)[:-_KEPT]:
                     table.pop(oldest, None)
         return found
 
-    def _load_or_compile(self, skeleton: Skeleton, arrays: list[ArrayLeaf]) -> Executable:
+    def _load_or_lower(
+        self, skeleton: Skeleton, arrays: list[ArrayLeaf]
+    ) -> Executable | Compilation:
         options, kinds = self._options(), [repr(_kind(x)) for x in arrays]
         function_id = self._function.__module__, self._function.__qualname__
         is_private = _holds_data(skeleton.join(arrays))
         name = None if is_private else store.name_by_source((function_id, skeleton, kinds, options))
         if name and (found := Executable.load(name)):
             return found
-        with notice("compiling, once for each kind of model"):
-            result = self._jitted.eval_shape(skeleton, arrays)[0]
+        with notice(_COMPILING):
+            result, shapes = self._jitted.eval_shape(skeleton, arrays)
 
             def whole(*arrays: ArrayLeaf) -> list[Any]:
                 return self._jitted(skeleton, list(arrays))[1]
@@ -170,20 +236,16 @@ class Program:
             whole.__name__ = self._function.__name__
             traced = jax.jit(whole, compiler_options=options).trace(*arrays)
             lowered = traced.lower()
-            if is_private:
-                with store.withheld_from_jax():
-                    return Executable(lowered.compile(), result)
-            text = lowered.as_text()
-            name = name or store.name_by_trace(traced, text, (kinds, options))
-            if found := Executable.load(name, result):
-                return found
-            fetched = _fetched_by_jax().get(threading.get_ident())
-            found = Executable(lowered.compile(), result)
-        # A callback is known by its address in this process. And XLA leaves out the machine code
-        # when it saves a program that it has itself loaded.
-        if "_callback" not in text and _fetched_by_jax().get(threading.get_ident()) == fetched:
-            found.save(name)
-        return found
+        shapes = result.join(map(_without_sharding, shapes))
+        if is_private:
+            return Compilation(lambda: _compile_in_private(lowered, result), shapes)
+        text = lowered.as_text()
+        name = name or store.name_by_trace(traced, text, (kinds, options))
+        if found := Executable.load(name, result):
+            return found
+        # A callback is known by its address in this process.
+        stored_as = None if "_callback" in text else name
+        return Compilation(lambda: _compile(lowered, result, stored_as), shapes)
 
 
 class HostProgram(Program):
@@ -191,6 +253,30 @@ class HostProgram(Program):
 
     def _on_its_device(self) -> contextlib.AbstractContextManager[object]:
         return on_cpu()
+
+
+def runs_on_its_own(*arguments: object) -> bool:
+    """Whether a program with these arguments is compiled apart, and not traced or interpreted."""
+    return not (may_be_traced(arguments) or _is_debugging())
+
+
+def _compile(lowered: Lowered, result: Skeleton, name: str | None) -> Executable:
+    """Compiles a program, and stores it if it has a name."""
+    fetched = _fetched_by_jax().get(threading.get_ident())
+    executable = Executable(lowered.compile(), result)
+    # XLA leaves out the machine code when it saves a program that it has itself loaded.
+    if name and _fetched_by_jax().get(threading.get_ident()) == fetched:
+        executable.save(name)
+    return executable
+
+
+def _compile_in_private(lowered: Lowered, result: Skeleton) -> Executable:
+    with store.withheld_from_jax():
+        return Executable(lowered.compile(), result)
+
+
+def _without_sharding(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
 
 
 @functools.cache
@@ -209,7 +295,7 @@ def _fetched_by_jax() -> dict[int, int]:
 @jax.tree_util.register_static
 @dataclass(eq=False)
 class _Table:
-    programs: dict[Hashable, Executable] = field(default_factory=dict)
+    programs: dict[Hashable, _Entry] = field(default_factory=dict)
 
 
 @jax.jit

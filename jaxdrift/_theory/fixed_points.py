@@ -123,14 +123,20 @@ def _with_anchor(model: AbstractModel, start: State) -> AbstractModel:
     return with_fields(model, optimizer=with_fields(optimizer, _anchor=anchor))
 
 
-def _locate(chart: Chart, model: AbstractModel, start: Start) -> Located:
+def _locate(
+    chart: Chart,
+    model: AbstractModel,
+    start: Start,
+    meanwhile: Callable[[Located], object] | None = None,
+) -> Located:
+    """The stable point that the flow reaches. `meanwhile` is as in a call of any `Program`."""
     if not model.timeline:
-        return find_stable_point(chart, model, start.state)
+        return find_stable_point(chart, model, start.state, meanwhile=meanwhile)
     times = [x.alpha for x in model.switches]
     times += [getattr(s, "times", 0.0) for s, _ in model.schedules().values()]
     solver = default_solver(model, start, tuple(times) or 0.0)
     state, settled, code = _follow_to_last_change(chart, model, start, solver)
-    located = find_stable_point(chart, model.at(jnp.inf), state)
+    located = find_stable_point(chart, model.at(jnp.inf), state, meanwhile=meanwhile)
     return located._replace(
         code=first_of((code != Status.ok, code), otherwise=located.code),
         horizon=located.horizon + settled - start.alpha,
@@ -188,13 +194,21 @@ def solve_fixed_point(kind: str, model: AbstractModel, start: Start) -> FixedPoi
         fixed, origin = anchored, start.with_state(state)
         if is_traced(fixed, origin):
             fixed, origin = jax.lax.stop_gradient((fixed, origin))
+        last, past = anchored.at(jnp.inf), _past(anchored, state)
+
+        def arguments(located: Located) -> tuple[object, ...]:
+            return last, chart, located, past, kind == "asymptote"
+
+        def meanwhile(shapes: Located) -> None:
+            _describe.prepare(*arguments(shapes))
+
         if kind == "fixed_point":
-            located = find_nearest_point(chart, fixed.at(jnp.inf), origin.state)
+            located = find_nearest_point(
+                chart, fixed.at(jnp.inf), origin.state, meanwhile=meanwhile
+            )
         else:
-            located = _locate(chart, fixed, origin)
-        return _describe(
-            anchored.at(jnp.inf), chart, located, _past(anchored, state), kind == "asymptote"
-        )
+            located = _locate(chart, fixed, origin, meanwhile)
+        return _describe(*arguments(located))
 
     found = (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
     return FixedPoint(model=model, start=start, verb=kind, **found)

@@ -100,6 +100,35 @@ def test_a_stored_program_returns_models_whole(folder):
     assert jax.lax.cond(True, lambda: again.gamma, lambda: model.gamma) == 0
 
 
+def test_the_next_program_is_compiled_while_the_first_is_and_only_once(folder):
+    def double(x):
+        return {"twice": 2 * x}
+
+    def total(found):
+        return found["twice"].sum()
+
+    first, second, seen_shapes = Program(double), Program(total), []
+
+    def meanwhile(shapes):
+        seen_shapes.append(shapes["twice"].shape)
+        second.prepare(shapes)
+
+    with made() as seen:
+        found = first(np.arange(3.0), meanwhile=meanwhile)
+        assert "jit(total)" in seen["lowered"]
+        assert second(found) == 6
+        first(np.ones(3), meanwhile=meanwhile)
+    assert seen_shapes == [(3,)]
+    assert [seen["compiled"].count(name) for name in ("jit(double)", "jit(total)")] == [1, 1]
+
+
+def test_a_compilation_that_fails_in_the_background_raises_in_the_call(folder):
+    program = Program(lambda x: -x, lambda: {"no_such_option": True})
+    program.prepare(np.ones(2))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
+        program(np.ones(2))
+
+
 def test_a_callback_is_not_stored(folder):
     for factor in 2, 3:
 
