@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._base.checks import flag, integer, require_float64
+from .._base.checks import flag, integer, is_traced, require_float64
 from .._core.configured import expose_fields
 from .._core.fields import with_fields
 from .._core.functions import name_of
@@ -133,11 +133,22 @@ def optimize[Model: AbstractModel](
 
     def solve(function: _AsymptoticError | UserObjective, trial: AbstractModel) -> Optimum:
         allowed = box.within(function.limits)
-        fixed = stop_gradients((function, trial, allowed))
-        found = train(*fixed, steps, progress) if is_many else search(*fixed, scan, steps)
         goal = "asymptote" if objective is None else name_of(objective)
-        settings = tuple(options.items())
-        return _describe(function, trial, allowed, found, start, goal, settings).trimmed()
+
+        def arguments(found: Found) -> tuple[object, ...]:
+            return function, trial, allowed, found, start, goal, tuple(options.items())
+
+        def meanwhile(shapes: Found) -> None:
+            _describe.prepare(*arguments(shapes))
+
+        fixed = function, trial, allowed
+        if is_traced(fixed):
+            fixed = stop_gradients(fixed)
+        if is_many:
+            found = train(*fixed, steps, progress)
+        else:
+            found = search(*fixed, scan, steps, objective is None, meanwhile)
+        return _describe(*arguments(found)).trimmed()
 
     run = prepare_search(solve, function_of, model, start)
     advice = _ADVICE_FOR_MANY if is_many else _ADVICE

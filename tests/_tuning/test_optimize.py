@@ -256,3 +256,10 @@ def test_a_minimum_below_rounding_errors_is_found():
     assert 5 < best.params["eta"] < 20
     assert best.value == approx(middle, rel=1e-6, abs=0)
     assert 0 < middle < min(left, right) < 1e-16
+
+
+@pytest.mark.slow
+def test_the_default_objective_is_polled_too_if_its_descent_ends_early():
+    """The descent's four steps alone end at 0.21193."""
+    best = jd.optimize(jd.LVQ(12, delta=0.1), "eta", scan=False, max_steps=4, throw=False)
+    assert best.history.value[-1] == approx(0.21154027, rel=1e-4)
