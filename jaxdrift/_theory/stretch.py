@@ -41,6 +41,8 @@ _JUST_BEFORE = 1 - 4e-16
 # The first step, in units of the fastest time. A changing model may have many short stretches, in
 # each of which the steps would have to grow anew, so it begins with a longer one.
 _FIRST_STEP, _FIRST_STEP_IF_CHANGING = 0.01, 0.1
+# In the same units. A solver that needs shorter steps is stuck, as where the flow is NaN.
+_LEAST_STEP = 1e-40
 # The largest ratio of a step to the last. An estimate of the error can be small by chance, and the
 # next step must not rely on that.
 _STEP_GROWTH = 1.2
@@ -148,16 +150,19 @@ def solve_stretch(
     # The model and the first point without derivatives, for whatever only steers the solver.
     fixed, origin = jax.lax.stop_gradient((problem.model, first.point))
     clock = _make_clock(fixed, chart, origin, begin, end)
-    first_slope = chart.flow(fixed.at(clock.low), origin, clock.low)
+    can_begin = jnp.array(True)
 
-    if problem.first_R is not None:
-        now = problem.model.at(_clip_value(begin, clock.low, clock.high))
-        push = restoring_push(now, chart, first.point, first_slope, problem.first_R)
-        first = first._replace(point=first.point + is_break * push)
-        origin = jax.lax.stop_gradient(first.point)
+    # The slope at the start is one more copy of the flow to compile, which a constant model spares.
+    if fixed.timeline or problem.first_R is not None:
+        first_slope = chart.flow(fixed.at(clock.low), origin, clock.low)
+        # From a flow that is NaN, each of many stretches would shrink its steps to `_LEAST_STEP`.
+        can_begin = jnp.isfinite(first_slope).all()
+        if problem.first_R is not None:
+            now = problem.model.at(_clip_value(begin, clock.low, clock.high))
+            push = restoring_push(now, chart, first.point, first_slope, problem.first_R)
+            first = first._replace(point=first.point + is_break * push)
+            origin = jax.lax.stop_gradient(first.point)
 
-    # From a flow that is NaN the solver would try ever smaller steps, until it has none left.
-    can_begin = jnp.isfinite(first_slope).all()
     length = jnp.where(can_begin, clock.length, 0)
     last_record = jnp.where(clock.is_stretched, jnp.fmax(end - begin, 0) / clock.speed, length)
     zero = jnp.zeros(())
@@ -267,6 +272,8 @@ def _make_control(problem: Problem, clock: _Clock, origin: Point) -> Control:
     return Control(
         solver.rtol,
         solver.atol * finest,
+        dtmin=_LEAST_STEP,
+        force_dtmin=False,
         dtmax=longest,
         factormax=_STEP_GROWTH,
         first=first,
