@@ -1,7 +1,9 @@
 """The command line. A command loads what it needs, JAX too, only when it runs."""
 
+import atexit
 import contextlib
 import enum
+import gc
 import io
 import sys
 import tempfile
@@ -16,6 +18,8 @@ import typer
 from .._base.precision import enable_float64
 from .._base.version import __version__
 from .._studies import STUDIES
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # which take some tens of megabytes
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -154,6 +158,10 @@ def reproduce(
 
 def _load_jax() -> None:
     """Loads JAX in float64. `--help` and `init` skip this, and so need not wait for JAX."""
+    # The process is ours. Python would spend a second in searching the libraries' objects for
+    # garbage, most of it at the exit.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     enable_float64()
     from .._base.checks import require_float64
 

@@ -20,6 +20,7 @@ import numpy as np
 from jax.stages import Compiled, CompilerOptions, Lowered
 
 from .._base.checks import may_be_traced
+from .._base.garbage import pause_collection
 from .._base.host import check_memory, notice, on_cpu
 from . import program_store as store
 
@@ -227,7 +228,7 @@ class Program:
         name = None if is_private else store.name_by_source((function_id, skeleton, kinds, options))
         if name and (found := Executable.load(name)):
             return found
-        with notice(_COMPILING):
+        with notice(_COMPILING), pause_collection():
             result, shapes = self._jitted.eval_shape(skeleton, arrays)
 
             def whole(*arrays: ArrayLeaf) -> list[Any]:
