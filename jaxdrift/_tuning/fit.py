@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import NumbersLike, choice, flag, integer, times, warn
+from .._base.checks import NumbersLike, choice, flag, integer, on_host, times, warn
+from .._base.host import on_device
 from .._core.configured import expose_fields
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
@@ -131,9 +132,9 @@ def fit(
 
     def solve(model: AbstractModel) -> Fit:
         mean = observed.mean(axis=0)
-        theory = _Theory(model, box, start, jnp.asarray(alphas), solver, quantity)
-        guess = jnp.clip(box.read(model), box.low, box.high)
-        best = theory.closest(mean, [box.coordinates(guess), *(box.grid() if scan else [])])
+        guess, candidates, ends = _starts_and_ends(model, box, scan)
+        theory = _Theory(model, box, on_host(ends), start, on_device(alphas), solver, quantity)
+        best = theory.closest(mean, np.asarray(candidates))
         spread, extra, bias = observed if len(observed) > 1 else None, None, np.zeros(len(alphas))
         if N is not None and best.status == Status.ok:
             size: int = N
@@ -158,13 +159,13 @@ def fit(
         stderr = np.where(best.undetermined, np.inf, np.sqrt(np.diag(covariance)))
         failed = np.nan if best.status else 1.0
         return Fit(
-            model=box.write(model, box.values(best.u) * failed),
+            model=theory.at(best.u * failed),
             code=first_of(otherwise=best.status),
             alpha=theory.alphas,
             error=jnp.asarray(np.asarray(error) * failed),
             loss=jnp.asarray(best.curve * failed) if is_loss else None,
             observed=jnp.asarray(with_nan),
-            stderr=dict(zip(over, jnp.asarray(stderr * failed), strict=True)),
+            stderr=on_device(dict(zip(over, stderr * failed, strict=True))),
             covariance=jnp.asarray(covariance * failed),
             misfit=jnp.asarray(_misfit(best.curve + bias - mean, spread, len(observed)) * failed),
             freedom=jnp.asarray(freedom),
@@ -206,15 +207,19 @@ class _Best(NamedTuple):
 class _Theory(NamedTuple):
     model: AbstractModel
     box: Box
+    ends: tuple[Numbers, Numbers]  # of the box, in its coordinates
     start: Start
     alphas: Array
     solver: Solver
     quantity: str
 
     def at(self, u: Numbers) -> AbstractModel:
-        return self.box.write(self.model, self.box.values(u))
+        return _place(self.model, self.box, u).model
 
-    def closest(self, target: np.ndarray, candidates: Sequence[Numbers]) -> _Best:
+    def values(self, u: Numbers) -> np.ndarray:
+        return np.asarray(_place(self.model, self.box, u).values)
+
+    def closest(self, target: np.ndarray, candidates: np.ndarray) -> _Best:
         """Descends from the first of the candidates, and from the two that fit best."""
         from scipy.optimize import least_squares
 
@@ -229,9 +234,9 @@ class _Theory(NamedTuple):
             curve, slopes = evaluate(u)
             return np.where(np.isfinite(slopes).all(axis=1), (curve - target) / size, np.nan)
 
-        low, high = map(np.asarray, self.box.ends)
+        low, high = self.ends
         # Just inside the bounds, where no slope vanishes by symmetry.
-        inside = [np.clip(u, low + _INSIDE, high - _INSIDE) for u in map(np.asarray, candidates)]
+        inside = np.clip(candidates, low + _INSIDE, high - _INSIDE)
         costs = np.array([np.sum(residual(u) ** 2) for u in inside])
         found = [
             least_squares(
@@ -256,9 +261,34 @@ class _Theory(NamedTuple):
         units = np.where(lengths > _NO_EFFECT * size, 1 / np.maximum(lengths, TINY), 0)
         inverse = np.linalg.pinv(slopes * units, rcond=_CANCELS)
         undetermined = np.diag(inverse @ (slopes * units)) < 1 - _CANCELS
-        stretch = np.asarray(self.box.stretch(self.box.values(best.x)))
+        stretch = np.asarray(_place(self.model, self.box, best.x).stretch)
         status = Status.ok if best.success else Status.not_converged
         return _Best(best.x, curve, (stretch * units)[:, None] * inverse, undetermined, status)
+
+
+class _Place(NamedTuple):
+    """A point of the box."""
+
+    model: AbstractModel
+    values: Array
+    stretch: Array  # d values / du
+
+
+# These two are programs since JAX would else compile each of their operations, in every process.
+@HostProgram
+def _place(model: AbstractModel, box: Box, u: Numbers) -> _Place:
+    values = box.values(u)
+    return _Place(box.write(model, values), values, box.stretch(values))
+
+
+@HostProgram
+def _starts_and_ends(
+    model: AbstractModel, box: Box, scan: bool
+) -> tuple[Array, Array, tuple[Array, Array]]:
+    """The model's own values; the coordinates of those and of any scan; and the box's ends."""
+    guess = jnp.clip(box.read(model), box.low, box.high)
+    starts = [box.coordinates(guess), box.grid()] if scan else [box.coordinates(guess)]
+    return guess, jnp.vstack(starts), box.ends
 
 
 def _curve(model: AbstractModel, start: Start, alphas: Array, solver: Solver) -> Curve:
@@ -308,8 +338,8 @@ def _correct_for_finite_N(
         )
         # A bias that the simulation's own noise could explain is left alone.
         least = np.maximum(_SETTLED * stderr, _SIGNIFICANT * noise if used is None else 0)
-        new = theory.closest(mean - bias, [best.u])
-        moved = abs(theory.box.values(new.u) - theory.box.values(best.u))
+        new = theory.closest(mean - bias, best.u[None])
+        moved = abs(theory.values(new.u) - theory.values(best.u))
         if np.all((moved <= least) | best.undetermined):
             return best if used is None else new, spread_runs, used, bias
         best, used = new, runs

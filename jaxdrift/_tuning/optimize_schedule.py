@@ -112,10 +112,14 @@ def optimize_schedule(
 
     def solve(goal: _Error | UserObjective, trial: AbstractModel) -> ScheduleOptimum:
         problem = ScheduleProblem(goal, trial, start, times, box.within(goal.limits))
-        found = search_schedules(stop_gradients(problem), max_steps)
         options = ("knots", knots), ("max_steps", max_steps)
         name = objective if isinstance(objective, str) else name_of(objective)
         search = Search(box.read(first), problem.box.low, problem.box.high, start, name, options)
+        found = search_schedules(
+            stop_gradients(problem),
+            max_steps,
+            meanwhile=lambda shapes: _describe.prepare(problem, shapes, search),
+        )
         return _describe(problem, found, search).trimmed()
 
     run = prepare_search(solve, goal_of, model, start, start, horizon)
