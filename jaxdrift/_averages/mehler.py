@@ -18,11 +18,18 @@ from jaxtyping import Array, Float
 
 from .closed_form import weight_moments
 from .guards import arcsin, at_least
-from .normal import cumulative, density
+from .normal import density, fast_cumulative
 from .quadrature import LEAST_VARIANCE, factor, legendre, nested_nodes
 
 _BESIDE = 1e-9  # the distance from a kink at which the slope on each side is read
+# A lattice's spacing is even up to about this share of its radius, and grows beyond it.
+_EVEN_WITHIN = 0.5
+_TINY = 1e-300  # stands in for a correlation of zero, whose logarithm is needed
 _FARTHEST = 30  # standard deviations to a kink, at which the density is still no zero in float64
+# Marks arrays that XLA must keep, and not work out again wherever they are used.
+_store = jax.lax.optimization_barrier
+
+Series = Float[Array, "terms units nodes"]
 
 
 class Unit(NamedTuple):
@@ -43,7 +50,20 @@ class _Ramps(NamedTuple):
     owners: np.ndarray  # each ramp's unit
     size: Float[Array, " ramps"]
     kappa: Float[Array, "ramps nodes"]
-    series: Float[Array, "terms ramps nodes"]
+
+
+class _Expansion(NamedTuple):
+    """Some units' coefficients in Hermite polynomials: without their ramps, and of those alone."""
+
+    smooth: Series
+    of_ramps: Series
+    ramps: _Ramps
+
+
+class _Resolution(NamedTuple):
+    nodes: int  # along each student's field: across a lattice, or between two kinks
+    points: int  # at which each other unit is evaluated
+    terms: int  # of their series
 
 
 class Network(NamedTuple):
@@ -87,31 +107,51 @@ class Network(NamedTuple):
         """`second_moment` for one or two students. `units` has their indices, and the others'."""
         students, rest = units
         d, block, kinks = len(students), C[students][:, students], self.student.kinks
-        order = self.order * (2 if d == 1 else 1)
-        if len(self.teacher.kinks) and not len(kinks):
-            # Given a student that follows a teacher, that teacher's kink is almost sharp, and a
-            # lattice converges only like its spacing squared.
-            order *= 4 if d == 1 else 2
-        if len(kinks):
-            F = factor(block)
-            z, weights = nested_nodes(
-                F, list(thresholds[students, None] + kinks), -(-2 * order // 3)
-            )
-            z = z.T
-        else:
-            F, (z, weights) = _even_factor(block), _lattice(d, order)
+        order, points, terms = self._resolution(d, len(rest))
+        F = factor(block) if len(kinks) else _even_factor(block)
         regression = C[rest][:, students] @ _inverse(F).T
-        h = sum(F[:, j, None] * z[:, j] for j in range(d)) - thresholds[students, None]
-        means = sum(regression[:, j, None] * z[:, j] for j in range(d)) - thresholds[rest, None]
+        # The students' fields, and then the others' means given those, are this matrix times z.
+        both = jnp.vstack([F, regression])
+        if len(kinks):
+            x, weights = nested_nodes(
+                both, dict(enumerate(thresholds[students, None] + kinks)), order
+            )
+        else:
+            z, weights = _lattice(d, order)
+            x = sum(both[:, j, None] * z[:, j] for j in range(d))
+        h, means = x[:d] - thresholds[students, None], x[d:] - thresholds[rest, None]
         left = C[rest][:, rest] - regression @ regression.T
-        # A pair of students costs most, and a unit less its ramps needs few terms.
-        points = self.order * (5 if d == 1 else 2 if len(kinks) else 3) // 3 + 1
-        inner = points, max(3, 4 * points // 5)
         kept = None if kept is None else kept[rest]
-        mean, variance = self._moments(self.K - d, means, left, s[rest], kept, *inner)
+        mean, variance = self._moments(self.K - d, means, left, s[rest], kept, points, terms)
         mean += sum(s[students, None] * self.student.g(h))
         slopes = self.student.slope(h)
         return jnp.dot(weights, slopes[0] * slopes[-1] * (mean**2 + variance + noise))
+
+    def _resolution(self, students: int, others: int) -> _Resolution:
+        """The resolution of the η² term given one or two students, beside that many other units.
+
+        The proportions were measured to leave errors of about one size. A pair costs most.
+        """
+        order = self.order
+        if len(self.student.kinks):
+            # A unit less its ramps needs few terms.
+            nodes, points = (
+                (order, 5 * order // 3) if students == 1 else (-(-order // 2), 2 * order // 3)
+            )
+            return _Resolution(nodes, points + 1, max(3, 4 * (points + 1) // 5))
+        # Given a student that follows a teacher, that teacher's kink is almost sharp, and a lattice
+        # converges only like its spacing squared.
+        is_sharp = len(self.teacher.kinks) > 0
+        if students == 1:
+            points = 5 * order // 3 + 1
+            return _Resolution((8 if is_sharp else 2) * order, points, max(3, 4 * points // 5))
+        if is_sharp or others <= 2:
+            return _Resolution(
+                (2 if is_sharp else 1) * order, order + 1, max(3, 4 * (order + 1) // 5)
+            )
+        # Among more units some are closely correlated, and their series converges slowly.
+        points = 7 * order // 6 + 1
+        return _Resolution(-(-5 * order // 6), points, max(3, points - 2))
 
     def _moments(
         self,
@@ -130,80 +170,117 @@ class Network(NamedTuple):
         groups = [(self.student, np.s_[:students]), (self.teacher, np.s_[students:])]
         if self.student is self.teacher:
             groups = [(self.student, np.s_[:])]
-        series: list[Array] = []
-        ramps: list[_Ramps] = []
         s, scatter = (s, None) if kept is None else weight_moments(s, kept)
         products = s[:, None] * s + (0 if scatter is None else jnp.diag(scatter))
+        expansions: list[_Expansion] = []
         for unit, part in groups:
-            if units := np.arange(len(C))[part].tolist():
-                c, kappa, rho = _series(unit, means[part], sigma[part, None], points, terms)
-                series.append(c)
-                size = sigma[part, None] * unit.bends()
-                ramps.append(_Ramps(np.repeat(units, len(unit.kinks)), size.ravel(), kappa, rho))
-        c, powers = jnp.concatenate(series, axis=1), _powers(r, terms)
-        # Sums are spelt out or are matrix times vector: XLA's other forms are several times slower.
-        coupling = (np.arange(terms) > 0)[:, None, None] * powers * products
-        mixed = sum(coupling[:, :, b, None] * c[:, b, None] for b in range(len(C)))
-        variance = jnp.ones(terms * len(C)) @ (c * mixed).reshape(-1, means.shape[1])
-        variance += 0 if scatter is None else scatter @ c[0] ** 2
-
-        owners = np.concatenate([ramp.owners for ramp in ramps])
-        if len(owners):
-            size = jnp.concatenate([ramp.size for ramp in ramps])
-            kappa = jnp.concatenate([ramp.kappa for ramp in ramps])
-            rho, (p, q) = jnp.hstack([ramp.series for ramp in ramps]), np.triu_indices(len(owners))
-            a, b = owners[p], owners[q]
-            summed = jnp.sum(rho[2:, p] * rho[2:, q] * powers[2:, a, b, None], axis=0)
-            tail = _tail_of_ramps(kappa[p], kappa[q], r[a, b, None], max(8, terms // 3)) - summed
-            variance += (np.where(p == q, 1, 2) * size[p] * size[q] * products[a, b]) @ tail
-        return s @ c[0], variance
+            if len(units := np.arange(len(C))[part]):
+                expansions.append(_expand(unit, units, means[part], sigma[part], points, terms))
+        smooth = jnp.concatenate([x.smooth for x in expansions], axis=1)
+        left = right = smooth
+        if has_kinks := any(len(x.ramps.owners) for x in expansions):
+            # From r² on, the product of two ramps is left to `_tails_of_ramps`. What remains of
+            # (m + ρ)_a (m + ρ)_b in a sum over both orders of a and b is m_a (m + 2ρ)_b.
+            rho = jnp.concatenate([x.of_ramps for x in expansions], axis=1)
+            is_low = (np.arange(terms) < 2)[:, None, None]
+            left, right = smooth + is_low * rho, smooth + (2 - is_low) * rho
+        coupling = (np.arange(terms) > 0)[:, None, None] * _powers(r, terms) * products
+        variance = _quadratic_form(left, coupling, right)
+        variance += 0 if scatter is None else scatter @ left[0] ** 2
+        if has_kinks:
+            variance += _tails_of_ramps([x.ramps for x in expansions], r, products, terms)
+        return s @ left[0], variance
 
 
-def _series(
-    unit: Unit, mean: Array, sigma: Array, points: int, terms: int
-) -> tuple[Array, Array, Array]:
-    """The coefficients of g(mean + σz) in Hermite polynomials, as (terms, units, nodes).
+def _quadratic_form(left: Series, A: Float[Array, "terms n n"], right: Series) -> Array:
+    """Σ left_a A_ab right_b over all terms and units, for each node."""
+    terms, n, nodes = left.shape
+    if nodes == 1:  # this form's gradient compiles fastest
+        return jnp.sum(left * A * right.mT)[None]
+    # Sums are spelt out or are matrix times vector: XLA's other forms are several times slower.
+    mixed = sum(A[:, :, b, None] * right[:, b, None] for b in range(n))
+    return jnp.ones(terms * n) @ (left * mixed).reshape(-1, nodes)
 
-    Also each kink's place κ in z, as (units · kinks, nodes), and the coefficients of max(z − κ, 0).
-    """
-    z, transform = _hermite(points, terms)
+
+def _expand(
+    unit: Unit, units: np.ndarray, mean: Array, sigma: Array, points: int, terms: int
+) -> _Expansion:
+    """Expands g(mean + σz) in Hermite polynomials, for the units with those indices."""
+    sigma, bends = sigma[:, None], unit.bends()
+    # A point in the middle could lie on a kink, where the slopes of g and of its ramp may differ.
+    z, transform = _hermite(points + points % 2 if len(bends) else points, terms)
     # Flattened and stored, or XLA would compute each entry's index by a division.
-    flat = jax.lax.optimization_barrier((mean.ravel(), jnp.broadcast_to(sigma, mean.shape).ravel()))
-    x = flat[0] + flat[1] * z[:, None]
-    bends = unit.bends()
-    smooth = unit.g(x) - sum(
+    flat = _store((mean.ravel(), jnp.broadcast_to(sigma, mean.shape).ravel()))
+    # A product of matrices is slow with few columns, so a single node's units are its rows.
+    is_single = mean.shape[1] == 1
+    x = mean + sigma * z if is_single else flat[0] + flat[1] * z[:, None]
+    values = unit.g(x) - sum(
         J * jnp.maximum(x - k, 0) for J, k in zip(bends, unit.kinks, strict=True)
     )
-    if mean.shape[1] == 1:
-        c = jnp.stack([transform @ column for column in smooth.T], axis=1)[..., None]
-    else:
-        c = jnp.dot(transform, smooth).reshape(terms, *mean.shape)
-    if not len(bends):
-        return c, jnp.zeros((0, mean.shape[1])), jnp.zeros((terms, 0, mean.shape[1]))
+    smooth = _store(values @ transform.T).T if is_single else transform @ values
+    smooth = smooth.reshape(terms, *mean.shape)
 
     far = (unit.kinks[:, None] - mean[:, None]) / sigma[:, None]
-    kappa = jnp.clip(far, -_FARTHEST, _FARTHEST)
-    bell, above = density(kappa), cumulative(-kappa)
+    kappa, size = _store((jnp.clip(far, -_FARTHEST, _FARTHEST), sigma * bends))
+    ramps = _Ramps(np.repeat(units, len(bends)), size.ravel(), kappa.reshape(-1, mean.shape[1]))
+    if not len(bends):
+        return _Expansion(smooth, jnp.zeros_like(smooth), ramps)
+    functions, above = _hermite_functions(kappa, terms - 2), fast_cumulative(-kappa)
+    n = np.arange(2, terms)[:, None, None, None]
+    first = jnp.stack([functions[0] - far * above, above])
+    rho = _store(jnp.concatenate([first, functions * (n * (n - 1)) ** -0.5]))
+    return _Expansion(
+        smooth, sum(size[:, k, None] * rho[:, :, k] for k in range(len(bends))), ramps
+    )
 
-    def recur(last: tuple[Array, Array], n: Array) -> tuple[tuple[Array, Array], Array]:
-        following = (kappa * last[1] - jnp.sqrt(n) * last[0]) / jnp.sqrt(n + 1)
-        return (last[1], following), last[1] / jnp.sqrt((n + 1) * (n + 2))
 
-    higher = jax.lax.scan(recur, (0 * bell, bell), jnp.arange(terms - 2.0))[1]
-    rho = jnp.concatenate([jnp.stack([bell - far * above, above]), higher])
-    c += sigma * jnp.sum(bends[:, None] * rho, axis=2)
-    return c, kappa.reshape(-1, mean.shape[1]), rho.reshape(terms, -1, mean.shape[1])
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _hermite_functions(x: Array, count: int) -> Array:
+    """φ(x) He_n(x) / √n! for n below `count`, along a new first axis."""
+
+    def recur(last: tuple[Array, Array], factors: Array) -> tuple[tuple[Array, Array], Array]:
+        return (last[1], factors[0] * x * last[1] - factors[1] * last[0]), last[1]
+
+    n = np.arange(count)
+    factors = np.stack([1 / (n + 1), n / (n + 1)], axis=1) ** 0.5
+    return jax.lax.scan(recur, (jnp.zeros_like(x), density(x)), factors)[1]
 
 
-def _tail_of_ramps(a: Array, b: Array, r: Array, order: int) -> Array:
-    """The terms from r² on of ⟨max(x − a, 0) max(y − b, 0)⟩: ∫₀ʳ (r − t) φ₂(a, b; t) dt."""
-    u, w = (x[:, None, None] for x in legendre(order))
+@_hermite_functions.defjvp
+def _hermite_functions_jvp(
+    count: int, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    """Each function's derivative is the next one, so the loop need not be differentiated."""
+    functions = _hermite_functions(*primals, count + 1)
+    factors = -np.sqrt(np.arange(1, count + 1)).reshape(-1, *[1] * primals[0].ndim)
+    return functions[:-1], factors * functions[1:] * tangents[0]
+
+
+def _tails_of_ramps(
+    groups: list[_Ramps], r: Array, products: Array, terms: int
+) -> Float[Array, " nodes"]:
+    """What the terms from r² on add to the variance, for all pairs of ramps.
+
+    For ⟨max(x − a, 0) max(y − b, 0)⟩ they are ∫₀ʳ (r − t) φ₂(a, b; t) dt.
+    """
+    owners = np.concatenate([ramps.owners for ramps in groups])
+    size = jnp.concatenate([ramps.size for ramps in groups])
+    kappa = jnp.concatenate([ramps.kappa for ramps in groups])
+    p, q = np.triu_indices(len(owners))
+    r, a, b = r[owners[p], owners[q]], kappa[p], kappa[q]
+    scale = np.where(p == q, 1, 2) * size[p] * size[q] * products[owners[p], owners[q]]
+
+    # The variable of integration is the angle whose sine is |t|.
+    u, w = (x[:, None] for x in legendre(max(8, terms // 3)))
     side = jnp.where(r < 0, -1, 1)
-    end = arcsin(side * r)
+    end = _store(arcsin(side * r))
     angle = end * (1 - u**2)
-    sin, cos = jnp.sin(angle), jnp.cos(angle)
-    exponent = (a - side * b) ** 2 * (0.5 / cos**2) + side * a * b * (1 / (1 + sin))
-    return jnp.sum(end * u * w * (side * r - sin) / math.pi * jnp.exp(-exponent), axis=0)
+    sin, cos = _store((jnp.sin(angle), jnp.cos(angle)))
+    weights = scale * end * u * w * (side * r - sin) / math.pi
+    of_gap, of_product = _store((0.5 / cos**2, side / (1 + sin)))
+    gap, product = _store(((a - side[:, None] * b) ** 2, a * b))
+    bells = jnp.exp(-gap * of_gap[..., None] - product * of_product[..., None])
+    return weights.ravel() @ bells.reshape(weights.size, -1)
 
 
 @functools.cache
@@ -223,13 +300,23 @@ def _hermite(points: int, terms: int) -> tuple[np.ndarray, np.ndarray]:
 
 @functools.cache
 def _lattice(d: int, order: int) -> tuple[np.ndarray, np.ndarray]:
-    """The trapezoid rule within a ball, which for a smooth integrand beats Gauss's."""
-    reach = min(1.25 * math.sqrt(order), 7.5)
-    z = np.linspace(-reach, reach, order)[np.indices((order,) * d).reshape(d, -1).T]
-    squares = np.sum(z**2, axis=1)
-    inside = squares <= 1.08 * reach**2 + 2 * (order < 4) * reach**2
-    weights = np.exp(-squares[inside] / 2)
-    return z[inside], weights / weights.sum()
+    """The trapezoid rule within a ball, which for a smooth integrand beats Gauss's.
+
+    The lattice is hexagonal in a plane, and is stretched by sinh where the density is low. That
+    takes less than half the nodes of a square one that is as accurate.
+    """
+    reach = min(1.2 * math.sqrt(order), 7.2)
+    spacing, scale = 2.05 * reach / (order - 1), _EVEN_WITHIN * max(reach, 5)
+    u = spacing * (np.indices((2 * order + 1,) * d).reshape(d, -1).T - order)
+    if d == 2:  # both axes are lines of symmetry, so the two students are treated alike
+        u = u @ np.array([[0, 1], [0.75**0.5, 0.5]]) / 0.75**0.25
+    radius = np.linalg.norm(u, axis=1) / scale
+    inside = radius <= max(np.arcsinh(reach / scale), 1.1 * spacing / scale)
+    u, radius = u[inside], np.maximum(radius[inside], _TINY)
+    stretch = np.sinh(radius) / radius
+    z = stretch[:, None] * u
+    weights = np.exp(-np.sum(z**2, axis=1) / 2) * np.cosh(radius) * stretch ** (d - 1)
+    return z, weights / weights.sum()
 
 
 def _even_factor(C: Array) -> Array:
@@ -248,13 +335,19 @@ def _inverse(F: Array) -> Array:
     return F[::-1, ::-1].T * np.array([[1, -1], [-1, 1]]) / (F[0, 0] * F[1, 1] - F[0, 1] * F[1, 0])
 
 
-def _powers(r: Array, count: int) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _powers(r: Float[Array, "n n"], count: int) -> Float[Array, "count n n"]:
     """r⁰, r¹, … along a new first axis."""
-    bits = np.arange(count)[:, None, None]
-    powers = jnp.ones((count, *r.shape))
-    for bit in range((count - 1).bit_length()):
-        powers, r = powers * jnp.where(bits >> bit & 1, r, 1), r * r
-    return powers
+    n = np.arange(count)[:, None, None]
+    sizes = jnp.exp(n * jnp.log(jnp.maximum(abs(r), _TINY)))
+    return _store(jnp.where((n % 2 == 1) & (r < 0), -sizes, sizes))
+
+
+@_powers.defjvp
+def _powers_jvp(count: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    powers = _powers(*primals, count)
+    lower = jnp.pad(powers[:-1], ((1, 0), (0, 0), (0, 0)))
+    return powers, np.arange(count)[:, None, None] * lower * tangents[0]
 
 
 def _partition(students: np.ndarray, n: int) -> tuple[Array, Array]:

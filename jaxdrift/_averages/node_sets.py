@@ -48,15 +48,13 @@ class Split(NamedTuple):
     def piece(self, C: Array, borders: Sequence[Kinks], index: Array | int) -> Piece:
         K, M, _, reads_b = self.fields
         permutation, piece = np.arange(len(C)), index if self.pieces > 1 else None
-        kinks: Sequence[Kinks | None] = borders
-        if not reads_b:
-            kinks = [None if K <= j < K + M else x for j, x in enumerate(borders)]
-        elif self.pieces > 1 and not any(map(callable, borders)):
+        if reads_b and self.pieces > 1 and not any(map(callable, borders)):
             # As in `Fixed`, the teachers come first.
             permutation[: K + M] = np.roll(permutation[: K + M], M)
-        F = factor(C[permutation][:, permutation])
-        z, weights = nested_nodes(F, [kinks[j] for j in permutation.tolist()], self.order, piece)
-        return _combine(F[np.argsort(permutation)], z), weights
+        F = factor(C[permutation][:, permutation])[np.argsort(permutation)]
+        columns = [j for j in range(len(C)) if reads_b or not K <= j < K + M]
+        kinks = {entry: borders[entry] for entry in permutation[columns].tolist()}
+        return nested_nodes(F[:, np.array(columns)], kinks, self.order, piece)
 
 
 class Scattered(NamedTuple):
@@ -69,8 +67,9 @@ class Scattered(NamedTuple):
     def piece(self, C: Array, borders: Sequence[Kinks], index: Array | int) -> Piece:
         F = factor(C)
         z = scipy.special.ndtri(sobol(len(C), self.points)).reshape(len(C), self.pieces, -1)
-        z, weights = scattered_nodes(F, [] if self.is_smooth else borders, jnp.asarray(z)[:, index])
-        return _combine(F, z), weights / self.pieces
+        kinks = [jnp.zeros(0)] * len(C) if self.is_smooth else borders
+        x, weights = scattered_nodes(F, kinks, jnp.asarray(z)[:, index])
+        return x, weights / self.pieces
 
 
 class Fixed(NamedTuple):

@@ -1,7 +1,7 @@
 """Gaussian averages by nodes that move with the kinks, so that their derivatives are right too."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ from .guards import at_least
 from .normal import density
 
 _REACH = 9.0  # standard deviations, beyond which a kink does not matter
-_MAP = 4.0  # the scale of the substitution z = 4 atanh t
+# The share by which nodes that crowd at a cut lie closer there. It was measured on ReLU machines.
+# A larger one resolves sharper kinks, but leaves too few nodes for the tails.
+_CROWDING = 0.3
 LARGEST_ORDER = 512  # of a rule for one dimension
 # The floor of a variance. At zero, the square root would lose the derivative in the variance.
 LEAST_VARIANCE = 1e-14
@@ -31,22 +33,31 @@ def legendre(order: int) -> tuple[np.ndarray, np.ndarray]:
     return scipy.special.roots_sh_legendre(order)[:2]
 
 
-def split(cuts: Array, order: int, axis: int = -1) -> tuple[Array, Array]:
+def split(cuts: Array, order: int, axis: int = -1, crowds: bool = False) -> tuple[Array, Array]:
     """Nodes and weights for a standard normal, `order` of them between any two sorted cuts.
 
-    The nodes are Gauss–Legendre's in t, where z = 4 atanh t. They replace the cuts along `axis`,
-    and any other axes make a batch.
+    The nodes are Gauss–Legendre's in t, where z = scale · atanh t. They replace the cuts along
+    `axis`, and any other axes make a batch. With `crowds` they shift towards the outermost cuts.
     """
+    # A low order would waste its few nodes on tails that are far below its error. These choices
+    # were the most accurate for ReLU machines.
+    reach = min(4.5 + order / 6, _REACH)
+    scale = 1.75 + reach / 4
     axis %= cuts.ndim
     before, after = cuts.shape[:axis], cuts.shape[axis + 1 :]
-    edge = jnp.full((*before, 1, *after), _REACH)
-    t = jnp.tanh(jnp.concatenate([-edge, jnp.clip(cuts, -_REACH, _REACH), edge], axis) / _MAP)
+    edge = jnp.full((*before, 1, *after), reach)
+    t = jnp.tanh(jnp.concatenate([-edge, jnp.clip(cuts, -reach, reach), edge], axis) / scale)
     t = jnp.expand_dims(t, axis + 1)
-    u, w = (x.reshape(-1, *[1] * len(after)) for x in legendre(order))
+    u, w = legendre(order)
+    bends = np.zeros((cuts.shape[axis] + 1, 1))  # of u, in each interval
+    if crowds and len(bends) > 1:
+        bends[0], bends[-1] = -_CROWDING, _CROWDING
+    u, w = u + bends * u * (u - 1), w * (1 + bends * (2 * u - 1))
+    u, w = (x.reshape(*x.shape, *[1] * len(after)) for x in (u, w))
     width = jnp.diff(t, axis=axis)
     t = jax.lax.slice_in_dim(t, 0, -1, axis=axis) + width * u
-    z = _MAP / 2 * jnp.log((1 + t) / (1 - t))
-    weights = width * w * _MAP / (1 - t**2) * density(z)
+    z = scale / 2 * jnp.log((1 + t) / (1 - t))
+    weights = width * w * scale / (1 - t**2) * density(z)
     return z.reshape(*before, -1, *after), weights.reshape(*before, -1, *after)
 
 
@@ -61,14 +72,13 @@ def factor(C: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return jnp.stack(columns, axis=1)
 
 
-def _cuts(F: Array, kinks: Kinks, z: list[Array], nodes: int) -> Float[Array, "kinks nodes"]:
-    """Where z_j meets the kinks of entry j of F z, which may be a function of the earlier ones."""
-    j, none = len(z), jnp.zeros(nodes)
-    if callable(kinks):
-        kinks = jax.vmap(kinks, -1, -1)(F[:j, :j] @ jnp.reshape(jnp.array(z), (j, nodes)))
-    else:
-        kinks = kinks[:, None]
-    return (kinks - sum((F[j, l] * z[l] for l in range(j)), none)) / F[j, j]
+def _cuts(kinks: Kinks, x: Float[Array, "entries nodes"], j: int, deviation: Array) -> Array:
+    """The z_j at which entry j of F z meets each of its kinks, as (kinks, nodes).
+
+    `x` is F z without z_j and the later ones. The kinks may be a function of its earlier entries.
+    """
+    kinks = jax.vmap(kinks, -1, -1)(x[:j]) if callable(kinks) else kinks[:, None]
+    return (kinks - x[j]) / deviation
 
 
 def places(
@@ -79,25 +89,26 @@ def places(
 
 
 def nested_nodes(
-    F: Array, kinks: Sequence[Kinks | None], order: int, piece: Array | int | None = None
-) -> tuple[Array, Array]:
-    """Nodes z, of shape (n, nodes), and weights, split wherever an entry of F z has a kink.
+    F: Array, kinks: Mapping[int, Kinks], order: int, piece: Array | int | None = None
+) -> tuple[Float[Array, "entries nodes"], Float[Array, " nodes"]]:
+    """The nodes F z and their weights for a standard normal z, split wherever an entry has a kink.
 
-    An entry whose kinks are None has one node, at 0. With a `piece` below `order`, the first entry
-    has only that node between any two of its kinks.
+    `kinks` has them for the entries that are integrated over, in the sequence of F's columns. Those
+    rows of F make a lower triangle. With a `piece` below `order`, the first of them has only that
+    node between any two of its kinks.
     """
-    z, weights = [], jnp.ones(1)
-    for entry_kinks in kinks:
-        if entry_kinks is None:
-            z.append(jnp.zeros_like(weights))
-            continue
-        new, w = split(_cuts(F, entry_kinks, z, len(weights)), order, axis=0)
-        if piece is not None and not z:
-            new, w = (x.reshape(-1, order, 1)[:, piece] for x in (new, w))
-        new, weights = jax.lax.optimization_barrier((new, w * weights))
-        z = [jnp.broadcast_to(x, new.shape).ravel() for x in (*z, new)]
-        weights = weights.ravel()
-    return jnp.stack(z), weights
+    x, weights = jnp.zeros((len(F), 1)), jnp.ones(1)
+    for j, (entry, entry_kinks) in enumerate(kinks.items()):
+        # A later entry that closely follows this one has an almost sharp kink near this one's.
+        crowds = j < len(kinks) - 1
+        z, w = split(_cuts(entry_kinks, x, entry, F[entry, j]), order, axis=0, crowds=crowds)
+        if piece is not None and j == 0:
+            z, w = (y.reshape(-1, order, 1)[:, piece] for y in (z, w))
+        # Stored before they are flattened, or XLA would compute each entry's index by a division.
+        x = x[:, None] + F[:, j, None, None] * jax.lax.optimization_barrier(z)
+        x, weights = jax.lax.optimization_barrier((x, w * weights))
+        x, weights = x.reshape(len(F), -1), weights.ravel()
+    return x, weights
 
 
 def scattered_nodes(
@@ -108,18 +119,19 @@ def scattered_nodes(
     The points keep their values, but get the derivative that keeps each on its side of every kink
     as that moves. The weights get the Jacobian of this motion.
     """
-    z, weights = list(points), jnp.full(points.shape[1], 1 / points.shape[1])
+    x, weights = jnp.zeros(points.shape), jnp.full(points.shape[1], 1 / points.shape[1])
 
     def move(z: Array, cuts: Array) -> tuple[Array, Array]:
         fixed = jax.lax.stop_gradient(cuts)
         shifts = jnp.where(abs(fixed) < _MOVING_WITHIN, cuts - fixed, 0)
         return jax.jvp(lambda z: z + jnp.interp(z, fixed, shifts), (z,), (jnp.ones(()),))
 
-    for j, entry_kinks in enumerate(kinks):
+    for j, (z, entry_kinks) in enumerate(zip(points, kinks, strict=True)):
         if callable(entry_kinks) or len(entry_kinks):
-            new, stretch = jax.vmap(move, -1)(z[j], _cuts(F, entry_kinks, z[:j], len(weights)))
-            z[j], weights = new, weights * stretch * jnp.exp((z[j] ** 2 - new**2) / 2)
-    return jnp.stack(z), weights
+            moved, stretch = jax.vmap(move, -1)(z, _cuts(entry_kinks, x, j, F[j, j]))
+            z, weights = moved, weights * stretch * jnp.exp((z**2 - moved**2) / 2)
+        x += F[:, j, None] * z
+    return x, weights
 
 
 @functools.lru_cache(16)

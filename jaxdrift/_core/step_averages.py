@@ -107,11 +107,11 @@ def averages(
     """The step's averages by that rule. With a `piece`, only that piece's share of them."""
 
     def sums(weights: Array, examples: Example, variance: Array) -> Averages:
-        a, c, extras = _along_nodes(functools.partial(step_of, model), examples, state, alpha)
+        a, c, extras = _along_nodes(step_of, model, examples, state, alpha)
         weighted = jax.lax.optimization_barrier(a * weights)
-        both = _products(weighted, jnp.concatenate([examples.h, examples.b, a]))
+        ax = jnp.hstack([_products(weighted, x) for x in (examples.h, examples.b)])
         c, extras = jax.tree.map(lambda x: x @ weights, (c, extras))
-        return Averages(both[:, : -len(a)], c, variance * both[:, -len(a) :], extras)
+        return Averages(ax, c, variance * _products(weighted, a), extras)
 
     return _sum_over_nodes(sums, model, state, alpha, rule, piece=piece)
 
@@ -126,7 +126,7 @@ def mean_loss(
     """The mean of `loss` by that rule. With a `piece`, only that piece's share of it."""
 
     def sums(weights: Array, examples: Example, _: Array) -> Array:
-        return _along_nodes(functools.partial(loss_of, model), examples, state, alpha) @ weights
+        return _along_nodes(loss_of, model, examples, state, alpha) @ weights
 
     return _sum_over_nodes(sums, model, state, alpha, rule, piece=piece)
 
@@ -154,7 +154,7 @@ def _mean_a(
     means = inputs_of(model, alpha).means
 
     def sums(weights: Array, examples: Example, _: Array) -> tuple[Array, Array]:
-        mean_a = _along_nodes(functools.partial(step_of, model), examples, state, alpha).a @ weights
+        mean_a = _along_nodes(step_of, model, examples, state, alpha).a @ weights
         return mean_a, mean_a[:, None] * means[examples.label[0]]
 
     return _sum_over_nodes(sums, model, state, alpha, rule, shift)
@@ -180,10 +180,19 @@ def _labels(model: Learner, alpha: ArrayLike) -> Array:
     return jnp.arange(len(inputs_of(model, alpha).priors), dtype=np.int32)
 
 
-def _along_nodes(
-    method: Callable[..., Any], examples: Example, state: State, alpha: ArrayLike
-) -> Any:
-    return jax.vmap(lambda example: method(example, state, alpha), -1, -1)(examples)
+def _along_nodes[Result](
+    method: Callable[[Learner, Example, State, ArrayLike], Result],
+    model: Learner,
+    examples: Example,
+    state: State,
+    alpha: ArrayLike,
+) -> Result:
+    """The method's result for each example, along a last axis."""
+
+    def one(example: Example) -> Result:
+        return method(model, example, state, alpha)
+
+    return jax.vmap(one, -1, -1)(examples)
 
 
 def _products(X: Float[Array, "K nodes"], Y: Float[Array, "n nodes"]) -> Float[Array, "K n"]:

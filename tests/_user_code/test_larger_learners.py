@@ -53,6 +53,15 @@ def test_the_flow_is_that_of_the_closed_forms_and_favours_no_teacher(K, activati
 
 
 @pytest.mark.slow
+def test_the_first_order_resolves_students_that_follow_their_teachers_closely():
+    """Given its teacher's field, such a student's kink is almost sharp."""
+    model = Committee(0.5, activation="relu")
+    state = jd.State(0.96 * np.eye(2) + 0.01, 0.98 * np.eye(2) + 0.01)
+    ours, exact = jax.jit(lambda state: (model.flow(state), model.twin.flow(state)))(state)
+    np.testing.assert_allclose([ours.R, ours.Q], [exact.R, exact.Q], atol=4e-6)
+
+
+@pytest.mark.slow
 def test_six_fields_have_derivatives_and_an_estimate_of_their_error():
     model, start = Committee(0.5, delta=0.01, K=3), random_state(0, 3, 3)
     curve = jd.integrate(model, np.linspace(1, 20, 8), start=start)
