@@ -16,7 +16,7 @@ from .._core.configured import is_valid
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.optimizer import signal_of
-from .._core.orders import integrands, is_costly, quadrature_order
+from .._core.orders import integrands, is_costly, quadrature_order, refine_order
 from .._core.state import Numbers, Start, State
 from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
@@ -100,7 +100,10 @@ def integrate(
     remedies.append(ConfirmOrder(model, start))
 
     def solve(settings: Settings[Solver]) -> Curve:
-        found = solve_at_times(solve_curves, settings.model, start, ts, settings.solver)
+        # `ConfirmOrder` will check the first order with a finer one.
+        is_checked = settings.model is model and quadrature_order(model, start) is not None
+        finer = refine_order(model, start) if is_checked else None
+        found = solve_at_times(solve_curves, settings.model, start, ts, settings.solver, then=finer)
         return Curve(model=settings.model, start=start, options=tuple(options.items()), **found)
 
     def run() -> Curve:
@@ -130,16 +133,25 @@ def _can_tell_if_floor_is_needed(model: AbstractModel) -> bool:
 
 
 def solve_at_times(
-    program: HostProgram, model: AbstractModel, start: Start, alphas: Numbers, *more: object
+    program: HostProgram,
+    model: AbstractModel,
+    start: Start,
+    alphas: Numbers,
+    *more: object,
+    then: AbstractModel | None = None,
 ) -> dict[str, Any]:
     """The program's result at `alphas`, which are added as `alpha`. The last time is repeated up
     to a length that is a power of two, so that one compilation serves similar numbers of times.
+
+    The program for the model `then`, which will be solved next, is compiled beside this one's.
     """
     if may_be_traced(model, start, alphas):
         return program(model, start, alphas, *more) | {"alpha": jnp.asarray(alphas)}
     T = len(alphas)
     slots = max(_LEAST_SLOTS, 1 << (T - 1).bit_length())
-    found = program(model, start, alphas[np.minimum(np.arange(slots), T - 1)], *more)
+    arguments = start, alphas[np.minimum(np.arange(slots), T - 1)], *more
+    meanwhile = None if then is None else lambda _: program.prepare(then, *arguments)
+    found = program(model, *arguments, meanwhile=meanwhile)
     code, asked = found.pop("code"), (*[slice(None)] * (start.R.ndim - 2), slice(T))
     # NumPy cuts the padding off, since JAX would compile a program for each length.
     found = jax.tree.map(lambda x: np.asarray(x)[asked], found) | {"alpha": alphas}
