@@ -12,7 +12,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike
 
-from .._base.checks import Condition, array_module, is_traced, require_float64
+from .._base.checks import Condition, array_module, is_traced, on_host, require_float64
 from .._core.bands import WHITE, Tracked
 from .._core.flow import flow
 from .._core.measure import measure
@@ -156,7 +156,7 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
 
     def keeps_up(self, carry: Leaps) -> Condition:
         return Condition(
-            ~has_given_up(carry.overdraft).any(),
+            ~has_given_up(on_host(carry.overdraft)).any(),
             lambda: (
                 f"the runs would take too long at N = {self.N:,}: this model learns from too few "
                 "of its examples, or moves too fast, for long leaps to be right, and there are too "
@@ -218,13 +218,23 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
             bands = (state := unravel(x)).bands
             return state._replace(bands=bands._replace(Q=symmetric(bands.Q)))
 
-        def slope(state: Tracked, alpha: Array) -> Array:
-            return ravel_pytree(flow(model.at(alpha), state, alpha))[0]
+        def slope(x: Array, alpha: Array) -> Array:
+            return ravel_pytree(flow(model.at(alpha), as_state(x), alpha))[0]
 
-        flow_at, error_at = (
-            self._for_points(model, as_state, function, len(point))
-            for function in (slope, lambda *at: measure(model, *at)["error"])
-        )
+        def error_and_slope(x_and_change: Array, alpha: Array) -> Array:
+            x, change = jnp.split(x_and_change, 2)
+            return jnp.stack(
+                jax.jvp(lambda x: measure(model, as_state(x), alpha)["error"], (x,), (change,))
+            )
+
+        flow_at = self._for_points(model, slope, len(point))
+        error_at = self._for_points(model, error_and_slope, 2 * len(point))
+
+        def error_and_slopes(x: Points, alphas: Each, changes: list[Points]) -> tuple[Each, Array]:
+            """Each change counts as further runs, so that the error is compiled only once."""
+            both = jnp.vstack([jnp.tile(x, len(changes)), jnp.hstack(changes)])
+            errors, slopes = error_at(self.store(both), jnp.tile(alphas, len(changes)))
+            return errors[: len(alphas)], slopes.reshape(len(changes), -1)
 
         def mend(x: Array) -> tuple[Array, Array]:
             state, lift = _mend(as_state(x))
@@ -232,9 +242,9 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
 
         def take_steps(x: Points, first: Array, last: Array) -> Points:
             def step() -> Points:
-                carry = self.exact.carry_of(jax.vmap(as_state, -1)(x))
+                carry = self._carry_at(as_state, x)
                 carry = self.exact.advance_each(model, keys, carry, first, last)
-                return _as_points(self.exact.state(carry))
+                return self._points_of(carry)
 
             return jax.lax.cond(jnp.any(last > first), step, lambda: x)
 
@@ -243,8 +253,8 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
             noises=functools.partial(
                 self._noises, model, as_state, random.leap_keys(keys, positions)
             ),
-            error=error_at,
-            outside=jax.vmap(lambda x: _outside(as_state(x)), -1),
+            error=error_and_slopes,
+            outside=map_over_runs(lambda x: _outside(as_state(x))),
             mend=jax.vmap(mend, -1, (-1, 0)),
             take_steps=take_steps,
             N=self.N,
@@ -254,17 +264,9 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
         )
 
     def _for_points(
-        self,
-        model: AbstractModel,
-        as_state: Callable[[Array], Tracked],
-        function: Callable[[Tracked, Array], Array],
-        size: int,
+        self, model: AbstractModel, one: Callable[[Array, Array], Array], size: int
     ) -> Callable[[Points, Each], Array]:
-        """Maps a function of a state and a time over the runs, whose points have that size."""
-
-        def one(x: Array, alpha: Array) -> Array:
-            return function(as_state(x), alpha)
-
+        """Maps a function of a point of that size and a time over the runs."""
         if self._takes_quadrature(model):  # the nodes of one run fill the cache
             return lambda x, alphas: jax.lax.map(lambda run: one(*run), (x.T, alphas)).T
         if self.accelerator or not _is_short(one, size):
@@ -272,6 +274,24 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
         form = ScalarForm()
         rows = form.each_run(lambda x, alpha: form.split(one(x, alpha)), self.store)
         return jax.jit(lambda x, alphas: form.join(self.store(rows(x, alphas))))  # traced once
+
+    def _carry_at(self, as_state: Callable[[Array], Tracked], x: Points) -> Exact:
+        """The exact engine's carry for these points."""
+
+        def one(x: Array) -> Exact:
+            batch_of_one = jax.tree.map(lambda x: x[None], as_state(x))
+            return jax.tree.map(lambda x: x[0], self.exact.carry_of(batch_of_one))
+
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), self.store(map_over_runs(one)(x)))
+
+    def _points_of(self, carry: Exact) -> Points:
+        """The inverse of `_carry_at`."""
+
+        def one(carry: Exact) -> Array:
+            state = self.exact.state(jax.tree.map(lambda x: x[None], carry))
+            return ravel_pytree(self.store(state))[0]
+
+        return map_over_runs(one)(self.store(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), carry)))
 
     def _noises(
         self,
@@ -285,33 +305,35 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
         """`Dynamics.noises`, from exact steps at each point."""
         count = self._samples(model)
         signs = np.tile(_SIGNS, count // 4)
-        carry = self.exact.carry_of(jax.vmap(as_state, -1)(x))
-        copies = jax.tree.map(lambda x: jnp.tile(x, (count, *[1] * (x.ndim - 1))), carry)
+        carry = self._carry_at(as_state, x)
+        copies = jax.tree.map(
+            lambda x: jnp.moveaxis(jnp.tile(jnp.moveaxis(x, 0, -1), count), -1, 0), carry
+        )
         numbers: Any = np.arange(count, dtype=np.uint32)[:, None]
         keys = self.store(random.threefry(self.store(keys), (numbers, 0 * numbers)))
         keys = keys[0].ravel(), keys[1].ravel()
 
         def steps_of(sampler: AbstractOverlapsEngine[Exact, Factors]) -> Array:
             stepped = sampler.one_example(model, keys, copies, jnp.tile(alphas, count))
-            return _as_points(sampler.state(stepped)).reshape(len(x), count, -1)
+            return self._points_of(stepped).reshape(len(x), count, -1)
 
         # Both take the same random numbers, so that most of the noise cancels in their difference.
         # What would be left is the scatter of the input's length, which the second does without.
         steady = dataclasses.replace(self.samplers[1], chi=self.samplers[1].chi.without_scatter())
         both = jax.tree.map(lambda *x: jnp.stack(x), self.samplers[0], steady)
-        before = _as_points(self.exact.state(carry))[:, None]
-        fine, coarse = (jax.lax.map(steps_of, both) - before) * both.N[:, None, None, None]
+        before = self._points_of(carry)[:, None]
+        fine, coarse = (jax.lax.map(steps_of, both) - self.store(before)) * both.N[:, None, None, None]
         first, second = (jnp.sum(row[:, None] * fine, axis=1) / count**0.5 for row in signs)
-        beyond = (coarse - fine) / (self.N / both.N[1] - self.N / both.N[0])
+        beyond = (coarse - fine) * (1 / (self.N / both.N[1] - self.N / both.N[0]))
         scatter = jnp.mean(signs.prod(0)[:, None] * beyond, axis=1)
         beyond = beyond.mean(axis=1)
-        sizes = _as_points(jax.vmap(lambda x: _sizes(as_state(x)), -1)(x))
+        sizes = map_over_runs(lambda x: ravel_pytree(_sizes(as_state(x)))[0])(x)
         rounding = _STEP_ROUNDING * both.N[0] * sizes + _FLOW_ROUNDING * sizes[0]
         # The mean step differs from the flow by the term of the order 1/N, at the sampler's N.
         explained = 2 * abs(beyond) * self.N / both.N[0] + rounding
         expected = slope + jnp.clip(fine.mean(axis=1) - slope, -explained, explained)
-        residuals = Residuals.of(fine - expected[:, None], rounding)
-        return leap.Noises(first, second, beyond, scatter, residuals)
+        residuals = Residuals.of(fine - self.store(expected)[:, None], rounding)
+        return self.store(leap.Noises(first, second, beyond, scatter, residuals))
 
 
 @HostProgram

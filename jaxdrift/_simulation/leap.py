@@ -44,6 +44,7 @@ _SCALE_FLOOR = 10  # rounding errors, below which the size of a noise's scale me
 _PROBE_NOISE = 0.05  # the share of noise in a probe, too small to spoil the rate that it finds
 _NUDGE = 1e-7  # the share of the state by which a difference quotient moves it
 _TINY = 1e-300  # keeps a divisor above zero
+_store = jax.lax.optimization_barrier
 
 
 class Noises(NamedTuple):
@@ -60,9 +61,10 @@ class Noises(NamedTuple):
 class Dynamics(NamedTuple):
     flow: Callable[[Points, Each], Points]  # at those times
     noises: Callable[[Points, Each, Points], Noises]  # at those times, given the flow there
-    # The model's error, and the squared length of the rows outside the frame. A step's covariance
-    # may vanish with either.
-    error: Callable[[Points, Each], Each]
+    # The model's error, and its slope along each of some changes.
+    error: Callable[[Points, Each, list[Points]], tuple[Each, Float[Array, "changes runs"]]]
+    # The squared length of the rows outside the frame. A step's covariance may vanish with this, or
+    # with the error.
     outside: Callable[[Points], Each]
     # Lengthens the rows until vectors can have their overlaps, and says by how much.
     mend: Callable[[Points], tuple[Points, Each]]
@@ -102,7 +104,8 @@ def leap(
     slope_at_middle = dynamics.flow(middle, halfway)
     noises = dynamics.noises(middle, halfway, slope_at_middle)
     # ξ₀ and ξ₁, and then the term of the order 1/N with its sampling error.
-    push, tilt = (jnp.sqrt(span / dynamics.N) * noise for noise in (noises.first, noises.second))
+    size = _store(jnp.sqrt(span / dynamics.N))
+    push, tilt = size * noises.first, size * noises.second
     shift, stray = (jnp.minimum(span, _MOST_CORRECTED) * y for y in (noises.beyond, noises.scatter))
 
     def driven_rate(u: Array, flow: Points) -> Points:
@@ -117,12 +120,12 @@ def leap(
     )
 
     rounding = _ROUNDING * _norm(new) + _TINY
-    error, slope_along = jax.linearize(lambda y: dynamics.error(y, alpha_at(jnp.asarray(1.0))), new)
     # The noise may reach the error only by way of the flow, as it does through a momentum.
     nudged = middle + _NUDGE * _norm(middle) * _unit(push)
     passed_on = _norm(push) * _unit(dynamics.flow(nudged, halfway) - slope_at_middle)
-    changes = jnp.stack([span * slope_at_middle, miss, push, tilt, passed_on, stray])
-    moved, missed, pushed, tilted, passed, strayed = abs(jax.vmap(slope_along)(changes))
+    changes = [span * slope_at_middle, miss, push, tilt, passed_on, stray]
+    error, slopes = dynamics.error(new, alpha_at(jnp.asarray(1.0)), _store(changes))
+    moved, missed, pushed, tilted, passed, strayed = abs(slopes)
 
     def excess_of(miss: Each, share: Each, noise: Each) -> Each:
         return miss / (share / jnp.sqrt(dynamics.N) + _OF_NOISE * noise + rounding)
@@ -170,7 +173,7 @@ def _runge_kutta(
 
     rates = jnp.zeros((stages, *x.shape)).at[0].set(first_rate)
     rates = jax.lax.fori_loop(0, stages - 1, stage, rates)
-    return x + combine(tableau.b_sol, rates), combine(tableau.b_error, rates)
+    return _store((x + combine(tableau.b_sol, rates), combine(tableau.b_error, rates)))
 
 
 def perturb_probe(probe: Points, noise: Points) -> Points:
@@ -179,8 +182,8 @@ def perturb_probe(probe: Points, noise: Points) -> Points:
 
 
 def _norm(x: Points) -> Each:
-    return jnp.sqrt(jnp.sum(x**2, axis=0))
+    return _store(jnp.sqrt(jnp.sum(x**2, axis=0)))
 
 
 def _unit(x: Points) -> Points:
-    return x / (_norm(x) + _TINY)
+    return x * _store(1 / (_norm(x) + _TINY))

@@ -90,14 +90,14 @@ def try_move(dynamics: Dynamics, ends: "Ends", old: Loop, last: Array) -> Loop:
     A leap that passes `last` is first tried whole, as it would be without a record there. If it is
     accurate, the next call takes its part up to `last`.
     """
-    plan = _plan_move(dynamics, ends, old)
+    plan = jax.lax.optimization_barrier(_plan_move(dynamics, ends, old))
     is_partial_leap = old.is_approved & (plan.leap_end > last) & ~plan.is_exact
     span = (jnp.where(is_partial_leap, last, plan.leap_end) - old.position) / dynamics.N
 
     def alpha_at(share: Array | float) -> Each:
         return jnp.minimum(plan.earliest + share * span, plan.latest)
 
-    new = leap.leap(dynamics, old.anchor, plan.slope, span, alpha_at)
+    new = jax.lax.optimization_barrier(leap.leap(dynamics, old.anchor, plan.slope, span, alpha_at))
     is_accurate = new.is_accurate & ends.is_steady(plan.earliest, alpha_at(1))
     stop = jnp.where(plan.is_exact & ~old.has_arrived, jnp.minimum(plan.end, last), old.position)
     x = jnp.where(plan.is_exact, dynamics.take_steps(old.anchor, old.position, stop), new.x)
