@@ -60,8 +60,8 @@ class Loop(NamedTuple):
     overdraft: Examples
     tails: Tails
     has_arrived: Flags
-    # Whether the next leap has been tried whole, and found accurate.
-    is_approved: Flags
+    # Whether `now` is the end of a partial leap that has failed its test of accuracy.
+    is_doubted: Flags
 
 
 class _Plan(NamedTuple):
@@ -87,11 +87,12 @@ class _Plan(NamedTuple):
 def try_move(dynamics: Dynamics, ends: "Ends", old: Loop, last: Array) -> Loop:
     """The runs after each has tried its next move towards the example `last`.
 
-    A leap that passes `last` is first tried whole, as it would be without a record there. If it is
-    accurate, the next call takes its part up to `last`.
+    Of a leap that passes `last` only the part up to there is taken, which must not change the run's
+    later course. So if that part is inaccurate, the next call tries the whole leap, as the run
+    would without a record. If the whole passes its test, the part stands too.
     """
     plan = jax.lax.optimization_barrier(_plan_move(dynamics, ends, old))
-    is_partial_leap = old.is_approved & (plan.leap_end > last) & ~plan.is_exact
+    is_partial_leap = (plan.leap_end > last) & ~plan.is_exact & ~old.is_doubted
     span = (jnp.where(is_partial_leap, last, plan.leap_end) - old.position) / dynamics.N
 
     def alpha_at(share: Array | float) -> Each:
@@ -102,7 +103,7 @@ def try_move(dynamics: Dynamics, ends: "Ends", old: Loop, last: Array) -> Loop:
     stop = jnp.where(plan.is_exact & ~old.has_arrived, jnp.minimum(plan.end, last), old.position)
     x = jnp.where(plan.is_exact, dynamics.take_steps(old.anchor, old.position, stop), new.x)
 
-    # The four outcomes: the move is made, approved for the next call, rejected, or made in part.
+    # The four outcomes: the move is made, made in part, rejected, or confirms a doubted part.
     always = jnp.ones_like(is_accurate)
     made = Loop(
         now=x,
@@ -113,16 +114,17 @@ def try_move(dynamics: Dynamics, ends: "Ends", old: Loop, last: Array) -> Loop:
         overdraft=_next_overdraft(dynamics, plan, old),
         tails=_next_tails(plan, span, old.tails, new.noises.residuals),
         has_arrived=plan.end == last,
-        is_approved=~always,
+        is_doubted=~always,
     )
-    approved = old._replace(is_approved=always)
-    rejected = old._replace(length=leap.SHRINKAGE * jnp.minimum(span, plan.length))
-    made_in_part = old._replace(now=x, has_arrived=always)
-    runs = select(plan.end <= last, made, approved)
-    runs = select(is_accurate | plan.is_exact, runs, rejected)
+    is_good = is_accurate | plan.is_exact
+    made_in_part = old._replace(now=x, has_arrived=is_good, is_doubted=~is_good)
+    shorter = leap.SHRINKAGE * jnp.minimum(span, plan.length)
+    rejected = old._replace(now=old.anchor, length=shorter, is_doubted=~always)
+    confirmed = old._replace(has_arrived=always, is_doubted=~always)
+    runs = select(is_good, select(plan.end <= last, made, confirmed), rejected)
     runs = select(is_partial_leap | (plan.is_exact & (plan.end > last)), made_in_part, runs)
 
-    has_diverged = ~(jnp.max(abs(runs.now), axis=0) <= RUNAWAY)
+    has_diverged = ~(jnp.max(abs(runs.now), axis=0) <= RUNAWAY) & ~runs.is_doubted
     now = jnp.where(has_diverged, jnp.nan, runs.now)
     return runs._replace(now=now, has_arrived=runs.has_arrived | has_diverged)
 

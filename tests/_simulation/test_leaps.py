@@ -247,6 +247,8 @@ def test_a_run_depends_on_neither_the_records_nor_the_other_runs_and_goes_on(tmp
     whole = leaps(UNIT, [1, 2.5, 7], N=1000, runs=128, seed=3)
     others = leaps(UNIT, [0.3, 2.5, 2.6, 7], N=1000, runs=100, first_run=20, seed=3)
     np.testing.assert_allclose(others.error[:, 1::2], whole.error[20:120, 1:], rtol=1e-9)
+    dense = leaps(UNIT, np.arange(1, 141) / 20, N=1000, runs=3, seed=3)
+    np.testing.assert_allclose(dense.error[:, [19, 49, 139]], whole.error[:3], rtol=1e-9)
 
     jd.save(leaps(UNIT, [2.5], N=1000, runs=128, seed=3), tmp_path / "runs.nc")
     first = jd.load(tmp_path / "runs.nc")
