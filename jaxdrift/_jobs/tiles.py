@@ -98,6 +98,8 @@ def tile_size(job: Job) -> int:
     each = -(-job.runs // devices.count())
     # Threads share the runs, as long as each has enough of them to be efficient.
     each = min(each, max(-(-each // devices.threads()), engine.narrowest(model)))
+    if engine.has_fixed_tiles and not engine.accelerator:
+        each = engine.narrowest(model)
     width = min(widest, 1 << (fits.bit_length() - 1), 1 << (each - 1).bit_length())
     return width * devices.local_count()
 

@@ -51,6 +51,9 @@ _PER_BAND = 2 * _COARSER
 # A flow that takes a quadrature costs far more than closed forms, so more samples are cheap there.
 _SAMPLES, _SAMPLES_WITH_QUADRATURE = 16, 256
 _FEWEST, _FEWEST_WITH_QUADRATURE = 64, 4096
+# The runs in a tile on a CPU. Each samples many steps, so few fill the registers, and the fewer
+# they are, the less they wait for the slowest.
+_TILE, _TILE_WITH_QUADRATURE = 32, 4
 # The signs with which the sampled steps make two noises. Each row cancels the steps' mean, and the
 # rows are orthogonal.
 _SIGNS = [[1, -1, 1, -1], [1, 1, -1, -1]]
@@ -73,6 +76,7 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
 
     name = "diffusion"
     follows_flow = True
+    has_fixed_tiles = True
     why_no_derivatives = (
         "engine='diffusion' has no derivatives, since each run's leaps depend on its state. Use "
         "engine='overlaps'"
@@ -166,8 +170,7 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
         )
 
     def narrowest(self, model: AbstractModel) -> int:
-        # Each run samples many steps, so few runs fill the registers.
-        return 1 if self._takes_quadrature(model) else 16
+        return _TILE_WITH_QUADRATURE if self._takes_quadrature(model) else _TILE
 
     def cost(self, model: AbstractModel) -> float:
         in_fastest_time = _LEAPS_COST * self.exact.cost(model)
@@ -369,7 +372,7 @@ def _enter_loop(carry: Leaps, first: Array, last: Array) -> Loop:
         overdraft=carry.overdraft,
         tails=Tails(**sums, leaps=carry.tails["leaps"]),
         has_arrived=(last <= first) | jnp.isnan(now).any(axis=0),
-        is_approved=position < first,
+        is_doubted=jnp.zeros(position.shape, bool),
     )
 
 

@@ -96,6 +96,9 @@ class AbstractEngine[Carry, Factors](eqx.Module):
     follows_flow: ClassVar[bool] = False
     # Whether `measure` calls the learner's `loss`, which must then be continuous for a derivative.
     measures_loss: ClassVar[bool] = False
+    # Whether a CPU's tiles always have `narrowest` runs, so that one program serves any number.
+    # That suits an engine that compiles slowly.
+    has_fixed_tiles: ClassVar[bool] = False
     # If the runs have no derivatives at all: the reason, and what to use instead.
     why_no_derivatives: ClassVar[str | None] = None
 
