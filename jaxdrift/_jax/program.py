@@ -34,6 +34,8 @@ _SMALLER = (
 )
 _COMPILING = "compiling, once for each kind of model"
 
+# Is called with the shapes of a program's result while XLA compiles that program.
+type Meanwhile = Callable[[Any], object] | None
 # A leaf that a program traces.
 ArrayLeaf = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
 
@@ -143,8 +145,11 @@ class _Entry:
 
     program: Executable | Compilation
 
-    def executable(self) -> Executable:
+    def executable(self, meanwhile: Meanwhile) -> Executable:
         if isinstance(program := self.program, Compilation):
+            if meanwhile:
+                program.finish_in_background()
+                meanwhile(program.shapes)
             with notice(_COMPILING):
                 program = program.finish()
             program.check_fits()
@@ -171,7 +176,7 @@ class Program:
         self._jitted = jax.jit(flat, static_argnums=0)
         functools.update_wrapper(self, function)
 
-    def __call__(self, *args: object, meanwhile: Callable[[Any], object] | None = None) -> Any:
+    def __call__(self, *args: object, meanwhile: Meanwhile = None) -> Any:
         """The function's result. If the program must be compiled first, `meanwhile` is called with
         the result's shapes while XLA is at work, and can `prepare` the programs that come next.
         """
@@ -180,11 +185,7 @@ class Program:
             skeleton, arrays = self._jitted(skeleton, arrays)
             return skeleton.join(arrays)
         with self._on_its_device():
-            entry = self._entry(skeleton, arrays)
-            if meanwhile and isinstance(compilation := entry.program, Compilation):
-                compilation.finish_in_background()
-                meanwhile(compilation.shapes)
-            return entry.executable()(arrays)
+            return self._entry(skeleton, arrays).executable(meanwhile)(arrays)
 
     def prepare(self, *args: object) -> None:
         """Loads the program, or traces it and lets XLA compile it on another thread.
@@ -199,10 +200,10 @@ class Program:
             if isinstance(compilation := self._entry(skeleton, arrays).program, Compilation):
                 compilation.finish_in_background()
 
-    def shapes(self, *args: object) -> Any:
+    def shapes(self, *args: object, meanwhile: Meanwhile = None) -> Any:
         """The result's shapes. This compiles or loads the program, and runs nothing."""
         with self._on_its_device():
-            return self._entry(*Skeleton.split(args)).executable().shapes()
+            return self._entry(*Skeleton.split(args)).executable(meanwhile).shapes()
 
     def _on_its_device(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()

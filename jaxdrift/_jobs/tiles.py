@@ -167,9 +167,16 @@ class Plan:
         self._engine = job.engine.for_any_N(job.model)
         self._shared_factors = self._factor(range(1)) if job.origin.is_shared else None
         self._segment = _WITH_LONG_SUMS if job.engine.holds_vectors else _WITH_SHORT_SUMS
-        # Compiles once for all threads, and here, where Ctrl-C can interrupt.
-        keys, self.carry_shapes = _begin.shapes(*self._first_arguments(range(1)))
         span = np.zeros(_SLOTS + 1, int), np.int64(0), self.opening_ranks
+
+        def prepare_segment(begun: tuple[random.Words, object]) -> None:
+            # On several devices it needs the shardings, which only the compiler knows.
+            if devices.local_count() == 1:
+                self._segment.prepare(self._engine, job.model, *begun, *span)
+
+        # Compiles once for all threads, and here, where Ctrl-C can interrupt.
+        first = self._first_arguments(range(1))
+        keys, self.carry_shapes = _begin.shapes(*first, meanwhile=prepare_segment)
         records = self._segment.shapes(self._engine, job.model, keys, self.carry_shapes, *span)[1]
         collector.prepare(records, len(marks) - 1)
 
