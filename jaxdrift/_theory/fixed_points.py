@@ -21,7 +21,8 @@ from .._core.orders import is_costly, takes_points
 from .._core.state import Start, State
 from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
-from .._jax.program import HostProgram
+from .._jax.program import HostProgram, Meanwhile, runs_on_its_own
+from .._results.driver import has_status
 from .._results.fixed_point import FixedPoint
 from .._results.resolution import solve_at_confirmed_order
 from .._results.starts import StartLike, start_of_flow
@@ -31,7 +32,7 @@ from . import curves
 from .chart import Chart
 from .eigenvalues import modes
 from .implicit import Past, known_jacobian, measure_at
-from .locate import Located, find_nearest_point, find_stable_point
+from .locate import Located, find_nearest_point, find_stable_point, polish_stable_point
 from .path import follow
 from .size import WITH_JACOBIAN, check_size
 from .solvers import Solver, default_solver
@@ -127,7 +128,7 @@ def _locate(
     chart: Chart,
     model: AbstractModel,
     start: Start,
-    meanwhile: Callable[[Located], object] | None = None,
+    meanwhile: Meanwhile = None,
 ) -> Located:
     """The stable point that the flow reaches. `meanwhile` is as in a call of any `Program`."""
     if not model.timeline:
@@ -172,7 +173,13 @@ def _prepare(
         """A finer quadrature moves the point only a little, so the search begins from `coarse`."""
         if known_any(~coarse.ok):
             return solve_fixed_point(kind, finer, start)
-        found = solve_fixed_point(kind, finer.at(jnp.inf), Start(coarse.state, 0.0))
+        last, near = finer.at(jnp.inf), Start(coarse.state, 0.0)
+        # Only a plain call can go on if polishing fails, as it often does with quasi-random points.
+        is_plain = near.R.ndim == 2 and runs_on_its_own(last, near)
+        polishes = is_plain and kind != "fixed_point" and not takes_points(finer, start)
+        found = solve_fixed_point(kind, last, near, only_polishes=polishes)
+        if polishes and known_any(has_status(found, Status.not_converged)):
+            found = solve_fixed_point(kind, last, near)
         return with_fields(found, model=finer, start=start)
 
     def run() -> FixedPoint:
@@ -184,8 +191,12 @@ def _prepare(
     return Prepared(run)
 
 
-def solve_fixed_point(kind: str, model: AbstractModel, start: Start) -> FixedPoint:
-    """The verb named `kind`, without its checks."""
+def solve_fixed_point(
+    kind: str, model: AbstractModel, start: Start, only_polishes: bool = False
+) -> FixedPoint:
+    """The verb named `kind`, without its checks. If it `only_polishes`, it looks for a stable point
+    right next to the start, and does not follow the flow.
+    """
     chart = Chart.of(model, start, kind == "plateau")
 
     def one(state: State) -> dict[str, Any]:
@@ -206,6 +217,8 @@ def solve_fixed_point(kind: str, model: AbstractModel, start: Start) -> FixedPoi
             located = find_nearest_point(
                 chart, fixed.at(jnp.inf), origin.state, meanwhile=meanwhile
             )
+        elif only_polishes:
+            located = polish_stable_point(chart, fixed, origin.state, meanwhile=meanwhile)
         else:
             located = _locate(chart, fixed, origin, meanwhile)
         return _describe(*arguments(located))

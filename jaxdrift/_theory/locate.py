@@ -82,8 +82,7 @@ def _find_stable_point(chart: Chart, model: AbstractModel, start: State | Tracke
         perfect = is_perfect(model, chart, root.x, slope)
         solved = perfect | _vanishes(model, chart, root.x, slope)
 
-        eigenvalues = jnp.linalg.eigvals(jnp.nan_to_num(J))
-        leading = eigenvalues[jnp.argmax(eigenvalues.real)]
+        leading = _leading_eigenvalue(J)
         # On a kink the eigenvalues mean little, and coming back after a kick settles it.
         doubt = jnp.where(kicks == 0, _REPELS, jnp.where(perfect, jnp.inf, _REPELS_AFTER_KICK))
         repels = leading.real > doubt * model.eta
@@ -107,6 +106,18 @@ def _find_stable_point(chart: Chart, model: AbstractModel, start: State | Tracke
 
 
 @HostProgram
+def polish_stable_point(chart: Chart, model: AbstractModel, near: State) -> Located:
+    """The stable fixed point that lies within the reach of Newton's method, if there is one.
+
+    It compiles the flow once, where `find_stable_point` needs it three times.
+    """
+    root, slope, J = polish(model, chart, chart.start(model, near))
+    solved = _vanishes(model, chart, root.x, slope) & realisable(chart.state(root.x))
+    repels = _leading_eigenvalue(J).real > _REPELS * model.eta
+    return Located(root, J, first_of((~solved | repels, Status.not_converged)))
+
+
+@HostProgram
 def find_nearest_point(chart: Chart, model: AbstractModel, guess: State) -> Located:
     """The fixed point to which Newton's steps lead from the guess, within a trust region."""
     near = Root(chart.start(model, guess), jnp.eye(chart.layout.K))
@@ -124,6 +135,11 @@ def find_nearest_point(chart: Chart, model: AbstractModel, guess: State) -> Loca
         (~solved | ~realisable(chart.state(root.x)), Status.not_converged),
     )
     return Located(root, J, code)
+
+
+def _leading_eigenvalue(J: Float[Array, "n n"]) -> Array:
+    eigenvalues = jnp.linalg.eigvals(jnp.nan_to_num(J))
+    return eigenvalues[jnp.argmax(eigenvalues.real)]
 
 
 def _vanishes(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Bool[Array, ""]:

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxdrift as jd
+from jaxdrift._core.state import Start
+from jaxdrift._theory.fixed_points import solve_fixed_point
 from jaxdrift._theory.rosenbrock import Rodas4
 
 DELTA_C = 0.0282249556
@@ -173,3 +175,24 @@ def test_rosenbrock_solver_has_order_four():
         return diffrax.diffeqsolve(term, Rodas4(), 0, 1, h, jax.numpy.ones(1)).ys[0, 0] - 0.5
 
     assert np.log2(miss(1 / 16) / miss(1 / 32)) == approx(4, abs=0.3)
+
+
+@pytest.mark.slow
+def test_polishing_accepts_only_a_stable_point_right_beside_its_start():
+    model = jd.SCM(0.5, delta=0.005)
+    stable, saddle = jd.asymptote(model), jd.plateau(model)
+
+    def polish(point, factor):
+        start = Start(jd.State(factor * point.R, factor * point.Q), 0.0)
+        return solve_fixed_point("asymptote", model, start, only_polishes=True)
+
+    assert polish(stable, 1 + 1e-4).error == approx(stable.error, rel=1e-10)
+    assert polish(stable, 0.9).status is jd.Status.not_converged
+    assert polish(saddle, 1).status is jd.Status.not_converged
+
+
+@pytest.mark.slow
+def test_a_finer_order_whose_point_is_too_far_to_polish_is_still_compared():
+    model = jd.LVQ(1, delta=0.1, rule=jd.RSLVQ(0.05), order=2)
+    with pytest.warns(jd.QuadratureWarning, match=r"from -?\d\S* to -?\d"):
+        jd.asymptote(model)
