@@ -133,7 +133,7 @@ def fit(
     def solve(model: AbstractModel) -> Fit:
         mean = observed.mean(axis=0)
         guess, candidates, ends = _starts_and_ends(model, box, scan)
-        theory = _Theory(model, box, on_host(ends), start, on_device(alphas), solver, quantity)
+        theory = _Theory(model, box, on_host(ends), start, jnp.asarray(alphas), solver, quantity)
         best = theory.closest(mean, np.asarray(candidates))
         spread, extra, bias = observed if len(observed) > 1 else None, None, np.zeros(len(alphas))
         if N is not None and best.status == Status.ok:
