@@ -68,9 +68,12 @@ def _fast_cumulative_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple
 def fast_quantile(p: Array) -> Array:
     """The inverse of `cumulative` for p < 1, to seven digits."""
     p = jnp.maximum(p, _LEAST_CHANCE)
-    square = _OFFSET - jnp.log(4 * p * (1 - p))
-    v = inverse_root(square)
-    return (2 * p - 1) * square * v * horner(_QUANTILE, v - _MIDDLE)
+    v = inverse_root(_OFFSET - jnp.log(4 * p * (1 - p)))
+    x = v - _MIDDLE
+    # The even and the odd powers make two short chains, which a processor works on side by side.
+    polynomial = horner(_QUANTILE[::2], x * x) + x * horner(_QUANTILE[1::2], x * x)
+    # XLA stores the result of a division, and would repeat cheaper operations for each reader.
+    return (2 * p - 1) * polynomial / v
 
 
 @fast_quantile.defjvp

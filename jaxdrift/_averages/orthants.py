@@ -138,8 +138,7 @@ def _by_genz(z: Means, r: Correlations, uniforms: list[Array]) -> Float[Array, "
     total = chance = fast_cumulative(z[0])
     drawn: list[Array] = []
     for j, uniform in enumerate(uniforms, start=1):
-        # Stored, or XLA would work it out again for each later entry.
-        drawn.append(jax.lax.optimization_barrier(fast_quantile(uniform * chance)))
+        drawn.append(fast_quantile(uniform * chance))
         chance = fast_cumulative(z[j] - sum(F[j, l] * x for l, x in enumerate(drawn)))
         total *= chance
     return jnp.mean(total)

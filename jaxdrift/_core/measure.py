@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
+from .authorship import is_trusted
 from .bands import Tracked
 from .extras import head_shape, own_shape
 from .fields import with_fields
@@ -28,6 +29,9 @@ def measure(
     world, state = World.of(now), to_tracked(now, state, alpha)
 
     def by_model(view: State, _: object) -> dict[str, Any]:
+        if is_trusted(now) and (method := now.traits().measures_at_once):
+            error, observables = getattr(now, method)(view, alpha)
+            return {"error": error, "observables": observables}
         return {"error": now.error(view, alpha), "observables": now.observables(view, alpha)}
 
     each = world.each_task(of_task or by_model, world.rows_of(state, world.layout.predicting))

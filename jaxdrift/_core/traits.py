@@ -63,3 +63,5 @@ class Traits(NamedTuple):
     # Whether the mean of `loss` is the error, plus σ²/2 if `target_noise` names a field for σ.
     loss_is_error: bool = False
     target_noise: str | None = None
+    # The name of a method that gives the pair of `error` and `observables`, if those share work.
+    measures_at_once: str | None = None

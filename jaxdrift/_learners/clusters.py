@@ -120,18 +120,34 @@ class AbstractClassifier(AbstractModel):
     @for_any_state
     def observables(self, state: State, alpha: ArrayLike = 0) -> dict[str, Array]:
         """`class_errors` has an entry for each of the clusters' labels, in rising order."""
+        return self._observe(self._cluster_errors(state, alpha), state, alpha)
+
+    def _error_and_observables(
+        self, state: State, alpha: ArrayLike
+    ) -> tuple[Array, dict[str, Array]]:
+        errors = self._cluster_errors(state, alpha)
+        return jnp.sum(self._clusters(alpha).priors * errors), self._observe(errors, state, alpha)
+
+    def _observe(
+        self, errors: Float[Array, " M"], state: State, alpha: ArrayLike
+    ) -> dict[str, Array]:
+        """The observables, given each cluster's error."""
         members = np.unique(self.clusters)[:, None] == self.clusters
         weights = jnp.where(members, self._clusters(alpha).priors, 0)
         totals = jnp.sum(weights, axis=1, keepdims=True)
         # The clusters of a label that never occurs count alike.
         shares = jnp.where(totals > 0, ratio(weights, totals), members / members.sum(1)[:, None])
-        return {"class_errors": jnp.sum(shares * self._cluster_errors(state, alpha), axis=1)}
+        return {"class_errors": jnp.sum(shares * errors, axis=1)}
 
     def _cluster_errors(self, state: State, alpha: ArrayLike) -> Float[Array, " M"]:
         check_keeps_inputs(self)
-        clusters, wrong = np.nonzero(~self._is_right)
-        wins = self._chances_to_win(state, alpha, clusters, wrong, self._points_for_error)
-        return jnp.sum((np.arange(len(self.clusters))[:, None] == clusters) * wins, axis=1)
+        # The chances of the wrong students keep the digits of a small error. With quasi-random
+        # points the right ones count too, since dividing by the total takes out much of the noise.
+        clusters, students = np.nonzero(~self._is_right | self._has_many_students)
+        wins = self._chances_to_win(state, alpha, clusters, students, self._points_for_error)
+        wins = (np.arange(len(self.clusters))[:, None] == clusters) * wins
+        errors = jnp.sum(~self._is_right[clusters, students] * wins, axis=1)
+        return errors / jnp.sum(wins, axis=1) if self._has_many_students else errors
 
     def _chances_to_win(
         self,
@@ -151,27 +167,12 @@ class AbstractClassifier(AbstractModel):
     ) -> Margins:
         """The margins in one contest for each entry of `clusters`. Its row of `leaders` has the
         student, and then any rivals that must come first.
-
-        Merged students tie, and win equally often, unless their thresholds differ.
         """
         check_state(self.shape, state)
-        (_, means, v), C, K = self._clusters(alpha), state.covariance, len(self.labels)
-        ranking = self._rank_students(clusters, leaders)
-        k, j = ranking[:, :1], ranking[:, 1:]
+        (_, means, v), K = self._clusters(alpha), len(self.labels)
         distances = self._biases(state) - 2 * jnp.sum(means[:, None] * state.R, axis=2)
-        ranked = C[:K, :K][ranking[:, :, None], ranking[:, None]]
-        rows = ranked[:, 1:] - ranked[:, :1]
-        between = rows[:, :, 1:] - rows[:, :, :1]
-        lengths = jax.vmap(diagonal)(ranked)
-        merged = jax.vmap(diagonal)(between) <= _MERGED * (lengths[:, 1:] + lengths[:, :1])
-        ties = (merged[:, :, None] & merged[:, None]) * (1 + np.eye(K - 1))
-        between = jnp.where(merged[:, :, None] | merged[:, None], ties, between)
-        thresholds = state.thresholds
-        lead = 0 if thresholds is None else _CERTAIN * jnp.sign(thresholds[j] - thresholds[k])
-        distances = distances[clusters[:, None], ranking]
-        mean = jnp.where(merged, lead, distances[:, 1:] - distances[:, :1])
-        z, r, scale = jax.vmap(orthants.standardise)(mean, 4 * v[clusters, None, None] * between)
-        return Margins(z, r, jnp.where(merged, 0, scale))
+        ranking, C = self._rank_students(clusters, leaders), state.covariance[:K, :K]
+        return _find_margins(clusters, ranking, distances, v, C, state.thresholds)
 
     def _rank_students(self, clusters: np.ndarray, leaders: np.ndarray) -> np.ndarray:
         """For each contest its leaders, the students with the cluster's label, and the others.
@@ -193,6 +194,38 @@ class AbstractClassifier(AbstractModel):
     def _is_right(self) -> np.ndarray:
         """Whether each student has each cluster's label, on the axes (cluster, student)."""
         return np.array(self.clusters)[:, None] == self.labels
+
+
+def _find_margins(
+    clusters: np.ndarray,
+    ranking: np.ndarray,
+    distances: Float[Array, "M K"],
+    variances: Float[Array, " M"],
+    C: Float[Array, "K K"],
+    thresholds: Float[Array, " K"] | None,
+) -> Margins:
+    """The margins, from the students' mean d in each cluster and the covariance of their fields.
+
+    Each contest has a cluster, and a row of `ranking` with the student and then its rivals. Merged
+    students tie, and win equally often, unless their thresholds differ.
+    """
+    K = len(C)
+    ranked = C[ranking[:, :, None], ranking[:, None]]
+    rows = ranked[:, 1:] - ranked[:, :1]
+    between = rows[:, :, 1:] - rows[:, :, :1]
+
+    lengths = diagonal(C)[ranking]
+    merged = jnp.diagonal(between, 0, 1, 2) <= _MERGED * (lengths[:, 1:] + lengths[:, :1])
+    ties = (merged[:, :, None] & merged[:, None]) * (1 + np.eye(K - 1))
+    between = jnp.where(merged[:, :, None] | merged[:, None], ties, between)
+    k, j = ranking[:, :1], ranking[:, 1:]
+    lead = 0 if thresholds is None else _CERTAIN * jnp.sign(thresholds[j] - thresholds[k])
+
+    distances = distances[clusters[:, None], ranking]
+    mean = jnp.where(merged, lead, distances[:, 1:] - distances[:, :1])
+    covariance = 4 * variances[clusters, None, None] * between
+    z, r, scale = jax.vmap(orthants.standardise)(mean, covariance)
+    return Margins(z, r, jnp.where(merged, 0, scale))
 
 
 def entry(labels: Sequence[int] | np.ndarray, is_chosen: Array) -> Array:

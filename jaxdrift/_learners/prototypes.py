@@ -97,6 +97,7 @@ class Prototypes(AbstractClassifier):
             quadrature=quadrature if self._has_many_students else None,
             starts_too_symmetric=self.rule == "vq",
             loss_is_error=True,
+            measures_at_once="_error_and_observables",
         )
 
     def _biases(self, state: State) -> Float[Array, " K"]:

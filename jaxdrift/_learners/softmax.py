@@ -16,7 +16,6 @@ from .._base.checks import NONNEGATIVE, PROBABILITY, NumbersLike, integer
 from .._core.authorship import overrides, trusted
 from .._core.fields import optional
 from .._core.functions import Zero, or_zero
-from .._core.measure import for_any_state
 from .._core.orders import order_or, states_mean_loss
 from .._core.parts import AbstractDrift, AbstractSpectrum, AbstractTasks
 from .._core.state import State, check_state
@@ -159,10 +158,11 @@ class Softmax(AbstractClassifier):
         surprise = self._told_chances(alpha) * self._moments(state, alpha).surprise
         return jnp.sum(self._clusters(alpha).priors[:, None] * surprise)
 
-    @for_any_state
-    def observables(self, state: State, alpha: ArrayLike = 0) -> dict[str, Array]:
+    def _observe(
+        self, errors: Float[Array, " M"], state: State, alpha: ArrayLike
+    ) -> dict[str, Array]:
         """`class_errors` for each label, and the mean `loss` unless a subclass has another."""
-        found = super().observables(state, alpha)
+        found = super()._observe(errors, state, alpha)
         if not states_mean_loss(self) or overrides(self, "mean_loss"):
             return found
         return found | {"loss": self.mean_loss(state, alpha)}
@@ -201,6 +201,7 @@ class Softmax(AbstractClassifier):
             avoids_saddles=True,
             has_idle_directions=True,  # the sum of the students gets no step
             is_smooth=True,
+            measures_at_once="_error_and_observables",
         )
 
 
