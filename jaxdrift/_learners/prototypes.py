@@ -24,8 +24,6 @@ from .clusters import AbstractClassifier, checked_labels
 # The winner's f if it has the example's label, and if it has another.
 _RULES = {"lvq1": (1, -1), "lvq+": (1, 0), "vq": (1, 1)}
 _POINTS, _MOST_POINTS = 2**10, 2**16  # quasi-random points: at first, and at most
-# The error is a sum of many orthants, and is as accurate as the step with fewer points.
-_FEWER_FOR_THE_ERROR = 2
 _LEANING = 0.01  # the default start's asymmetry
 
 
@@ -164,4 +162,4 @@ class Prototypes(AbstractClassifier):
 
     @property
     def _points_for_error(self) -> int:
-        return max(self._points // _FEWER_FOR_THE_ERROR, 16)
+        return self._points
