@@ -12,6 +12,9 @@ from typing import Any
 import jax
 import psutil
 
+# The address space that XLA's compiler takes, most of it for the stacks and heaps of its threads.
+_COMPILER_ADDRESSES = 2**29
+
 
 def backend() -> str:
     """The kind of device that programs go to here and now: "cpu", "gpu" or "tpu"."""
@@ -89,7 +92,18 @@ def memory_limit() -> float:
     if _cgroup_memory() < limit:
         # There is no swap to fall back on, so what the process holds already counts.
         limit = max(0, _cgroup_memory() - psutil.Process().memory_info().rss)
-    return limit
+    return limit if is_accelerated() else min(limit, _free_address_space())
+
+
+def _free_address_space() -> float:
+    """The bytes that are left under `ulimit -v`. Beyond them XLA's compiler aborts the process."""
+    if sys.platform != "linux":
+        return math.inf
+    import resource
+
+    if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
+        return math.inf
+    return max(0, cap - psutil.Process().memory_info().vms - _COMPILER_ADDRESSES)
 
 
 def check_memory(what: str, needed: float, advice: str) -> None:

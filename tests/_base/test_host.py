@@ -1,6 +1,9 @@
 """The host's limits on cores and memory."""
 
+import sys
+
 import numpy as np
+import psutil
 import pytest
 from helpers import LVQ
 
@@ -44,3 +47,10 @@ def test_what_a_control_group_would_kill_is_refused(monkeypatch):
     assert host.cores() == 1
     with pytest.raises(ValueError, match="GiB of memory"):
         jd.simulate(LVQ, [0, 1, 3], N=20, runs=3 * 10**6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces it")
+def test_a_cap_on_the_address_space_limits_the_memory(monkeypatch):
+    cap = psutil.Process().memory_info().vms + 2**30
+    monkeypatch.setattr("resource.getrlimit", lambda _: (cap, cap))
+    assert 2**28 < host.memory_limit() < 2**30
