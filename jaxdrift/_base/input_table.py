@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,9 +23,14 @@ type Cells = np.ndarray | pandas.DataFrame | pandas.Series
 # Rows of floats: NumPy's, or JAX's if they are traced.
 type Rows = np.ndarray | Array
 
-_CHUNK = 2**18  # numbers that are worked on at once
+CHUNK = 2**18  # numbers that are worked on at once
 _MANY_COLUMNS = 8  # from this many columns on, one with most of the variance draws a warning
-_ALIGNMENT = 64  # bytes, at which JAX takes a CPU's array without copying it
+ALIGNMENT = 64  # bytes, at which JAX takes a CPU's array without copying it
+
+
+class _Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 class TableNote(NamedTuple):
@@ -53,11 +58,11 @@ class Table(NamedTuple):
     def of(cls, data: object, dtype: DTypeLike = float) -> "Table":
         if is_traced(data):
             rows = jnp.asarray(data, float)
-            note, centre = TableNote(_shape(rows), None), rows.mean(axis=0)
+            note, centre = TableNote(shape_of(rows), None), rows.mean(axis=0)
             size = jnp.sqrt(jnp.mean((rows - centre) ** 2))
             return cls(((rows - centre) / size).astype(dtype), note, lambda x: (x - centre) / size)
-        data = _as_cells(data)
-        count, N = shape = _shape(data)
+        data = as_cells(data)
+        count, N = shape = shape_of(data)
         check_size(shape, np.dtype(dtype).itemsize)
         digest, mean, unit = hashlib.sha256(), np.zeros(N), 0.0
         first = next(_chunks(data))[1][0]  # from which a constant column differs by exactly 0
@@ -68,7 +73,7 @@ class Table(NamedTuple):
             unit = max(unit, shifted.max(), -shifted.min())
         if not unit:
             raise ValueError("data must vary, but all its rows are the same")
-        rows, squares = _empty_aligned(shape, dtype), np.zeros(N)
+        rows, squares = empty_aligned(shape, dtype), np.zeros(N)
         for span, chunk in _chunks(data):
             shifted = chunk - first
             shifted -= mean
@@ -89,8 +94,8 @@ class Table(NamedTuple):
 
 
 def note_of(data: object, name: str = "data") -> TableNote:
-    data, digest = _as_cells(data, name), hashlib.sha256()
-    shape = _shape(data, name, least=1)
+    data, digest = as_cells(data, name), hashlib.sha256()
+    shape = shape_of(data, name, least=1)
     for _, chunk in _chunks(data, name):
         digest.update(chunk)
     return TableNote(shape, digest.hexdigest())
@@ -99,14 +104,30 @@ def note_of(data: object, name: str = "data") -> TableNote:
 def finite_rows(name: str, data: object) -> Any:
     """A table of one or more rows as float64, unscaled. Raises for a bad cell."""
     if is_traced(data):
-        _shape(rows := jnp.asarray(data, float), name, least=1)
+        shape_of(rows := jnp.asarray(data, float), name, least=1)
         return rows
-    data = _as_cells(data, name)
-    check_size(shape := _shape(data, name, least=1), np.float64().itemsize)
-    rows = _empty_aligned(shape, float)
+    data = as_cells(data, name)
+    check_size(shape := shape_of(data, name, least=1), np.float64().itemsize)
+    rows = empty_aligned(shape, float)
     for span, chunk in _chunks(data, name):
         rows[span] = chunk
     return rows
+
+
+def holds_numbers(data: Cells) -> bool:
+    """Whether the dtypes allow only numbers and gaps."""
+    dtypes = np.array(data.dtypes, object).flat if is_pandas(data) else [data.dtype]
+    return all(x.kind in "biuf" for x in dtypes)
+
+
+def check_cells(data: Cells, name: str) -> None:
+    """Raises for a bad cell."""
+    if type(data) is np.ndarray and data.dtype in (np.float32, np.float64) and data.flags.forc:
+        with np.errstate(all="ignore"):  # no check is faster than one sum of all the squares
+            if np.isfinite(np.vdot(flat := data.ravel("K"), flat)):
+                return
+    for _ in _chunks(data, name, order="K"):
+        pass
 
 
 def columns_of(data: object) -> tuple[str, ...] | None:
@@ -117,7 +138,7 @@ def columns_of(data: object) -> tuple[str, ...] | None:
 
 def check_same_columns(
     name: str,
-    rows: Rows,
+    rows: _Shaped,
     names: Sequence[str] | None,
     other: str,
     N: int,
@@ -163,7 +184,7 @@ def _warn_of_mistakes(data: Cells, shares: np.ndarray) -> None:
         )
 
 
-def _as_cells(data: object, name: str = "data") -> Cells:
+def as_cells(data: object, name: str = "data") -> Cells:
     """The data as a DataFrame or an array, without a copy if it is one already."""
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
         raise TypeError(
@@ -188,7 +209,7 @@ def _as_cells(data: object, name: str = "data") -> Cells:
     return np.asarray(data)
 
 
-def _shape(data: Cells | Array, name: str = "data", least: int = 2) -> tuple[int, int]:
+def shape_of(data: Cells | Array, name: str = "data", least: int = 2) -> tuple[int, int]:
     if len(data.shape) != 2 or data.shape[0] < least or not data.shape[1]:
         raise ValueError(
             f"{name} must be a table with a row for each of {'two' if least > 1 else 'one'} or "
@@ -197,15 +218,18 @@ def _shape(data: Cells | Array, name: str = "data", least: int = 2) -> tuple[int
     return data.shape[0], data.shape[1]
 
 
-def _chunks(data: Cells, name: str = "data") -> Iterator[tuple[slice, np.ndarray]]:
-    """Yields slices of a few rows, each with those rows as float64. Raises for a bad cell."""
-    step = max(1, _CHUNK // data.shape[1])
+def _chunks(
+    data: Cells, name: str = "data", order: Literal["C", "K"] = "C"
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yields slices of a few rows, each with those rows as float64, in that `order` of NumPy's.
+    Raises for a bad cell.
+    """
+    step, is_numeric = max(1, CHUNK // data.shape[1]), is_pandas(data) and holds_numbers(data)
     for span in (slice(first, first + step) for first in range(0, len(data), step)):
         part: Any = data.iloc[span] if is_pandas(data) else data[span]
-        is_numeric = is_pandas(data) and all(x.kind in "biuf" for x in part.dtypes)
         cells = part.to_numpy(float, na_value=np.nan) if is_numeric else np.asarray(part)
         if cells.dtype.kind in "biuf":
-            numbers = np.ascontiguousarray(cells, float)
+            numbers = np.asarray(cells, float, order)
         else:
             numbers = np.array([[number_in(x) for x in row] for row in cells])
         good = np.isfinite(numbers)
@@ -233,8 +257,9 @@ def fault_of(cell: object) -> str:
     return "is empty" if str(cell) in ("None", "<NA>", "NaT") else f"holds {cell!r:.40}"
 
 
-def _empty_aligned(shape: tuple[int, int], dtype: DTypeLike) -> np.ndarray:
+def empty_aligned(shape: tuple[int, ...], dtype: DTypeLike = float) -> np.ndarray:
+    """An array that JAX can take without copying it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    first = -memory.ctypes.data % _ALIGNMENT
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    first = -memory.ctypes.data % ALIGNMENT
     return memory[first : first + size].view(dtype).reshape(shape)

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from .checks import is_list, is_traced
 from .containers import is_pandas
+from .finite_table import FiniteTable
 from .input_table import Rows, TableNote, fault_of, number_in, row_name
 
 if TYPE_CHECKING:
@@ -94,27 +95,29 @@ def as_numbers(name: str, y: Column) -> Any:
 def as_labels(
     name: str, y: Column, labels: tuple[Hashable, ...] | None
 ) -> tuple[Any, tuple[Any, ...]]:
-    """Each entry's index among the `labels`, and those. By default they are y's sorted values."""
+    """Each entry's index among the `labels`, as a float, and those labels. By default they are y's
+    sorted values.
+    """
     import pandas
 
     codes, found = pandas.factorize(y if is_pandas(y) else np.asarray(y))
     found = pandas.Index(found).tolist()
     is_gap = np.array([x in ("", np.inf, -np.inf) for x in found] + [True])
-    if (is_empty := is_gap[codes] | _mask_of(y)).any():
-        i = int(is_empty.argmax())
+    if is_gap[:-1].any() or codes.min() < 0 or np.any(_mask_of(y)):
+        i = int((is_gap[codes] | _mask_of(y)).argmax())
         raise ValueError(f"{name} must have a label in every row, but {_place(y, i)} has none")
     if labels is None:
         labels = _sort_labels(name, y, codes, found)
     # A file holds a label such as a date as text.
     places = {key: i for i, label in enumerate(labels) for key in (label, storable_label(label))}
-    indices = np.array([places.get(x, places.get(storable_label(x), -1)) for x in found])[codes]
+    indices = np.array([places.get(x, places.get(storable_label(x), -1)) for x in found], float)
     if (is_unknown := indices < 0).any():
-        i = int(is_unknown.argmax())
+        i = int(is_unknown[codes].argmax())
         raise ValueError(
             f"{name} must have the labels {list_labels(labels)}, but {_place(y, i)} has "
             f"{found[codes[i]]!r:.40}"
         )
-    return indices, labels
+    return indices.take(codes), labels
 
 
 def _sort_labels(name: str, y: Column, codes: np.ndarray, found: list[Any]) -> tuple[Any, ...]:
@@ -151,14 +154,14 @@ def list_labels(labels: Sequence[Hashable]) -> str:
 
 
 def check_not_an_input(
-    name: str, y: Column, values: Rows, inputs: str, X: object, rows: Rows
+    name: str, y: Column, values: Rows, inputs: str, X: object, table: FiniteTable | Array
 ) -> None:
     """Raises if X has the targets as a column. `values` are their numbers or indices."""
-    names = list(getattr(X, "columns", range(rows.shape[1])))
+    names = list(getattr(X, "columns", range(table.shape[1])))
     columns = [j for j, x in enumerate(names) if isinstance(x, str) and x == getattr(y, "name", 0)]
-    if not is_traced(y, rows):
+    if isinstance(table, FiniteTable) and not is_traced(y):
         for target in values, y:
-            columns += _columns_equal_to(np.asarray(target), np.asarray(rows))
+            columns += _columns_equal_to(np.asarray(target), table)
     if columns:
         raise ValueError(
             f"{name} must not be among the inputs, but column {names[columns[0]]!r} of {inputs} "
@@ -166,11 +169,14 @@ def check_not_an_input(
         )
 
 
-def _columns_equal_to(target: np.ndarray, rows: np.ndarray) -> list[int]:
+def _columns_equal_to(target: np.ndarray, table: FiniteTable) -> list[int]:
     if target.dtype.kind not in "biuf":
         return []
-    alike = np.flatnonzero((rows[:_FIRST_ROWS] == target[:_FIRST_ROWS, None]).all(axis=0)).tolist()
-    return [j for j in alike if np.array_equal(rows[:, j], target) and _varies_enough(target)]
+    is_alike = (table.read(0, _FIRST_ROWS) == target[:_FIRST_ROWS, None]).all(axis=0)
+    equal = [
+        j for j in np.flatnonzero(is_alike).tolist() if np.array_equal(table.column(j), target)
+    ]
+    return equal if equal and _varies_enough(target) else []
 
 
 def _varies_enough(target: np.ndarray) -> bool:

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from .._base.checks import Condition, first_failure, is_traced, numbers, require
-from .._base.input_table import check_same_columns, check_size, columns_of, finite_rows, note_of
+from .._base.finite_table import FiniteTable
+from .._base.input_table import check_same_columns, columns_of, empty_aligned, finite_rows, note_of
 from .._base.targets import (
     as_column,
     as_labels,
@@ -19,8 +21,9 @@ from .._base.targets import (
 )
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
-from .._results.replayed import Replay
-from .._simulation.prequential import Rows
+from .._results.replayed import Replay, Scaling
+from .._simulation.row_step import Rows
+from .._simulation.standardise import Scaler
 from .._user_code.streams import Targets, targets_of
 
 _MANY_LABELS = 100  # more distinct targets are hardly meant as labels
@@ -34,9 +37,13 @@ _ROUNDING = {8: 1e-14, 4: 4 * 2.0**-23, 2: 2.0**-10}
 type Labels = tuple[Hashable, ...]
 
 
+# Checked rows. Their inputs or targets are JAX's arrays if they are traced.
+type Stream = Rows[FiniteTable | np.ndarray | Array, np.ndarray | Array]
+
+
 class Data(NamedTuple):
-    rows: Rows
-    test: Rows | None
+    rows: Stream
+    test: Stream | None
     targets: Targets
     labels: Labels | None
     columns: tuple[str, ...] | None
@@ -95,8 +102,8 @@ def _rounding_of(X: object, N: int) -> np.ndarray:
 
 def _rows(
     inputs: str, X: object, name: str, y: object, targets: Targets, labels: Labels | None
-) -> tuple[Rows, Labels | None]:
-    table = finite_rows(inputs, X)
+) -> tuple[Stream, Labels | None]:
+    table = finite_rows(inputs, X) if is_traced(X) else FiniteTable.of(inputs, X)
     column = as_column(name, y, inputs, X, len(table))
     if targets.labels is None:
         values = as_numbers(name, column)
@@ -108,7 +115,7 @@ def _rows(
     else:
         values, labels = as_labels(name, column, labels)
     check_not_an_input(name, column, values, inputs, X, table)
-    return Rows(table, values.astype(float)), labels
+    return Rows(table, values), labels
 
 
 def _check_labels(model: AbstractModel, labels: Labels, wanted: int) -> None:
@@ -128,9 +135,9 @@ def _check_labels(model: AbstractModel, labels: Labels, wanted: int) -> None:
     )
 
 
-def _visit(rows: Rows, visits: object) -> Rows:
+def _visit(rows: Stream, visits: object) -> Stream:
     """The rows at these positions. A traced position that is out of range gives NaN."""
-    count, N = rows.inputs.shape
+    count = len(rows.inputs)
     if isinstance(visits, slice) or getattr(visits, "dtype", None) == np.dtype(bool):
         raise TypeError(
             "rows must be indices, got a mask or a slice; pass numpy.arange(len(X))[it]"
@@ -138,7 +145,6 @@ def _visit(rows: Rows, visits: object) -> Rows:
     positions = numbers("rows", visits)
     if positions.ndim != 1 or not positions.size:
         raise ValueError(f"rows must be a list of one or more indices, got shape {positions.shape}")
-    check_size((len(positions), N), np.float64().itemsize)
     holds = (positions >= 0) & (positions < count) & (positions % 1 == 0)
 
     def explain() -> str:
@@ -148,8 +154,35 @@ def _visit(rows: Rows, visits: object) -> Rows:
     require([Condition(holds, explain)])
     if is_traced(positions):
         index = jnp.where(holds, positions, count).astype(int)
-        return Rows(*(jnp.take(x, index, axis=0, fill_value=np.nan) for x in rows))
-    return Rows(*(x[positions.astype(int)] for x in rows))
+        whole = as_array(rows.inputs), rows.targets
+        return Rows(*(jnp.take(x, index, axis=0, fill_value=np.nan) for x in whole))
+    inputs, index = rows.inputs, positions.astype(int)
+    visited = FiniteTable(inputs.cells, index) if isinstance(inputs, FiniteTable) else inputs[index]
+    return Rows(visited, rows.targets[index])
+
+
+def as_concrete(rows: Stream) -> Rows[FiniteTable, np.ndarray]:
+    """Rows that are not traced, in the form that is read in blocks."""
+    inputs, targets = rows
+    table = inputs if isinstance(inputs, FiniteTable) else FiniteTable(np.asarray(inputs))
+    return Rows(table, np.asarray(targets))
+
+
+def as_array(inputs: FiniteTable | np.ndarray | Array) -> np.ndarray | Array:
+    if not isinstance(inputs, FiniteTable):
+        return inputs
+    inputs.write_to(rows := empty_aligned(inputs.shape))
+    return rows
+
+
+def first_scaler(data: Data, earlier: Scaling | None) -> Scaler:
+    """The scaler before the first row, with an `earlier` replay's statistics if there are any."""
+    if earlier is not None:
+        return Scaler(earlier, data.rounding)
+    inputs = data.rows.inputs
+    first = inputs.read(0, 1)[0].copy() if isinstance(inputs, FiniteTable) else inputs[0]
+    zeros = np.zeros(len(first))
+    return Scaler(Scaling(np.zeros(()), first, zeros, zeros), data.rounding)
 
 
 def recorded_argument(name: str, value: object) -> object:

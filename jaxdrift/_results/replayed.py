@@ -22,10 +22,10 @@ _CACHED = 2**15  # weights of all those settings, which a core's cache holds
 class Scaling(NamedTuple):
     """The columns' running statistics. Counting from the first row keeps an offset's digits."""
 
-    rows: Float[Array, ""]
-    first: Float[Array, " N"]
-    total: Float[Array, " N"]  # the sum of the differences from the first row
-    squares: Float[Array, " N"]  # the sum of the squared deviations
+    rows: Float[Array | np.ndarray, ""]
+    first: Float[Array | np.ndarray, " N"]
+    total: Float[Array | np.ndarray, " N"]  # the sum of the differences from the first row
+    squares: Float[Array | np.ndarray, " N"]  # the sum of the squared deviations
 
 
 class Learnt(NamedTuple):
@@ -41,22 +41,22 @@ class Bookmark(NamedTuple):
 
     learnt: Learnt
     scaling: Scaling | None
-    visited: Int[Array, ""]
+    visited: Int[Array | np.ndarray, ""]
     seed: Int[Array, ""]
-    latest: Float[Array, ""]  # the target that was learnt last, or NaN
+    latest: Float[Array | np.ndarray, ""]  # the target that was learnt last, or NaN
     # The scaled rows that were predicted and are not yet learnt, and their targets.
-    waiting_inputs: Float[Array, "waiting N"]
-    waiting_targets: Float[Array, " waiting"]
+    waiting_inputs: Float[Array | np.ndarray, "waiting N"]
+    waiting_targets: Float[Array | np.ndarray, " waiting"]
 
 
 class EachRow(NamedTuple):
     """A label stands as its index among the sorted labels. What a learner lacks is None."""
 
-    targets: Float[Array, " rows"]
-    predictions: Float[Array, " rows"] | None
-    losses: Float[Array, " rows"] | None
+    targets: Float[Array | np.ndarray, " rows"]
+    predictions: Float[Array | np.ndarray, " rows"] | None
+    losses: Float[Array | np.ndarray, " rows"] | None
     # The targets before these rows, from the one that was learnt last.
-    earlier: Float[Array, " waiting+1"]
+    earlier: Float[Array | np.ndarray, " waiting+1"]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -128,7 +128,7 @@ class Replay(AbstractResult):
         return errors_of(rows.predictions, rows.targets, self.labels)
 
     @property
-    def baselines(self) -> Float[Array, " rows"]:
+    def baselines(self) -> Float[Array | np.ndarray, " rows"]:
         """Each row's error if the latest known target is the prediction, or NaN before any."""
         rows = self._rows()
         predictions = repeat_latest(rows.earlier, rows.targets, self.delay)
@@ -204,13 +204,17 @@ class Replay(AbstractResult):
         return f"the {which} {'value' if self.labels is None else 'label'}"
 
 
-def errors_of(predictions: Array, targets: Array, labels: tuple[Hashable, ...] | None) -> Array:
+def errors_of(
+    predictions: Array | np.ndarray,
+    targets: Array | np.ndarray,
+    labels: tuple[Hashable, ...] | None,
+) -> Array | np.ndarray:
     """½(y − ŷ)², or with `labels` 1 for a wrong one. NaN stays NaN."""
     miss = predictions - targets
     return miss**2 / 2 if labels is None else (miss != 0) + 0 * miss
 
 
-def repeat_latest(earlier: Array, targets: Array, delay: int) -> Array:
+def repeat_latest(earlier: Array | np.ndarray, targets: Array | np.ndarray, delay: int) -> Array:
     """The baseline's predictions: for each row the latest target that is known by then, or NaN."""
     xp = array_module(earlier, targets)
     count = targets.shape[-1]

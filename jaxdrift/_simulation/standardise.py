@@ -1,60 +1,102 @@
-"""Standardises each column of a stream by the rows up to the current one (Welford, 1962)."""
+"""Standardises each column of a stream by the rows up to the current one (Welford, 1962).
 
-import functools
+The sums go row by row, so a stream gets the same digits wherever it is cut into pieces.
+"""
+
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+import numpy as np
+from jaxtyping import Array, Float, Int
 
+from .._base.finite_table import FiniteTable
+from .._base.host import compiler_options
+from .._base.input_table import empty_aligned
 from .._jax.program import HostProgram
+from .._jax.stretches import read_stretch, write_stretch
 from .._results.replayed import Scaling
 
-_CACHED = 2**12  # numbers in a block of rows, whose sums stay in a core's cache
-# For each column, the standard deviation that rounding alone may give it, as a share of its mean.
-Rounding = Float[ArrayLike, " N"]
+_BLOCK = 2**16  # numbers that one call scales: they stay in a core's cache, and outweigh the call
+
+
+class Centred(NamedTuple):
+    deviations: Float[Array, "..."]
+    variances: Float[Array, "..."]
+
+    def scale(self) -> Float[Array, "..."]:
+        return self.deviations * jax.lax.rsqrt(self.variances)
+
+
+class Scaler(NamedTuple):
+    statistics: Scaling
+    # For each column, the standard deviation that rounding alone may give it, as a share of its
+    # mean.
+    rounding: Float[Array | np.ndarray, " N"]
+
+    def including(self, row: Float[Array, " N"]) -> Self:
+        """The scaler whose statistics also have this row."""
+        count, first, total, squares = self.statistics
+        count, shifted = count + 1, row - first
+        share, weight = 1 / count, count / jnp.maximum(count - 1, 1)
+        total += shifted
+        # Welford's term (x − old mean)(x − new mean), written with the new mean alone.
+        squares += (shifted - total * share) ** 2 * weight
+        return self._replace(statistics=Scaling(count, first, total, squares))
+
+    def centre(self, X: Float[Array, "*rows N"]) -> Centred:
+        """A column that has not varied beyond rounding gets an infinite variance, and so is scaled
+        to 0. One whose squares overflow gets NaN.
+        """
+        count, first, total, squares = self.statistics
+        variance, shift = squares * (1 / count), total * (1 / count)
+        varies = variance > (self.rounding * (first + shift)) ** 2
+        return Centred(X - first - shift + 0 * squares, jnp.where(varies, variance, jnp.inf))
+
+    def scale(self, X: Float[Array, "*rows N"]) -> Float[Array, "*rows N"]:
+        return self.centre(X).scale()
+
+
+def standardise_flat(
+    scaler: Scaler, numbers: Float[Array, " length"], count: Int[Array, ""]
+) -> tuple[Scaler, Float[Array, " length"]]:
+    """`standardise` for the first `count` of the rows that follow one another in `numbers`. The
+    roots are taken afterwards, all at once, so that they vectorise however short a row is.
+    """
+    N = len(scaler.rounding)
+
+    def one_row(index: Array, carry: tuple[Scaler, Centred]) -> tuple[Scaler, Centred]:
+        row = read_stretch(numbers, index * N, N)
+        scaler = carry[0].including(row)
+        parts = zip(carry[1], scaler.centre(row), strict=True)
+        return scaler, Centred(*(write_stretch(every, x, index * N) for every, x in parts))
+
+    blank = Centred(jnp.zeros_like(numbers), jnp.ones_like(numbers))
+    scaler, centred = jax.lax.fori_loop(0, count, one_row, (scaler, blank))
+    return scaler, centred.scale()
 
 
 @HostProgram
-def standardise(
-    scaling: Scaling | None, X: Float[Array, "rows N"], rounding: Rounding
-) -> tuple[Scaling, Float[Array, "rows N"]]:
-    """The statistics after these rows, and each row as scaled when it came. None begins anew."""
+def standardise(scaler: Scaler, X: Float[Array, "rows N"]) -> tuple[Scaler, Float[Array, "rows N"]]:
+    """The scaler after these rows, and each row as scaled when it came."""
 
-    def block(size: int, index: Array, carry: tuple[Scaling, Array]) -> tuple[Scaling, Array]:
-        new, rows = _block(carry[0], jax.lax.dynamic_slice_in_dim(X, index * most, size), rounding)
-        return new, jax.lax.dynamic_update_slice_in_dim(carry[1], rows, index * most, 0)
+    def one_row(scaler: Scaler, row: Array) -> tuple[Scaler, Array]:
+        scaler = scaler.including(row)
+        return scaler, scaler.scale(row)
 
-    none, most = jnp.zeros(X.shape[1]), min(-(-_CACHED // X.shape[1]), len(X))
-    whole, rest = divmod(len(X), most)
-    carry = scaling or Scaling(jnp.zeros(()), X[0], none, none), jnp.zeros_like(X)
-    carry = jax.lax.fori_loop(0, whole, functools.partial(block, most), carry)
-    return block(rest, jnp.asarray(whole), carry) if rest else carry
+    return jax.lax.scan(one_row, scaler, X)
 
 
-def _block(
-    old: Scaling, X: Float[Array, "rows N"], rounding: Rounding
-) -> tuple[Scaling, Float[Array, "rows N"]]:
-    count, first, total, squares = old
-    counts, shifted = count + jnp.arange(1, len(X) + 1)[:, None], X - first
-    totals = _running_sums(total, shifted)
-    # Welford's term (x − old mean)(x − new mean), written with the new mean alone.
-    gains = (shifted - totals / counts) ** 2 * (counts / jnp.maximum(counts - 1, 1))
-    squares = _running_sums(squares, gains)
-    last = old._replace(rows=count + len(X), total=totals[-1], squares=squares[-1])
-    return last, scale_rows(Scaling(counts, first, totals, squares), X, rounding)
+_standardise_block = HostProgram(standardise_flat, compiler_options)
 
 
-def _running_sums(start: Float[Array, " N"], terms: Float[Array, "rows N"]) -> Array:
-    """Adds in order, unlike `cumsum`, so that a stream in pieces gets the very same digits."""
-    return jax.lax.scan(lambda total, term: (total + term, total + term), start, terms)[1]
-
-
-def scale_rows(
-    scaling: Scaling, X: Float[Array, "*rows N"], rounding: Rounding
-) -> Float[Array, "*rows N"]:
-    """A column that has not varied beyond rounding is 0, and one whose squares overflow is NaN."""
-    count, first, total, squares = scaling
-    variance, shift = squares / count, total / count
-    varies = variance > (rounding * (first + shift)) ** 2
-    deviation = jnp.sqrt(jnp.where(varies, variance, 1))
-    return jnp.where(varies, (X - first - shift) / deviation, 0) + 0 * squares
+def write_standardised(scaler: Scaler, table: FiniteTable, out: np.ndarray) -> Scaler:
+    """`standardise` in blocks, which writes to `out` and compiles nothing for another length."""
+    length = -(-_BLOCK // table.shape[1])
+    block = empty_aligned((length, table.shape[1]))
+    for first in range(0, len(table), length):
+        count = min(length, len(table) - first)
+        block[:count] = table.read(first, count)
+        scaler, scaled = _standardise_block(scaler, block.ravel(), np.int64(count))
+        out[first : first + count] = np.asarray(scaled).reshape(block.shape)[:count]
+    return scaler
