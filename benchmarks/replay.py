@@ -1,34 +1,100 @@
-"""The time of one row in `replay`, beside River and a Numba loop, and its growth with the rows."""
+"""The time of a row in `replay`, beside Numba, River and Vowpal Wabbit; compilation and memory."""
 
 import functools
 import math
+import resource
 import subprocess
 import sys
-from typing import Any
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 
+import jax
 import numba
 import numpy as np
+import psutil
+import vowpalwabbit
 from report import in_turns, options, report, timed
 from river import linear_model, optim, preprocessing
 
 import jaxdrift as jd
 
-N, ROWS, SETTINGS = 8, 10**5, 1024
-MODEL = jd.Softmax(0.4, threshold_eta=0.04)
+SHAPES = (8, 2), (13, 2), (47, 6), (300, 12), (1500, 3)  # columns and labels
+ETA, THRESHOLD_ETA = 0.4, 0.04
+# The most rows and numbers of a table. The slower learners get its beginning.
+MOST_ROWS, NUMBERS, NUMBERS_FOR_WABBIT, WEIGHT_STEPS_FOR_RIVER = 500_000, 4 * 10**7, 10**6, 10**6
 GRID = {"eta": np.geomspace(0.01, 4, 32), "gamma": np.geomspace(1e-4, 0.1, 32)}
+SWEPT_ROWS = 50_000
+LARGE = 250_000, 200  # the table whose memory is measured
+
+type Line = dict[str, str | float]
 
 
-def stream(rows: int) -> tuple[np.ndarray, np.ndarray]:
+def stream(rows: int, N: int, K: int) -> tuple[np.ndarray, np.ndarray]:
+    """Columns with their own means and units, and noisy labels whose teachers turn slowly."""
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(rows, N))
-    turning = np.cos(np.arange(rows)[:, None] / 3000 + np.arange(N))
-    return X * np.arange(1, N + 1) + 5, (X * turning).sum(axis=1) + rng.normal(size=rows) > 0
+    X = rng.standard_normal((rows, N))
+    first, second = (X @ rng.normal(size=(N, K)) / N**0.5 for _ in range(2))
+    angle = np.arange(rows)[:, None] / (400 * N)
+    fields = first * np.cos(angle) + second * np.sin(angle) + 0.2 * rng.normal(size=(rows, K))
+    X *= 1 + np.arange(N) % 8
+    X += 5
+    return X, fields.argmax(axis=1)
 
 
-def with_river(rows: list[dict[int, float]], labels: list[bool]) -> float:
-    """The same learner as `MODEL`. Its two parts are called directly, which beats a pipeline."""
-    scaler = preprocessing.StandardScaler()
-    learner = linear_model.LogisticRegression(optim.SGD(0.1), intercept_lr=0.01)
+def model_for(K: int) -> jd.Softmax:
+    return jd.Softmax(ETA, clusters=range(K), threshold_eta=THRESHOLD_ETA)
+
+
+def with_replay(X: np.ndarray, y: np.ndarray, K: int) -> tuple[np.ndarray, np.ndarray]:
+    found = jd.replay(model_for(K), X, y, labels=range(K))
+    return np.asarray(found.error), np.asarray(found.losses)
+
+
+@numba.njit(fastmath=True, error_model="numpy")
+def with_numba(X: np.ndarray, y: np.ndarray, K: int, gamma: float) -> tuple[float, np.ndarray]:
+    """The loop of `replay`, scaling included, but without any check of the table."""
+    rows, N = X.shape
+    W, thresholds, means, squares = np.zeros((K, N)), np.zeros(K), np.zeros(N), np.zeros(N)
+    x, h, losses, wrong = np.empty(N), np.empty(K), np.empty(rows), 0
+    for t in range(rows):
+        share = 1 / (t + 1)
+        for j in range(N):
+            before = X[t, j] - means[j]
+            means[j] += before * share
+            after = X[t, j] - means[j]
+            squares[j] += before * after
+            x[j] = after / math.sqrt(squares[j] * share) if squares[j] > 0 else 0.0
+        best = 0
+        for k in range(K):
+            field = -thresholds[k]
+            for j in range(N):
+                field += W[k, j] * x[j]
+            h[k] = field
+            if field > h[best]:
+                best = k
+        largest, told, total = h[best], h[y[t]], 0.0
+        for k in range(K):
+            h[k] = math.exp(h[k] - largest)
+            total += h[k]
+        wrong += best != y[t]
+        losses[t] = math.log(total) + largest - told
+        for k in range(K):
+            a = (k == y[t]) - h[k] / total
+            thresholds[k] -= THRESHOLD_ETA / N * a
+            rate, kept = ETA / N * a, 1 - gamma / N
+            for j in range(N):
+                W[k, j] = kept * W[k, j] + rate * x[j]
+    return wrong / rows, losses
+
+
+def with_river(rows: list[dict[int, float]], labels: list[int], K: int) -> float:
+    """For two labels the same learner as ours. Calling its two parts directly beats a pipeline."""
+    N, scaler = len(rows[0]), preprocessing.StandardScaler()
+    learner = linear_model.SoftmaxRegression(optim.SGD(ETA / N))
+    if K == 2:
+        rate, intercept_rate = 2 * ETA / N, 2 * THRESHOLD_ETA / N
+        learner = linear_model.LogisticRegression(optim.SGD(rate), intercept_lr=intercept_rate)
     wrong = 0
     for x, label in zip(rows, labels, strict=True):
         scaler.learn_one(x)
@@ -38,10 +104,75 @@ def with_river(rows: list[dict[int, float]], labels: list[bool]) -> float:
     return wrong / len(rows)
 
 
-@numba.njit(fastmath=True)
-def with_numba(X: Any, y: Any, etas: Any, gammas: Any) -> np.ndarray:
-    """The errors on rows that are scaled already. It holds only the difference of the students."""
-    errors = np.zeros((len(etas), len(gammas)))
+def wabbit_from_cache(X: np.ndarray, y: np.ndarray, K: int, folder: Path) -> Callable[[], float]:
+    """Writes the table as Vowpal Wabbit's cache. Returns a pass over that, which predicts each row
+    and then learns it. Its default steps adapt to each column's unit, in place of our scaling.
+    """
+    text, cache = folder / f"{X.shape[1]}.txt", folder / f"{X.shape[1]}.cache"
+    line = "%d | " + " ".join(f"{j}:%.6g" for j in range(X.shape[1]))
+    np.savetxt(text, np.column_stack([2 * y - 1 if K == 2 else y + 1, X]), line)
+    task = ["--binary"] if K == 2 else ["--oaa", str(K)]
+    files = ["--data", str(text), "--cache_file", str(cache)]
+
+    def one_pass() -> float:
+        arguments = [*task, *files, "--loss_function", "logistic", "--quiet"]
+        learner = vowpalwabbit.Workspace(arg_list=arguments)
+        assert learner.get_weighted_examples() == len(X)
+        wrong = learner.get_sum_loss()
+        learner.finish()
+        return wrong / len(X)
+
+    one_pass()
+    text.write_text("")  # so that only the cache can give the rows
+    return one_pass
+
+
+def one_setting(N: int, K: int, folder: Path) -> Line:
+    X, y = stream(min(MOST_ROWS, NUMBERS // N), N, K)
+    for_wabbit, for_river = NUMBERS_FOR_WABBIT // N, WEIGHT_STEPS_FOR_RIVER // (N * K) // 4
+    as_dicts = [dict(enumerate(x)) for x in X[:for_river].tolist()]
+    calls = {
+        "replay": (functools.partial(with_replay, X, y, K), len(X)),
+        "Numba": (functools.partial(with_numba, X, y, K, 0.0), len(X)),
+        "Vowpal Wabbit": (wabbit_from_cache(X[:for_wabbit], y[:for_wabbit], K, folder), for_wabbit),
+        "River": (functools.partial(with_river, as_dicts, y[:for_river].tolist(), K), for_river),
+    }
+    (error, losses), first_call, _ = timed(calls["replay"][0], 0)
+    numbas_error, numbas_losses = calls["Numba"][0]()
+    np.testing.assert_allclose(losses, numbas_losses, atol=1e-9)
+    np.testing.assert_allclose(error, numbas_error, atol=2 / len(X))
+    if K == 2:
+        ours = with_replay(X[:for_river], y[:for_river], K)[0]
+        np.testing.assert_allclose(calls["River"][0](), ours, atol=2 / for_river)
+    seconds = in_turns(*(call for call, _ in calls.values()), rounds=5)
+    each = {name: 1e9 * x / calls[name][1] for name, x in zip(calls, seconds, strict=True)}
+    return {
+        "task": f"{N} × {K}",
+        **{f"{name} (ns a row)": ns for name, ns in each.items()},
+        "times Numba's speed": each["Numba"] / each["replay"],
+        "first call (s)": first_call,
+        "compilations for other rows": compilations(lambda: with_replay(X[:1234], y[:1234], K)),
+    }
+
+
+def compilations(call: Callable[[], object]) -> int:
+    events = []
+
+    def listen(event: str, _: float, **__: object) -> None:
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    call()
+    jax.monitoring.unregister_event_duration_listener(listen)
+    return events.count("/jax/core/compile/backend_compile_duration")
+
+
+@numba.njit(fastmath=True, error_model="numpy")
+def swept_by_numba(
+    X: np.ndarray, y: np.ndarray, etas: np.ndarray, gammas: np.ndarray
+) -> np.ndarray:
+    """The errors on 8 columns that are scaled already. It holds only the students' difference."""
+    errors, N = np.zeros((len(etas), len(gammas))), 8
     for i, j in np.ndindex(errors.shape):
         w, bias, rate, kept = np.zeros(N), 0.0, 2 * etas[i] / N, 1 - gammas[j] / N
         for t in range(len(X)):
@@ -52,51 +183,62 @@ def with_numba(X: Any, y: Any, etas: Any, gammas: Any) -> np.ndarray:
             a = y[t] - 1 / (1 + math.exp(-logit))
             for k in range(N):
                 w[k] = kept * w[k] + rate * a * X[t, k]
-            bias += 0.01 * a
+            bias += 2 * THRESHOLD_ETA / N * a
     return errors / len(X)
 
 
-def one(X: Any, y: Any, model: Any = MODEL) -> Any:
-    return jd.replay(model, X, y, start=np.zeros((2, N))).error
+def swept(X: np.ndarray, y: np.ndarray, grid: dict[str, np.ndarray]) -> np.ndarray:
+    errors = jd.sweep(lambda m: jd.replay(m, X, y).error, model_for(2), grid, progress=False)
+    return errors.value.values
 
 
-def swept(X: Any, y: Any) -> np.ndarray:
-    return jd.sweep(lambda model: one(X, y, model), MODEL, GRID, progress=False).value.values
+def many_settings() -> Line:
+    X, y = stream(SWEPT_ROWS, 8, 2)
+    counts = np.arange(1, len(X) + 1)[:, None]
+    means = X.cumsum(axis=0) / counts
+    scaled = (X - means) / np.sqrt(np.maximum((X**2).cumsum(axis=0) / counts - means**2, 1e-12))
+    ours = functools.partial(swept, X, y, GRID)
+    numbas = functools.partial(swept_by_numba, scaled, y, *GRID.values())
+    errors, first_call, _ = timed(ours, 0)
+    np.testing.assert_allclose(errors, numbas(), atol=2 / len(X))
+    each = [1e9 * x / len(X) / errors.size for x in in_turns(ours, numbas, rounds=2)]
+    return {
+        "task": f"8 × 2, each of {errors.size:,} settings",
+        "replay (ns a row)": each[0],
+        "Numba (ns a row)": each[1],
+        "times Numba's speed": each[1] / each[0],
+        "first call (s)": first_call,
+    }
 
 
-def at_size(task: str, rows: int) -> dict[str, Any]:
-    """Measures in a process of its own, which inherits the core, for the sake of its memory."""
-    code = (
-        "import resource, replay; from report import timed;"
-        f"data = replay.stream({rows}); seconds = timed(lambda: replay.{task}(*data), 1)[1];"
-        "print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)"
-    )
-    found = subprocess.check_output([sys.executable, "-c", code], cwd=sys.path[0])
-    seconds, memory = map(float, found.split())
-    return {"task": f"{task}, {rows:,} rows", "seconds": seconds, "peak MiB": memory}
+def print_memory(task: str) -> None:
+    """Prints the growth of the peak memory in a first call, its compilation included, in tables."""
+    X = np.random.default_rng(0).random(LARGE)
+    y, model, replay = X[:, 0] > X[:, 1], model_for(2), jd.replay
+    before = psutil.Process().memory_info().rss
+    if task == "sweep":
+        swept(X, y, {"eta": np.array([0.1, 0.2])})
+    else:
+        replay(model, X, y, delay=100 if task == "delay" else 0)
+    print((peak_bytes() - before) / X.nbytes)
+
+
+def peak_bytes() -> int:
+    """On Linux `getrusage` would also count the process from which this one was started."""
+    if (status := Path("/proc/self/status")).exists():
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def memory(task: str) -> Line:
+    """Measures in a process of its own, which inherits the core."""
+    code = f"import replay; replay.print_memory({task!r})"
+    tables = float(subprocess.check_output([sys.executable, "-c", code], cwd=sys.path[0]))
+    return {"task": "{}, {:,} × {}".format(task, *LARGE), "peak memory (further tables)": tables}
 
 
 if __name__ == "__main__":
     args = options(__doc__, "replay")
-    X, y = stream(ROWS)
-    counts = np.arange(1, ROWS + 1)[:, None]
-    means = X.cumsum(axis=0) / counts
-    scaled = (X - means) / np.sqrt(np.maximum((X**2).cumsum(axis=0) / counts - means**2, 1e-12))
-    calls = {
-        "River": functools.partial(
-            with_river, [dict(enumerate(x)) for x in X.tolist()], y.tolist()
-        ),
-        "replay": functools.partial(one, X, y),
-        "Numba, for each of 1,024": functools.partial(with_numba, scaled, y, *GRID.values()),
-        "sweep, for each of 1,024": functools.partial(swept, X, y),
-    }
-    first = [timed(call, 0) for call in calls.values()]
-    np.testing.assert_allclose(first[1][0], first[0][0], atol=2 / ROWS)
-    np.testing.assert_allclose(first[3][0], first[2][0], atol=2 / ROWS)
-    seconds = in_turns(*calls.values(), rounds=3)
-    each = 1e9 * np.array(seconds) / ROWS / [1, 1, SETTINGS, SETTINGS]
-    rows = [
-        {"task": task, "ns a row": ns, "times River's speed": each[0] / ns, "first call (s)": x[1]}
-        for task, ns, x in zip(calls, each.tolist(), first, strict=True)
-    ]
-    report(rows + [at_size(task, n) for task in ("one", "swept") for n in (10**5, 10**6)], args)
+    with tempfile.TemporaryDirectory() as folder:
+        lines = [one_setting(N, K, Path(folder)) for N, K in SHAPES]
+    report([*lines, many_settings(), *map(memory, ["plain", "delay", "sweep"])], args)
