@@ -1,4 +1,4 @@
-"""The diffusion engine beside the overlaps engine and Numba: one run of erf to α = 400."""
+"""The diffusion engine beside the overlaps engine and Numba: erf to α = 400, with 41 records."""
 
 import functools
 
@@ -9,7 +9,7 @@ from setting import Setting
 
 import jaxdrift as jd
 
-ERF, ALPHAS, N, RUNS = jd.SCM(0.5, delta=0.005), np.linspace(0, 400, 11), 1000, 256
+ERF, ALPHAS, N, RUNS = jd.SCM(0.5, delta=0.005), np.linspace(0, 400, 41), 1000, 256
 
 if __name__ == "__main__":
     args = options(__doc__, "leaps")
@@ -31,4 +31,6 @@ if __name__ == "__main__":
         | {"over overlaps": times[0] / time, "over Numba at N = 1000": theirs * RUNS / time}
         for (engine, n), time, first in zip(cases, times, found, strict=True)
     ]
+    other = functools.partial(jd.simulate, ERF, ALPHAS[:7], N=2 * N, runs=5, engine="diffusion")
+    rows.append({"engine": "other times, N and runs", "compilation (s)": timed(other, 2)[2]})
     report(rows, args)
