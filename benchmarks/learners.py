@@ -54,8 +54,8 @@ def curve(name: str, model: jd.AbstractModel, end: int) -> Tasks:
 
 def records(name: str, model: jd.AbstractModel) -> Tasks:
     """There are only 100 examples between two records, so most of the time is the records'."""
-    call = functools.partial(jd.simulate, model, np.arange(1, 41), N=100, runs=25)
-    return {f"{name}, 1000 records of runs": call}
+    call = functools.partial(jd.simulate, model, np.arange(1, 17), N=100, runs=64)
+    return {f"{name}, 1024 records of runs": call}
 
 
 def users_machine(K: int, activation: str, end: int) -> Tasks:

@@ -53,12 +53,12 @@ def moments(
         return jax.vmap(functools.partial(_on_a_grid, order=order))(apart, F)
     # With many nodes the clusters go one by one, which keeps the nodes in a core's cache.
     if len(C) == MOST_ON_A_GRID:
-        return jax.lax.map(lambda each: _on_a_grid(*each, order), (apart, F))
+        return jax.lax.map(lambda each: _on_a_grid(*each, order=order), (apart, F))
     # Each cluster takes the points' coordinates in another order and with other signs, so that the
     # clusters' errors partly cancel.
     rng = np.random.default_rng(order)
     turns = np.array([rng.permutation(np.diag(rng.choice([-1.0, 1], len(C) - 1))) for _ in F])
-    return jax.lax.map(lambda each: _at_points(*each, order), (apart, F @ turns))
+    return jax.lax.map(lambda each: _at_points(*each, points=order), (apart, F @ turns))
 
 
 def _at_points(mean: Array, F: Array, points: int) -> Logistic:

@@ -118,7 +118,7 @@ class Network(NamedTuple):
             )
         else:
             z, weights = _lattice(d, order)
-            x = sum(both[:, j, None] * z[:, j] for j in range(d))
+            x = sum((both[:, j, None] * z[:, j] for j in range(1, d)), both[:, 0, None] * z[:, 0])
         h, means = x[:d] - thresholds[students, None], x[d:] - thresholds[rest, None]
         left = C[rest][:, rest] - regression @ regression.T
         kept = None if kept is None else kept[rest]
@@ -229,9 +229,9 @@ def _expand(
     n = np.arange(2, terms)[:, None, None, None]
     first = jnp.stack([functions[0] - far * above, above])
     rho = _store(jnp.concatenate([first, functions * (n * (n - 1)) ** -0.5]))
-    return _Expansion(
-        smooth, sum(size[:, k, None] * rho[:, :, k] for k in range(len(bends))), ramps
-    )
+    each = (size[:, k, None] * rho[:, :, k] for k in range(len(bends)))
+    of_ramps = functools.reduce(jnp.add, each)
+    return _Expansion(smooth, of_ramps, ramps)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -243,7 +243,7 @@ def _hermite_functions(x: Array, count: int) -> Array:
 
     n = np.arange(count)
     factors = np.stack([1 / (n + 1), n / (n + 1)], axis=1) ** 0.5
-    return jax.lax.scan(recur, (jnp.zeros_like(x), density(x)), factors)[1]
+    return jax.lax.scan(recur, (jnp.zeros_like(x), density(x)), jnp.asarray(factors))[1]
 
 
 @_hermite_functions.defjvp
@@ -347,7 +347,7 @@ def _powers(r: Float[Array, "n n"], count: int) -> Float[Array, "count n n"]:
 def _powers_jvp(count: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     powers = _powers(*primals, count)
     lower = jnp.pad(powers[:-1], ((1, 0), (0, 0), (0, 0)))
-    return powers, np.arange(count)[:, None, None] * lower * tangents[0]
+    return powers, lower * np.arange(count)[:, None, None] * tangents[0]
 
 
 def _partition(students: np.ndarray, n: int) -> tuple[Array, Array]:
