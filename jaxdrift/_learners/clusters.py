@@ -141,13 +141,10 @@ class AbstractClassifier(AbstractModel):
 
     def _cluster_errors(self, state: State, alpha: ArrayLike) -> Float[Array, " M"]:
         check_keeps_inputs(self)
-        # The chances of the wrong students keep the digits of a small error. With quasi-random
-        # points the right ones count too, since dividing by the total takes out much of the noise.
-        clusters, students = np.nonzero(~self._is_right | self._has_many_students)
-        wins = self._chances_to_win(state, alpha, clusters, students, self._points_for_error)
-        wins = (np.arange(len(self.clusters))[:, None] == clusters) * wins
-        errors = jnp.sum(~self._is_right[clusters, students] * wins, axis=1)
-        return errors / jnp.sum(wins, axis=1) if self._has_many_students else errors
+        # Unlike one less the chance of being right, this keeps the digits of a small error.
+        clusters, wrong = np.nonzero(~self._is_right)
+        wins = self._chances_to_win(state, alpha, clusters, wrong, self._points_for_error)
+        return jnp.sum((np.arange(len(self.clusters))[:, None] == clusters) * wins, axis=1)
 
     def _chances_to_win(
         self,
