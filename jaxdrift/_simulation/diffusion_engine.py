@@ -224,20 +224,10 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
         def slope(x: Array, alpha: Array) -> Array:
             return ravel_pytree(flow(model.at(alpha), as_state(x), alpha))[0]
 
-        def error_and_slope(x_and_change: Array, alpha: Array) -> Array:
-            x, change = jnp.split(x_and_change, 2)
-            return jnp.stack(
-                jax.jvp(lambda x: measure(model, as_state(x), alpha)["error"], (x,), (change,))
-            )
+        def error(x: Array, alpha: Array) -> Array:
+            return measure(model, as_state(x), alpha)["error"]
 
         flow_at = self._for_points(model, slope, len(point))
-        error_at = self._for_points(model, error_and_slope, 2 * len(point))
-
-        def error_and_slopes(x: Points, alphas: Each, changes: list[Points]) -> tuple[Each, Array]:
-            """Each change counts as further runs, so that the error is compiled only once."""
-            both = jnp.vstack([jnp.tile(x, len(changes)), jnp.hstack(changes)])
-            errors, slopes = error_at(self.store(both), jnp.tile(alphas, len(changes)))
-            return errors[: len(alphas)], slopes.reshape(len(changes), -1)
 
         def mend(x: Array) -> tuple[Array, Array]:
             state, lift = _mend(as_state(x))
@@ -256,15 +246,40 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
             noises=functools.partial(
                 self._noises, model, as_state, random.leap_keys(keys, positions)
             ),
-            error=error_and_slopes,
+            error=functools.partial(self._with_slopes, model, error),
             outside=map_over_runs(lambda x: _outside(as_state(x))),
             mend=jax.vmap(mend, -1, (-1, 0)),
             take_steps=take_steps,
+            store=self.store,
             N=self.N,
             overlaps=sum(x.size for x in jax.tree.leaves(one_state.bands)),
             samples=self._samples(model),
             fewest=_FEWEST_WITH_QUADRATURE if self._takes_quadrature(model) else _FEWEST,
         )
+
+    def _with_slopes(
+        self,
+        model: AbstractModel,
+        one: Callable[[Array, Array], Array],
+        x: Points,
+        alphas: Each,
+        changes: list[Points],
+    ) -> tuple[Each, Array]:
+        """A number that depends on a point and a time, and its slope along each of the changes."""
+        if self.accelerator:
+            values_at = self._for_points(model, one, len(x))
+            values, along = jax.linearize(lambda x: values_at(x, alphas), x)
+            return values, jax.vmap(along)(jnp.stack(changes))
+
+        def with_slope(x_and_change: Array, alpha: Array) -> Array:
+            x, change = jnp.split(x_and_change, 2)
+            return jnp.stack(jax.jvp(lambda x: one(x, alpha), (x,), (change,)))
+
+        # Each change counts as further runs: on a CPU that costs less than further kernels.
+        both = self.store(jnp.vstack([jnp.tile(x, len(changes)), jnp.hstack(changes)]))
+        all_at = self._for_points(model, with_slope, len(both))
+        values, slopes = all_at(both, jnp.tile(alphas, len(changes)))
+        return values[: len(alphas)], slopes.reshape(len(changes), -1)
 
     def _for_points(
         self, model: AbstractModel, one: Callable[[Array, Array], Array], size: int

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .random import Store
 from .tails import Residuals
 
 Points = Float[Array, "n runs"]
@@ -44,7 +45,6 @@ _SCALE_FLOOR = 10  # rounding errors, below which the size of a noise's scale me
 _PROBE_NOISE = 0.05  # the share of noise in a probe, too small to spoil the rate that it finds
 _NUDGE = 1e-7  # the share of the state by which a difference quotient moves it
 _TINY = 1e-300  # keeps a divisor above zero
-_store = jax.lax.optimization_barrier
 
 
 class Noises(NamedTuple):
@@ -70,6 +70,7 @@ class Dynamics(NamedTuple):
     mend: Callable[[Points], tuple[Points, Each]]
     # Takes exact steps, from each run's first example up to its last.
     take_steps: Callable[[Points, Array, Array], Points]
+    store: Store
     N: Array
     overlaps: int  # the entries of a point that are overlaps; the extras follow them
     samples: int  # the exact steps that give the noise of one leap
@@ -104,7 +105,7 @@ def leap(
     slope_at_middle = dynamics.flow(middle, halfway)
     noises = dynamics.noises(middle, halfway, slope_at_middle)
     # ξ₀ and ξ₁, and then the term of the order 1/N with its sampling error.
-    size = _store(jnp.sqrt(span / dynamics.N))
+    size = dynamics.store(jnp.sqrt(span / dynamics.N))
     push, tilt = size * noises.first, size * noises.second
     shift, stray = (jnp.minimum(span, _MOST_CORRECTED) * y for y in (noises.beyond, noises.scatter))
 
@@ -118,13 +119,14 @@ def leap(
         x,
         driven_rate(jnp.zeros(()), slope),
     )
+    new, miss = dynamics.store((new, miss))
 
     rounding = _ROUNDING * _norm(new) + _TINY
     # The noise may reach the error only by way of the flow, as it does through a momentum.
     nudged = middle + _NUDGE * _norm(middle) * _unit(push)
     passed_on = _norm(push) * _unit(dynamics.flow(nudged, halfway) - slope_at_middle)
     changes = [span * slope_at_middle, miss, push, tilt, passed_on, stray]
-    error, slopes = dynamics.error(new, alpha_at(jnp.asarray(1.0)), _store(changes))
+    error, slopes = dynamics.error(new, alpha_at(jnp.asarray(1.0)), dynamics.store(changes))
     moved, missed, pushed, tilted, passed, strayed = abs(slopes)
 
     def excess_of(miss: Each, share: Each, noise: Each) -> Each:
@@ -173,7 +175,7 @@ def _runge_kutta(
 
     rates = jnp.zeros((stages, *x.shape)).at[0].set(first_rate)
     rates = jax.lax.fori_loop(0, stages - 1, stage, rates)
-    return _store((x + combine(tableau.b_sol, rates), combine(tableau.b_error, rates)))
+    return x + combine(tableau.b_sol, rates), combine(tableau.b_error, rates)
 
 
 def perturb_probe(probe: Points, noise: Points) -> Points:
@@ -182,8 +184,8 @@ def perturb_probe(probe: Points, noise: Points) -> Points:
 
 
 def _norm(x: Points) -> Each:
-    return _store(jnp.sqrt(jnp.sum(x**2, axis=0)))
+    return jnp.sqrt(jnp.sum(x**2, axis=0))
 
 
 def _unit(x: Points) -> Points:
-    return x * _store(1 / (_norm(x) + _TINY))
+    return x * (1 / (_norm(x) + _TINY))

@@ -91,14 +91,14 @@ def try_move(dynamics: Dynamics, ends: "Ends", old: Loop, last: Array) -> Loop:
     later course. So if that part is inaccurate, the next call tries the whole leap, as the run
     would without a record. If the whole passes its test, the part stands too.
     """
-    plan = jax.lax.optimization_barrier(_plan_move(dynamics, ends, old))
+    plan = dynamics.store(_plan_move(dynamics, ends, old))
     is_partial_leap = (plan.leap_end > last) & ~plan.is_exact & ~old.is_doubted
     span = (jnp.where(is_partial_leap, last, plan.leap_end) - old.position) / dynamics.N
 
     def alpha_at(share: Array | float) -> Each:
         return jnp.minimum(plan.earliest + share * span, plan.latest)
 
-    new = jax.lax.optimization_barrier(leap.leap(dynamics, old.anchor, plan.slope, span, alpha_at))
+    new = dynamics.store(leap.leap(dynamics, old.anchor, plan.slope, span, alpha_at))
     is_accurate = new.is_accurate & ends.is_steady(plan.earliest, alpha_at(1))
     stop = jnp.where(plan.is_exact & ~old.has_arrived, jnp.minimum(plan.end, last), old.position)
     x = jnp.where(plan.is_exact, dynamics.take_steps(old.anchor, old.position, stop), new.x)

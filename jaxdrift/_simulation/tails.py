@@ -10,7 +10,6 @@ the rate. All arrays have a last axis of runs.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -97,4 +96,4 @@ class Tails(NamedTuple):
         is_overlap = jnp.arange(len(kish))[:, None] < overlaps
         ordinary = jnp.where(is_overlap, _ORDINARY_OVERLAP, _ORDINARY_EXTRA)
         each = jnp.maximum(kish, jnp.minimum(kurtosis, kish * (kish / ordinary) ** 2))
-        return jnp.max(jax.lax.optimization_barrier(jnp.where(is_seen, each, jnp.inf)), axis=0)
+        return jnp.max(jnp.where(is_seen, each, jnp.inf), axis=0)
