@@ -14,6 +14,9 @@ import psutil
 
 # The address space that XLA's compiler takes, most of it for the stacks and heaps of its threads.
 _COMPILER_ADDRESSES = 2**29
+# The compiler reuses what it has taken before, so this share of the free addresses is always left
+# to a job. Else a tight cap would refuse even the smallest.
+_LEAST_SHARE = 0.25
 
 
 def backend() -> str:
@@ -103,7 +106,8 @@ def _free_address_space() -> float:
 
     if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
         return math.inf
-    return max(0, cap - psutil.Process().memory_info().vms - _COMPILER_ADDRESSES)
+    free = max(0, cap - psutil.Process().memory_info().vms)
+    return max(free - _COMPILER_ADDRESSES, _LEAST_SHARE * free)
 
 
 def check_memory(what: str, needed: float, advice: str) -> None:

@@ -50,7 +50,8 @@ def test_what_a_control_group_would_kill_is_refused(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces it")
-def test_a_cap_on_the_address_space_limits_the_memory(monkeypatch):
-    cap = psutil.Process().memory_info().vms + 2**30
+@pytest.mark.parametrize(("free", "least"), [(2**30, 2**28), (2**28, 2**24)])
+def test_a_cap_on_the_address_space_limits_the_memory(monkeypatch, free, least):
+    cap = psutil.Process().memory_info().vms + free
     monkeypatch.setattr("resource.getrlimit", lambda _: (cap, cap))
-    assert 2**28 < host.memory_limit() < 2**30
+    assert least < host.memory_limit() < free
