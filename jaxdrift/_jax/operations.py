@@ -6,7 +6,17 @@ that a new operation of JAX's is examined and not trusted.
 
 from jax.extend.core import JaxprEqn
 
-from .jaxprs import CALLS, CUSTOM_RULES, JAX, PACKAGE, callee, is_real, operation, within
+from .jaxprs import (
+    CALLS,
+    CUSTOM_RULES,
+    JAX,
+    PACKAGE,
+    array_type,
+    callee,
+    is_real,
+    operation,
+    within,
+)
 
 # Smooth in their real inputs, as long as their outputs are real too.
 _SMOOTH = frozenset(
@@ -43,13 +53,19 @@ _WITH_TESTED_RULES = [
     )
 ]
 # Operations that act on each entry of their inputs separately.
-ELEMENTWISE = frozenset(
-    """abs add add_any and bitcast_convert_type shift_left shift_right_arithmetic
-    shift_right_logical atan atan2 copy copy_p cosh exp2 floor
-    rem round sinh clamp convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow
-    is_finite le log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign sin sqrt
-    square stop_gradient sub tanh xor""".split()  # noqa: SIM905
+_ELEMENTWISE = frozenset(
+    """abs add add_any and atan atan2 clamp convert_element_type copy copy_p cos cosh div eq erf
+    erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne
+    neg not or pow rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
+    sign sin sinh sqrt square stop_gradient sub tanh xor""".split()  # noqa: SIM905
 )
+
+
+def is_elementwise(equation: JaxprEqn) -> bool:
+    """Whether each entry of the output comes from the same entry of each input."""
+    if equation.primitive.name == "bitcast_convert_type":  # another width adds or removes an axis
+        return array_type(equation.invars[0]).shape == array_type(equation.outvars[0]).shape
+    return equation.primitive.name in _ELEMENTWISE
 
 
 def is_smooth_function(equation: JaxprEqn) -> bool:

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jaxtyping import Array, ArrayLike
 
 from .jaxprs import CALLS, CUSTOM_RULES, array_type, bind, interpret, interpret_call, operation
-from .operations import ELEMENTWISE
+from .operations import is_elementwise
 
 # Operations that count their axes from the front, so that a further last one changes nothing.
 _ALONG_GIVEN_AXES = frozenset(
@@ -67,7 +67,7 @@ def _apply(runs: int, equation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
         return [
             _Value(x, old.has_runs) for x, old in zip(bind(equation, *arrays), inputs, strict=True)
         ]
-    if name in ELEMENTWISE:
+    if is_elementwise(equation):
         shape = array_type(equation.outvars[0]).shape
         outputs = bind(equation, *(_spread(x, runs, shape) for x in inputs))
     elif name in _ALONG_GIVEN_AXES:

@@ -18,7 +18,7 @@ from jaxtyping import Array, ArrayLike
 
 from .derivatives import batched_alike
 from .jaxprs import CALLS, array_type, bind, interpret, interpret_call, operation
-from .operations import ELEMENTWISE
+from .operations import is_elementwise
 
 # A traced scalar, or a NumPy scalar if it is known while tracing.
 Scalar = Array | np.generic
@@ -114,7 +114,7 @@ def _rewrite_equation(store: Store, equation: JaxprEqn, inputs: list[Entries]) -
         return _inline_call(equation, inputs, store)
     if primitive.name == "optimization_barrier":
         return _store_traced(inputs, store)
-    if primitive.name in ELEMENTWISE:
+    if is_elementwise(equation):
         return [_apply_to_entries(primitive, params, *inputs)]
     if primitive.name == "reduce_sum" and not avals[0].size:
         return [_split(np.zeros(array_type(equation.outvars[0]).shape, avals[0].dtype))]

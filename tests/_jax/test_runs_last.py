@@ -19,6 +19,7 @@ def with_every_rule(shared, A, v, n):
         "transposed while reshaped": jax.lax.reshape(A, (6,), (1, 0)),
         "the same for all": 2 * same,
         "without a rule": (A @ v, jnp.sort(v), v[n], jnp.cumsum(v)),
+        "with a further axis": jax.lax.bitcast_convert_type(A, np.uint8),
     }
 
 
