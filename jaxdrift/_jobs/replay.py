@@ -29,10 +29,7 @@ from .._core.verbs import Prepared, verb
 from .._core.world import layout_of
 from .._jax.products import gram
 from .._jax.program import HostProgram
-from .._results.replayed import (
-    Learnt,
-    Replay,
-)
+from .._results.replayed import Learnt, Replay
 from .._results.starts import check_lengths
 from .._results.status import Status
 from .._simulation import random

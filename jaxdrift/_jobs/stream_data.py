@@ -37,13 +37,13 @@ _ROUNDING = {8: 1e-14, 4: 4 * 2.0**-23, 2: 2.0**-10}
 type Labels = tuple[Hashable, ...]
 
 
-# Checked rows. Their inputs or targets are JAX's arrays if they are traced.
-type Stream = Rows[FiniteTable | np.ndarray | Array, np.ndarray | Array]
+# The inputs or targets are JAX's arrays if they are traced.
+type CheckedRows = Rows[FiniteTable | np.ndarray | Array, np.ndarray | Array]
 
 
 class Data(NamedTuple):
-    rows: Stream
-    test: Stream | None
+    rows: CheckedRows
+    test: CheckedRows | None
     targets: Targets
     labels: Labels | None
     columns: tuple[str, ...] | None
@@ -102,7 +102,7 @@ def _rounding_of(X: object, N: int) -> np.ndarray:
 
 def _rows(
     inputs: str, X: object, name: str, y: object, targets: Targets, labels: Labels | None
-) -> tuple[Stream, Labels | None]:
+) -> tuple[CheckedRows, Labels | None]:
     table = finite_rows(inputs, X) if is_traced(X) else FiniteTable.of(inputs, X)
     column = as_column(name, y, inputs, X, len(table))
     if targets.labels is None:
@@ -135,7 +135,7 @@ def _check_labels(model: AbstractModel, labels: Labels, wanted: int) -> None:
     )
 
 
-def _visit(rows: Stream, visits: object) -> Stream:
+def _visit(rows: CheckedRows, visits: object) -> CheckedRows:
     """The rows at these positions. A traced position that is out of range gives NaN."""
     count = len(rows.inputs)
     if isinstance(visits, slice) or getattr(visits, "dtype", None) == np.dtype(bool):
@@ -161,7 +161,7 @@ def _visit(rows: Stream, visits: object) -> Stream:
     return Rows(visited, rows.targets[index])
 
 
-def as_concrete(rows: Stream) -> Rows[FiniteTable, np.ndarray]:
+def as_concrete(rows: CheckedRows) -> Rows[FiniteTable, np.ndarray]:
     """Rows that are not traced, in the form that is read in blocks."""
     inputs, targets = rows
     table = inputs if isinstance(inputs, FiniteTable) else FiniteTable(np.asarray(inputs))

@@ -43,7 +43,7 @@ from .._simulation.smoothness import guard_replay
 from .._simulation.standardise import Scaler, standardise, write_standardised
 from .._simulation.weights import WeightsEngine
 from .._user_code.streams import Targets
-from .stream_data import Data, Stream, as_array, as_concrete, first_scaler
+from .stream_data import CheckedRows, Data, as_array, as_concrete, first_scaler
 
 _WORKSPACE = 2**26  # bytes, for the blocks on their way
 # The numbers that are held for each row: its answers, its target, and the baseline's work on those.
@@ -102,7 +102,7 @@ class _Verdict(NamedTuple):
 class _Passes(NamedTuple):
     verdict: _Verdict
     answers: Answers | Callable[[], Answers]  # a function if they are to be `Deferred`
-    rows: Stream  # with a delay: those that waited and then the new ones, scaled, in one array
+    rows: CheckedRows  # with a delay: those that waited and then the new ones, scaled, in one array
     scaler: Scaler | None  # after the last row
 
 
@@ -196,9 +196,8 @@ def _in_blocks(task: _Task) -> _Passes:
     tested = None
     if data.test:
         later = lesson._replace(learnt=lesson.learnt + counts.learnt)
-        tested = feed_blocks(later, tally.learner, as_concrete(data.test), 0, None, scaler, False)[
-            0
-        ]
+        held_out = as_concrete(data.test)
+        tested, _, _ = feed_blocks(later, tally.learner, held_out, 0, None, scaler, keep_rows=False)
     verdict = _judge(lesson, first, tally, tested, counts, ())
     if np.asarray(verdict.code) == Status.invalid_input:
         each = on_host(verdict).mark(each)
@@ -279,8 +278,8 @@ def _judge(
 
 
 def _scaled_copy(
-    bookmark: Bookmark, rows: Stream, scaler: Scaler | None
-) -> tuple[Stream, Scaler | None]:
+    bookmark: Bookmark, rows: CheckedRows, scaler: Scaler | None
+) -> tuple[CheckedRows, Scaler | None]:
     """The rows that wait and then the new ones, scaled, in one table; and the scaler after them."""
     waiting = Rows(bookmark.waiting_inputs, bookmark.waiting_targets)
     count = len(waiting.targets)
@@ -312,7 +311,7 @@ def _baseline(
         return xp.sum(misses, where=is_known) / xp.count_nonzero(is_known)
 
 
-def _waiting_inputs(rows: Stream, taken: int) -> Array | np.ndarray:
+def _waiting_inputs(rows: CheckedRows, taken: int) -> Array | np.ndarray:
     """The rows that are not yet learnt, as a copy, which lets go of the table."""
     if isinstance(rows.inputs, FiniteTable):  # a plain call without a delay
         return np.zeros((0, rows.inputs.shape[1]))

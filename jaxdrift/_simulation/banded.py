@@ -194,9 +194,8 @@ class BandedEngine(AbstractOverlapsEngine[BandFactors, _Factors]):
         engine, layout = super().for_model(model, N, dtype), layout_of(model)
         require_float64("The overlaps engine with a spectrum")
         fresh = diffusing_rows(model) + 1
-        if (
-            most := _MOST_NORMALS // _Bartlett(fresh, layout.tracked, np.ones(1)).normals
-        ) < layout.bands:
+        in_one_band = _Bartlett(fresh, layout.tracked, np.ones(1)).normals
+        if (most := _MOST_NORMALS // in_one_band) < layout.bands:
             raise ValueError(
                 f"the overlaps engine takes at most {most} bands for this model, got "
                 f"{layout.bands}; use fewer, or engine='weights'"

@@ -107,7 +107,7 @@ def _options() -> dict[str, str | int | bool]:
 def take_block(
     lesson: Lesson, progress: Progress, block: Block, is_held_out: bool
 ) -> tuple[Progress, Answers]:
-    """Goes through the block's rows. The answers beyond its `count` mean nothing."""
+    """Goes through the block's rows. Answers beyond the rows that count mean nothing."""
     sizes = Sizes.of(lesson.model, progress.tally.learner.vectors.shape[1])
     loop = _Loop(lesson, block, sizes, is_held_out)
 

@@ -13,11 +13,7 @@ from .._base.input_table import empty_aligned
 from .._results.replayed import Learnt
 from .block_kernel import LANES, Block, Progress, Sizes, Window, take_block
 from .prequential import Tally
-from .row_step import (
-    Answers,
-    Lesson,
-    Rows,
-)
+from .row_step import Answers, Lesson, Rows
 from .standardise import Scaler
 
 
