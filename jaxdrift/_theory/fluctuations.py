@@ -5,6 +5,7 @@ dΣ/dα = JΣ + ΣJᵀ + D. J is the flow's Jacobian and D the covariance of N t
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ from .._base.checks import (
     times,
     warn,
 )
+from .._base.host import compiler_options
 from .._core.fields import with_fields
 from .._core.measure import measure
 from .._core.model import AbstractModel
@@ -129,7 +131,7 @@ def _size_conditions(
         )
 
 
-@HostProgram
+@functools.partial(HostProgram, options=functools.partial(compiler_options, short_sums=True))
 def _fluctuations(model: AbstractModel, start: Start, alphas: Array, N: Array) -> dict[str, Any]:
     chart = dataclasses.replace(Chart.of(model, start), frees_frame=layout_of(model).band_count > 1)
     valid, origin, ts = make_safe(model, start, alphas)

@@ -29,6 +29,7 @@ from .chart import Chart, Point
 Matrix = Float[Array, "n n"]
 Grams = Float[Array, "n n bands"]
 
+_FEW_ROWS = 12  # up to which XLA's product of two long matrices is slower than one row at a time
 _RIDGE = 1e-12  # share of the fields' total variance, added to make their covariance invertible
 
 
@@ -151,7 +152,10 @@ def _moments(
 
     def of_rows(rows: Array) -> tuple[Array, Array]:
         apart = rows - (mean := rows @ weights)[:, None]
-        return mean, (apart * weights) @ apart.T
+        if len(rows) > _FEW_ROWS:
+            return mean, (apart * weights) @ apart.T
+        apart = jax.lax.optimization_barrier(apart)
+        return mean, jnp.stack([apart @ (row * weights) for row in apart])
 
     rows = [x.reshape(-1, len(weights)) for x in jax.tree.leaves(each)]
     if size <= sum(map(len, rows)):
