@@ -57,6 +57,22 @@ def test_two_prototypes_are_lvq(rule):
         np.testing.assert_allclose(all_numbers(ours, 1), all_numbers(lvq, 1), atol=1e-10)
 
 
+@pytest.mark.parametrize("model", [THREE, jd.Softmax(1, clusters=(0, 1, 1), label_noise=0.1)])
+def test_measuring_at_once_gives_the_error_and_the_observables(model):
+    K, M = model.shape
+    W = np.random.default_rng(0).normal(size=(K, 6)) / 2
+
+    @jax.jit
+    def both_ways(state):
+        found = model.measure(state)
+        return (found["error"], found["observables"]), (
+            model.error(state),
+            model.observables(state),
+        )
+
+    jax.tree.map(np.testing.assert_allclose, *both_ways(jd.State(W[:, :M], W @ W.T)))
+
+
 @jax.jit
 def measured(model, state):
     return model.error(state), model.averages(state)
