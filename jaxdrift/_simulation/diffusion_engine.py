@@ -339,10 +339,8 @@ class DiffusionEngine[Exact, Factors](AbstractEngine[Leaps, Factors]):
         # What would be left is the scatter of the input's length, which the second does without.
         steady = dataclasses.replace(self.samplers[1], chi=self.samplers[1].chi.without_scatter())
         both = jax.tree.map(lambda *x: jnp.stack(x), self.samplers[0], steady)
-        before = self._points_of(carry)[:, None]
-        fine, coarse = (jax.lax.map(steps_of, both) - self.store(before)) * both.N[
-            :, None, None, None
-        ]
+        before = self.store(self._points_of(carry)[:, None])
+        fine, coarse = (jax.lax.map(steps_of, both) - before) * both.N[:, None, None, None]
         first, second = (jnp.sum(row[:, None] * fine, axis=1) / count**0.5 for row in signs)
         beyond = (coarse - fine) * (1 / (self.N / both.N[1] - self.N / both.N[0]))
         scatter = jnp.mean(signs.prod(0)[:, None] * beyond, axis=1)
