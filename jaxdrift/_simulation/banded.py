@@ -66,7 +66,7 @@ class _Bartlett(NamedTuple):
     def lengths(self, z: Array) -> Array:
         """The normals that become χ variates, by vector and then by band."""
         z = self._by_band(z)
-        return jnp.concatenate([z[self._first(j + 1) - 1] for j in range(self.m)])
+        return jnp.concatenate([z[self._first(j) + self.known + j] for j in range(self.m)])
 
     def vectors(self, z: Array, chi: Array) -> list[Float[Array, "known+m bands *runs"]]:
         z, length = self._by_band(z), self.known + self.m

@@ -1,5 +1,6 @@
 """What users stored with release 0.2.0 opens whole, goes on and leads to the right result."""
 
+import jax
 import numpy as np
 import pytest
 import xarray
@@ -79,7 +80,6 @@ def test_a_selection_from_a_released_sweep_has_its_model(tmp_path):
     ("name", "options", "last"),
     [
         ("overlaps-world", {}, 0.6054072187964031),
-        slow("overlaps-spectrum", {}, 0.20177968347301758),
         ("weights-momentum", {"keep_weights": True}, 0.2971143657378858),
         slow("weights-data", {"keep_weights": True, "data": TABLE}, 0.16419754279701143),
     ],
@@ -89,6 +89,21 @@ def test_saved_runs_go_on_as_they_did_in_the_release(name, options, last):
     later = jd.simulate(runs.model, [3, 4, 5], N=runs.N, start=runs, **options)
     np.testing.assert_allclose(later.Q[:, 0], runs.Q[:, -1], atol=1e-12)
     assert float(later.error[-1, -1]) == pytest.approx(last, rel=1e-9)
+
+
+@pytest.mark.slow
+def test_so_do_runs_in_bands_if_they_get_the_normals_of_the_release(monkeypatch):
+    """The release drew a whole row of normals for each vector, and left the surplus unused."""
+    banded = "jaxdrift._simulation.banded"
+    monkeypatch.setattr(f"{banded}._Bartlett._first", lambda self, j: j * (self.known + self.m))
+    monkeypatch.setattr("jaxdrift._jax.program_store.folder", lambda: None)
+    jax.clear_caches()
+    try:
+        test_saved_runs_go_on_as_they_did_in_the_release(
+            "overlaps-spectrum", {}, 0.20177968347301758
+        )
+    finally:
+        jax.clear_caches()
 
 
 @pytest.mark.parametrize("file", sorted(DATA.glob("*finished")), ids=lambda file: file.name)
