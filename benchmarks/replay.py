@@ -131,13 +131,15 @@ def one_setting(N: int, K: int, folder: Path) -> Line:
     X, y = stream(min(MOST_ROWS, NUMBERS // N), N, K)
     for_wabbit, for_river = NUMBERS_FOR_WABBIT // N, WEIGHT_STEPS_FOR_RIVER // (N * K) // 4
     as_dicts = [dict(enumerate(x)) for x in X[:for_river].tolist()]
+    learnt, first_call, _ = timed(lambda: jd.replay(model_for(K), X, y, labels=range(K)), 0)
     calls = {
         "replay": (functools.partial(with_replay, X, y, K), len(X)),
+        "predict": (functools.partial(learnt.predict, X), len(X)),
         "Numba": (functools.partial(with_numba, X, y, K, 0.0), len(X)),
         "Vowpal Wabbit": (wabbit_from_cache(X[:for_wabbit], y[:for_wabbit], K, folder), for_wabbit),
         "River": (functools.partial(with_river, as_dicts, y[:for_river].tolist(), K), for_river),
     }
-    (error, losses), first_call, _ = timed(calls["replay"][0], 0)
+    error, losses = calls["replay"][0]()
     numbas_error, numbas_losses = calls["Numba"][0]()
     np.testing.assert_allclose(losses, numbas_losses, atol=1e-9)
     np.testing.assert_allclose(error, numbas_error, atol=2 / len(X))

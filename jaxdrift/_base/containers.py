@@ -21,6 +21,12 @@ def is_pandas(value: object) -> "TypeIs[pandas.DataFrame | pandas.Series]":
     return hasattr(value, "iloc")
 
 
+def from_arrow(value: object) -> object:
+    """A table or a column of PyArrow as pandas's, and any other value as it is."""
+    convert = getattr(value, "to_pandas", None)
+    return convert() if convert and type(value).__module__.startswith("pyarrow") else value
+
+
 def _is_xarray(value: object) -> "TypeIs[xarray.DataArray]":
     return hasattr(value, "dims")
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from .checks import is_traced, warn
-from .containers import is_pandas
+from .containers import from_arrow, is_pandas
 from .host import check_memory
 
 if TYPE_CHECKING:
@@ -114,25 +114,15 @@ def finite_rows(name: str, data: object) -> Any:
     return rows
 
 
-def holds_numbers(data: Cells) -> bool:
+def _holds_numbers(data: Cells) -> bool:
     """Whether the dtypes allow only numbers and gaps."""
     dtypes = np.array(data.dtypes, object).flat if is_pandas(data) else [data.dtype]
     return all(x.kind in "biuf" for x in dtypes)
 
 
-def check_cells(data: Cells, name: str) -> None:
-    """Raises for a bad cell."""
-    if type(data) is np.ndarray and data.dtype in (np.float32, np.float64) and data.flags.forc:
-        with np.errstate(all="ignore"):  # no check is faster than one sum of all the squares
-            if np.isfinite(np.vdot(flat := data.ravel("K"), flat)):
-                return
-    for _ in _chunks(data, name, order="K"):
-        pass
-
-
 def columns_of(data: object) -> tuple[str, ...] | None:
     """The names of a DataFrame's columns."""
-    columns = getattr(data, "columns", None)
+    columns = getattr(from_arrow(data), "columns", None)
     return None if columns is None else tuple(map(str, columns))
 
 
@@ -161,6 +151,12 @@ def row_name(data: object, i: int) -> str:
         word = "line" if data.index.name == "line" else "row"
         return f"{word} {data.index[i : i + 1].tolist()[0]!r}"
     return f"row {i}"
+
+
+def place_of_cell(data: object, i: int, j: int) -> str:
+    if is_pandas(data):
+        return f"{row_name(data, i)}, column {list(data)[j]!r}"
+    return f"row {i}, column {j} (counted from 0)"
 
 
 def check_size(shape: tuple[int, ...], itemsize: int) -> None:
@@ -196,7 +192,7 @@ def as_cells(data: object, name: str = "data") -> Cells:
             f"{name} must be a table of inputs alone, whose targets come from random teachers, got "
             "a table and its targets. To learn from those, use replay(model, X, y)"
         )
-    if is_pandas(data) or isinstance(data, np.ma.MaskedArray):
+    if is_pandas(data := from_arrow(data)) or isinstance(data, np.ma.MaskedArray):
         return data
     if isinstance(data, list | tuple):  # NumPy would turn all its cells into text if one is
         widths = [len(row) if hasattr(row, "__len__") else None for row in data]
@@ -218,18 +214,14 @@ def shape_of(data: Cells | Array, name: str = "data", least: int = 2) -> tuple[i
     return data.shape[0], data.shape[1]
 
 
-def _chunks(
-    data: Cells, name: str = "data", order: Literal["C", "K"] = "C"
-) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yields slices of a few rows, each with those rows as float64, in that `order` of NumPy's.
-    Raises for a bad cell.
-    """
-    step, is_numeric = max(1, CHUNK // data.shape[1]), is_pandas(data) and holds_numbers(data)
+def _chunks(data: Cells, name: str = "data") -> Iterator[tuple[slice, np.ndarray]]:
+    """Yields slices of a few rows, each with those rows as float64. Raises for a bad cell."""
+    step, is_numeric = max(1, CHUNK // data.shape[1]), is_pandas(data) and _holds_numbers(data)
     for span in (slice(first, first + step) for first in range(0, len(data), step)):
         part: Any = data.iloc[span] if is_pandas(data) else data[span]
         cells = part.to_numpy(float, na_value=np.nan) if is_numeric else np.asarray(part)
         if cells.dtype.kind in "biuf":
-            numbers = np.asarray(cells, float, order)
+            numbers = np.ascontiguousarray(cells, float)
         else:
             numbers = np.array([[number_in(x) for x in row] for row in cells])
         good = np.isfinite(numbers)
@@ -238,9 +230,7 @@ def _chunks(
         if not good.all():
             i, j = np.argwhere(~good)[0].tolist()
             cause = "is empty" if np.isfinite(numbers[i, j]) else fault_of(cells[i, j])
-            place = f"row {span.start + i}, column {j} (counted from 0)"
-            if is_pandas(data):
-                place = f"{row_name(data, span.start + i)}, column {list(data)[j]!r}"
+            place = place_of_cell(data, span.start + i, j)
             raise ValueError(f"{name} must have a finite number in every cell, but {place} {cause}")
         yield span, numbers
 

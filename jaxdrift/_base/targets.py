@@ -1,5 +1,6 @@
 """A user's targets y, as numbers or as labels, checked against the table of inputs X."""
 
+import enum
 import hashlib
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,9 +10,10 @@ import numpy as np
 from jaxtyping import Array
 
 from .checks import is_list, is_traced
-from .containers import is_pandas
-from .finite_table import FiniteTable
-from .input_table import Rows, TableNote, fault_of, number_in, row_name
+from .containers import from_arrow, is_pandas
+from .input_table import Rows, TableNote, as_cells, fault_of, number_in, row_name
+from .label_types import label_places, list_labels
+from .stream_table import StreamTable
 
 if TYPE_CHECKING:
     import pandas
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
 # A user's targets before their cells are checked. They are JAX's if they are traced.
 type Column = np.ndarray | pandas.Series | Array
 
-_LISTED = 8  # labels that a message names
 # A column may equal the targets by chance, if fewer of those differ from their commonest value.
 _LEAST_RARE = 8
 _FEW_VALUES = 3  # and if they have no more different values than this
@@ -33,7 +34,7 @@ def as_column(name: str, y: object, inputs: str, X: object, count: int) -> Any:
             f"{name} must hold the targets, got {y!r}; take that column out of the table with "
             f"y = X.pop({y!r})"
         )
-    column = _as_array_or_series(y)
+    column = _as_array_or_series(from_arrow(y))
     _check_matches(name, column, inputs, X, count)
     return column
 
@@ -45,7 +46,7 @@ def _as_array_or_series(y: object) -> Column:
         cells = jnp.asarray(y)
     elif isinstance(y, list | tuple):  # NumPy would turn all its cells into text if one is
         cells = np.array(y, object)
-        if cells.ndim == 1 and not _is_mixed(y):
+        if cells.ndim == 1 and _suits_numpy(y):
             cells = np.array(y)
     else:
         cells = y if is_pandas(y) or np.ma.isMaskedArray(y) else np.asarray(y)
@@ -73,8 +74,10 @@ def _check_matches(name: str, y: Column, inputs: str, X: object, count: int) -> 
         )
 
 
-def _is_mixed(cells: Sequence[object]) -> bool:
-    return len(set(map(type, cells))) > 1
+def _suits_numpy(cells: Sequence[object]) -> bool:
+    """Whether an array of NumPy's own dtypes would hold these values as they are."""
+    kinds = set(map(type, cells))
+    return len(kinds) <= 1 and not any(issubclass(kind, enum.Enum | bytes) for kind in kinds)
 
 
 def as_numbers(name: str, y: Column) -> Any:
@@ -108,9 +111,7 @@ def as_labels(
         raise ValueError(f"{name} must have a label in every row, but {_place(y, i)} has none")
     if labels is None:
         labels = _sort_labels(name, y, codes, found)
-    # A file holds a label such as a date as text.
-    places = {key: i for i, label in enumerate(labels) for key in (label, storable_label(label))}
-    indices = np.array([places.get(x, places.get(storable_label(x), -1)) for x in found], float)
+    indices = label_places(labels, found).astype(float)
     if (is_unknown := indices < 0).any():
         i = int(is_unknown[codes].argmax())
         raise ValueError(
@@ -125,6 +126,8 @@ def _sort_labels(name: str, y: Column, codes: np.ndarray, found: list[Any]) -> t
 
     if isinstance(y.dtype, pandas.CategoricalDtype) and y.dtype.ordered:
         return tuple(x for x in y.dtype.categories.tolist() if x in found)
+    if isinstance(found[0], enum.Enum) and len(set(map(type, found))) == 1:
+        return tuple(x for x in type(found[0]) if x in found)
     try:
         return tuple(sorted(found))
     except TypeError:
@@ -144,24 +147,17 @@ def checked_label_list(labels: object) -> tuple[Any, ...]:
     return tuple(x.item() if isinstance(x, np.number | np.bool_ | np.str_) else x for x in entries)
 
 
-def storable_label(label: Hashable) -> str | int | float:
-    return label if isinstance(label, str | int | float) else str(label)
-
-
-def list_labels(labels: Sequence[Hashable]) -> str:
-    first = ", ".join(f"{x!r:.40}" for x in labels[:_LISTED])
-    return f"{first}, …" if len(labels) > _LISTED else first
-
-
 def check_not_an_input(
-    name: str, y: Column, values: Rows, inputs: str, X: object, table: FiniteTable | Array
+    name: str, y: Column, values: Rows, inputs: str, X: object, table: StreamTable | Array
 ) -> None:
     """Raises if X has the targets as a column. `values` are their numbers or indices."""
     names = list(getattr(X, "columns", range(table.shape[1])))
     columns = [j for j, x in enumerate(names) if isinstance(x, str) and x == getattr(y, "name", 0)]
-    if isinstance(table, FiniteTable) and not is_traced(y):
+    if isinstance(table, StreamTable) and not is_traced(y):
         for target in values, y:
             columns += _columns_equal_to(np.asarray(target), table)
+        if table.ones is not None:
+            columns += _words_equal_to(np.asarray(y), X)
     if columns:
         raise ValueError(
             f"{name} must not be among the inputs, but column {names[columns[0]]!r} of {inputs} "
@@ -169,14 +165,29 @@ def check_not_an_input(
         )
 
 
-def _columns_equal_to(target: np.ndarray, table: FiniteTable) -> list[int]:
+def _columns_equal_to(target: np.ndarray, table: StreamTable) -> list[int]:
     if target.dtype.kind not in "biuf":
         return []
-    is_alike = (table.read(0, _FIRST_ROWS) == target[:_FIRST_ROWS, None]).all(axis=0)
+    first_rows = table.read(0, _FIRST_ROWS)[:, : table.cells.shape[1]]
+    is_alike = (first_rows == target[:_FIRST_ROWS, None]).all(axis=0)
     equal = [
         j for j in np.flatnonzero(is_alike).tolist() if np.array_equal(table.column(j), target)
     ]
     return equal if equal and _varies_enough(target) else []
+
+
+def _words_equal_to(target: np.ndarray, X: object) -> list[int]:
+    import pandas
+
+    frame, target = pandas.DataFrame(as_cells(X)), target.astype(object)
+
+    def is_equal(j: int, count: int) -> bool:
+        return frame.iloc[:count, j].tolist() == target[:count].tolist()
+
+    alike = [j for j in range(frame.shape[1]) if not frame.iloc[:_FIRST_ROWS, j].hasnans]
+    alike = [j for j in alike if is_equal(j, _FIRST_ROWS) and not frame.iloc[:, j].hasnans]
+    equal = [j for j in alike if is_equal(j, len(target))]
+    return equal if equal and _varies_enough(pandas.factorize(target)[0]) else []
 
 
 def _varies_enough(target: np.ndarray) -> bool:
@@ -187,7 +198,7 @@ def _varies_enough(target: np.ndarray) -> bool:
 
 def note_of_column(y: object) -> TableNote:
     """What a sweep records of targets, or of the indices of rows."""
-    cells = np.asarray(y)
+    cells = np.asarray(from_arrow(y))
     cells = cells.astype(float) if cells.dtype.kind in "biuf" else np.array([*map(str, cells.flat)])
     return TableNote((cells.size, 1), hashlib.sha256(cells.tobytes()).hexdigest())
 

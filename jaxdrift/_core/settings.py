@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -144,18 +144,28 @@ class AbstractSettings(eqx.Module):
         return jnp.asarray(fields.range_at(self, path).scalar(path, value))
 
     def __repr__(self) -> str:
-        def text(value: object) -> str:
-            if isinstance(value, tuple):
-                return f"({', '.join(map(text, value))}{',' * (len(value) == 1)})"
-            return " ".join(show(value).split())
+        return _describe(self, ())
 
-        declared = fields.declared_fields(type(self)).items()
-        arguments = (
-            f"{name}={text(getattr(self, f.name))}"
-            for name, f in sorted(declared, key=lambda each: "hidden" in each[1].metadata)
-            if not is_left_out(f, getattr(self, f.name))
-        )
-        return f"{type(self).__name__}({', '.join(arguments)})"
+
+def describe_without(settings: AbstractSettings, names: Collection[str]) -> str:
+    """The `repr` without those fields, unless the class has a `repr` of its own."""
+    is_ours = type(settings).__repr__ is AbstractSettings.__repr__
+    return _describe(settings, names) if is_ours else repr(settings)
+
+
+def _describe(settings: AbstractSettings, left_out: Collection[str]) -> str:
+    def text(value: object) -> str:
+        if isinstance(value, tuple):
+            return f"({', '.join(map(text, value))}{',' * (len(value) == 1)})"
+        return " ".join(show(value).split())
+
+    declared = fields.declared_fields(type(settings)).items()
+    arguments = (
+        f"{name}={text(getattr(settings, name))}"
+        for name, field in sorted(declared, key=lambda each: "hidden" in each[1].metadata)
+        if name not in left_out and not is_left_out(field, getattr(settings, name))
+    )
+    return f"{type(settings).__name__}({', '.join(arguments)})"
 
 
 def is_leaf(value: object) -> bool:

@@ -36,6 +36,8 @@ class Traits(NamedTuple):
     optional_extras: tuple[str, ...] = ()
     # The fields that hold the rates at which extras are trained.
     extra_rates: tuple[str, ...] = ()
+    # The fields that describe only the teachers and the inputs, and so no stream of a user's.
+    of_the_world: tuple[str, ...] = ()
     # The fields that hold chances with which the step compares a noise. Runs jump as those change.
     chances: tuple[str, ...] = ()
     # The quadrature within `error`, `mean_step` or the other formulas, unless they are exact.

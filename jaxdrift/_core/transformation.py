@@ -112,23 +112,31 @@ def check_steps(make: Callable[[PyTree, Rows], OptaxSteps], numbers: PyTree = No
         raise
 
 
-def optax_steps(now: WithOptimizer, W: Rows) -> OptaxSteps:
-    """The steps of a constant model's transformation, for students like W."""
+def optax_steps(now: WithOptimizer, W: Rows, N: ArrayLike | None = None) -> OptaxSteps:
+    """The steps of a constant model's transformation, for students like W.
+
+    The learning rate is η/N. By default N is the number of W's columns, which in a replay may also
+    count indicators.
+    """
     optimizer, rate = jax.tree.map(lambda x: x.astype(W.dtype), (now.optimizer, now.eta))
-    return optimizer.steps(rate / W.shape[1], W)
+    return optimizer.steps(rate / (W.shape[1] if N is None else N), W)
 
 
-def trial_steps(now: WithOptimizer, W: Rows, *gradients: Rows) -> tuple[Rows, OptaxState]:
+def trial_steps(
+    now: WithOptimizer, W: Rows, *gradients: Rows, N: int | None = None
+) -> tuple[Rows, OptaxState]:
     """The last update and state after steps with these gradients, for those who examine them."""
-    steps = optax_steps(now, W)
+    steps = optax_steps(now, W, N)
     update, state = W, steps.first_state(W, 0)
     for gradient in gradients:
         update, state = steps.updated(gradient, state, W)
     return update, state
 
 
-def first_optax_state(model: WithOptimizer, W: Rows, run: Array) -> OptaxState | None:
-    return optax_steps(model.at(0.0), W).first_state(W, run) if uses_optax(model) else None
+def first_optax_state(
+    model: WithOptimizer, W: Rows, run: Array, N: int | None = None
+) -> OptaxState | None:
+    return optax_steps(model.at(0.0), W, N).first_state(W, run) if uses_optax(model) else None
 
 
 def check_same_state(model: WithOptimizer, W: Array, held: OptaxState | None, advice: str) -> None:

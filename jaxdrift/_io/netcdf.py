@@ -14,11 +14,13 @@ from .._base.atomic import replace_atomically
 from .._base.checks import is_traced
 from .._base.containers import in_standard_order
 from .._base.version import __version__
+from .._core.fields import with_fields
 from .._core.model import AbstractModel
 from .._results.base import AbstractResult
 from .._results.codec import Numbers, decode, encode, inline
 from .._results.kinds import FORMAT
 from .._results.migrations import Json, migrate
+from .._results.placeholders import restore_code
 from .storable import CHANGES, from_storable, to_storable
 
 if TYPE_CHECKING:
@@ -63,13 +65,19 @@ def save(result: "AbstractResult | xarray.Dataset", path: str | os.PathLike[str]
         _write(data, draft)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str], model: AbstractModel | type | None = None) -> Any:
     """The result that `save` wrote, with its `.model`; for a sweep, its `Dataset`.
 
-    A user's own function or learner comes back as a named placeholder that raises when called.
+    A user's own function or learner comes back as a named placeholder that raises when called,
+    unless `model` supplies that code. The result's model then has the saved numbers.
     """
     data = _read(path)
-    return _decode(path, data, "jaxdrift_result") if "jaxdrift_result" in data.attrs else data
+    if "jaxdrift_result" not in data.attrs:
+        if model is not None:
+            raise ValueError(f"model is for a single result, and {path} holds a Dataset")
+        return data
+    result = _decode(path, data, "jaxdrift_result")
+    return result if model is None else with_fields(result, model=restore_code(result.model, model))
 
 
 def load_model(path: str | os.PathLike[str]) -> AbstractModel:

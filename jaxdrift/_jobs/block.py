@@ -68,7 +68,10 @@ class Block(NamedTuple):
             uses_loss = keywords.get("data") is not None or keywords.get("quantity") == "loss"
             model = read_anew(self.model, with_loss=uses_loss and hasattr(self.model, "loss"))
         reading = last_reading(model)
-        return None if reading.identities else reading.digest
+        # Booleans and their 0 and 1 are recorded alike, though only numbers are scaled.
+        X = self._keywords.get("X")
+        dtypes = list(map(str, getattr(X, "dtypes", [getattr(X, "dtype", "")])))
+        return None if reading.identities else reading.digest + "".join(dtypes)
 
     @property
     def _keywords(self) -> dict[str, object]:

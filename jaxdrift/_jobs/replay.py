@@ -1,49 +1,29 @@
 """The verb that learns from a user's own labelled stream."""
 
 from collections.abc import Hashable, Iterable
+from typing import Literal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike
 
-from .._averages.guards import ratio, root
-from .._base.checks import (
-    FINITE,
-    flag,
-    integer,
-    is_traced,
-    may_be_traced,
-    numbers,
-    require_float64,
-    warn,
-)
+from .._base.checks import flag, integer, is_traced, may_be_traced, numbers, require_float64, warn
 from .._core.fields import with_fields, without_parts
 from .._core.model import AbstractModel
-from .._core.optimizer import optimizer_of, signal_shape, uses_optax
-from .._core.step import check_has_runs, traits_of
-from .._core.tracking import has_lengths
-from .._core.transformation import check_same_state, first_optax_state, optax_steps
+from .._core.step import check_has_runs, has_method
 from .._core.verbs import Prepared, verb
-from .._core.world import layout_of
-from .._jax.products import gram
-from .._jax.program import HostProgram
-from .._results.replayed import Learnt, Replay
-from .._results.starts import check_lengths
+from .._results.replayed import Replay, name_measure
 from .._results.status import Status
 from .._simulation import random
 from .._simulation.limits import check_rates
 from .._user_code.admission import admit_for_replay
+from .._user_code.streams import targets_of
 from .enclosure import ENCLOSURE
-from .stream_data import checked_data
-from .stream_passes import Options, as_a_run, check_room, first_bookmark, go_through
-
-_ANEW = "pass start.W to begin anew from its students"
-_JITTER = 1e-14  # added to correlations, so that those of equal students have a Cholesky factor
-# Each default student is longer than the one before by this share, which is just beyond rounding.
-# The first scaled row is zero, and rounding would decide which of equally long prototypes it moves.
-_TIE_BREAK = 1e-14
+from .epochs import go_through_epochs
+from .stream_data import Data, checked_data, checked_targets, visit, with_students_for
+from .stream_passes import Options, as_a_run, check_room
+from .stream_start import ANEW, read_beginning
+from .sudden_columns import name_sudden_column
 
 
 @verb
@@ -55,8 +35,9 @@ def replay(
     scale: bool | None = None,
     delay: int | None = None,
     rows: npt.ArrayLike | None = None,
+    epochs: int | None = None,
     test: tuple[npt.ArrayLike, npt.ArrayLike] | None = None,
-    start: Replay | npt.ArrayLike | None = None,
+    start: Replay | Literal["rows"] | npt.ArrayLike | None = None,
     seed: ArrayLike | None = None,
     labels: Iterable[Hashable] | None = None,
     keep_rows: bool = True,
@@ -67,13 +48,16 @@ def replay(
     are, with α = examples learnt / columns. `y` is numbers for an SCM. For a classifier it is
     labels of any type, whose sorted values, or else the `labels` in their order, are the model's.
 
-    `scale` standardises each column by the rows seen so far. With a `delay`, a row is learnt once
-    that many further rows have been predicted. `rows` are the positions to visit, in order, and
-    `test` is a pair (X, y) of held-out rows. `keep_rows=False` keeps only the means over the rows.
+    Words, categories and booleans among the columns become indicators, and a gap takes its column's
+    running mean. `scale` standardises each column of numbers by the rows seen so far. With a
+    `delay`, a row is learnt once that many further rows have been predicted. `rows` are the
+    positions to visit, in order, and `epochs` is the number of passes over them. `test` is a pair
+    (X, y) of held-out rows. `keep_rows=False` keeps only the means over the rows.
 
-    `start` is the students, of shape (K, columns), or an earlier `Replay`, which goes on exactly,
-    with its own scale, delay, seed and labels. By default `Softmax` and a single linear unit start
-    at zero, unless their optimiser needs a length, and other students have random directions.
+    `start` is an earlier `Replay`, which goes on exactly, with its own scale, delay, seed and
+    labels; or "rows", which puts each prototype on a first row with its label; or the students, in
+    scaled units. By default `Softmax` and a single linear unit start at zero, unless their
+    optimiser needs a length, and other students have random directions.
 
     `.losses` and `.loss` have derivatives if the step and the loss are continuous, as for runs.
 
@@ -83,37 +67,47 @@ def replay(
     True
     """
     require_float64("replay")
-    learner = _without_world(model)
-    earlier = start if isinstance(start, Replay) else None
-    data = checked_data(learner, X, y, rows, test, labels, earlier)
-    (count, N), keep_rows = data.rows.inputs.shape, flag("keep_rows", keep_rows)
+    learner, earlier = _without_world(model), start if isinstance(start, Replay) else None
     scale, delay, seed = _options(earlier, scale, delay, seed)
-    students, learnt = None, 0
-    if earlier is not None:
-        _check_continuation(learner, earlier)
-        learnt = numbers("start", earlier.bookmark.visited) - len(earlier.bookmark.waiting_targets)
-    elif start is not None:
-        students = FINITE.array("start, if it is no Replay,", start, (learner.shape[0], N))
-        check_lengths(learner, "start", gram(students))
-    else:
-        check_lengths(learner, "start", learner.start().Q)
+    epochs = epochs if epochs is None else integer("epochs", epochs, 1)
+    data = checked_data(learner, X, y, test, labels, earlier, scale)
+    are_named = labels is not None or earlier is not None
+    if (resized := with_students_for(model, data, are_named)) is not model:
+        model, learner = resized, _without_world(resized)
+    options = Options(checked_targets(learner, data), delay, flag("keep_rows", keep_rows))
+    if rows is not None:
+        data = data._replace(rows=visit(data.rows, rows))
+    beginning = read_beginning(learner, data, start, seed, delay)
+
+    count, N = len(data.rows.targets) * (epochs or 1), data.encoding.N
+    waiting = len(earlier.bookmark.waiting_targets) if earlier else 0
+    learnt = numbers("start", earlier.bookmark.visited) - waiting if earlier else 0
     span = learnt / N, (learnt + count) / N
     learner.timeline.check(*span)
     check_rates(*as_a_run(learner, N), *span)
-    waiting = len(earlier.bookmark.waiting_targets) if earlier else 0
-    check_room(data, waiting, delay, is_plain=not may_be_traced(learner, data))
+    check_room(data, waiting, delay, epochs, is_plain=not may_be_traced(learner))
 
     def run() -> Replay:
-        if earlier:
-            bookmark = earlier.bookmark._replace(seed=seed)
-        else:
-            bookmark = first_bookmark(_first_learner(learner, N, students, seed), seed)
-        outcome = go_through(learner, data, bookmark, Options(scale, delay, keep_rows))
-        _report_failure(outcome.code)
-        settings = {"delay": delay, "labels": data.labels, "columns": data.columns, "count": count}
-        return Replay(model=model, **settings, **outcome._asdict())
+        result = Replay(
+            model=model,
+            delay=delay,
+            labels=data.labels,
+            columns=data.columns,
+            count=count,
+            measure=name_measure(data.labels, has_method(learner, "predict")),
+            encoding=data.encoding,
+            why_no_theory=_why_no_theory(start, rows, epochs),
+            **go_through_epochs(learner, data, beginning, options, epochs)._asdict(),
+        )
+        _report_failure(result, data, earlier)
+        return result
 
     return Prepared(run)
+
+
+def measure_of(model: AbstractModel) -> str:
+    """What the error of a replay of this model is, in words."""
+    return name_measure(targets_of(_without_world(model)).labels, has_method(model, "predict"))
 
 
 def _without_world(model: AbstractModel) -> AbstractModel:
@@ -130,83 +124,45 @@ def _options(
     """The checked options, which an earlier result sets unless they are given."""
     was_scaled, old_delay, old_seed = True, 0, 0
     if start:
-        was_scaled, old_delay = start.bookmark.scaling is not None, start.delay
-        old_seed = start.bookmark.seed
+        if start.batch:
+            raise ValueError(
+                f"start must be one Replay, got a batch of {start.batch}; use jax.vmap"
+            )
+        was_scaled, old_delay, old_seed = start.encoding.scale, start.delay, start.bookmark.seed
     scale = was_scaled if scale is None else flag("scale", scale)
     delay = old_delay if delay is None else integer("delay", delay, 0)
     if start and (scale, delay) != (was_scaled, old_delay):
         raise ValueError(
             f"to go on from start, scale must be {was_scaled} and delay {old_delay}, got {scale} "
-            f"and {delay}; {_ANEW}"
+            f"and {delay}; {ANEW}"
         )
     return scale, delay, random.check_index("seed", old_seed if seed is None else seed)
 
 
-def _check_continuation(model: AbstractModel, start: Replay) -> None:
-    # A saved result holds a user's own optimiser as a placeholder, which names no vectors.
-    vectors = optimizer_of(model).vectors
-    is_alike = list(getattr(optimizer_of(start.model), "vectors", vectors)) == list(vectors)
-    extras = {name: x.shape for name, x in model.start().extras.items()}
-    extras |= dict.fromkeys(optimizer_of(model).numbers, signal_shape(model))
-    held = {name: x.shape for name, x in start.extras.items()}
-    sizes = len(start.W), len(start.bookmark.learnt.vectors)
-    if sizes != (model.shape[0], layout_of(model).rows) or held != extras or not is_alike:
-        raise ValueError(
-            f"start comes from {start.model}, whose students, extras or optimiser do not fit "
-            f"{model}; {_ANEW}"
-        )
-    check_same_state(model, start.W, start.bookmark.learnt.optax_state, _ANEW)
+def _why_no_theory(start: object, rows: object, epochs: int | None) -> str | None:
+    if (epochs or 1) > 1:
+        return "it makes several passes, and the theory meets each example once"
+    if rows is not None and (is_traced(rows) or np.any(np.diff(np.asarray(rows)) != 1)):
+        return "it visits its rows out of their order, in which the drift happens"
+    if isinstance(start, Replay):
+        return start.why_no_theory
+    if start is not None:
+        return "it began from a start of yours, whose overlaps with the teachers are not known"
+    return None
 
 
-def _report_failure(code: Array) -> None:
-    if is_traced(code) or ENCLOSURE.get():  # a sweep reports its failures through their status
+def _report_failure(result: Replay, data: Data, earlier: Replay | None) -> None:
+    if is_traced(result.code) or ENCLOSURE.get():  # a sweep reports failures through their status
         return
-    if np.asarray(code) == Status.invalid_input:
+    if result.status == Status.invalid_input:
         raise ValueError(
             "replay met a number that it cannot use: a schedule leaves its field's range, the "
             "squares of X or y overflow, or predict gives a number that is none of the labels 0, "
             "1, …"
         )
-    if np.asarray(code) == Status.diverged:
+    if result.status == Status.diverged:
         warn(
             "the replay diverged, and is NaN from there on (see .status); lower eta or add weight "
-            "decay (gamma)",
+            f"decay (gamma){name_sudden_column(result, data, earlier)}",
             RuntimeWarning,
         )
-
-
-@HostProgram
-def _first_learner(model: AbstractModel, N: int, W: Array | None, seed: Array) -> Learnt:
-    now, default = model.at(0.0), model.start()
-    if W is None:
-        W = jnp.zeros((len(default.Q), N))
-        if not _starts_at_zero(now, W):
-            W = _random_students(default.Q, N, seed) * (1 + _TIE_BREAK * np.arange(len(W))[:, None])
-    # The first row that is learnt gives an optimiser's numbers their true first values.
-    extras = default.extras | optimizer_of(now).first_numbers(jnp.zeros(signal_shape(now)))
-    vectors = jnp.concatenate([multiple * W for multiple in optimizer_of(now).vectors.values()])
-    vectors *= jnp.where(has_lengths(model, gram(W)), 1, jnp.nan)
-    size = jnp.maximum(1, jax.lax.stop_gradient(jnp.max(gram(W))))
-    return Learnt(vectors, extras, size, first_optax_state(model, W, seed.astype(np.uint32)))
-
-
-def _starts_at_zero(now: AbstractModel, W: Float[Array, "K N"]) -> bool:
-    """Whether the default students are zero. Any other length would presume a unit for y."""
-    if not traits_of(now).learns_from_zero:
-        return False
-    if uses_optax(now):
-        return not optax_steps(now, W).reads_length()
-    return not optimizer_of(now).keeps_lengths
-
-
-def _random_students(Q: Float[Array, "K K"], N: int, seed: Array) -> Float[Array, "K N"]:
-    """Students with the overlaps Q in random directions."""
-    K, lengths = len(Q), root(jnp.diagonal(Q))[:, None]
-    key = random.subkey(random.run_keys(seed, jnp.array(0)), random.DIRECTIONS)
-    Z = random.table(key, 0, K, N, np.dtype(float))
-    if K > N:  # too few columns for all of Q, so only the lengths are kept
-        return lengths * Z / jnp.linalg.norm(Z, axis=1, keepdims=True)
-    basis, triangle = jnp.linalg.qr(Z.T)
-    directions = (basis * jnp.sign(jnp.diagonal(triangle))).T  # the signs of Gram–Schmidt
-    correlations = ratio(Q, lengths * lengths.T) + K * _JITTER * np.eye(K)
-    return lengths * jnp.matmul(jnp.linalg.cholesky(correlations), directions, precision="highest")

@@ -8,64 +8,90 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.checks import Condition, first_failure, is_traced, numbers, require
-from .._base.finite_table import FiniteTable
-from .._base.input_table import check_same_columns, columns_of, empty_aligned, finite_rows, note_of
+from .._base.columns import encode_table, note_of_stream
+from .._base.containers import from_arrow
+from .._base.encoding import Encoding, is_too_varied
+from .._base.input_table import (
+    Cells,
+    as_cells,
+    check_same_columns,
+    columns_of,
+    empty_aligned,
+    shape_of,
+)
+from .._base.label_types import list_labels
+from .._base.stream_table import StreamTable
 from .._base.targets import (
     as_column,
     as_labels,
     as_numbers,
     check_not_an_input,
     checked_label_list,
-    list_labels,
     note_of_column,
 )
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
-from .._results.replayed import Replay, Scaling
+from .._core.scaling import Scaler, Scaling
+from .._learners.softmax import Softmax
+from .._results.replayed import Replay
 from .._simulation.row_step import Rows
-from .._simulation.standardise import Scaler
 from .._user_code.streams import Targets, targets_of
 
-_MANY_LABELS = 100  # more distinct targets are hardly meant as labels
-# The standard deviation, as a share of the mean, up to which a column holds rounding errors alone,
-# by the bytes of its floats. For float64 that covers long sums, and files with 15 digits. Shorter
-# floats have no digits to spare, and get four units in the last place, or one.
-_ROUNDING = {8: 1e-14, 4: 4 * 2.0**-23, 2: 2.0**-10}
-
+_MANY_LABELS = 100  # more distinct numbers are hardly meant as labels
 
 # The user's own labels, in the order of the model's.
 type Labels = tuple[Hashable, ...]
-
-
 # The inputs or targets are JAX's arrays if they are traced.
-type CheckedRows = Rows[FiniteTable | np.ndarray | Array, np.ndarray | Array]
+type CheckedRows = Rows[StreamTable | np.ndarray | Array, np.ndarray | Array]
 
 
 class Data(NamedTuple):
     rows: CheckedRows
     test: CheckedRows | None
-    targets: Targets
     labels: Labels | None
     columns: tuple[str, ...] | None
-    rounding: np.ndarray  # each column's entry of `_ROUNDING`
+    encoding: Encoding
 
 
 def checked_data(
     model: AbstractModel,
     X: object,
     y: object,
-    visits: object,
-    test: object,
-    labels: object,
-    start: Replay | None,
+    test: object = None,
+    labels: object = None,
+    start: Replay | None = None,
+    scale: bool = True,
 ) -> Data:
-    targets, columns = targets_of(model), columns_of(X)
+    """The tables as numbers, in the encoding and with the labels of any `start`."""
+    targets, X = targets_of(model), from_arrow(X)
+    labels = _labels_so_far(model, targets, labels, start)
+    columns, cells = columns_of(X), _cells_of("X", X)
+    if start is None:
+        encoding = Encoding.alike(cells.shape[1], "empty", scale)
+    else:
+        check_same_columns("X", cells, columns, "start", start.N, start.columns)
+        columns, encoding = columns or start.columns, start.encoding
+    table, encoding = encode_table("X", cells, columns, encoding)
+    rows, labels = _with_targets("X", X, table, "y", y, targets, labels)
+    if test is None:
+        return Data(rows, None, labels, columns, encoding)
+
+    if not isinstance(test, tuple | list) or len(test) != 2:
+        raise TypeError(f"test must be a pair (X, y), got a {type(test).__name__}")
+    X, y = from_arrow(test[0]), test[1]
+    cells = _cells_of("test[0]", X)
+    check_same_columns("test[0]", cells, columns_of(X), "X", encoding.N, columns)
+    table, _ = encode_table("test[0]", cells, columns, encoding, learns=False)
+    held_out, _ = _with_targets("test[0]", X, table, "test[1]", y, targets, labels)
+    return Data(rows, held_out, labels, columns, encoding)
+
+
+def _labels_so_far(
+    model: AbstractModel, targets: Targets, labels: object, start: Replay | None
+) -> Labels | None:
+    """The labels that the user or an earlier replay has fixed, if any."""
     labels = labels if labels is None else checked_label_list(labels)
     if start is not None:
-        if start.batch:
-            raise ValueError(
-                f"start must be one Replay, got a batch of {start.batch}; use jax.vmap"
-            )
         if labels not in (None, start.labels) or (start.labels is None) != (targets.labels is None):
             learnt = f"the labels {list_labels(start.labels)}" if start.labels else "numbers"
             raise ValueError(
@@ -75,35 +101,24 @@ def checked_data(
         labels = start.labels
     if targets.labels is None and labels is not None:
         raise ValueError(f"labels is for a classifier, and {type(model).__name__} predicts numbers")
-    rows, labels = _rows("X", X, "y", y, targets, labels)
-    if labels is not None:
-        targets = targets if targets.labels else Targets(tuple(range(max(len(labels), 2))))
-        _check_labels(model, labels, len(targets.labels or ()))
-    N = rows.inputs.shape[1]
-    if start is not None:
-        check_same_columns("X", rows.inputs, columns, "start", start.W.shape[-1], start.columns)
-        columns = columns or start.columns
-    held_out = None
-    if test is not None:
-        if not isinstance(test, tuple | list) or len(test) != 2:
-            raise TypeError(f"test must be a pair (X, y), got a {type(test).__name__}")
-        held_out = _rows("test[0]", test[0], "test[1]", test[1], targets, labels)[0]
-        check_same_columns("test[0]", held_out.inputs, columns_of(test[0]), "X", N, columns)
-    rows = rows if visits is None else _visit(rows, visits)
-    return Data(rows, held_out, targets, labels, columns, _rounding_of(X, N))
+    return labels
 
 
-def _rounding_of(X: object, N: int) -> np.ndarray:
-    """Each column's entry of `_ROUNDING`. A column of any other type is read as float64."""
-    dtypes = getattr(X, "dtypes", [getattr(X, "dtype", None)])
-    sizes = [min(x.itemsize, 8) if getattr(x, "kind", None) == "f" else 8 for x in dtypes]
-    return np.resize([_ROUNDING[size] for size in sizes], N)
+def _cells_of(name: str, X: object) -> Cells | Array:
+    cells = jnp.asarray(X) if is_traced(X) else as_cells(X, name)
+    shape_of(cells, name, least=1)
+    return cells
 
 
-def _rows(
-    inputs: str, X: object, name: str, y: object, targets: Targets, labels: Labels | None
+def _with_targets(
+    inputs: str,
+    X: object,
+    table: StreamTable | Array,
+    name: str,
+    y: object,
+    targets: Targets,
+    labels: Labels | None,
 ) -> tuple[CheckedRows, Labels | None]:
-    table = finite_rows(inputs, X) if is_traced(X) else FiniteTable.of(inputs, X)
     column = as_column(name, y, inputs, X, len(table))
     if targets.labels is None:
         values = as_numbers(name, column)
@@ -118,24 +133,57 @@ def _rows(
     return Rows(table, values), labels
 
 
-def _check_labels(model: AbstractModel, labels: Labels, wanted: int) -> None:
+def with_students_for(model: AbstractModel, data: Data, are_named: bool) -> AbstractModel:
+    """A `Softmax` with the default clusters gets a student for each of the data's labels.
+
+    Unless those `are_named` by the user, there must be too few of them to be measurements.
+    """
+    if not isinstance(model, Softmax) or (count := len(data.labels or ())) <= len(model.labels):
+        return model
+    if model.clusters != (0, 1) or model.priors is not None or isinstance(model.variances, tuple):
+        return model
+    if not are_named and _are_measurements(data):
+        return model
+    return model.replace(clusters=range(count))
+
+
+def _are_measurements(data: Data) -> bool:
+    labels = data.labels or ()
+    are_many_numbers = len(labels) > _MANY_LABELS and all(
+        isinstance(x, int | float) for x in labels
+    )
+    return are_many_numbers or is_too_varied(len(labels), len(data.rows.targets))
+
+
+def checked_targets(model: AbstractModel, data: Data) -> Targets:
+    """The learner's kind of targets. Raises unless it has as many labels as the data."""
+    targets = targets_of(model)
+    if (labels := data.labels) is None:
+        return targets
+    targets = targets if targets.labels else Targets(tuple(range(max(len(labels), 2))))
+    _check_labels(model, labels, len(targets.labels or ()), _are_measurements(data))
+    return targets
+
+
+def _check_labels(model: AbstractModel, labels: Labels, wanted: int, are_too_many: bool) -> None:
     if (count := len(labels)) == wanted and count > 1:
         return
-    each, ways = tuple(range(count)), []
-    if 1 < count <= _MANY_LABELS:
-        calls = f"Softmax(eta, clusters={each}) or Prototypes(eta, labels={each}, clusters={each})"
-        ways.append(f"use {calls if model.traits().labels else 'a model for that many'}")
-    if count < max(wanted, 2):
-        ways.append("name all of them with labels=")
-    if count > _MANY_LABELS:
-        ways.append('for numbers use SCM(eta, K=1, M=1, activation="linear")')
+    if are_too_many:
+        remedy = 'for numbers use SCM(eta, K=1, M=1, activation="linear"). If all are labels, '
+        remedy += "use Softmax(eta) and list them in labels="
+    elif count < max(wanted, 2):
+        remedy = "name all of them with labels="
+    else:
+        each = tuple(range(count))
+        calls = f"Softmax(eta) or Prototypes(eta, labels={each}, clusters={each})"
+        remedy = f"use {calls if model.traits().labels else 'a model for that many'}"
     raise ValueError(
         f"this {type(model).__name__} has {wanted} labels, and y has {count:,}: "
-        f"{list_labels(labels)}; " + ", or ".join(ways)
+        f"{list_labels(labels)}; {remedy}"
     )
 
 
-def _visit(rows: CheckedRows, visits: object) -> CheckedRows:
+def visit(rows: CheckedRows, visits: object) -> CheckedRows:
     """The rows at these positions. A traced position that is out of range gives NaN."""
     count = len(rows.inputs)
     if isinstance(visits, slice) or getattr(visits, "dtype", None) == np.dtype(bool):
@@ -156,20 +204,24 @@ def _visit(rows: CheckedRows, visits: object) -> CheckedRows:
         index = jnp.where(holds, positions, count).astype(int)
         whole = as_array(rows.inputs), rows.targets
         return Rows(*(jnp.take(x, index, axis=0, fill_value=np.nan) for x in whole))
-    inputs, index = rows.inputs, positions.astype(int)
-    visited = FiniteTable(inputs.cells, index) if isinstance(inputs, FiniteTable) else inputs[index]
-    return Rows(visited, rows.targets[index])
+    return take_rows(rows, positions.astype(int))
 
 
-def as_concrete(rows: CheckedRows) -> Rows[FiniteTable, np.ndarray]:
+def take_rows(rows: CheckedRows, indices: np.ndarray) -> CheckedRows:
+    inputs, targets = rows
+    taken = inputs.take(indices) if isinstance(inputs, StreamTable) else inputs[indices]
+    return Rows(taken, targets[indices])
+
+
+def as_concrete(rows: CheckedRows) -> Rows[StreamTable, np.ndarray]:
     """Rows that are not traced, in the form that is read in blocks."""
     inputs, targets = rows
-    table = inputs if isinstance(inputs, FiniteTable) else FiniteTable(np.asarray(inputs))
+    table = inputs if isinstance(inputs, StreamTable) else StreamTable(np.asarray(inputs))
     return Rows(table, np.asarray(targets))
 
 
-def as_array(inputs: FiniteTable | np.ndarray | Array) -> np.ndarray | Array:
-    if not isinstance(inputs, FiniteTable):
+def as_array(inputs: StreamTable | np.ndarray | Array) -> np.ndarray | Array:
+    if not isinstance(inputs, StreamTable):
         return inputs
     inputs.write_to(rows := empty_aligned(inputs.shape))
     return rows
@@ -177,12 +229,14 @@ def as_array(inputs: FiniteTable | np.ndarray | Array) -> np.ndarray | Array:
 
 def first_scaler(data: Data, earlier: Scaling | None) -> Scaler:
     """The scaler before the first row, with an `earlier` replay's statistics if there are any."""
-    if earlier is not None:
-        return Scaler(earlier, data.rounding)
-    inputs = data.rows.inputs
-    first = inputs.read(0, 1)[0].copy() if isinstance(inputs, FiniteTable) else inputs[0]
-    zeros = np.zeros(len(first))
-    return Scaler(Scaling(np.zeros(()), first, zeros, zeros), data.rounding)
+    tables = [rows.inputs for rows in (data.rows, data.test) if rows]
+    has_gaps = any(not isinstance(table, StreamTable) or table.has_gaps for table in tables)
+    if earlier is None:
+        first, total, squares = np.zeros((3, data.encoding.width))
+        if not has_gaps:  # with gaps, the scaler finds each column's first value itself
+            first = as_concrete(data.rows).inputs.read(0, 1)[0].copy()
+        earlier = Scaling(np.zeros(()), first, total, squares)
+    return Scaler.of(earlier, data.encoding, has_gaps)
 
 
 def recorded_argument(name: str, value: object) -> object:
@@ -190,7 +244,10 @@ def recorded_argument(name: str, value: object) -> object:
     if name == "test" and isinstance(value, tuple | list):
         return [recorded_argument(*each) for each in zip("Xy", value, strict=False)]
     if isinstance(value, Replay):
-        return with_fields(value.storable(), each_row=None)
+        # Checkpoints of format 3 name a start without the fields that came later.
+        later = {"measure": None, "why_no_theory": None}
+        later |= {} if value.encoding.has_indicators else {"encoding": None}
+        return with_fields(value.storable(), each_row=None, **later)
     if value is None or name not in ("X", "y", "rows"):
         return value
-    return note_of(value, "X") if name == "X" else note_of_column(value)
+    return note_of_stream(value) if name == "X" else note_of_column(value)

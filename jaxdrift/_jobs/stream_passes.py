@@ -1,4 +1,4 @@
-"""The work of `replay`: a pass over the stream, one over any held-out rows, and the verdict.
+"""One pass of `replay` over its rows, the errors of the learner after it, and the verdict.
 
 A plain call reads the user's table in blocks. Under a JAX transformation one scan goes over a
 scaled copy of it.
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._base.checks import (
     all_hold,
@@ -22,25 +22,26 @@ from .._base.checks import (
     may_be_traced,
     on_host,
 )
-from .._base.finite_table import FiniteTable
 from .._base.host import check_memory, on_device
 from .._base.input_table import empty_aligned
+from .._base.stream_table import StreamTable
 from .._core.configured import is_valid
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
 from .._core.optimizer import of_learner
+from .._core.scaling import Scaler
 from .._core.state import RUNAWAY
 from .._core.step import has_method
 from .._jax.derivatives import without_derivative
 from .._jax.program import HostProgram, Program
-from .._results.replayed import Bookmark, Deferred, EachRow, Learnt, errors_of, repeat_latest
+from .._results.bookmark import Bookmark, Learnt
 from .._results.status import Status, first_of, nan_unless
 from .._simulation.limits import rate_conditions
 from .._simulation.prequential import Tally, scan_rows
 from .._simulation.row_blocks import feed_blocks
 from .._simulation.row_step import Answers, Lesson, Rows
 from .._simulation.smoothness import guard_replay
-from .._simulation.standardise import Scaler, standardise, write_standardised
+from .._simulation.standardise import standardise, write_standardised
 from .._simulation.weights import WeightsEngine
 from .._user_code.streams import Targets
 from .stream_data import CheckedRows, Data, as_array, as_concrete, first_scaler
@@ -51,20 +52,15 @@ _FOR_EACH_ROW = 8
 
 
 class Options(NamedTuple):
-    scale: bool
+    targets: Targets
     delay: int
     keep_rows: bool
 
 
 class Outcome(NamedTuple):
-    """The fields of a `Replay` that are computed."""
-
     code: Int[Array, ""]
-    error: Float[Array, ""]
-    loss: Float[Array, ""] | None
-    test_error: Float[Array, ""] | None
-    baseline: Float[ArrayLike, ""]
-    each_row: EachRow | Deferred | None
+    means: dict[str, Array]  # "error", any "loss", and the error on each set of rows that judges
+    answers: Answers | Callable[[], Answers]  # a function if they are to be `Deferred`
     bookmark: Bookmark
 
 
@@ -73,14 +69,15 @@ class _Counts(NamedTuple):
 
     predicted: np.int64
     learnt: np.int64
-    held_out: np.int64
+    judging: dict[str, np.int64]
 
 
 class _Task(NamedTuple):
     lesson: Lesson
     bookmark: Bookmark
-    data: Data
-    scaler: Scaler | None  # before the first row
+    rows: CheckedRows
+    judging: dict[str, CheckedRows]
+    scaler: Scaler  # before the first row
     counts: _Counts
     options: Options
 
@@ -89,7 +86,7 @@ class _Verdict(NamedTuple):
     """Its numbers are NaN if the replay has failed, and so are derivatives that do not exist."""
 
     code: Int[Array, ""]
-    means: dict[str, Array]  # "error", and any "loss" and "test_error"
+    means: dict[str, Array]
     learner: Learnt
     # An answer is marked likewise by this factor, and then by the zero of its name.
     factor: Float[Array, ""]
@@ -101,9 +98,9 @@ class _Verdict(NamedTuple):
 
 class _Passes(NamedTuple):
     verdict: _Verdict
-    answers: Answers | Callable[[], Answers]  # a function if they are to be `Deferred`
+    answers: Answers | Callable[[], Answers]
     rows: CheckedRows  # with a delay: those that waited and then the new ones, scaled, in one array
-    scaler: Scaler | None  # after the last row
+    scaler: Scaler  # after the last row
 
 
 def as_a_run(model: AbstractModel, N: int) -> tuple[AbstractModel, WeightsEngine]:
@@ -111,14 +108,14 @@ def as_a_run(model: AbstractModel, N: int) -> tuple[AbstractModel, WeightsEngine
     return with_fields(model, delta=np.zeros(())), WeightsEngine(N, np.dtype(float))
 
 
-def check_room(data: Data, waiting: int, delay: int, is_plain: bool) -> None:
+def check_room(data: Data, waiting: int, delay: int, epochs: int | None, is_plain: bool) -> None:
     """Raises unless there is memory for what a replay needs beside the user's own table."""
     (count, N), held_out = data.rows.inputs.shape, len(data.test.targets) if data.test else 0
     total = waiting + count
     copied = total + min(delay, total) if delay or not is_plain else 0
     if not is_plain:
-        copied += 2 * held_out  # as they are, and scaled
-    numbers = copied * N + _FOR_EACH_ROW * (total + held_out)
+        copied += 2 * (held_out + count * bool(epochs))  # as they are, and scaled
+    numbers = copied * N + _FOR_EACH_ROW * (waiting + count * (epochs or 1) + held_out)
     check_memory(
         f"a replay of {count:,} × {N:,} numbers",
         np.float64().itemsize * numbers + _WORKSPACE,
@@ -126,79 +123,61 @@ def check_room(data: Data, waiting: int, delay: int, is_plain: bool) -> None:
     )
 
 
-def first_bookmark(learner: Learnt, seed: Array) -> Bookmark:
-    return Bookmark(
-        learnt=learner,
-        scaling=None,
-        visited=np.zeros((), int),
-        seed=seed,
-        latest=np.full((), np.nan),
-        waiting_inputs=np.zeros((0, learner.vectors.shape[1])),
-        waiting_targets=np.zeros(0),
-    )
-
-
-def go_through(model: AbstractModel, data: Data, bookmark: Bookmark, options: Options) -> Outcome:
-    """Replays the data from the bookmark on."""
-    y, held_out = data.rows.targets, data.test.targets if data.test else ()
+def go_through(
+    model: AbstractModel,
+    data: Data,
+    rows: CheckedRows,
+    bookmark: Bookmark,
+    options: Options,
+    judges: dict[str, CheckedRows],
+) -> Outcome:
+    """Replays these of the data's rows, from the bookmark on. Then the last learner answers each
+    set of rows in `judges`, and its error there joins the means under that name.
+    """
+    y = rows.targets
     visited, latest = on_host((bookmark.visited, bookmark.latest))
-    waiting = on_host(bookmark.waiting_targets)
-    taken = max(len(waiting) + len(y) - options.delay, 0)
+    waiting = len(bookmark.waiting_targets)
+    taken = max(waiting + len(y) - options.delay, 0)
+    sizes = {name: np.int64(len(x.targets)) for name, x in judges.items()}
     task = _Task(
-        Lesson(model, data.targets, bookmark.seed, visited - len(waiting)),
+        Lesson(model, options.targets, bookmark.seed, visited - waiting, data.encoding.N),
         bookmark,
-        data,
-        first_scaler(data, bookmark.scaling) if options.scale else None,
-        _Counts(np.int64(len(y)), np.int64(taken), np.int64(len(held_out))),
+        rows,
+        judges,
+        first_scaler(data, bookmark.scaling),
+        _Counts(np.int64(len(y)), np.int64(taken), sizes),
         options,
     )
-    make_passes = _in_one_scan if may_be_traced(model, data, bookmark) else _in_blocks
+    make_passes = _in_one_scan if may_be_traced(model, bookmark) else _in_blocks
     verdict, answers, rows, scaler = make_passes(task)
-
-    earlier = array_module(latest, waiting).append(latest, waiting)
-    baseline = np.full((), np.nan)
-    if has_method(model, "predict"):
-        baseline = _baseline(earlier, y, options.delay, data.targets)
-    after = Bookmark(
+    after = bookmark._replace(
         learnt=verdict.learner,
-        scaling=scaler and scaler.statistics,
+        scaling=scaler.statistics,
         visited=visited + len(y),
-        seed=bookmark.seed,
         latest=rows.targets[taken - 1] if taken else latest,
         waiting_inputs=_waiting_inputs(rows, taken),
         waiting_targets=rows.targets[taken:].copy(),
     )
-
-    def each_row(answers: Answers) -> EachRow:
-        return EachRow(y, answers.get("predictions"), answers.get("losses"), earlier)
-
-    if callable(answers):
-        kept = Deferred(lambda: _to_jax(each_row(answers())))
-        baseline, after = _to_jax((baseline, after))
-    else:
-        kept = each_row(answers) if options.keep_rows else None
-        baseline, after, kept = _to_jax((baseline, after, kept))
-    means = verdict.means
-    loss, test_error = means.get("loss"), means.get("test_error")
-    return Outcome(verdict.code, means["error"], loss, test_error, baseline, kept, after)
+    return Outcome(verdict.code, verdict.means, answers, after)
 
 
 def _in_blocks(task: _Task) -> _Passes:
     """The passes of a plain call."""
-    lesson, bookmark, data, scaler, counts, (_, delay, keep_rows) = task
-    first, waiting, rows = bookmark.learnt, len(bookmark.waiting_targets), data.rows
+    lesson, bookmark, rows, judging, scaler, counts, (_, delay, keep_rows) = task
+    first, waiting = bookmark.learnt, len(bookmark.waiting_targets)
     if delay:  # a row is needed twice, as it was scaled the first time
         rows, scaler = _scaled_copy(bookmark, rows, scaler)
         table = as_concrete(rows)
         tally, each, _ = feed_blocks(lesson, first, table, waiting, delay, None, keep_rows)
     else:
         tally, each, scaler = feed_blocks(lesson, first, as_concrete(rows), 0, 0, scaler, keep_rows)
-    tested = None
-    if data.test:
-        later = lesson._replace(learnt=lesson.learnt + counts.learnt)
-        held_out = as_concrete(data.test)
-        tested, _, _ = feed_blocks(later, tally.learner, held_out, 0, None, scaler, keep_rows=False)
-    verdict = _judge(lesson, first, tally, tested, counts, ())
+        assert scaler is not None
+    later = lesson._replace(learnt=lesson.learnt + counts.learnt)
+    judged = {
+        name: feed_blocks(later, tally.learner, as_concrete(x), 0, None, scaler, False)[0]
+        for name, x in judging.items()
+    }
+    verdict = _judge(lesson, first, tally, judged, counts, ())
     if np.asarray(verdict.code) == Status.invalid_input:
         each = on_host(verdict).mark(each)
     return _Passes(verdict, each, rows, scaler)
@@ -206,14 +185,14 @@ def _in_blocks(task: _Task) -> _Passes:
 
 def _in_one_scan(task: _Task) -> _Passes:
     """The passes under a JAX transformation."""
-    lesson, bookmark, data, scaler, counts, (_, delay, keep_rows) = task
-    rows, scaler = _scaled_copy(bookmark, data.rows, scaler)
-    test = data.test and _to_jax(Rows(as_array(data.test.inputs), data.test.targets))
-    stream = lesson, bookmark.learnt, _to_jax(rows), len(bookmark.waiting_targets), delay, counts
+    lesson, bookmark, rows, judging, scaler, counts, (_, delay, keep_rows) = task
+    rows, scaler = _scaled_copy(bookmark, rows, scaler)
+    judging = to_jax({name: Rows(as_array(x.inputs), x.targets) for name, x in judging.items()})
+    stream = lesson, bookmark.learnt, to_jax(rows), len(bookmark.waiting_targets), delay, counts
     if keep_rows and _is_one_of_a_batch(stream):
-        verdict, _ = _scan_and_judge(*stream, test, scaler, False)
-        return _Passes(verdict, lambda: _scan_and_judge(*stream, None, None, True)[1], rows, scaler)
-    verdict, each = _scan_and_judge(*stream, test, scaler, keep_rows)
+        verdict, _ = _scan_and_judge(*stream, judging, scaler, False)
+        return _Passes(verdict, lambda: _scan_and_judge(*stream, {}, scaler, True)[1], rows, scaler)
+    verdict, each = _scan_and_judge(*stream, judging, scaler, keep_rows)
     return _Passes(verdict, each, rows, scaler)
 
 
@@ -225,17 +204,15 @@ def _scan_and_judge(
     waiting: int,
     delay: int,
     counts: _Counts,
-    test: Rows[Array, Array] | None,
-    scaler: Scaler | None,
+    judging: dict[str, Rows[Array, Array]],
+    scaler: Scaler,
     keep_rows: bool,
 ) -> tuple[_Verdict, Answers]:
     tally, each = scan_rows(lesson, first, rows, waiting, delay)
-    tested = None
-    if test:
-        test = test._replace(inputs=scaler.scale(test.inputs)) if scaler else test
-        later = lesson._replace(learnt=lesson.learnt + counts.learnt)
-        tested = scan_rows(later, tally.learner, test, 0, None)[0]
-    verdict = _judge(lesson, first, tally, tested, counts, (rows, test))
+    later = lesson._replace(learnt=lesson.learnt + counts.learnt)
+    judging = {name: x._replace(inputs=scaler.scale(x.inputs)) for name, x in judging.items()}
+    judged = {name: scan_rows(later, tally.learner, x, 0, None)[0] for name, x in judging.items()}
+    verdict = _judge(lesson, first, tally, judged, counts, (rows, judging))
     return verdict, verdict.mark(each) if keep_rows else {}
 
 
@@ -244,22 +221,22 @@ def _judge(
     lesson: Lesson,
     first: Learnt,
     tally: Tally,
-    tested: Tally | None,
+    judged: dict[str, Tally],
     counts: _Counts,
     tables: object,
 ) -> _Verdict:
     """`tables` has the rows, if there may be derivatives in them."""
-    model, (last, sums), N = lesson.model, tally, first.vectors.shape[1]
+    model, (last, sums), N = lesson.model, tally, lesson.N
     before = jnp.asarray(lesson.learnt)
     span = before / N, (before + counts.learnt) / N
     everything = model, model.at(0.0), first, tables
     means = {name: sums[name] / counts.predicted for name in ("error", "loss") if name in sums}
-    if tested:
-        means["test_error"] = tested.sums["error"] / counts.held_out
+    means |= {name: x.sums["error"] / counts.judging[name] for name, x in judged.items()}
 
     valid = is_valid(model, *span) & all_hold(rate_conditions(*as_a_run(model, N), *span))
     # The size has taken in the squares of every row, unless it was NaN after an earlier failure.
-    valid &= jnp.isfinite((tested or tally).learner.size) | ~jnp.isfinite(first.size)
+    for each in judged.values() or [tally]:
+        valid &= jnp.isfinite(each.learner.size) | ~jnp.isfinite(first.size)
     valid &= jnp.logical_not(sums.get("strays", 0) > 0)
     ok = valid & jnp.isfinite(means["error"])
     for x in last.vectors, *of_learner(model, last.extras).values():
@@ -278,42 +255,26 @@ def _judge(
 
 
 def _scaled_copy(
-    bookmark: Bookmark, rows: CheckedRows, scaler: Scaler | None
-) -> tuple[CheckedRows, Scaler | None]:
+    bookmark: Bookmark, rows: CheckedRows, scaler: Scaler
+) -> tuple[CheckedRows, Scaler]:
     """The rows that wait and then the new ones, scaled, in one table; and the scaler after them."""
     waiting = Rows(bookmark.waiting_inputs, bookmark.waiting_targets)
     count = len(waiting.targets)
     targets = array_module(waiting, rows).concatenate([waiting.targets, rows.targets])
-    if not isinstance(rows.inputs, FiniteTable) or is_traced(waiting.inputs, scaler):
-        inputs = as_array(rows.inputs)
-        if scaler:
-            scaler, inputs = standardise(scaler, inputs)
+    if not isinstance(rows.inputs, StreamTable) or is_traced(waiting.inputs, scaler):
+        scaler, inputs = standardise(scaler, as_array(rows.inputs))
         return Rows(jnp.concatenate([waiting.inputs, inputs]), targets), scaler
     inputs = empty_aligned((len(targets), rows.inputs.shape[1]))
     inputs[:count] = waiting.inputs
-    if scaler:
-        # The scaling depends on no setting, so it stays outside any trace that holds the model.
-        with jax.ensure_compile_time_eval():
-            scaler = write_standardised(scaler, rows.inputs, inputs[count:])
-    else:
-        rows.inputs.write_to(inputs[count:])
+    # The scaling depends on no setting, so it stays outside any trace that holds the model.
+    with jax.ensure_compile_time_eval():
+        scaler = write_standardised(scaler, rows.inputs, inputs[count:])
     return Rows(inputs, targets), scaler
-
-
-def _baseline(
-    earlier: Array | np.ndarray, y: Array | np.ndarray, delay: int, targets: Targets
-) -> Float[ArrayLike, ""]:
-    """The error of repeating the latest known target, over the rows that have one."""
-    with np.errstate(all="ignore"):
-        misses = errors_of(repeat_latest(earlier, y, delay), y, targets.labels)
-        xp = array_module(misses)
-        is_known = ~xp.isnan(misses)
-        return xp.sum(misses, where=is_known) / xp.count_nonzero(is_known)
 
 
 def _waiting_inputs(rows: CheckedRows, taken: int) -> Array | np.ndarray:
     """The rows that are not yet learnt, as a copy, which lets go of the table."""
-    if isinstance(rows.inputs, FiniteTable):  # a plain call without a delay
+    if isinstance(rows.inputs, StreamTable):  # a plain call without a delay
         return np.zeros((0, rows.inputs.shape[1]))
     return rows.inputs[taken:].copy()
 
@@ -326,7 +287,7 @@ def _is_one_of_a_batch(arguments: object) -> bool:
     return is_eagerly_batched(functools.reduce(jnp.add, map(jnp.sum, traced)))
 
 
-def _to_jax[Tree](tree: Tree) -> Tree:
+def to_jax[Tree](tree: Tree) -> Tree:
     """The tree with JAX's arrays in place of NumPy's, which stay concrete within a trace."""
     with jax.ensure_compile_time_eval():
         return on_device(tree)

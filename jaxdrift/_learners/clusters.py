@@ -29,6 +29,8 @@ _MERGED = 1e-15
 _BYTES_AT_A_POINT = 16  # for each margin, which holds a draw and a chance
 _CERTAIN = 1e6  # a margin that no input overcomes
 
+CLUSTER_FIELDS = "clusters", "priors", "variances", "offset"
+
 
 class Margins(NamedTuple):
     """For each of several contests, a student's margins d_j − d_k over all its rivals j.
@@ -103,7 +105,13 @@ class AbstractClassifier(AbstractModel):
         return entry(self.clusters, example.label == np.arange(len(self.clusters)))
 
     def predict(self, example: Example, state: State, alpha: ArrayLike = 0) -> Array:
-        return entry(self.labels, self._wins(example, state))
+        """The label of the student that `_wins`, in a time that grows only as K."""
+        d = self._biases(state) - 2 * example.h
+        least, label = d[0], jnp.int32(self.labels[0])
+        for k in range(1, len(d)):
+            label = jnp.where(d[k] < least, np.int32(self.labels[k]), label)
+            least = jnp.minimum(d[k], least)
+        return label
 
     def _wins(self, example: Example, state: State) -> Array:
         """Whether each student wins. A tie goes to the first, so that identical prototypes part,

@@ -99,6 +99,7 @@ class LVQ(AbstractModel):
         quadrature = Quadrature(order_or(self, _ORDER), LARGEST_ORDER)
         return Traits(
             labels=(0, 1),
+            of_the_world=("offset", "variances", "prior"),
             quadrature=quadrature if callable(self.rule) else None,
             starts_too_symmetric=is_unsupervised,
             parted_by_labels=True,

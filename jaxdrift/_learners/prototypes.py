@@ -19,7 +19,7 @@ from .._core.step import Example, MeanStep, Step, with_target
 from .._core.timeline import Setting, Switch
 from .._core.traits import Quadrature, Traits
 from .._core.transformation import OptimizerLike
-from .clusters import AbstractClassifier, checked_labels
+from .clusters import CLUSTER_FIELDS, AbstractClassifier, checked_labels
 
 # The winner's f if it has the example's label, and if it has another.
 _RULES = {"lvq1": (1, -1), "lvq+": (1, 0), "vq": (1, 1)}
@@ -92,6 +92,7 @@ class Prototypes(AbstractClassifier):
         quadrature = Quadrature(self._points, _MOST_POINTS, takes_points=True)
         return Traits(
             labels=tuple(sorted({*self.labels, *self.clusters})),
+            of_the_world=CLUSTER_FIELDS,
             quadrature=quadrature if self._has_many_students else None,
             starts_too_symmetric=self.rule == "vq",
             loss_is_error=True,

@@ -33,6 +33,8 @@ _ORDER = 24
 # for tanh(cx) with c from 1 to 8.
 _STEEP, _GROWTH = 1.2, 1.8
 _MOST_FOR_PAIRS = 80  # highest order with pairs of students, whose η² term takes a time ∝ order⁴
+_OF_THE_WORLD = "M", "noise_std", "small_eta", "teacher_activation"
+_OF_THE_WORLD += "teacher_readout", "teacher_thresholds"
 _SMALL_ETA_HAS_NO_RUNS = (
     "a model with small_eta=True cannot be simulated, since real steps have the η² term. Rescale "
     "it by a small factor such as f = 0.05: simulate model.replace(small_eta=False, eta=f * "
@@ -297,6 +299,7 @@ class SCM(AbstractModel):
         return Traits(
             optional_extras=("readout", "thresholds"),
             extra_rates=("readout_eta", "threshold_eta"),
+            of_the_world=_OF_THE_WORLD,
             chances=("dropout",),
             quadrature=self._quadrature(),
             learns_from_zero=self._is_linear and self.K == 1,

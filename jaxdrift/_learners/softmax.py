@@ -23,7 +23,7 @@ from .._core.step import Example, Inputs, MeanStep, Step, with_target
 from .._core.timeline import Setting, Switch
 from .._core.traits import Quadrature, Traits
 from .._core.transformation import OptimizerLike
-from .clusters import AbstractClassifier, entry
+from .clusters import CLUSTER_FIELDS, AbstractClassifier, entry
 
 # The default order by the number of labels. That of two is exact to rounding.
 _ORDERS, _POINTS = {2: 108, 3: 28, 4: 24}, 2**12
@@ -40,6 +40,8 @@ class Softmax(AbstractClassifier):
     Each step has a_k = [k = label] − softmax(h − θ)_k, and `threshold_eta` trains θ from 0. The
     `loss` is the cross-entropy, and the error the chance that the likeliest label is not the
     cluster's. With the chance `label_noise` the learner is told one of the other labels.
+
+    In a replay, the default `clusters` stand for as many labels as the stream has.
 
     The default start is R = 0, Q = I. The other arguments are those of `Prototypes`.
 
@@ -126,6 +128,12 @@ class Softmax(AbstractClassifier):
         x -= _largest(x)
         return jnp.log(jnp.sum(jnp.exp(x))) - jnp.sum(is_told * x)
 
+    def probabilities(
+        self, example: Example, state: State, alpha: ArrayLike = 0
+    ) -> Float[Array, " K"]:
+        """softmax(h − θ): the probability that the learner gives to each label."""
+        return jax.nn.softmax(example.h - self._biases(state) / 2)
+
     def _logits(self, example: Example, state: State, alpha: ArrayLike) -> tuple[Array, Array]:
         """The label that the learner is told, as a one-hot vector, and h − θ less its first."""
         is_told = with_target(self, example, alpha).target == np.array(self.labels, np.int32)
@@ -196,6 +204,7 @@ class Softmax(AbstractClassifier):
             labels=self.labels,
             optional_extras=("thresholds",),
             extra_rates=("threshold_eta",),
+            of_the_world=(*CLUSTER_FIELDS, "label_noise"),
             quadrature=quadrature if K > 2 else None,
             learns_from_zero=True,
             avoids_saddles=True,

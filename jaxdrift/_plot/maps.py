@@ -105,7 +105,10 @@ def _name(grid: xarray.Dataset, quantity: str) -> str:
     table = call.get("keywords", {}).get("dict", {}).get("data")
     if quantity in ("error", "error_mean") and table:
         return error_name(table)
-    return symbol("stream_error" if quantity == "error" and "baseline" in grid else quantity)
+    if "baseline" not in grid or quantity not in ("error", "test_error"):
+        return symbol(quantity)
+    measure = grid.attrs.get("measure", "error")
+    return f"{measure} on {'the stream' if quantity == 'error' else 'held-out rows'}"
 
 
 def _baseline(grid: xarray.Dataset) -> float | None:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.cbook import normalize_kwargs
 from matplotlib.container import ErrorbarContainer
 from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
 
 from .._base.checks import choice
 from .._results.curve import Curve
@@ -17,9 +18,17 @@ from .._results.moments import Moments
 from .._results.replayed import Replay
 from .._results.runs import Runs
 from .._results.spread import Fluctuations
-from .plotted import Data, Quantity, data_of, moving_means, quantity_of
+from .plotted import (
+    Data,
+    Quantity,
+    data_of,
+    errors_after_passes,
+    has_passes,
+    moving_means,
+    quantity_of,
+)
 from .series import choose_styles, drawn_on, write_labels
-from .style import BASELINE, MARKERS, axes_or_new, finish, line, spans_decades
+from .style import BASELINES, MARKERS, axes_or_new, finish, line, spans_decades
 
 _MOST_DOTS = 40
 # Matplotlib's keywords that only error bars take, and those that a band takes too.
@@ -45,7 +54,8 @@ def curves(
 
     A fixed point is a level, a `Fit` its curve with its data, and `Fluctuations` a band around
     their model's curve if that is drawn. A `Replay` is a moving mean over `window` rows, by default
-    a tenth of them, beside its baseline. `style` goes to Matplotlib.
+    a tenth of them, beside its baselines. With several `epochs` it is by default its training and
+    test error after each pass. `style` goes to Matplotlib.
     """
     choice("errorbars", errorbars, ["std", "sem"])
     _check(results, (Curve, Runs, Moments, FixedPoint, Fluctuations, Fit, Replay))
@@ -53,8 +63,12 @@ def curves(
         quantity if isinstance(quantity, list | tuple) and quantity else [quantity]
     )
     data: list[Data] = []
+    by_pass = quantity is None and window is None and all(map(has_passes, results))
     for result, label in zip(results, _labels(labels, style, len(results)), strict=True):
         for wanted in quantities:
+            if by_pass and isinstance(result, Replay):
+                data += errors_after_passes(result, label)
+                continue
             name, values = quantity_of(result, wanted)
             if isinstance(result, Replay):
                 data += moving_means(result, name, values, label, window)
@@ -64,20 +78,31 @@ def curves(
     every = [series for _, series in drawn_on(ax)]
     ylabel = ", ".join(dict.fromkeys(series.symbol for series in every))
     alone = all(series.kind == "band" for series in every)
-    if len(widths := {x.W.shape[-1] for x in results if isinstance(x, Replay)}) == 1:
-        _count_rows_above(ax, *widths)
-    if widths and spans_decades(np.concatenate([np.ravel(one.values) for one in data])):
+    replays = [x for x in results if isinstance(x, Replay)]
+    if len(units := {_unit_above(x, by_pass) for x in replays}) == 1:
+        _count_above(ax, *units.pop())
+    if replays and spans_decades(np.concatenate([np.ravel(one.values) for one in data])):
         ax.set_yscale("log")  # a regression's first rows would hide all the others
     return finish(ax, "alpha", f"deviation of {ylabel}" if alone else ylabel)
 
 
-def _count_rows_above(ax: Axes, N: int) -> None:
+def _unit_above(result: Replay, by_pass: bool) -> tuple[str, float]:
+    """The unit of a replay's second scale of time, and how many of those make one unit of α."""
+    if by_pass and result.training_errors is not None:
+        return "pass", result.N * len(result.training_errors) / result.count
+    return "row", result.N
+
+
+def _count_above(ax: Axes, unit: str, in_alpha: float) -> None:
     """Adds a second scale of time. Streams of different widths have no common one."""
-    if earlier := [x for x in ax.child_axes if x.get_xlabel() == "row"]:
-        earlier[0].set_visible(earlier[0].get_visible() and earlier[0].get_gid() == str(N))
+    name = f"{unit} {in_alpha}"
+    if earlier := [x for x in ax.child_axes if x.get_xlabel() in ("row", "pass")]:
+        earlier[0].set_visible(earlier[0].get_visible() and earlier[0].get_gid() == name)
         return
-    scales: Any = (lambda alpha: alpha * N, lambda row: row / N)
-    ax.secondary_xaxis("top", functions=scales).set(xlabel="row", gid=str(N))
+    scales: Any = (lambda alpha: alpha * in_alpha, lambda count: count / in_alpha)
+    above = ax.secondary_xaxis("top", functions=scales)
+    above.set(xlabel=unit, gid=name)
+    above.xaxis.set_major_formatter(EngFormatter(sep=""))  # 200k, since 200000 would overprint
 
 
 def overlaps(
@@ -145,7 +170,7 @@ def _draw(ax: Axes | None, data: list[Data], style: dict[str, Any]) -> Axes:
             drawn = (x.get_ydata() for x, other in drawn_on(ax) if other.kind == "baseline")
             if any(np.array_equal(x, values, equal_nan=True) for x in drawn):
                 continue  # several learners on one stream share it
-            artist = ax.plot(alpha, values, **BASELINE)[0]
+            artist = ax.plot(alpha, values, **BASELINES[series.style])[0]
         elif series.kind == "level":
             artist = ax.axhline(values, **look | {"linestyle": (0, (1, 3)), "linewidth": 1} | style)
         elif series.kind == "band" and series.style in lines:

@@ -119,10 +119,27 @@ def data_of(
         )
 
 
+def has_passes(result: object) -> bool:
+    """Whether it is a replay with several epochs."""
+    errors = result.training_errors if isinstance(result, Replay) else None
+    return errors is not None and len(errors) > 1
+
+
+def errors_after_passes(result: Replay, label: str | None) -> Iterator[Data]:
+    """The errors on the training rows and on any test rows, at the end of each pass."""
+    for rows, errors in ("training", result.training_errors), ("test", result.test_errors):
+        if errors is not None:
+            before = int(result.bookmark.visited) - result.count
+            ends = before + result.count / len(errors) * (1 + np.arange(len(errors)))
+            series = series_of(result, "mean", "error", (), label and f"{label}, {rows} rows")
+            series.remark = f"{rows} rows"
+            yield Data(series, ends / result.N, np.asarray(errors))
+
+
 def moving_means(
     result: Replay, quantity: str, values: ArrayLike, label: str | None, window: int | None
 ) -> Iterator[Data]:
-    """Means over `window` rows, each at its middle, and beside an error those of the baseline."""
+    """Means over `window` rows, each at its middle, and beside an error those of the baselines."""
     count, values = result.count, np.asarray(values)
     window = max(count // 10, 1) if window is None else integer("window", window, 1, count)
     rows = int(result.bookmark.visited) - count + np.arange(count)
@@ -131,16 +148,20 @@ def moving_means(
         sums = np.cumsum(np.append(0, x))
         return (sums[window:] - sums[:-window])[:: -(-count // _MOST_POINTS)] / window
 
-    alpha = smooth(rows) / result.W.shape[-1]
+    alpha = smooth(rows) / result.N
     for entry in np.ndindex(values.shape[1:]):
         series = series_of(result, "mean", quantity, entry, label)
         series.remark = f"mean of {window:,} rows" if window > 1 else "each row"
         yield Data(series, alpha, smooth(values[:, *entry]))
     is_error = quantity in ("error", "loss") and np.allclose(values, result.errors, equal_nan=True)
-    if is_error and not np.isnan(float(result.baseline)):
+    if not is_error or np.isnan(float(result.baseline)):
+        return
+    both = zip(result.baseline_names, (result.baselines, result.running_baselines), strict=True)
+    for style, (name, errors) in enumerate(both):
         # The first rows have no earlier target, and count in no mean.
-        is_known = ~np.isnan(baselines := np.asarray(result.baselines))
+        is_known = ~np.isnan(errors := np.asarray(errors))
         shares = np.where((shares := smooth(is_known)) > 0, shares, np.nan)
-        name = result.baseline_name + (f", delay = {result.delay}" if result.delay else "")
+        name += f", delay = {result.delay}" if result.delay else ""
         series = series_of(result, "baseline", quantity, (), name)
-        yield Data(series, alpha, smooth(np.where(is_known, baselines, 0)) / shares)
+        series.style = style
+        yield Data(series, alpha, smooth(np.where(is_known, errors, 0)) / shares)

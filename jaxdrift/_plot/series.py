@@ -55,13 +55,13 @@ def series_of(
     fields = {name: x for name, x in fields.items() if not name.startswith("spectrum")}
     fields |= _inputs(result)
     if isinstance(result, Replay):
-        fields |= {"delay": str(result.delay), "scale": str(result.bookmark.scaling is not None)}
+        fields |= {"delay": str(result.delay), "scale": str(result.encoding.scale)}
     fields[""] = repr(result.model).lstrip("<").partition("(")[0]
     name = symbol(quantity)
     if quantity == "error" and (table := getattr(result, "input_table", None)):
         name = error_name(table)
     elif quantity == "error" and isinstance(result, Replay):
-        name = symbol("stream_error")
+        name = result.measure
     return Series(kind, fields, quantity, name, entry, _remark(result, kind), user_label)
 
 

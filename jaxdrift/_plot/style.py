@@ -19,6 +19,8 @@ BASELINE: dict[str, Any] = {
     "linewidth": 1.2,
     "zorder": 1.9,
 }
+# Of a replay's two baselines: the latest target, and the running one.
+BASELINES: tuple[dict[str, Any], ...] = BASELINE, BASELINE | {"linestyle": (0, (1, 1.5))}
 _SYMBOLS = {
     "alpha": r"$\alpha$",
     "eta": r"$\eta$",
@@ -29,7 +31,6 @@ _SYMBOLS = {
     "variances.0": "$v_1$",
     "variances.1": "$v_2$",
     "error": r"$\epsilon_g$",
-    "stream_error": "error on the stream",
     "test_error": "error on held-out rows",
     "specialization": "specialisation $S$",
     "escape_rate": "escape rate",

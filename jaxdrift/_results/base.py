@@ -121,15 +121,19 @@ class AbstractResult(eqx.Module):
             status,
         )
 
+    def model_text(self) -> str:
+        """The model, as the result's summary shows it."""
+        return repr(self.model)
+
     def __repr__(self) -> str:
         name = type(self).__name__
         if is_traced(self) or not all(isinstance(x, jax.Array) for x in jax.tree.leaves(self.code)):
             return f"{name}(...)"
         if self.batch:
             good = f"{np.sum(self.ok)} of {self.code.size} ok"
-            return f"{name}: a batch of shape {self.batch}, {good}\n  {self.model}"
+            return f"{name}: a batch of shape {self.batch}, {good}\n  {self.model_text()}"
         failed = self.code.ndim == 0 and not self.ok
-        return f"{name}: {self.status if failed else self.summary()}\n  {self.model}"
+        return f"{name}: {self.status if failed else self.summary()}\n  {self.model_text()}"
 
 
 def index_dims(path: str, count: int) -> tuple[str, ...]:

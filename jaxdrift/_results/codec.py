@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._base.label_types import LabelText, restore_label
 from .._core.functions import Name, Zero
 from .._core.model import AbstractModel
 from . import kinds
@@ -32,6 +33,8 @@ def encode(value: object, store: Callable[[Numbers], Json] = inline) -> Json:
         return {"zero": value}
     if isinstance(value, Name):
         return {"name": value}
+    if isinstance(value, LabelText):
+        return dict(value.record)
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, dict):
@@ -64,6 +67,8 @@ def decode(data: Json, fetch: Callable[[str], np.ndarray]) -> object:
             return Zero()
         case {"name": str(name)}:
             return Name(name)
+        case {"label": str(kind), "text": str(text)}:
+            return restore_label(kind, text)
         case dict():
             raise ValueError(f"no value has the keys {list(data)}")
     return data

@@ -12,15 +12,19 @@ import operator
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
 from .. import schedules
+from .._base.encoding import Encoding
 from .._base.input_table import TableNote
 from .._core.bands import Bands, Layout, Shares, Tracked
 from .._core.fields import stored_fields
 from .._core.model import AbstractModel
+from .._core.scaling import Scaling
 from .._core.state import Hidden, RandomStart, Start, State
 from .._core.timeline import Switch
 from . import vocabulary
+from .bookmark import Bookmark, EachRow, Learnt
 from .carries import BandFactors, Leaps, Overlaps, Weights
 from .curve import Curve
 from .fitted import Fit
@@ -29,7 +33,7 @@ from .moments import Moments, Statistic
 from .number import Number
 from .optimum import History, Optimum, Search
 from .placeholders import MissingFunction, MissingModel
-from .replayed import Bookmark, EachRow, Learnt, Replay, Scaling
+from .replayed import Replay, name_measure
 from .runs import Paused, Runs, Stream
 from .schedule_optimum import ScheduleOptimum
 from .spread import Fluctuations
@@ -94,6 +98,19 @@ def _build_leaps(cls: type[Leaps], attributes: Attributes) -> Leaps:
     return begin(now)
 
 
+def _build_replay(cls: type[Replay], attributes: Attributes) -> Replay:
+    """A replay of format 3 had only columns of numbers, and did not record how it began."""
+    bookmark, labels = attributes["bookmark"], attributes["labels"]
+    assert isinstance(bookmark, Bookmark) and isinstance(labels, tuple | None)
+    N, is_scaled = bookmark.learnt.vectors.shape[-1], bookmark.scaling is not None
+    implied = {
+        "measure": name_measure(labels, not np.isnan(np.asarray(attributes["baseline"])).all()),
+        "encoding": Encoding.alike(N, "number", is_scaled),
+        "why_no_theory": "it was saved by an earlier release, which did not record its start",
+    }
+    return assemble(cls, implied | attributes)
+
+
 _RESULT = "model code"
 _OVERLAPS = f"{_RESULT} error R Q observables extras"
 _IN_ANY_WORLD = f"{_OVERLAPS} hidden_overlaps quadrature_error"
@@ -117,7 +134,9 @@ _RESULTS = (
     Kind(
         "Replay",
         Replay,
-        f"{_RESULT} error loss baseline test_error each_row bookmark delay labels columns count",
+        f"{_RESULT} error loss baseline test_error each_row bookmark delay labels columns count "
+        "measure encoding why_no_theory running_baseline training_errors test_errors",
+        build=_build_replay,
     ),
     Kind("Optimum", Optimum, _OPTIMUM),
     Kind("ScheduleOptimum", ScheduleOptimum, f"{_OPTIMUM} times constants constant_value"),
@@ -133,10 +152,15 @@ _PARTS_OF_RESULTS = (
     Kind("History", History, "params value"),
     Kind("Search", Search, "guess low high start objective options"),
     Kind("TableNote", TableNote, "shape digest"),
-    Kind("EachRow", EachRow, "targets predictions losses earlier"),
-    Kind("Bookmark", Bookmark, "learnt scaling visited seed latest waiting_inputs waiting_targets"),
+    Kind("EachRow", EachRow, "targets predictions losses earlier totals"),
+    Kind(
+        "Bookmark",
+        Bookmark,
+        "learnt scaling visited seed latest waiting_inputs waiting_targets totals",
+    ),
+    Kind("Encoding", Encoding, "kinds rounding gaps categories scale"),
     Kind("Learnt", Learnt, "vectors extras size optax_state"),
-    Kind("Scaling", Scaling, "rows first total squares"),
+    Kind("Scaling", Scaling, "rows first total squares gaps"),
 )
 
 _STATES = (

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import equinox as eqx
 import jax
 
-from .._core.fields import PARTS, declared_fields, leaves_by_path, static
+from .._core.fields import PARTS, declared_fields, leaves_by_path, static, with_fields, write
 from .._core.functions import Function, Missing, Name, describe, name_of
 from .._core.model import AbstractModel
 from .._core.settings import is_left_out
@@ -118,6 +118,35 @@ def placeholder_for(value: object) -> MissingFunction | MissingModel:
     if isinstance(value, AbstractModel):
         return _missing_model(value)
     return MissingFunction(leaves_by_path(value), type(value).__name__)
+
+
+def restore_code(saved: AbstractModel, model: object) -> AbstractModel:
+    """A user's `model`, or one of that class, with the numbers of the `saved` one."""
+    if isinstance(model, type) and issubclass(model, AbstractModel):
+        added: dict[str, Any] = {}
+        if isinstance(saved, MissingModel):
+            added = saved._numbers | dict(saved._settings)
+        model = model(eta=saved.eta, **added)
+    if not isinstance(model, AbstractModel):
+        raise TypeError(f"model must be your learner, such as YourLearner(eta=1), got {model!r}")
+    # A result does not depend on whether a model's world and optimiser are given again.
+    model = with_fields(model, **{name: getattr(saved, name) for name in (*PARTS, "switches")})
+    numbers = saved.parameters()
+    if model.parameters().keys() == numbers.keys():
+        restored = write(model, numbers)
+        if _outline(restored) == _outline(saved):
+            return restored
+    raise ValueError(
+        f"model must be the learner of this result, {saved}, with any numbers in the same fields; "
+        f"got {model}"
+    )
+
+
+def _outline(model: AbstractModel) -> tuple[object, ...]:
+    """What a file keeps of a model beside its numbers: its name, its sizes and its settings."""
+    kept = model if isinstance(model, MissingModel) else _missing_model(model)
+    functions = {name: x for name, x in kept._numbers.items() if isinstance(x, str)}
+    return kept.name, kept.sizes, kept._settings, functions
 
 
 def as_setting(value: object) -> int | float | str:

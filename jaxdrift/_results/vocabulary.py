@@ -32,12 +32,13 @@ def models() -> dict[str, Any]:
 
 
 def verbs() -> dict[str, Callable[..., Any]]:
-    """The functions that take a model."""
-    return {
-        name: verb
-        for name, verb in _public().items()
-        if inspect.isfunction(verb) and "model" in inspect.signature(verb).parameters
-    }
+    """The functions that need a model."""
+
+    def needs_model(function: Callable[..., object]) -> bool:
+        model = inspect.signature(function).parameters.get("model")
+        return model is not None and model.default is model.empty
+
+    return {name: x for name, x in _public().items() if inspect.isfunction(x) and needs_model(x)}
 
 
 def modules() -> dict[str, Any]:

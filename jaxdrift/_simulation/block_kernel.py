@@ -19,11 +19,12 @@ from .._base.host import compiler_options
 from .._base.input_table import ALIGNMENT
 from .._core.model import AbstractModel
 from .._core.optimizer import uses_optax
+from .._core.scaling import Scaler
 from .._jax.products import overlaps
 from .._jax.program import HostProgram
 from .._jax.stretches import read_stretch, write_stretch
 from .._jax.unroll import unroll_arrays
-from .._results.replayed import Learnt
+from .._results.bookmark import Learnt
 from .prequential import Tally
 from .row_step import (
     Answers,
@@ -41,8 +42,7 @@ from .row_step import (
     space_of,
     with_lengths,
 )
-from .standardise import Scaler, standardise_flat
-from .weights import WeightsEngine
+from .standardise import standardise_flat
 
 # The most numbers and rows in a block. It then takes ten times as long as the call from Python.
 _BLOCK_NUMBERS, _BLOCK_ROWS = 2**21, 2**16
@@ -57,7 +57,7 @@ _FEW_STUDENTS = 16  # whose score is unrolled; its operations can grow as their 
 
 
 class Sizes(NamedTuple):
-    N: int
+    N: int  # a row's entries, with any indicators
     # A row is filled up with zeros to this width, so that no loop over it has a scalar remainder.
     # The students' entries for those columns stay zero.
     width: int
@@ -128,7 +128,7 @@ class _Loop:
 
     def __init__(self, lesson: Lesson, block: Block, sizes: Sizes, is_held_out: bool) -> None:
         self.lesson, self.block, self.sizes, self.is_held_out = lesson, block, sizes, is_held_out
-        engine = WeightsEngine(sizes.N, np.dtype(float))
+        engine = lesson.engine()
         self.constants_at = engine.constants_from(lesson.model, jnp.asarray(lesson.learnt))
         self.noise_at, self.store = lesson.noise_of(engine), engine.store
         self.only_lengths = reads_only_lengths(lesson)
@@ -253,7 +253,7 @@ def _with_width(progress: Progress, width: int) -> Progress:
     row, as all that varies there counts as rounding.
     """
 
-    def resize(x: Array | np.ndarray, filling: float = 0.0) -> Array:
+    def resize(x: Array | np.ndarray, filling: float | bool = 0.0) -> Array:
         if not x.ndim:
             return jnp.asarray(x)
         return jax.lax.pad(x, filling, [(0, 0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1], 0)])
@@ -261,5 +261,7 @@ def _with_width(progress: Progress, width: int) -> Progress:
     (learner, sums), scaler = progress
     learner = learner._replace(vectors=resize(learner.vectors))
     if scaler:
-        scaler = Scaler(jax.tree.map(resize, scaler.statistics), resize(scaler.rounding, np.inf))
+        statistics, rounding, is_scaled = scaler
+        is_scaled = is_scaled if is_scaled is None else resize(is_scaled, True)
+        scaler = Scaler(jax.tree.map(resize, statistics), resize(rounding, np.inf), is_scaled)
     return Progress(Tally(learner, sums), scaler)

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool
 
 from .._jax.unroll import unroll_arrays
-from .._results.replayed import Learnt
+from .._results.bookmark import Learnt
 from .engine import Constants
 from .forms import MatrixForm, ScalarForm
 from .row_step import (
@@ -30,7 +29,6 @@ from .row_step import (
     space_of,
 )
 from .vectors import Space
-from .weights import WeightsEngine
 
 _BLOCK = 1024  # rows, whose steps a gradient recomputes and holds at once
 # Up to this many weights the step is unrolled into scalars, which vectorise over the settings of a
@@ -62,11 +60,12 @@ def scan_rows(
     """Predicts the rows after the `waiting` ones, and learns each `delay` rows later, or with None
     never. From a divergence on everything is NaN.
     """
-    total, engine = len(rows.inputs), WeightsEngine(rows.inputs.shape[1], np.dtype(float))
+    total, engine = len(rows.inputs), lesson.engine()
     count, lag = total - waiting, total if delay is None else min(delay, total)
     block, learnt = min(_BLOCK, count), jnp.asarray(lesson.learnt)
     constants_at, noise_at = engine.constants_from(lesson.model, learnt), lesson.noise_of(engine)
-    space = space_of(engine.overlaps, engine.store, reads_only_lengths(lesson))
+    overlaps = lesson._replace(N=rows.inputs.shape[1]).engine().overlaps
+    space = space_of(overlaps, engine.store, reads_only_lengths(lesson))
     take_turn = functools.partial(_take_turn, space, lesson)
     unrolls = learner.vectors.size <= _UNROLL and can_unroll(lesson.model)
     form = ScalarForm() if unrolls else MatrixForm()

@@ -8,19 +8,19 @@ from itertools import pairwise
 import jax
 import numpy as np
 
-from .._base.finite_table import FiniteTable
 from .._base.input_table import empty_aligned
-from .._results.replayed import Learnt
+from .._base.stream_table import StreamTable
+from .._core.scaling import Scaler
+from .._results.bookmark import Learnt
 from .block_kernel import LANES, Block, Progress, Sizes, Window, take_block
 from .prequential import Tally
 from .row_step import Answers, Lesson, Rows
-from .standardise import Scaler
 
 
 def feed_blocks(
     lesson: Lesson,
     learner: Learnt,
-    rows: Rows[FiniteTable, np.ndarray],
+    rows: Rows[StreamTable, np.ndarray],
     waiting: int,
     delay: int | None,
     scaler: Scaler | None,
@@ -31,7 +31,7 @@ def feed_blocks(
     """
     total, N = rows.inputs.shape
     sizes, lag = Sizes.of(lesson.model, N), total if delay is None else min(delay, total)
-    targets = FiniteTable(rows.targets[:, None])
+    targets = StreamTable(rows.targets[:, None])
     progress = Progress(Tally(learner, lesson.first_sums()), scaler)
     each = {name: empty_aligned((total - waiting,)) for name in lesson.answer_names() if keep_rows}
 
@@ -64,7 +64,7 @@ def feed_blocks(
     return progress.tally, each, progress.scaler
 
 
-def _window(table: FiniteTable, first: int, count: int, sizes: Sizes) -> Window:
+def _window(table: StreamTable, first: int, count: int, sizes: Sizes) -> Window:
     """A window on these rows. It is the user's own memory if JAX can take that without a copy, for
     which it must begin at an aligned address.
 

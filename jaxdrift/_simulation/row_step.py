@@ -21,7 +21,8 @@ from .._core.step import Example, has_method, loss_of, step_of
 from .._core.world import layout_of
 from .._jax.jaxprs import drop_unused
 from .._jax.trees import select
-from .._results.replayed import Learnt, errors_of
+from .._results.baselines import errors_of
+from .._results.bookmark import Learnt
 from .._user_code.streams import Targets
 from . import random, vectors
 from .engine import Constants
@@ -55,6 +56,10 @@ class Lesson(NamedTuple):
     targets: Targets
     seed: Int[Array, ""]
     learnt: Integer  # the number of rows that were learnt before these
+    N: int  # the table's own columns. With indicators, a row has more entries
+
+    def engine(self) -> WeightsEngine:
+        return WeightsEngine(self.N, np.dtype(float))
 
     def first_sums(self) -> Sums:
         names = ["error"]

@@ -1,60 +1,18 @@
-"""Standardises each column of a stream by the rows up to the current one (Welford, 1962).
-
-The sums go row by row, so a stream gets the same digits wherever it is cut into pieces.
-"""
-
-from typing import NamedTuple, Self
+"""The loops that scale a whole table, row by row. `_core/scaling.py` has the rule."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._base.finite_table import FiniteTable
 from .._base.host import compiler_options
 from .._base.input_table import empty_aligned
+from .._base.stream_table import StreamTable
+from .._core.scaling import Centred, Scaler
 from .._jax.program import HostProgram
 from .._jax.stretches import read_stretch, write_stretch
-from .._results.replayed import Scaling
 
 _BLOCK = 2**16  # numbers that one call scales: they stay in a core's cache, and outweigh the call
-
-
-class Centred(NamedTuple):
-    deviations: Float[Array, "..."]
-    variances: Float[Array, "..."]
-
-    def scale(self) -> Float[Array, "..."]:
-        return self.deviations * jax.lax.rsqrt(self.variances)
-
-
-class Scaler(NamedTuple):
-    statistics: Scaling
-    # For each column, the standard deviation that rounding alone may give it, as a share of its
-    # mean.
-    rounding: Float[Array | np.ndarray, " N"]
-
-    def including(self, row: Float[Array, " N"]) -> Self:
-        """The scaler whose statistics also have this row."""
-        count, first, total, squares = self.statistics
-        count, shifted = count + 1, row - first
-        share, weight = 1 / count, count / jnp.maximum(count - 1, 1)
-        total += shifted
-        # Welford's term (x − old mean)(x − new mean), written with the new mean alone.
-        squares += (shifted - total * share) ** 2 * weight
-        return self._replace(statistics=Scaling(count, first, total, squares))
-
-    def centre(self, X: Float[Array, "*rows N"]) -> Centred:
-        """A column that has not varied beyond rounding gets an infinite variance, and so is scaled
-        to 0. One whose squares overflow gets NaN.
-        """
-        count, first, total, squares = self.statistics
-        variance, shift = squares * (1 / count), total * (1 / count)
-        varies = variance > (self.rounding * (first + shift)) ** 2
-        return Centred(X - first - shift + 0 * squares, jnp.where(varies, variance, jnp.inf))
-
-    def scale(self, X: Float[Array, "*rows N"]) -> Float[Array, "*rows N"]:
-        return self.centre(X).scale()
 
 
 def standardise_flat(
@@ -90,7 +48,7 @@ def standardise(scaler: Scaler, X: Float[Array, "rows N"]) -> tuple[Scaler, Floa
 _standardise_block = HostProgram(standardise_flat, compiler_options)
 
 
-def write_standardised(scaler: Scaler, table: FiniteTable, out: np.ndarray) -> Scaler:
+def write_standardised(scaler: Scaler, table: StreamTable, out: np.ndarray) -> Scaler:
     """`standardise` in blocks, which writes to `out` and compiles nothing for another length."""
     length = -(-_BLOCK // table.shape[1])
     block = empty_aligned((length, table.shape[1]))

@@ -131,7 +131,8 @@ def learn(
     V, E, extras, optax_state = vectors
     model, world, alpha, unit = constants.model, constants.world, constants.alpha, constants.unit
     W, task = V[world.layout.learning], world.task(stimulus.task, stimulus.A)
-    steps = None if optax_state is None else optax_steps(model, V)
+    N = 1 / unit if on_stream else None
+    steps = None if optax_state is None else optax_steps(model, V, N)
     if steps and optax_state and steps.is_schedule_free:
         W = steps.gradient_point(optax_state, V)
     C = space.covariance and space.covariance(jnp.concatenate([W, E]))

@@ -28,7 +28,7 @@ from .._jobs.checkpoint import Checkpoint
 from .._jobs.grid import axis_labels, join_pieces
 from .._jobs.naming import name_arrays
 from .._jobs.progress import progress_bar
-from .._jobs.replay import replay
+from .._jobs.replay import measure_of, replay
 from .._jobs.resuming import Call, FileName, check_checkpoint, open_checkpoint
 from .._jobs.sample import sample
 from .._jobs.simulate import simulate
@@ -106,6 +106,8 @@ def sweep(
     }
     call["axes"] = list(axes)
     attributes = model_attributes(model) | {"jaxdrift_sweep": json.dumps(encode(call))}
+    if blocks[0].verb is replay:
+        attributes["measure"] = measure_of(model)
 
     def run() -> "xarray.Dataset":
         evaluators, pieces = list(map(Evaluator, blocks)), []

@@ -258,17 +258,19 @@ def test_a_mean_over_the_surviving_runs_is_marked_and_a_deviation_is_named(ax):
     assert "deviation" in jd.plot.sweep(grid.assign(reliable=True), ax=ax).get_ylabel()
 
 
-def test_a_replay_is_a_moving_mean_beside_one_baseline():
+def test_a_replay_is_a_moving_mean_beside_its_baselines_once():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(300, 6)), np.where(rng.random(300) < 0.3, "up", "down")
     found, other = (jd.replay(jd.Softmax(x, threshold_eta=0.1), X, y) for x in (0.5, 1))
     ax = jd.plot.curves(found, other, window=20)
-    mean, baseline, _ = ax.lines
+    mean, baseline, running, _ = ax.lines
     for line, wrong in (mean, found.predictions != y), (baseline, np.append(0, y[1:] != y[:-1])):
         expected = np.convolve(wrong, np.ones(20) / 20, "valid")
         np.testing.assert_allclose(line.get_ydata()[1:], expected[1:], atol=1e-12)
     assert mean.get_xdata()[0] == 9.5 / 6
     assert baseline.get_label() == "the previous label"
+    assert running.get_label() == "the commonest label so far"
+    assert ax.get_ylabel() == "share of wrong labels"
 
     (line,) = jd.plot.curves(found, quantity=lambda x: x.predictions == "up", window=300).lines
     assert line.get_ydata() == [np.mean(found.predictions == "up")]
