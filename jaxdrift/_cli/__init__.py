@@ -113,6 +113,34 @@ def run(
 
 
 @app.command()
+def predict(
+    result: Annotated[Path, typer.Argument(metavar="RESULT.nc", help="tuned.nc or replay.nc.")],
+    rows: Annotated[Path, typer.Argument(metavar="NEW.csv", help="The rows to predict.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A new CSV file; by default the terminal.")
+    ] = None,
+    header: Annotated[
+        bool | None, typer.Option(help="Whether NEW.csv has a header, if that is unclear.")
+    ] = None,
+    drop: Annotated[
+        list[int] | None,
+        typer.Option(metavar="NUMBER", help="A column to leave out, from 1, if none has a name."),
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A code page, such as cp1252.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing FILE.")] = False,
+) -> None:
+    """Write a replayed learner's predictions for new rows, with any probabilities, as CSV."""
+    with _in_one_line():
+        _load_jax()
+        from .._io.input_files import NewRows
+        from .predicting import write_predictions
+
+        write_predictions(result, NewRows(rows, header, drop or (), encoding), out, force)
+
+
+@app.command()
 def plot(
     files: Annotated[list[Path], typer.Argument(metavar="FILE.nc...", help="Saved results.")],
     out: Annotated[

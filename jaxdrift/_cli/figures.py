@@ -16,7 +16,9 @@ import jaxdrift as jd
 from .._base.atomic import replace_atomically
 from .._core.functions import Missing
 from .._io.result_tables import WITHIN
+from .._plot.plotted import has_passes
 from .._results.base import AbstractResult
+from .tuned import Comparison
 
 Panel = Callable[..., object]
 
@@ -24,9 +26,16 @@ _MOST_POINTS = 2000  # of a stream, which show its last state and are quick to d
 _FEW_VALUES = 6  # an axis with no more is drawn as lines, and not as a map
 
 
-def draw(results: Sequence[AbstractResult | xarray.Dataset], path: Path, log: bool = False) -> None:
-    """Saves the figure. `log` makes the first panel's vertical axis logarithmic."""
-    panels = list(_panels(results))
+def draw(
+    results: Sequence[AbstractResult | xarray.Dataset],
+    path: Path,
+    log: bool = False,
+    comparison: Comparison | None = None,
+) -> None:
+    """Saves the figure. `log` makes the first panel's vertical axis logarithmic. The replays among
+    the results may be those of a `comparison`.
+    """
+    panels = list(_panels(results, comparison))
     rows, columns = -(-len(panels) // 3), min(len(panels), 3) if len(panels) != 4 else 2
     figure = Figure(figsize=(5.2 * columns, 3.9 * rows), layout="constrained")
     for number, panel in enumerate(panels):
@@ -37,14 +46,19 @@ def draw(results: Sequence[AbstractResult | xarray.Dataset], path: Path, log: bo
         figure.savefig(draft, dpi=150)
 
 
-def _panels(results: Sequence[AbstractResult | xarray.Dataset]) -> Iterator[Panel]:
+def _panels(
+    results: Sequence[AbstractResult | xarray.Dataset], comparison: Comparison | None
+) -> Iterator[Panel]:
     def all_of(*kinds: type) -> list[Any]:
         return [x for x in results if type(x) in kinds and not x.batch]
 
     curves, ends = all_of(jd.Curve, jd.Runs, jd.Moments), all_of(jd.FixedPoint)
     if curves:
         yield functools.partial(jd.plot.curves, *curves, *(x for x in ends if x.error.ndim == 0))
-    if replays := [x for x in all_of(jd.Replay) if x.each_row]:
+    replays = [x for x in all_of(jd.Replay) if x.each_row or has_passes(x)]
+    if replays and comparison and (comparison.tuned or comparison.tuning_rows):
+        yield comparison.draw
+    elif replays:
         yield functools.partial(jd.plot.curves, *replays)
     for quantity in "test_error", "task_errors", "running_loss":
         if having := [x for x in curves if hasattr(getattr(x, "mean", x), quantity)]:

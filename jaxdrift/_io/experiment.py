@@ -12,7 +12,7 @@ from .._core.model import AbstractModel
 from .._core.verbs import check
 from .._results import vocabulary
 from .._results.number import with_status
-from .labelled import as_objective, with_stream
+from .labelled import FURTHER_KEYS, StreamTask, as_objective, read_stream_task, with_stream
 from .text import read_text
 from .values import Mistake, Reader, Table, at
 
@@ -27,6 +27,17 @@ class Experiment(NamedTuple):
     calls: dict[str, functools.partial[Any]]
     inputs: set[Path]
     spectra: list[TableNote]
+    stream: StreamTask | None  # if there is a table [replay]
+
+    @property
+    def tuner(self) -> str | None:
+        """The table whose best setting is the tuned model of the stream, if there is one."""
+        optimize, sweep = (self.calls.get(name) for name in ("optimize", "sweep"))
+        if optimize and optimize.keywords["objective"]:
+            return "optimize"
+        if self.stream and sweep and sweep.keywords.get("X") is self.stream.arguments["X"]:
+            return "sweep"
+        return None
 
 
 def read(path: Path, overrides: Sequence[str] = ()) -> Experiment:
@@ -92,25 +103,31 @@ def _experiment(tables: Table, reader: Reader) -> Experiment:
     for name in sorted(tables, key=lambda name: name != "replay"):
         if name == "sweep":
             calls[name] = _sweep(tables[name], model, reader, stream)
+        elif name == "replay":
+            keys = vocabulary.keys(verbs[name]) | FURTHER_KEYS
+            arguments = reader.arguments(name, tables[name], keys)
+            with at(name):
+                stream = read_stream_task(arguments, model)
+                calls[name] = functools.partial(verbs[name], model, **stream.arguments)
+                check(calls[name])  # now, so that no other table is blamed for the stream
         elif name != "model":
             arguments = reader.arguments(name, tables[name], vocabulary.keys(verbs[name]))
             with at(name):
                 arguments = _complete_arguments(name, arguments, model, stream)
             calls[name] = functools.partial(with_status(verbs[name]), model, **arguments)
-            stream = arguments if name == "replay" else stream
     if not calls:
         raise Mistake(f"asks for nothing; add one of the tables {', '.join(verbs)}")
-    for name, call in calls.items():
+    for name in [name for name in calls if name != "replay"]:
         with at(name):
-            check(call)
+            check(calls[name])
     _check_checkpoints_differ(calls)
-    return Experiment(tables, model, calls, reader.inputs, reader.spectra)
+    return Experiment(tables, model, calls, reader.inputs, reader.spectra, stream)
 
 
 def _complete_arguments(
-    verb: str, arguments: dict[str, object], model: AbstractModel, stream: dict[str, object] | None
+    verb: str, arguments: dict[str, object], model: AbstractModel, stream: StreamTask | None
 ) -> Any:
-    """A verb's arguments as Python takes them. `stream` has those of [replay], if there is one."""
+    """A verb's arguments as Python takes them."""
     arguments = with_stream(verb, arguments, model)
     if verb == "optimize":
         objective = arguments.get("objective", "replay" if stream else "asymptote")
@@ -127,8 +144,15 @@ def _check_checkpoints_differ(calls: dict[str, functools.partial[object]]) -> No
             raise Mistake(f"{name}.checkpoint: is that of {owner} too; each needs its own")
 
 
+def _check_keeps_to_tuning_rows(stream: StreamTask | None, keys: set[str]) -> None:
+    if stream and stream.tuning_rows and (own := keys & {"data", "rows", "epochs"}):
+        raise ValueError(
+            f"cannot have {min(own)} of its own, since tune_on says which rows it sees"
+        )
+
+
 def _sweep(
-    table: object, model: AbstractModel, reader: Reader, stream: dict[str, object] | None
+    table: object, model: AbstractModel, reader: Reader, stream: StreamTask | None
 ) -> functools.partial[object]:
     """The call for a [sweep] table, which may also have the keys of the verb that it sweeps."""
     sweep = vocabulary.verbs()["sweep"]
@@ -149,7 +173,9 @@ def _sweep(
     verb, inside = fn.func.__name__, fn.keywords
     with at("sweep"):
         if verb == "replay":
-            inherited = (stream or {}) | {"keep_rows": False} | with_stream(verb, inside, model)
+            _check_keeps_to_tuning_rows(stream, {*arguments, *inside, *axes})
+            inherited = stream.for_tuning() if stream else {}
+            inherited = inherited | {"keep_rows": False} | with_stream(verb, inside, model)
             inherited = {k: x for k, x in inherited.items() if k not in axes}
             arguments, inside = inherited | with_stream(verb, arguments, model), {}
             if "X" not in arguments:

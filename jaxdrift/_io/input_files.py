@@ -1,24 +1,23 @@
-"""A table of inputs, and any targets, out of a CSV or .npy file. docs/files.md has the layouts."""
+"""Tables of inputs, streams and new rows, out of files. docs/files.md has the layouts."""
 
-import itertools
-import unicodedata
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas
 
-from .._base.checks import choice, flag, integer
+from .._base.encoding import Encoding
 from .._base.input_table import check_size
-from .spreadsheet import Row, Sheet, is_number
+from .._base.label_types import list_labels
+from .file_columns import as_inputs, as_numbers, as_targets
+from .spreadsheet import is_number
+from .table_files import ColumnName, TableFile, as_spelled, column_names
+from .target_files import TargetFile, read_targets
 
-# What stands above a column of row names that pandas or R has saved.
-_INDEX = "", "Unnamed: 0"
-# How R, spreadsheets and the UCI repository write a missing value.
-_GAPS = "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "?"
-_MANY = 8  # numbers, which are in order by chance once in 20,160 rows
-EXACT_INTEGERS = 2**53  # below this size, float64 holds every whole number
+type Names = ColumnName | Sequence[ColumnName]
 
 
 class Labelled(NamedTuple):
@@ -28,143 +27,153 @@ class Labelled(NamedTuple):
     y: pandas.Series
     # If y is numbers, each as the file spells it. As labels, 1.1 and 1.10 are not the same.
     spelled: pandas.Series | None
+    # Reads the inputs again, with the columns of these names as words.
+    with_words: Callable[[Collection[str]], pandas.DataFrame]
+
+
+class NewRows(NamedTuple):
+    """A file of rows to predict, and how it is written."""
+
+    path: Path
+    header: bool | None = None
+    drop: Names = ()
+    encoding: str | None = None
+
+    def read(self, columns: Sequence[str] | None, encoding: Encoding) -> pandas.DataFrame:
+        """The inputs for a learner that knows these columns, in that encoding."""
+        columns = columns or tuple(map(str, range(encoding.N)))
+        with in_file(self.path.name):
+            return _read_new_rows(self, columns, columns_of_words(columns, encoding))
+
+
+def columns_of_words(columns: Sequence[str], encoding: Encoding) -> set[str]:
+    """The columns whose categories are text, even where one spells a number."""
+    return {columns[j] for j, category in encoding.categories if isinstance(category, str)}
+
+
+@contextlib.contextmanager
+def in_file(name: object) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
 
 
 def read_inputs(
     path: Path,
     header: bool | None = None,
-    drop: str | Sequence[str] = (),
-    target: str | int | None = None,
+    drop: Names = (),
+    target: ColumnName | TargetFile | None = None,
     encoding: str | None = None,
-) -> Any:
-    """A row for each example, or with the name of a `target` column those as `Labelled`.
+    categories: Names = (),
+) -> np.ndarray | pandas.DataFrame | Labelled:
+    """A row of numbers for each example. With a `target` it is a stream, with words and gaps too.
 
-    `drop` names the other columns that are no inputs.
+    `drop` names the other columns that are no inputs, and `categories` those of a stream whose
+    values are categories, whatever they look like.
     """
-    drop = [drop] if isinstance(drop, str) else drop
-    if not isinstance(drop, list | tuple) or not all(isinstance(name, str) for name in drop):
-        raise TypeError(f"drop must be a column's name or a list of names, got {drop!r}")
-    if type(target) not in (str, int, type(None)):
-        raise TypeError(f"target must be a column's name, or its number from 1, got {target!r}")
-    if path.suffix.lower() != ".npy":
-        return _from_sheet(Sheet(path, encoding), header, list(drop), target)
-    if header is not None or drop or target is not None or encoding is not None:
-        raise ValueError("header, drop, target and encoding are for a CSV file")
-    table = np.lib.format.open_memmap(path, mode="r")
-    check_size(table.shape, np.float64().itemsize)
-    return table
-
-
-def _from_sheet(
-    sheet: Sheet, header: bool | None, drop: list[str], target: str | int | None
-) -> Any:
-    named = [*drop, target] if isinstance(target, str) else drop
-    sheet.begin_at(0 if header is False else _title_rows(sheet.top, named))
-    if len(top := sheet.top) < 2:
-        raise ValueError("it must have a row of numbers for each of two or more examples")
-    if header is None:
-        spelled = [_as_spelled(name, top[0].cells) for name in named if not is_number(name)]
-        header = (bool(spelled) and set(spelled) <= set(top[0].cells)) or _is_header(sheet, top)
-    if not flag("header", header) and named:
-        raise ValueError(
-            f"{'drop' if drop else 'a target by name'} needs a header, and it has none (a line "
-            "with # first is a comment)"
+    drop, categories = column_names("drop", drop), column_names("categories", categories)
+    if type(target) not in (str, int, TargetFile, type(None)):
+        raise TypeError(
+            f'target must be a column\'s name, its number from 1, or {{ file = "y.csv" }}, got '
+            f"{target!r}"
         )
-    names = top[0].cells if header else [str(j + 1) for j in range(len(top[0].cells))]
-    dropped = [choice("each of drop", _as_spelled(name, names), names) for name in drop]
-    column = None if target is None else _target_column(target, names)
-    kept = {j: x or str(j + 1) for j, x in enumerate(names) if x not in dropped and j != column}
-    if names[0] in _INDEX:
-        kept.pop(0, None)
-    rows = sheet.rows(header, as_text=[] if column is None else [column])
-    sheet.check_widths(rows)
+    if categories and target is None:
+        raise ValueError("categories is for a stream, which has a target")
+    if path.suffix.lower() == ".npy":
+        if header is not None or drop or categories or encoding or isinstance(target, str | int):
+            raise ValueError(
+                "header, drop, categories, encoding and a target among the columns are for a table "
+                "of text"
+            )
+        return _from_array(path, target if isinstance(target, TargetFile) else None)
+
+    named = [*drop, *categories, *([target] if isinstance(target, str) else [])]
+    file = TableFile(path, header, named, encoding)
+    dropped = [j for name in drop for j in file.find("each of drop", name)]
+    if target is not None:
+        return _read_stream(file, dropped, target, drop, categories)
+    kept, rows = file.columns_but(dropped), file.rows()
+    if len(rows) < 2:
+        raise ValueError("it must have a row of numbers for each of two or more examples")
     table = np.empty((len(rows), len(kept)))
     for i, (j, name) in enumerate(kept.items()):
-        table[:, i] = sheet.numbers(rows.loc[:, j], name)
-    if column is None:
-        return pandas.DataFrame(table, columns=list(kept.values()), copy=False) if header else table
-    if column == 0:
-        sheet.check_no_row_is_a_comment()
-    cells = pandas.Series(rows[column], name=names[column]).rename_axis("line")
-    y = _targets(sheet, cells, names[column])
-    X = pandas.DataFrame(table, y.index, list(kept.values()), copy=False)
-    return Labelled(X, y, cells if y.dtype.kind in "if" else None)
+        table[:, i] = as_numbers(file.source, rows.loc[:, j], name)
+    if not file.has_header:
+        return table
+    return pandas.DataFrame(table, columns=list(kept.values()), copy=False)
 
 
-def _target_column(target: str | int, names: list[str]) -> int:
-    if isinstance(target, int):
-        return integer("target, if it is a number,", target, 1, len(names)) - 1
-    if names.count(name := choice("target", _as_spelled(target, names), names)) > 1:
-        raise ValueError(f"it has two columns named {name}")
-    return names.index(name)
+def _from_array(path: Path, target: TargetFile | None) -> np.ndarray | Labelled:
+    table = np.lib.format.open_memmap(path, mode="r")
+    check_size(table.shape, np.float64().itemsize)
+    if target is None:
+        return table
+    X = pandas.DataFrame(table, copy=False)
+    return Labelled(X, *read_targets(target, X.index), lambda _: X)
 
 
-def _targets(sheet: Sheet, cells: pandas.Series, name: str) -> pandas.Series:
-    """Truth values, numbers if most cells are numbers, or words. Whole numbers stay whole."""
-    texts = cells.drop_duplicates()
-    if len(gaps := texts.loc[texts.isin(_GAPS) | texts.isna()]):
-        line, text = gaps.index[0], gaps.iloc[0]
-        cause = f"{text!r} marks a gap" if isinstance(text, str) else "the cell is empty"
-        raise ValueError(f"line {line}, column {name}: {cause}")
-    if texts.str.lower().isin(["true", "false"]).all():
-        return cells.str.lower() == "true"
-    if 2 * cells.isin([text for text in texts if is_number(text)]).sum() <= len(cells):
-        return cells
-    numbers = cells.map(dict(zip(texts, sheet.numbers(texts, name), strict=True)))
-    is_whole = (numbers % 1 == 0).all() and abs(numbers).max() < EXACT_INTEGERS
-    return numbers.astype(int if is_whole else float)
+def _read_stream(
+    file: TableFile,
+    dropped: list[int],
+    target: ColumnName | TargetFile,
+    drop: list[ColumnName],
+    categories: list[ColumnName],
+) -> Labelled:
+    own = [] if isinstance(target, TargetFile) else [file.find_one("target", target)]
+    kept = file.columns_but({*dropped, *own})
+    declared = {j for name in categories for j in file.find("each of categories", name)}
+    rows = file.rows(as_text={*own, *declared})
+    X = _inputs(file, rows, kept, declared)
+    X.attrs = {"drop": drop, "categories": categories}  # for the advice of a refusal
+
+    def with_words(names: Collection[str]) -> pandas.DataFrame:
+        words = declared | {j for j, name in kept.items() if name in names}
+        return _inputs(file, file.rows(as_text=words), kept, words)
+
+    if isinstance(target, TargetFile):
+        return Labelled(X, *read_targets(target, X.index), with_words)
+    cells = pandas.Series(rows[own[0]], name=file.names[own[0]])
+    return Labelled(X, *as_targets(file.source, cells), with_words)
 
 
-def _title_rows(top: list[Row], drop: list[str]) -> int:
-    """Count the rows above the header. Without one, a title may be a faulty example, and stays."""
-    candidates = {}
-    for i, row in enumerate(top):
-        numbers = sum(map(is_number, row.cells))
-        names_drop = bool(drop) and all(_as_spelled(x, row.cells) in row.cells for x in drop)
-        if names_drop or _is_words(row.cells):
-            candidates[i] = names_drop, len(row.cells) == len(top[-1].cells)
-        if is_number(row.cells[0]) or 2 * numbers > len(row.cells):
-            break  # the examples have begun
-    # The header is the first row that names the dropped columns, or else is as wide as the table.
-    return max(candidates, key=candidates.__getitem__, default=0)
+def _inputs(
+    file: TableFile, rows: pandas.DataFrame, kept: dict[int, str], words: Collection[int]
+) -> pandas.DataFrame:
+    convert = functools.partial(as_inputs, file.source)
+    columns = {j: convert(rows.loc[:, j], name, j in words) for j, name in kept.items()}
+    return pandas.DataFrame(columns, rows.index).set_axis(list(kept.values()), axis=1)
 
 
-def _as_spelled(name: str, names: list[str]) -> str:
-    """The header's spelling of a name, if just one differs from it by case or typography."""
+def _read_new_rows(rows: NewRows, columns: Sequence[str], words: set[str]) -> pandas.DataFrame:
+    """The columns are found by their names. If either side has only numbers for names, they are
+    the file's columns in their order, less those to drop.
+    """
+    path, header, drop, encoding = rows
+    drop = column_names("drop", drop)
+    if path.suffix.lower() == ".npy":
+        table = pandas.DataFrame(np.lib.format.open_memmap(path, mode="r"), copy=False)
+        _check_width(table.shape[1], columns)
+        return table.set_axis(list(columns), axis=1).rename_axis("row")
+    are_named = not all(map(is_number, columns))
+    file = TableFile(path, header, [*drop, *(columns if are_named else ())], encoding)
+    kept = file.columns_but([j for name in drop for j in file.find("each of drop", name)])
+    spelled = [as_spelled(name, list(kept.values())) for name in columns]
+    missing = [name for name in spelled if name not in kept.values()]
+    if file.has_header and are_named and missing:
+        raise ValueError(f"it lacks columns that were learnt from: {list_labels(missing)}")
+    if file.has_header and not missing and spelled != list(kept.values()):
+        indices = [file.find_one("a column", name) for name in spelled]
+    else:
+        _check_width(len(indices := list(kept)), columns)
+    kept = dict(zip(indices, columns, strict=True))
+    as_text = {j for j, name in kept.items() if name in words}
+    return _inputs(file, file.rows(as_text), kept, as_text)
 
-    def fold(text: str) -> str:
-        return unicodedata.normalize("NFKC", text).casefold()
 
-    matches = {x for x in names if fold(x) == fold(name)}
-    return matches.pop() if len(matches) == 1 else name
-
-
-def _is_header(sheet: Sheet, top: list[Row]) -> bool:
-    """Whether the first row is a header: it has no numbers, or counts columns as pandas does."""
-    cells = top[0].cells[1:] if top[0].cells[0] in _INDEX else top[0].cells
-    if _is_words(cells):
-        return True
-    counted = list(itertools.takewhile(str.isdecimal, cells))  # a label's name may follow
-    counts = any(counted == [str(j + first) for j in range(len(counted))] for first in (0, 1))
-    if counts and len(counted) > 2 and not any(map(is_number, cells[len(counted) :])):
-        return True
-    if _is_ordered(sheet, Row(top[0].line, cells)) and not _is_ordered(sheet, top[1]):
+def _check_width(count: int, columns: Sequence[str]) -> None:
+    if count != len(columns):
         raise ValueError(
-            f"the ordered numbers of line {top[0].line} may name the columns; say "
-            '{ file = "…", header = true } or header = false'
+            f"it has {count} columns, and {len(columns)} were learnt from. Without names to find "
+            "those by, drop the others by their numbers"
         )
-    return False
-
-
-def _is_words(cells: list[str]) -> bool:
-    """No cell is a number, and the row is not one word repeated, such as NA."""
-    return not any(map(is_number, cells)) and (len(set(cells)) != 1 or len(cells) == 1)
-
-
-def _is_ordered(sheet: Sheet, row: Row) -> bool:
-    """Like years or wavelengths: many numbers that only rise or fall, or a few in equal steps."""
-    if len(row.cells) < 3 or not all(map(is_number, row.cells)):
-        return False
-    steps = np.diff([sheet.number(x, row.line, str(j)) for j, x in enumerate(row.cells, 1)])
-    is_monotonic = abs(np.sign(steps).sum()) == len(steps)
-    return bool(is_monotonic and (len(row.cells) >= _MANY or np.allclose(steps, steps[0])))

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import pandas
@@ -20,7 +21,7 @@ WITHIN += "field", "other_field", "band"
 _FORMULA = re.compile(r"'*\s*(?:[=@]|[+-].)", re.DOTALL)
 
 
-def write_csv(table: pandas.DataFrame, path: Path) -> None:
+def write_csv(table: pandas.DataFrame, path: Path | TextIO) -> None:
     """Writes the table, with an apostrophe before any text that would pass for a formula."""
 
     def as_text(cell: object) -> object:

@@ -15,8 +15,9 @@ import pandas
 from .._base.input_table import check_size
 from .text import read_text
 
-_MOST_BYTES = 2**28
+MOST_BYTES = 2**28
 _SAMPLE = 200  # rows that show how the file is written
+_SEPARATORS = "\t;, "  # a comma may be a decimal mark, so it comes late
 _SEP_LINE = re.compile(r'"?sep=([,;|\t])')  # how Excel is told the separator
 # A row may also begin with a spreadsheet's error, such as #DIV/0! or #N/A.
 _COMMENT = re.compile(r"#(?!(?:[A-Z/0]+[!?]|N/A|NV)(?:[,;\t]|\s*$))")
@@ -34,7 +35,7 @@ _TO_ASCII = str.maketrans("−\u00a0\u2007\u2009\u202f", "-    ")
 _TO_ASCII |= {ord("！") + i: ord("!") + i for i in range(ord("~") - ord("!") + 1)}
 # Before 3.1, pandas may get a float's last digit wrong without this option, which 3.1 deprecates.
 _IS_OLD_PANDAS = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
-_EXACT: dict[str, Any] = {"float_precision": "round_trip"} if _IS_OLD_PANDAS else {}
+EXACT: dict[str, Any] = {"float_precision": "round_trip"} if _IS_OLD_PANDAS else {}
 
 
 class Row(NamedTuple):
@@ -42,12 +43,47 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-class Sheet:
+class NumberReader:
+    """Converts the cells of a file that has shown these decimal marks."""
+
+    def __init__(self, marks: set[str]) -> None:
+        self._marks = marks
+
+    def numbers(self, cells: pandas.Series, name: str, gaps: bool = False) -> np.ndarray:
+        """Convert a column of `rows` to floats. With `gaps`, an empty cell is allowed, as NaN."""
+        if cells.dtype.kind in "iuf":
+            values = cells.to_numpy(float)
+        else:
+            distinct = cells.dropna().drop_duplicates()
+            found = {text: self.number(text, line, name) for line, text in distinct.items()}
+            values = cells.astype(object).map(found).to_numpy(float)
+        if (is_bad := np.isinf(values) if gaps else ~np.isfinite(values)).any():
+            i = int(is_bad.argmax())
+            cause = "it is infinite" if np.isinf(values[i]) else "the cell is empty"
+            raise ValueError(f"line {cells.index[i]}, column {name}: {cause}")
+        return values
+
+    def number(self, text: str, line: Hashable, name: str) -> float:
+        """Convert one cell that pandas has left as text, such as 1,500 or 25%."""
+        marks = set(_decimal_marks(text))
+        values = {_value(text, mark) for mark in marks & self._marks or marks}
+        if len(values) == 1:
+            return values.pop()
+        cause = f"{text!r:.40} is no number"
+        if values:
+            cause = f"{text} may be {min(values):g} or {max(values):g}; write it without thousands"
+        raise ValueError(f"line {line}, column {name}: {cause}")
+
+
+class Sheet(NumberReader):
     """A reader finds the header among the `top` rows, calls `begin_at`, and asks for the `rows`."""
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
+    def __init__(
+        self, path: Path, encoding: str | None = None, separators: str = _SEPARATORS
+    ) -> None:
+        super().__init__(set())
         # NFC joins only the spellings of one letter, and so keeps labels such as m² and m2 apart.
-        text = unicodedata.normalize("NFC", read_text(path, _MOST_BYTES, encoding))
+        text = unicodedata.normalize("NFC", read_text(path, MOST_BYTES, encoding))
         if "\0" in text:
             raise ValueError("it is no text file; save the table as CSV")
         lines = text.split("\n")
@@ -55,14 +91,13 @@ class Sheet:
         self._lines = ["" if i in self._comments else line for i, line in enumerate(lines, 1)]
         if declared := _SEP_LINE.match(text):
             self._lines[0] = ""
-        self.separator = declared[1] if declared else _separator(self._lines[:_SAMPLE])
+        self.separator = declared[1] if declared else _separator(self._lines, separators)
         reader = csv.reader(self._lines, delimiter=self.separator, skipinitialspace=True)
         rows = (Row(reader.line_num, cells) for cells in map(_trim, reader) if cells)
         try:
             self.top = list(itertools.islice(rows, _SAMPLE))
         except csv.Error as error:
             raise ValueError(f"line {reader.line_num}: {error}") from None
-        self._marks: set[str] = set()
 
     def begin_at(self, index: int) -> None:
         """Skip the title above `top[index]`, and learn the decimal mark from the rows that stay."""
@@ -99,7 +134,7 @@ class Sheet:
             skipinitialspace=True,
             skip_blank_lines=False,
             low_memory=False,
-            **_EXACT,
+            **EXACT,
         )
         heights = np.ones(len(rows), int)  # in lines, since a quoted cell may hold line breaks
         for column in rows.select_dtypes(exclude="number"):
@@ -107,31 +142,6 @@ class Sheet:
             heights += text.str.count("\n").to_numpy(int)
             rows[column] = text.str.strip().where(lambda cell: cell != "")
         return rows.set_axis(skipped + heights.cumsum()).dropna(how="all")
-
-    def numbers(self, cells: pandas.Series, name: str, gaps: bool = False) -> np.ndarray:
-        """Convert a column of `rows` to floats. With `gaps`, an empty cell is allowed, as NaN."""
-        if cells.dtype.kind in "iuf":
-            values = cells.to_numpy(float)
-        else:
-            values = np.array([self.number(text, line, name) for line, text in cells.items()])
-        if (is_bad := np.isinf(values) if gaps else ~np.isfinite(values)).any():
-            i = int(is_bad.argmax())
-            cause = "it is infinite" if np.isinf(values[i]) else "the cell is empty"
-            raise ValueError(f"line {cells.index[i]}, column {name}: {cause}")
-        return values
-
-    def number(self, text: str | float, line: Hashable, name: str) -> float:
-        """Convert one cell that pandas has left as text, such as 1,500 or 25%."""
-        if not isinstance(text, str):  # an empty cell
-            return np.nan
-        marks = set(_decimal_marks(text))
-        values = {_value(text, mark) for mark in marks & self._marks or marks}
-        if len(values) == 1:
-            return values.pop()
-        cause = f"{text!r:.40} is no number"
-        if values:
-            cause = f"{text} may be {min(values):g} or {max(values):g}; write it without thousands"
-        raise ValueError(f"line {line}, column {name}: {cause}")
 
     def check_no_row_is_a_comment(self) -> None:
         """Refuse a comment that looks like a row. A label in the first column may begin with #."""
@@ -176,10 +186,11 @@ def _value(text: str, mark: str) -> float:
     return float(plain) / (100 if text.endswith("%") else 1)
 
 
-def _separator(lines: list[str]) -> str:
-    """The first separator that most lines hold. A comma may be a decimal mark, so it comes late."""
-    lines = [line.strip(" ") for line in lines if re.search("[0-9]", line)]  # few titles count
-    return next((x for x in "\t;, " if 2 * sum(x in line for line in lines) > len(lines)), ",")
+def _separator(lines: list[str], separators: str) -> str:
+    """The first of the separators that most lines hold."""
+    lines = [line.strip(" ") for line in lines[:_SAMPLE] if line.strip()]
+    lines = [line for line in lines if re.search("[0-9]", line)] or lines  # few titles count
+    return next((x for x in separators if 2 * sum(x in line for line in lines) > len(lines)), ",")
 
 
 def _trim(cells: list[str]) -> list[str]:

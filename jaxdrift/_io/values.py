@@ -2,28 +2,32 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import pandas
 
 from .._base.checks import FINITE, POSITIVE, choice, flag, integer
 from .._base.input_table import TableNote, note_of
 from .._core.state import RandomStart, State
 from .._core.timeline import Switch
 from .._results import vocabulary
+from .._results.replayed import Replay
 from .._worlds.spectra import Spectrum
 from .error_curves import read_errors, read_times
-from .input_files import Labelled, read_inputs
+from .input_files import Labelled, Names, NewRows, in_file, read_inputs
 from .netcdf import load
+from .table_files import SHEETS, ColumnName
+from .target_files import TargetFile
+from .text import inner_suffix
 
 # A table of TOML, or the arguments that were read from one.
 type Table = Mapping[str, object]
 
 _QUANTITIES = "error", "loss"
-_SHEETS = ".csv", ".tsv", ".txt", ".dat"
 _SPECTRA = {"spectrum": Spectrum, "power_law": Spectrum.power_law, "of": Spectrum.of}
 
 
@@ -101,6 +105,10 @@ class Reader:
             return self._spectrum(place, table)
         if key in ("data", "test"):
             return self.build(place, table, self._data)
+        if key == "target":
+            return self.build(place, table, self._target_file)
+        if key == "predict":
+            return self.build(place, table, self._new_rows)
         if key in vocabulary.modules() and "kind" not in table:
             return self.build(place, table, vocabulary.modules()[key])
         parts = {"drift": vocabulary.drifts, "optimizer": vocabulary.optimizers}
@@ -152,17 +160,35 @@ class Reader:
         self,
         file: object,
         header: bool | None = None,
-        drop: str | Sequence[str] = (),
-        target: str | int | None = None,
+        drop: Names = (),
+        target: ColumnName | TargetFile | None = None,
         encoding: str | None = None,
-    ) -> Any:
+        categories: Names = (),
+    ) -> np.ndarray | pandas.DataFrame | Labelled:
         path = self._path(file)
-        if path.suffix.lower() not in (*_SHEETS, ".npy"):
-            raise ValueError(f"{file} must be a .npy file or a table of text: {', '.join(_SHEETS)}")
-        try:
-            return read_inputs(path, header, drop, target, encoding)
-        except ValueError as error:
-            raise ValueError(f"{file}: {error}") from None
+        with in_file(file):
+            return read_inputs(path, header, drop, target, encoding, categories)
+
+    def _target_file(
+        self,
+        file: object,
+        column: ColumnName | None = None,
+        header: bool | None = None,
+        encoding: str | None = None,
+    ) -> TargetFile:
+        if type(column) not in (str, int, type(None)):
+            raise TypeError(f"column must be a name, or a number from 1, got {column!r}")
+        header = header if header is None else flag("header", header)
+        return TargetFile(self._path(file), column, header, encoding)
+
+    def _new_rows(
+        self,
+        file: object,
+        header: bool | None = None,
+        drop: Names = (),
+        encoding: str | None = None,
+    ) -> NewRows:
+        return NewRows(self._path(file), header, drop, encoding)
 
     def _path(self, file: object) -> Path:
         if not isinstance(file, str):
@@ -180,17 +206,17 @@ class Reader:
         path, errors = self._path(file), functools.partial(read_errors, quantity=self._quantity)
         sources = {"alphas": ("alpha", read_times), "errors": (self._quantity, errors)}
         field, read = sources.get(key, (None, None))
-        if path.suffix.lower() not in _SHEETS or h5py.is_hdf5(path):
+        if inner_suffix(path) not in SHEETS or h5py.is_hdf5(path):
             if column is not None or encoding is not None:
                 raise ValueError(f"column and encoding are for a CSV file, got {file}")
             result = load(path)
+            if key == "alphas" and isinstance(result, Replay):  # which `fit` takes whole
+                return result
             return np.asarray(getattr(result, field, None)) if field else result
         if read is None:
             raise ValueError(f"{file} is a table, which can give only alphas and errors; use .nc")
-        try:
+        with in_file(file):
             return read(path, column, encoding=encoding)
-        except ValueError as error:
-            raise ValueError(f"{file}: {error}") from None
 
 
 def _evenly_spaced(stop: float, num: int, start: float = 0, log: bool = False) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Experiments on a user's labelled table."""
 
 import csv
+import io
+import json
 import re
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import numpy as np
 import pandas
 import pytest
 import xarray
-from helpers import approx, run
+from helpers import approx, run, slow
 
 import jaxdrift as jd
 from jaxdrift._io.experiment import read
@@ -20,14 +22,17 @@ RNG = np.random.default_rng(0)
 X = pandas.DataFrame(RNG.normal(size=(300, 6)).round(3), columns=list("abcdef"))
 Y = pandas.Series(np.where(X.a + RNG.normal(size=300) > 0, "up", "down"), name="label")
 MODEL = jd.Softmax(0.5, threshold_eta=0.05)
+DROP_DAY = "--set", "replay.data.drop=day"
 
 
 @pytest.fixture(autouse=True)
 def template(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     X.assign(label=Y).to_csv("stream.csv")
-    Path("mine.toml").write_text(text := run("init", "stream").stdout)
-    return text
+    text = run("init", "stream").stdout
+    Path("whole.toml").write_text(text)
+    Path("mine.toml").write_text(untuned := re.sub(r"(?m)^(tune_on|\[optimize|over).*", "", text))
+    return untuned
 
 
 def test_the_template_writes_the_predictions_and_a_figure():
@@ -44,16 +49,71 @@ def test_the_template_writes_the_predictions_and_a_figure():
     assert "another experiment" in run("run", "mine.toml").stderr
 
 
-@pytest.mark.slow
-def test_the_templates_sweep_and_optimum_tune_on_its_stream(template):
-    Path("mine.toml").write_text(re.sub(r"(?m)^# (\[|fn|over)", r"\1", template))
-    result = run("run", "mine.toml")
+def write_shop():
+    """A table as people have it, and rows to predict in another order of columns."""
+    rng = np.random.default_rng(1)
+    table = X[["a", "b"]].assign(
+        day=pandas.date_range("2026-01-01", periods=len(X)),
+        region=rng.choice(["NA", "EU", "7"], len(X)),
+        promotion=rng.random(len(X)) < 0.3,
+    )
+    table.loc[[0, 40], "b"], table.loc[5, "region"] = np.nan, None
+    table.assign(label=Y).to_csv("stream.csv", index=False)
+    new = table[table.region == "7"].iloc[:, ::-1]
+    new.to_csv("new.csv", index=False, sep=";", decimal=",")
+    return table.drop(columns="day"), new
+
+
+@pytest.mark.parametrize("tuner", ["sweep", slow("optimize")])
+def test_the_template_goes_from_a_real_table_to_a_fair_score_and_predictions(tuner):
+    (table, new), text = write_shop(), Path("whole.toml").read_text()
+    refusal = run("run", "whole.toml").stderr
+    assert "'day' holds dates" in refusal and 'drop = ["day"]' in refusal
+
+    text = text.replace('"label" }', '"label", drop = ["day"] }').replace("# predict", "predict")
+    if tuner == "sweep":
+        text = re.sub(r"(?m)^# (\[|fn|over)", r"\1", re.sub(r"(?m)^(\[optimize|over).*", "", text))
+    Path("whole.toml").write_text(text)
+    result = run("run", "whole.toml")
     assert (result.exit_code, result.stderr) == (0, "")
-    grid, best = jd.load("mine/sweep.nc"), jd.load("mine/optimize.nc")
-    cell = grid.isel(gamma=1, eta=20)
-    assert cell.error == approx(jd.replay(MODEL.replace(eta=cell.eta, gamma=0.001), X, Y).error)
-    assert best.value == approx(jd.replay(best.model, X, Y).loss)
-    assert 0 <= grid.loss.min() - float(best.value) < 1e-3
+
+    tuned, best = jd.load("whole/tuned.nc"), jd.load(f"whole/{tuner}.nc")
+    expected, untuned = jd.replay(tuned.model, table, Y), jd.replay(MODEL, table, Y)
+    least = best.loss.min() if tuner == "sweep" else best.value
+    assert float(least) == approx(expected.losses[:90].mean())  # it has seen only those rows
+    assert float(least) < untuned.losses[:90].mean()
+    assert pandas.read_csv("whole/tuned.csv").predictions.tolist() == expected.predictions.tolist()
+
+    score = json.loads(Path("whole/summary.json").read_text())["score"]
+    assert score["tuned"] == approx(np.mean((expected.predictions != Y)[90:]))
+    assert score["untuned"] == approx(np.mean((untuned.predictions != Y)[90:]))
+    assert score["baseline"] == approx(np.mean((Y.shift() != Y)[90:]))
+    assert score["summary"] in result.stdout and "share of wrong labels" in score["summary"]
+
+    written = Path("whole/predictions.csv").read_text()
+    assert run("predict", "whole/tuned.nc", "new.csv").stdout == written
+    found = pandas.read_csv("whole/predictions.csv")
+    assert found.prediction.tolist() == expected.predict(new).tolist()
+    np.testing.assert_allclose(found.probability_up, expected.probabilities(new).up, atol=1e-12)
+
+    Path("whole/predictions.csv").write_text("mine")
+    refusal = run("predict", "whole/tuned.nc", "new.csv", "--out", "whole/predictions.csv")
+    assert "exists" in refusal.stderr and Path("whole/predictions.csv").read_text() == "mine"
+    assert run("run", "mine.toml", "--out", "whole", "--force", *DROP_DAY).exit_code == 0
+    assert not Path("whole/tuned.nc").exists() and not Path("whole/predictions.csv").exists()
+
+
+def test_new_rows_without_names_are_taken_by_position_or_refused():
+    assert run("run", "mine.toml").exit_code == 0
+    expected = jd.load("mine/replay.nc").predict(X[:1]).tolist()
+    X[:1].assign(id=7).iloc[:, [6, 0, 1, 2, 3, 4, 5]].to_csv("new.csv", index=False, header=False)
+    assert "has 7 columns, and 6" in run("predict", "mine/replay.nc", "new.csv").stderr
+    text = run("predict", "mine/replay.nc", "new.csv", "--drop", "1").stdout
+    assert pandas.read_csv(io.StringIO(text)).prediction.tolist() == expected
+    X.drop(columns="c").to_csv("new.csv")
+    assert "lacks columns that were learnt from: 'c'" in (
+        run("predict", "mine/replay.nc", "new.csv").stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,7 +127,7 @@ def test_the_templates_sweep_and_optimum_tune_on_its_stream(template):
 )
 def test_a_target_is_read_as_people_write_it(text, labels):
     Path("x.csv").write_text(text)
-    inputs, y, _ = read_inputs(Path("x.csv"), target="label")
+    inputs, y, *_ = read_inputs(Path("x.csv"), target="label")
     assert (inputs.to_numpy().tolist(), y.tolist()) == ([[1, 2.5], [3, 4]], labels)
 
 
@@ -81,7 +141,7 @@ def labels_of(*overrides):
     """The experiment's data as `replay` reads it."""
     call = read(Path("mine.toml"), overrides).calls["replay"]
     X, y, test, labels = map(call.keywords.get, ["X", "y", "test", "labels"])
-    return checked_data(call.args[0], X, y, None, test, labels, None)
+    return checked_data(call.args[0], X, y, test, labels)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +162,7 @@ def test_distinct_labels_stay_distinct_and_numbers_keep_their_order(written, enc
     assert data.rows.targets[:4].tolist() == [3, 2, 1, 0]
 
 
-def test_spellings_count_for_labels_alone_and_hold_for_a_test_file(template):
+def test_spellings_count_for_labels_alone_and_hold_for_a_test_file():
     write_stream(["1.1", "1.10"])
     write_stream(["1.10"], "held-out.csv")
     assert labels_of('replay.test={file="held-out.csv", target="label"}').test.targets.min() == 1
@@ -112,7 +172,6 @@ def test_spellings_count_for_labels_alone_and_hold_for_a_test_file(template):
     assert labels_of('replay.test={file="held-out.csv", target="label"}').labels == (0, 1)
 
     write_stream(["1.1", "1.10", "2"])
-    Path("mine.toml").write_text(re.sub("clusters.*", "", template))
     assert labels_of("model.kind=scm").rows.targets[:3].tolist() == [1.1, 1.1, 2]
 
 
@@ -159,11 +218,11 @@ def test_without_a_header_a_target_has_a_number():
         ("a,label\n1,x\n2,\n3,y\n", "line 3, column label: the cell is empty"),
         ("a,label\n1,x\n2,NA\n3,y\n", "line 3, column label: 'NA' marks a gap"),
         ("a,label\n1,0\n2,1\n3,l\n", "line 4, column label: 'l' is no number"),
-        ("a,label\n1,x\nMonday,y\n", "line 3, column a: 'Monday' is no number"),
+        ("a,label\n1,x\n2,x\nMonday,y\n", "'a' holds numbers, but line 4 has 'Monday'"),
         ("label,a\nx,1\n#y,2\nz,3\n", "line 3 may be a comment"),
         ("a,class\n1,x\n2,y\n", "target must be one of 'a', 'class'"),
         ("a,label,label\n1,x,x\n2,y,y\n", "two columns named label"),
-        ("a,label\n1,x\n2,y\n3,z\n", r"clusters=\(0, 1, 2\)"),
+        ("a;label\n1,5;x\n2,5;y\n1,5;x\nmany;y\n", r'line 5 has .many.*categories = \["a"\]'),
     ],
 )
 def test_a_bad_table_is_refused_with_its_line(text, message):
@@ -177,6 +236,10 @@ def test_a_bad_table_is_refused_with_its_line(text, message):
     [
         (['replay.data={file="stream.csv", drop="label"}'], "must name its target"),
         (["simulate.alphas=[1]", 'simulate.data={file="stream.csv", target="label"}'], "random"),
+        (["replay.tune_on=1"], r"tune_on must be in \(0, 1\)"),
+        (["replay.tune_on=0.001"], "must leave rows"),
+        (["replay.tune_on=0.5", "replay.epochs=2"], "no further epochs"),
+        (["replay.predict=new.csv"], "predict must be like"),
         (["optimize.objective=error"], "objective must be one of"),
         (["optimize.over=eta", 'model.kind="prototypes"'], "no derivatives"),
     ],

@@ -106,11 +106,12 @@ def test_a_fault_below_a_label_of_two_lines_is_named_with_its_line(table):
         ("a\n0,5\n1,5\n", "line 2 has 2 cells and line 1 has 1"),
         ("My inputs\nNA,NA,NA\n" + BARE, "line 2 has 3 cells"),
         ("a,b,c\ncm,kg,s\n" + BARE, "line 2, column a: 'cm' is no number"),
-        ("a,b\n1,True\n2,False\n", "line 2, column b: 'True' is no number"),
+        ("a,b\n1,True\n2,Maybe\n", "line 2, column b: 'True' is no number"),
         ("2019,2020,2021\n" + BARE, "header = true"),
         ("NA,NA,NA\n" + BARE, "line 1, column 1: 'NA' is no number"),
         ("a b c\n1 2 4\n1 3\n", "line 3 has 2 cells"),
-        ("a,b\n", "two or more examples"),
+        ("a,b\n", "no examples"),
+        ("a,b\n1,2\n", "two or more examples"),
     ],
 )
 def test_a_fault_is_named_with_its_place(table, text, message):

@@ -1,0 +1,41 @@
+"""Predictions for the rows of a file, as a table."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import pandas
+
+import jaxdrift as jd
+
+from .._base.atomic import replace_atomically
+from .._base.label_types import plain_label
+from .._io.input_files import NewRows
+from .._io.result_tables import write_csv
+
+
+def write_predictions(saved: Path, rows: NewRows, out: Path | None, force: bool) -> None:
+    """Writes to `out`, or else to the standard output."""
+    if out and out.exists() and not force:
+        raise ValueError(f"{out} exists; give another --out, or --force to replace it")
+    if not isinstance(result := jd.load(saved), jd.Replay):
+        raise ValueError(f"{saved} holds no replay; give the tuned.nc or replay.nc that run wrote")
+    try:
+        table = predictions_table(result, rows.read(result.columns, result.encoding))
+    except TypeError as error:  # as for a learner whose code the file does not hold
+        raise ValueError(error) from None
+    if out is None:
+        with contextlib.suppress(BrokenPipeError):  # a reader such as `head` has seen enough
+            write_csv(table, sys.stdout)
+        return
+    with replace_atomically(out) as draft:
+        write_csv(table, draft)
+
+
+def predictions_table(result: jd.Replay, X: pandas.DataFrame) -> pandas.DataFrame:
+    """A row for each of X's, with its line, the prediction, and any probabilities."""
+    table = result.predict(X).to_frame()
+    if isinstance(result.model, jd.Softmax):
+        for label, chances in result.probabilities(X).items():
+            table[f"probability_{plain_label(label)}"] = chances
+    return table.reset_index()
