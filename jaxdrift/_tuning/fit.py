@@ -7,7 +7,7 @@ correlations along a run are.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import diffrax
 import jax
@@ -29,6 +29,7 @@ from .._results.base import Judged
 from .._results.curve import Curve
 from .._results.fitted import Fit
 from .._results.optimum import Search
+from .._results.replayed import Replay
 from .._results.resolution import solve_at_confirmed_order
 from .._results.starts import StartLike, single_start
 from .._results.status import Status, first_of
@@ -41,6 +42,8 @@ from .._user_code.contract import check_loss
 from .._user_code.reading import is_traced_call
 from .box import TINY, Bounds, Box, check_over, make_box
 from .observations import check_observations, with_gaps_filled, with_sampling_noise
+from .stream_fit import after_lag, observe_blocks
+from .stream_world import SIGNIFICANT, check_world
 
 _MISFIT = 6.0  # standard errors between the curve and the data, above which a fit warns
 
@@ -76,8 +79,8 @@ _ADVICE = {
 @verb
 def fit(
     model: AbstractModel,
-    alphas: NumbersLike,
-    errors: NumbersLike,
+    alphas: NumbersLike | Replay,
+    errors: NumbersLike | None = None,
     over: str | Sequence[str] = ("delta",),
     *,
     quantity: str = "error",
@@ -97,15 +100,32 @@ def fit(
     `runs` that are simulated at its `N`, with that `seed`. Given `N`, the estimate is also
     corrected where the mean of such runs differs significantly from the curve for N → ∞.
 
+    `fit(model, result, over=…)` fits the losses of a `Replay`, which gives N, the start and any
+    delay. It refuses a stream that the theory does not describe, such as one whose targets have
+    another mean or variance than the model's.
+
     >>> data = jd.simulate(jd.LVQ(eta=1, delta=0.2), np.arange(20), N=1000, runs=32)
     >>> low, high = fit(jd.LVQ(eta=1), data.alpha, data.error).interval(0.99)["delta"]
     >>> low < 0.2 < high
     True
     """
-    check_size("fit", model, alphas)
+    stream, lag = alphas if isinstance(alphas, Replay) else None, None
+    if stream is not None and errors is not None:  # as in fit(model, result, "delta")
+        over, errors = cast(Sequence[str], errors), None
+    check_size("fit", model, alphas if stream is None else ())
     model = admit_for_theory(model, over := check_over(over))
     if is_traced_call(model, alphas, errors):
         raise TypeError("fit cannot run under jit, vmap or grad")
+    if stream is not None:
+        if N is not None or start is not None:
+            raise ValueError("a Replay gives its own N and start; leave those out")
+        blocks, quantity, N = observe_blocks(model, stream, over), "loss", stream.N
+        alphas, errors, start = blocks.alphas, blocks.losses, blocks.start
+        lag = np.float64(blocks.lag) if blocks.lag else None
+        if over == ("delta",):  # on which the stream's moments do not depend
+            check_world([model], stream)
+    elif errors is None:
+        raise TypeError("fit needs the errors at those alphas, or a Replay in place of both")
     model, is_loss = expose_fields(model, over), choice("quantity", quantity, _QUANTITIES) == "loss"
     if is_loss:
         check_loss(model.at(0.0), 'fit(quantity="loss")')
@@ -133,7 +153,8 @@ def fit(
     def solve(model: AbstractModel) -> Fit:
         mean = observed.mean(axis=0)
         guess, candidates, ends = _starts_and_ends(model, box, scan)
-        theory = _Theory(model, box, on_host(ends), start, jnp.asarray(alphas), solver, quantity)
+        observed_at = jnp.asarray(alphas)
+        theory = _Theory(model, box, on_host(ends), start, observed_at, solver, quantity, lag)
         best = theory.closest(mean, np.asarray(candidates))
         spread, extra, bias = observed if len(observed) > 1 else None, None, np.zeros(len(alphas))
         if N is not None and best.status == Status.ok:
@@ -141,7 +162,7 @@ def fit(
 
             def simulate_at(u: np.ndarray) -> np.ndarray:
                 found = simulate(theory.at(u), alphas, N=size, runs=runs, seed=seed, start=start)
-                return np.asarray(getattr(found, quantity))
+                return np.asarray(getattr(after_lag(found, lag), quantity))
 
             def add_noise(runs: np.ndarray, curve: np.ndarray) -> np.ndarray:
                 return with_sampling_noise(runs, mean - curve, seed) if is_noisy else runs
@@ -182,13 +203,15 @@ def fit(
 
     def compare(best: Fit, _: AbstractModel, finer: AbstractModel) -> tuple[Judged, Judged]:
         at_best = with_fields(best.model, order=finer.order)
-        found = _curve(at_best, start, best.alpha, solver)
+        found = _curve(at_best, start, best.alpha, solver, lag)
         return best.numbers_to_confirm(), {
             name: getattr(found, name) for name in best.numbers_to_confirm()
         }
 
     def run() -> Fit:
         if (result := solve_at_confirmed_order(solve, model, start, compare)).ok:
+            if stream is not None and over != ("delta",):
+                check_world(_plausible_models(result, box), stream)
             _warn_of_doubts(result)
         return result.raise_if_failed(throw, _ADVICE, model)
 
@@ -212,6 +235,7 @@ class _Theory(NamedTuple):
     alphas: Array
     solver: Solver
     quantity: str
+    lag: np.float64 | None  # a replay's delay, in units of α
 
     def at(self, u: Numbers) -> AbstractModel:
         return _place(self.model, self.box, u).model
@@ -291,9 +315,11 @@ def _starts_and_ends(
     return guess, jnp.vstack(starts), box.ends
 
 
-def _curve(model: AbstractModel, start: Start, alphas: Array, solver: Solver) -> Curve:
+def _curve(
+    model: AbstractModel, start: Start, alphas: Array, solver: Solver, lag: np.float64 | None
+) -> Curve:
     found = solve_curves(model, start, alphas, solver)
-    return Curve(model=model, alpha=alphas, start=start, options=(), **found)
+    return after_lag(Curve(model=model, alpha=alphas, start=start, options=(), **found), lag)
 
 
 @HostProgram
@@ -302,7 +328,7 @@ def _curve_and_slopes(theory: _Theory, u: Numbers) -> tuple[Array, Array, Array]
 
     def curve(values: Array) -> tuple[Array, tuple[Array, Array]]:
         model = theory.box.write(theory.model, values)
-        found = _curve(model, theory.start, theory.alphas, theory.solver)
+        found = _curve(model, theory.start, theory.alphas, theory.solver, theory.lag)
         fitted = getattr(found, theory.quantity)
         return fitted, (fitted, found.error)
 
@@ -362,6 +388,15 @@ def _misfit(residual: np.ndarray, runs: np.ndarray | None, count: int) -> float:
         deviations, np.median(deviations) * (1 if len(runs) < _MANY_RUNS else _LEAST_DEVIATION)
     )
     return np.max(abs(residual) / (deviations / count**0.5 + _ROUNDING))
+
+
+def _plausible_models(result: Fit, box: Box) -> list[AbstractModel]:
+    """The best model, and those with one field at either end of what the data allow."""
+    best = np.array([float(result.params[path]) for path in result.over])
+    reach = SIGNIFICANT * np.array([float(result.stderr[path]) for path in result.over])
+    moves = np.diag(np.where(np.isfinite(reach), reach, 0))
+    points = np.clip(np.vstack([best, best + moves, best - moves]), box.low, box.high)
+    return [box.write(result.model, jnp.asarray(point)) for point in points]
 
 
 def _warn_of_doubts(result: Fit) -> None:
