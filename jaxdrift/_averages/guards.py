@@ -14,6 +14,10 @@ _SMALL = 0.55
 # asin s = s + s t P(t) with t = s², from its Taylor series.
 _TAYLOR = [math.comb(2 * n, n) / (4**n * (2 * n + 1)) for n in range(1, 40)]
 _ARCSIN = fit(np.polynomial.Polynomial(_TAYLOR), 0, _SMALL**2, 0)
+# The same for the arctangent: atan s = s + s t P(t), up to s = tan(π/8).
+_SMALL_TANGENT = math.tan(math.pi / 8)
+_ARCTAN_TAYLOR = [(-1) ** n / (2 * n + 1) for n in range(1, 40)]
+_ARCTAN = fit(np.polynomial.Polynomial(_ARCTAN_TAYLOR), 0, _SMALL_TANGENT**2, 0)
 
 
 def root(x: Array) -> Array:
@@ -59,6 +63,26 @@ def _arcsin_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
 def arcsin_slope(x: Array) -> Array:
     room = (1 - x) * (1 + x)
     return jnp.where(room <= 0, 0, inverse_root(jnp.where(room <= 0, 1, room)))
+
+
+@jax.custom_jvp
+def arctan2(y: Array, x: Array) -> Array:
+    """The angle of the point (x, y) for y > 0, by a polynomial. XLA's is not vectorised."""
+    low, high = jnp.minimum(abs(x), y), jnp.maximum(abs(x), y)
+    # The angle to the nearer axis. A large one is measured from the diagonal.
+    small = low < _SMALL_TANGENT * high
+    s = jnp.where(small, low, low - high) / jnp.where(small, high, low + high)
+    angle = s + s * s**2 * horner(_ARCTAN, s**2) + jnp.where(small, 0, math.pi / 4)
+    angle = jnp.where(y > abs(x), math.pi / 2 - angle, angle)
+    return jnp.where(x < 0, math.pi - angle, angle)
+
+
+@arctan2.defjvp
+def _arctan2_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (y, x), (dy, dx) = primals, tangents
+    return arctan2(y, x), (x * dy - y * dx) / (x**2 + y**2)
 
 
 @jax.custom_jvp

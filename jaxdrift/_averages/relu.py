@@ -9,7 +9,6 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -111,8 +110,8 @@ def _pairs(
         ab = a[:, list(itertools.combinations(range(n - 2), 2))]
         four = np.stack(np.broadcast_arrays(i, k, ab[..., 0], ab[..., 1]), axis=-1).reshape(-1, 4)
         # With two students, a and b are teachers.
-        each = r[four[:, :, None], four[:, None, :]]
-        I4 = jax.vmap(distinct_I4, (0, None))(each, orthogonal and K == 2)
+        each = r[four.T[:, None], four.T]
+        I4 = distinct_I4(each, orthogonal and K == 2)
         w = kept * w
         total += 2 * jnp.sum(w[ab[..., 0]] * w[ab[..., 1]] * I4.reshape(len(a), -1), axis=1)
     return total

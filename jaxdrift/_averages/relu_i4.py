@@ -15,6 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._jax.runs_last import map_over_runs
+from .guards import arctan2
+
 # A vector's squared distance from the span of those before it is set to _TINY if below _ROUNDING.
 _ROUNDING, _TINY = 1e-12, 1e-20
 PARALLEL = 1 - 1e-15  # a larger correlation is 1, but for rounding
@@ -33,17 +36,25 @@ _WEIGHTS = 8 * _weights * ((1 + _u) / 2) ** 15
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def distinct_I4(r: Float[Array, "4 4"], orthogonal: bool) -> Float[Array, ""]:
-    """`orthogonal` promises that r_23 is always zero, which spares the integral for P."""
-    return _value_and_gradient(r, orthogonal)[0]
+def distinct_I4(r: Float[Array, "4 4 count"], orthogonal: bool) -> Float[Array, " count"]:
+    """I4 for each of `count` matrices.
+
+    `orthogonal` promises that r_23 is always zero, which spares the integral for P.
+    """
+    return _values_and_gradients(r, orthogonal)[0]
 
 
 @distinct_I4.defjvp
 def _distinct_I4_jvp(
     orthogonal: bool, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    gradient = _value_and_gradient(primals[0], orthogonal)[1]
-    return distinct_I4(primals[0], orthogonal), jnp.sum(gradient * tangents[0][_J, _L])
+    gradient = _values_and_gradients(primals[0], orthogonal)[1]
+    return distinct_I4(primals[0], orthogonal), jnp.sum(gradient * tangents[0][_J, _L], axis=0)
+
+
+def _values_and_gradients(r: Array, orthogonal: bool) -> tuple[Array, Float[Array, "6 count"]]:
+    """The matrices stay on the last axis, since XLA does not vectorise along four entries."""
+    return map_over_runs(functools.partial(_value_and_gradient, orthogonal=orthogonal))(r)
 
 
 def _value_and_gradient(r: Array, orthogonal: bool) -> tuple[Array, Float[Array, "6"]]:
@@ -51,7 +62,7 @@ def _value_and_gradient(r: Array, orthogonal: bool) -> tuple[Array, Float[Array,
     cos = x @ x.T
     sin = _length(x[:, None] - x) * _length(x[:, None] + x) / 2
     dual /= _length(dual)[:, None]
-    P2 = jnp.arctan2(_length(dual[_M] - dual[_N]), _length(dual[_M] + dual[_N])) / math.pi
+    P2 = arctan2(_length(dual[_M] - dual[_N]), _length(dual[_M] + dual[_N])) / math.pi
     P = jnp.zeros(()) if orthogonal else _orthant(x, cos, sin)
 
     G01 = cos[2, 0] * x[3, 1] + cos[2, 1] * (x[1, 1] * x[3, 0] - x[1, 0] * x[3, 1])
@@ -106,14 +117,18 @@ def _orthant(x: Array, cos: Array, sin: Array) -> Float[Array, ""]:
     P3 = 1 / 8 + jnp.sum(jnp.arctan2(cos[j, m], sin[j, m])) / (4 * math.pi)
     jm = jnp.cross(y[j], y[m])
     jn = -jm[n]  # the same numbers, so that their rounding errors cancel between the terms
-    gap = _GAP[:, None]
-    t2 = (1 - gap) ** 2
-    height2 = x[3, 3] ** 2 + gap * (2 - gap) * jnp.sum(p**2)
-    deviation = jnp.sqrt(height2 + t2 * jnp.sum(jnp.cross(y, p) ** 2, axis=1))
-    partial_cos = jnp.sum(jm * jn, axis=1) * height2 + t2 * (jm @ p) * (jn @ p)
+
+    def dot(u: Array, v: Array) -> Float[Array, "3 1"]:
+        return jnp.sum(u * v, axis=1, keepdims=True)
+
+    # The axes are the three terms of the identity, and the nodes.
+    t2, across = (1 - _GAP) ** 2, jnp.cross(y, p)
+    height2 = x[3, 3] ** 2 + _GAP * (2 - _GAP) * jnp.sum(p**2)
+    deviation = jnp.sqrt(height2 + t2 * dot(across, across))
+    partial_cos = dot(jm, jn) * height2 + t2 * dot(jm, p) * dot(jn, p)
     partial_sin = x[1, 1] * x[2, 2] * jnp.sqrt(height2) * deviation
-    integrand = cos[3, :3] / deviation * jnp.arctan2(partial_sin, -partial_cos)
-    return P3 / 2 + jnp.sum(_WEIGHTS @ integrand) / (2 * math.pi) ** 2
+    integrand = arctan2(partial_sin, -partial_cos) / deviation
+    return P3 / 2 + jnp.sum(cos[3, :3] * (integrand @ _WEIGHTS)) / (2 * math.pi) ** 2
 
 
 def _length(x: Array) -> Array:

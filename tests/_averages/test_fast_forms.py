@@ -7,6 +7,7 @@ from helpers import approx, random_state, rare, slow
 from scipy import special, stats
 
 import jaxdrift as jd
+from jaxdrift._averages.guards import arctan2
 from jaxdrift._averages.normal import fast_cumulative, fast_quantile
 
 
@@ -21,6 +22,15 @@ def test_the_polynomial_forms_of_the_normal_distribution_and_their_slopes():
     np.testing.assert_allclose(one, 1, rtol=1e-4)
     edges = fast_cumulative(np.resize([-np.inf, np.inf, np.nan], len(z)))
     np.testing.assert_array_equal(edges[:3], [0, 1, np.nan])
+
+
+def test_the_polynomial_arctangent_and_its_slope():
+    small = np.logspace(-40, 0, 41)
+    angles = np.concatenate([small, np.linspace(0.01, 3.14, 999), np.pi - small])
+    y, x = 3 * np.sin(angles), 3 * np.cos(angles)
+    found, slope = jax.jit(lambda y, x: jax.jvp(arctan2, (y, x), (x, -y)))(y, x)
+    np.testing.assert_allclose(found, np.arctan2(y, x), rtol=2e-15)
+    np.testing.assert_allclose(slope, 1, rtol=2e-15)
 
 
 @pytest.mark.parametrize("K", [5, rare(9)])

@@ -66,12 +66,16 @@ def test_averages_are_those_of_the_models_own_step(model):
     assert_mean(losses, error(model, state))
 
 
+def relu_i4(r):
+    return jax.jit(distinct_I4, static_argnums=1)(r[..., None], False)[0]
+
+
 def test_relu_i4_matches_the_reference():
     C = np.array(
         [[0.2, 0.1, 0.13, 0.12], [0.1, 0.3, 0.2, 0.1], [0.13, 0.2, 0.8, 0.2], [0.12, 0.1, 0.2, 0.6]]
     )
     s = np.sqrt(np.diag(C))
-    I4 = jax.jit(distinct_I4, static_argnums=1)(C / np.outer(s, s), False)
+    I4 = relu_i4(C / np.outer(s, s))
     assert I4 * s[2] * s[3] == pytest.approx(0.10418744, abs=1e-8)
 
 
@@ -83,7 +87,7 @@ def test_relu_i4_is_exact_for_vectors_in_a_plane(angles):
     angles = np.array(angles, float)
     arc = angles.max() - np.pi / 2, angles.min() + np.pi / 2
     exact = integrate.quad(lambda t: np.cos(t - angles[2]) * np.cos(t - angles[3]) / np.pi, *arc)[0]
-    I4 = jax.jit(distinct_I4, static_argnums=1)(np.cos(angles[:, None] - angles), False)
+    I4 = relu_i4(np.cos(angles[:, None] - angles))
     assert pytest.approx(exact, abs=1e-12) == I4
 
 
