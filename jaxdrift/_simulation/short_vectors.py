@@ -105,11 +105,13 @@ class ShortVectors(NamedTuple):
         E: Any = np.eye(self.frame, length, dtype=R.dtype)
         W = place(jnp.hstack([R, L]), 0)
         U = place(draw.U, self.frame) if self.diffusing else None
-        dE = vectors.drift(_SPACE, constants, Vectors(W, E, extras), U)
+        # Unless dE and dW are stored, XLA works them out anew for each term of the sums below.
+        dE = store(vectors.drift(_SPACE, constants, Vectors(W, E, extras), U))
         stimulus = vectors.present(_SPACE, constants, E + dE, draw.z, draw.u, draw.noise)
         dW, extras, _ = vectors.learn(_SPACE, constants, Vectors(W, E + dE, extras), stimulus)
+        dW = store(dW)
 
-        # The changes of R = W Eᵀ, and of S = W Wᵀ − R Rᵀ.
-        dR = store(_SPACE.overlaps(dW, E) + _SPACE.overlaps(W + dW, dE))
+        # The changes of R = W Eᵀ, and of S = W Wᵀ − R Rᵀ. dW Eᵀ is just the first columns of dW.
+        dR = store(dW[:, : self.frame] + _SPACE.overlaps(W + dW, dE))
         half = _SPACE.overlaps(W + dW / 2, dW) - _SPACE.overlaps(R + dR / 2, dR)
         return Overlaps(R + dR, symmetric(S + (half + half.T)), extras)
