@@ -19,6 +19,7 @@ from .._core.tracking import to_tracked
 from .._jax.program import HostProgram
 from .._results.base import Judged
 from .._results.moments import Moments, Statistic
+from .._results.quantities import averages_among
 from .._results.resolution import (
     QuadratureWarning,
     allowed_difference,
@@ -76,12 +77,12 @@ def _errors_at_both_orders(
 
 @HostProgram
 def _errors(model: AbstractModel, states: State, alphas: Array, with_flow: bool) -> Array:
-    """For each state a row with the error, the loss if that is recorded, and perhaps the flow."""
+    """For each state a row with the error, any other recorded averages, and perhaps the flow."""
     model, states, alphas = jax.lax.stop_gradient((model, states, alphas))
 
     def one(state: State, alpha: Array) -> Array:
         found = measure(model, state, alpha)
-        row = jnp.append(found["error"], found["observables"].get("loss", jnp.zeros(0)))
+        row = ravel_pytree(averages_among({"error": found["error"]} | found["observables"]))[0]
         if not with_flow:
             return row
         # The flow vanishes at rest, so it is judged against the size of its terms.
@@ -132,5 +133,4 @@ def _without_coarse_errors(
 def _nan_where_coarse(
     coarse: Array, values: dict[str, Array], model: AbstractModel
 ) -> dict[str, Array]:
-    averaged = {name: x for name, x in values.items() if name in ("error", "loss")}
-    return values | nan_unless(~coarse, averaged, model)
+    return values | nan_unless(~coarse, averages_among(values), model)

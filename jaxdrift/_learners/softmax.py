@@ -27,8 +27,9 @@ from .clusters import CLUSTER_FIELDS, AbstractClassifier, entry
 
 # The default order by the number of labels. That of two is exact to rounding.
 _ORDERS, _POINTS = {2: 108, 3: 28, 4: 24}, 2**12
-# The error is a sum of many orthants, and is more accurate than the loss with far fewer points.
-_FEWER_FOR_THE_ERROR = 16
+# Up to each number of labels, the errors take this many times fewer points than the loss. As
+# measured, twice as many points then change no class's error by 5·10⁻⁴, so the first order stands.
+_FEWER_FOR_THE_ERROR = {6: 8, 8: 4, 12: 2}
 _MOST_AFFORDABLE = {3: LARGEST_ORDER, 4: 160}
 
 
@@ -194,7 +195,8 @@ class Softmax(AbstractClassifier):
 
     @property
     def _points_for_error(self) -> int:
-        return max(self._order // _FEWER_FOR_THE_ERROR, 16)
+        allowed = (x for most, x in _FEWER_FOR_THE_ERROR.items() if len(self.labels) <= most)
+        return max(self._order // max(allowed, default=1), 16)
 
     def traits(self) -> Traits:
         K = len(self.labels)

@@ -14,6 +14,11 @@ from .base import AbstractResult, Judged, Variables, short
 from .losses import loss_from_error, loss_from_states
 
 
+def averages_among(values: dict[str, Array]) -> dict[str, Array]:
+    """The quantities that may come from a quadrature, and that a finer one must confirm."""
+    return {name: x for name, x in values.items() if name in ("error", "loss", "class_errors")}
+
+
 class AbstractQuantities(AbstractResult):
     """A result with numbers for the error and the state. Extras and observables are attributes."""
 
@@ -74,7 +79,7 @@ class AbstractOverlaps(AbstractQuantities):
         return with_fields(self, observables=self.observables | loss)
 
     def numbers_to_confirm(self) -> Judged:
-        return {"error": self.error} | {k: x for k, x in self.observables.items() if k == "loss"}
+        return averages_among({"error": self.error} | self.observables)
 
     def _heaviest(self) -> Array:
         return heaviest(self.R, self.hidden_overlaps)

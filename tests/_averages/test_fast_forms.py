@@ -51,6 +51,7 @@ def test_many_labels_have_the_error_and_the_loss_of_independent_logits(K):
             losses.append(t[-1] - np.trapezoid(below, t) - np.euler_gamma - means[k])
         found = measure(model.replace(offset=offset))
         assert found["error"] == approx(np.mean(errors), rel=3e-4)
+        np.testing.assert_allclose(found["observables"]["class_errors"], errors, rtol=1e-3)
         assert found["observables"]["loss"] == approx(np.mean(losses), rel=5e-4)
     assert found["error"] < 1e-3, "a rare error must keep its digits too"
 

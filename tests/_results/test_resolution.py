@@ -85,6 +85,25 @@ def test_a_run_whose_error_cannot_be_resolved_spoils_no_other():
         assert list(simulate(1e3).ok) == [True, False]
 
 
+class OpposedWaves(Waves):
+    """The quadrature's mistakes in its two `class_errors` cancel in its error, which is 1."""
+
+    def error(self, state, alpha=0):
+        return jnp.ones(())
+
+    def observables(self, state, alpha=0):
+        waves = Waves(0.5, frequency=self.frequency, order=self.order).error(state)
+        return {"class_errors": jnp.stack([waves, 2 - waves])}
+
+
+@pytest.mark.slow
+@pytest.mark.rare
+def test_the_errors_of_the_classes_are_resolved_too():
+    model = OpposedWaves(0.5, frequency=25)
+    for result in jd.integrate(model, [0.5]), jd.simulate(model, [0.5], N=20, runs=4):
+        np.testing.assert_allclose(result.class_errors, 1, rtol=1e-4)
+
+
 @pytest.mark.slow
 def test_an_optimum_is_resolved():
     def objective(model):
