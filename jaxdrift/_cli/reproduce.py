@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from .._base.host import cores
+from .._base.progress import progress_bar
 from .._io.result_tables import write_csv
 from .._jobs.devices import in_parallel
-from .._jobs.progress import progress_bar
 from .._studies import STUDIES, load
 from .._studies.study import Claim
 

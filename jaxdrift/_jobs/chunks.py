@@ -19,6 +19,7 @@ from .._core.world import has_spectrum
 from .._jax.fingerprint import code_digest, fingerprint
 from .._jax.jaxprs import callbacks
 from .._jax.program import Program
+from .._results.base import AbstractResult
 from .._user_code.traced import Traced
 from . import devices
 from .block import Block
@@ -58,7 +59,11 @@ class Chunks:
         block = self._block
         if has_spectrum(model) and not any(path.startswith("spectrum") for path in block.columns):
             model = with_fields(model, spectrum=block.model.spectrum)
-        return block.call(model)
+        return jax.tree.map(
+            lambda x: x.as_cell() if isinstance(x, AbstractResult) else x,
+            block.call(model),
+            is_leaf=lambda x: isinstance(x, AbstractResult),
+        )
 
     def digest(self) -> str | None:
         """A digest of what a cell computes and returns, or None if it calls back to the user."""

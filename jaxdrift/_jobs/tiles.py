@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.host import check_memory, compiler_options
+from .._base.progress import progress_bar
 from .._core.model import AbstractModel
 from .._core.world import has_hidden_overlaps, layout_of
 from .._jax.fingerprint import fingerprint
@@ -34,7 +35,6 @@ from .collectors import Arrays, Collector, collector_for
 from .devices import FIRST_AXIS, SECOND_AXIS
 from .enclosure import ENCLOSURE, Enclosure
 from .job import Job, Outcome
-from .progress import progress_bar
 from .resuming import Call, FileName, open_checkpoint
 
 # The bytes that a tile may work in: a core's cache, and a part of an accelerator's memory.

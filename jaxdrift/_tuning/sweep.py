@@ -15,6 +15,7 @@ import numpy as np
 from .._base.checks import choice, is_list, is_traced, numbers, warn
 from .._base.host import check_memory
 from .._base.input_table import note_of
+from .._base.progress import progress_bar
 from .._core.configured import expose_fields
 from .._core.fields import PARTS, declared_fields, scalar_paths, with_reading
 from .._core.functions import name_of
@@ -27,7 +28,6 @@ from .._jobs.cells import Evaluator
 from .._jobs.checkpoint import Checkpoint
 from .._jobs.grid import axis_labels, join_pieces
 from .._jobs.naming import name_arrays
-from .._jobs.progress import progress_bar
 from .._jobs.replay import measure_of, replay
 from .._jobs.resuming import Call, FileName, check_checkpoint, open_checkpoint
 from .._jobs.sample import sample

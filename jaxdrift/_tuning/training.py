@@ -5,10 +5,10 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.checks import may_be_traced
+from .._base.progress import progress_bar
 from .._core.configured import is_valid
 from .._core.model import AbstractModel
 from .._jax.program import HostProgram
-from .._jobs.progress import progress_bar
 from .._results.status import Status, first_of
 from .box import LARGEST, Box
 from .descent import (

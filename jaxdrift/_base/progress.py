@@ -13,21 +13,26 @@ _QUIET_SECONDS = 1
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, total: float, show: bool | None) -> Iterator[Callable[[float], None]]:
-    """Yields a function that advances a bar on standard error.
+def progress_bar(
+    label: str, total: float | None, show: bool | None, by_itself: bool = False
+) -> Iterator[Callable[[float], None]]:
+    """Yields a function that advances a bar on standard error. `total` is None if it is unknown.
 
-    With `show=None` the bar appears on a terminal or in a notebook, after the first second.
+    With `show=None` the bar appears on a terminal or in a notebook, after the first second. It
+    does so when it is next advanced, or `by_itself` for work that is one compiled program.
     """
     if show is False or not _BAR.acquire(blocking=False):
         yield lambda _: None
         return
     try:
-        yield from _rich_bar(label, total, show)
+        yield from _rich_bar(label, total, show, by_itself)
     finally:
         _BAR.release()
 
 
-def _rich_bar(label: str, total: float, show: bool | None) -> Iterator[Callable[[float], None]]:
+def _rich_bar(
+    label: str, total: float | None, show: bool | None, by_itself: bool
+) -> Iterator[Callable[[float], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
@@ -43,8 +48,14 @@ def _rich_bar(label: str, total: float, show: bool | None) -> Iterator[Callable[
             bar.start()
         bar.advance(task, amount)
 
+    timer = threading.Timer(appears - time.monotonic(), bar.start)
+    if by_itself and not hidden:
+        timer.start()
     try:
         yield tick
     finally:
+        timer.cancel()
+        if timer.is_alive():
+            timer.join()
         if bar.live.is_started:
             bar.stop()
