@@ -33,7 +33,11 @@ from ._optimizers.from_optax import Optax as Optax
 from ._optimizers.momentum import Momentum as Momentum
 from ._optimizers.rmsprop import RMSprop as RMSprop
 from ._optimizers.spherical import Spherical as Spherical
+from ._results.branch_points import Bifurcation as Bifurcation
+from ._results.branch_points import Branch as Branch
+from ._results.branch_points import Branches as Branches
 from ._results.curve import Curve as Curve
+from ._results.final_motion import Attractor as Attractor
 from ._results.fitted import Fit as Fit
 from ._results.fixed_point import FixedPoint as FixedPoint
 from ._results.moments import Moments as Moments
@@ -46,6 +50,8 @@ from ._results.schedule_optimum import ScheduleOptimum as ScheduleOptimum
 from ._results.spread import Fluctuations as Fluctuations
 from ._results.status import SolveError as SolveError
 from ._results.status import Status as Status
+from ._theory.attractors import attractor as attractor
+from ._theory.bifurcations import branches as branches
 from ._theory.critical import critical as critical
 from ._theory.curves import integrate as integrate
 from ._theory.escape import escape_time as escape_time

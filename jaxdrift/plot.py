@@ -5,7 +5,8 @@ Series differ in line style or marker as well as in colour, so that they can be 
 """
 
 from ._plot.best_schedules import schedules
+from ._plot.diagrams import branches
 from ._plot.maps import path, sweep
 from ._plot.over_time import curves, overlaps
 
-__all__ = ["curves", "overlaps", "path", "schedules", "sweep"]
+__all__ = ["branches", "curves", "overlaps", "path", "schedules", "sweep"]

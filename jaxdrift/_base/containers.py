@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
 # The standard order of a result's named axes. `None` stands for any other name.
-_AXES = "run", "alpha", "example", "task", "student", "other_student", "teacher", None, "component"
+_AXES = (
+    *("run", "alpha", "point", "example"),
+    *("task", "student", "other_student", "teacher", None, "component"),
+)
 
 
 def is_pandas(value: object) -> "TypeIs[pandas.DataFrame | pandas.Series]":

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from .tuned import Comparison
 Panel = Callable[..., object]
 
 _MOST_POINTS = 2000  # of a stream, which show its last state and are quick to draw
+_TITLE_WIDTH = 50  # characters
 _FEW_VALUES = 6  # an axis with no more is drawn as lines, and not as a map
 
 
@@ -52,7 +54,7 @@ def _panels(
     def all_of(*kinds: type) -> list[Any]:
         return [x for x in results if type(x) in kinds and not x.batch]
 
-    curves, ends = all_of(jd.Curve, jd.Runs, jd.Moments), all_of(jd.FixedPoint)
+    curves, ends = all_of(jd.Curve, jd.Runs, jd.Moments), all_of(jd.FixedPoint, jd.Attractor)
     if curves:
         yield functools.partial(jd.plot.curves, *curves, *(x for x in ends if x.error.ndim == 0))
     replays = [x for x in all_of(jd.Replay) if x.each_row or has_passes(x)]
@@ -118,6 +120,11 @@ def _eigenvalues(point: jd.FixedPoint, ax: Axes) -> None:
     ax.set_title(f"{point.verb}: {point.summary()}", fontsize="small")
 
 
+def _attractor(end: jd.Attractor, ax: Axes) -> None:
+    jd.plot.curves(end, ax=ax).set(xticks=[], xlabel="")
+    ax.set_title(textwrap.fill(end.summary(), _TITLE_WIDTH), fontsize="small")
+
+
 def _text(result: AbstractResult, ax: Axes) -> None:
     ax.text(0.5, 0.5, repr(result).splitlines()[0], ha="center", wrap=True)
     ax.set_axis_off()
@@ -126,6 +133,9 @@ def _text(result: AbstractResult, ax: Axes) -> None:
 _PANELS: dict[type, Panel] = {
     jd.Stream: _stream,
     jd.FixedPoint: _eigenvalues,
+    jd.Branch: jd.plot.branches,
+    jd.Branches: jd.plot.branches,
+    jd.Attractor: _attractor,
     jd.Optimum: jd.plot.path,
     jd.ScheduleOptimum: jd.plot.schedules,
     jd.Fluctuations: jd.plot.curves,

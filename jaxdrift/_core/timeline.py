@@ -225,7 +225,17 @@ class Timeline:
             cause = f"{restless[0]} is periodic or a function" if restless else "its methods read α"
             raise ValueError(
                 f"the model is not known to settle, as {cause}, so it has no fixed point; follow "
-                "it with integrate, or freeze its schedules with model.at(alpha)"
+                "it with integrate or attractor, or freeze its schedules with model.at(alpha)"
+            )
+
+    def check_repeats(self) -> None:
+        """Raises unless the model ends up constant or periodic."""
+        free = [k for k, (s, _) in self.schedules.items() if not isinstance(s, AbstractSchedule)]
+        if free or self._opaque:
+            cause = f"{free[0]} is a function" if free else "its methods read α"
+            raise ValueError(
+                f"the model is not known to settle or to repeat, as {cause}, so it has no "
+                "attractor; use schedules.periodic, or follow it with integrate"
             )
 
     def values(self, t0: ArrayLike, t1: ArrayLike) -> Iterator[tuple[str, Any, Range]]:

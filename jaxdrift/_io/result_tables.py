@@ -15,7 +15,7 @@ from .storable import split_complex
 
 # Entries along these dimensions belong to one point, and become columns such as R_1_2.
 WITHIN = "task", "student", "other_student", "teacher", "label", "mode", "component"
-WITHIN += "field", "other_field", "band"
+WITHIN += "field", "other_field", "band", "bound"
 # How text begins that a spreadsheet would evaluate; a lone sign it leaves alone. Text that already
 # has apostrophes before such a beginning gets one more, so that different texts stay different.
 _FORMULA = re.compile(r"'*\s*(?:[=@]|[+-].)", re.DOTALL)

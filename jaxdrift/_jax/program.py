@@ -187,6 +187,18 @@ class Program:
         with self._on_its_device():
             return self._entry(skeleton, arrays).executable(meanwhile)(arrays)
 
+    def bind(self, *args: object) -> Callable[[ArrayLeaf], Any]:
+        """The program as a function of its last argument, which is one array.
+
+        A loop in Python calls that several times faster, as the other arguments are read only once.
+        """
+        skeleton, arrays = Skeleton.split(args)
+        if not runs_on_its_own(arrays):
+            return functools.partial(self, *args[:-1])
+        with self._on_its_device():
+            executable, fixed = self._entry(skeleton, arrays).executable(None), arrays[:-1]
+        return lambda last: executable([*fixed, last])
+
     def prepare(self, *args: object) -> None:
         """Loads the program, or traces it and lets XLA compile it on another thread.
 

@@ -14,6 +14,7 @@ from .._base.checks import choice
 from .._results.base import error_name
 from .._results.optimum import Optimum
 from .failures import causes, hatch_cells, mark_points
+from .motions import MOVING, colour_kinds, mark_kinds
 from .plotted import name_of_function
 from .style import BASELINE, COLOURS, axes_or_new, finish, line, spans_decades, symbol, text
 
@@ -33,7 +34,8 @@ def sweep(
     `quantity` may be a function of the grid. The last axis runs to the right. With `lines=True`
     there is a line for each value of the first of two axes. Cells that have failed, or are infinite
     or NaN, are hatched on a map and marked above a line, and the legend names their `status`.
-    `style` goes to Matplotlib.
+    A sweep of `attractor` has a marker where the flow does not rest, and `quantity="kind"` colours
+    its map by the kinds. `style` goes to Matplotlib.
     """
     if not isinstance(grid, xarray.Dataset):
         raise TypeError(
@@ -47,6 +49,8 @@ def sweep(
         grid = grid.assign({quantity: found})
     names = sorted(map(str, grid.data_vars), key=lambda name: name.endswith("status"))
     quantity = choice("quantity", quantity or ("error" if "error" in names else names[0]), names)
+    if quantity == "kind":
+        return _map_of_kinds(grid, ax)
     values = grid[quantity].where(np.isfinite(grid[quantity]))
     if values.ndim not in (1, 2):
         raise ValueError(
@@ -67,18 +71,20 @@ def sweep(
     # Near divergence a replay's error is huge, and would hide all other cells.
     scale = "log" if "baseline" in grid and spans_decades(values.values) else "linear"
     # Beside the marks, the legend says what the rest of the figure shows.
-    data_label = name if cause.any() else None
+    kinds = _kinds(grid, values)
+    data_label = name if cause.any() or np.isin(kinds, MOVING).any() else None
     if outer and not lines:
         y = values[outer[0]].values
         # Cells are drawn halfway to their neighbours in the scale that the axis has.
         mesh = ax.pcolormesh(_edges(x), _edges(y), values.values, cmap="cividis", norm=scale)
         mesh.set(rasterized=True, **style)
-        remark = "" if baseline is None else f" (baseline: {baseline:.3g})"
+        remark = "" if baseline is None else f"\n(baseline: {baseline:.3g})"
         ax.figure.colorbar(mesh, ax=ax, label=name + remark)
         ax.set_yscale("log" if _is_geometric(y) else "linear")
         if data_label:
             ax.add_artist(Rectangle((x[0], y[0]), 0, 0, facecolor=mesh.cmap(0.2), label=data_label))
             hatch_cells(ax, _edges(x), _edges(y), cause)
+            mark_kinds(ax, x, y[:, None], kinds)
     else:
         marked = {"marker": "o", "markersize": 4} if len(x) < _MANY_POINTS else {}
         for row in (rows := list(values) if outer else [values]):
@@ -91,12 +97,39 @@ def sweep(
         # The marks come after all lines, in the legend too.
         for drawn, why in zip(ax.lines[-len(rows) :], np.atleast_2d(cause), strict=True):
             mark_points(ax, drawn, why)
+        mark_kinds(ax, x, values.values, kinds)
         if baseline is not None:
             ax.axhline(baseline, label="baseline", **BASELINE)
     if _is_geometric(x):
         ax.set_xscale("log")
         ax.xaxis.set_minor_formatter(NullFormatter())
     return finish(ax, across, outer[0] if outer and not lines else name)
+
+
+def _kinds(grid: xarray.Dataset, values: xarray.DataArray) -> np.ndarray:
+    """The kind of attractor in each cell of the values, or "" if the sweep has no kinds."""
+    if "lyapunov" not in grid or "kind" not in grid or set(grid.kind.dims) - set(values.dims):
+        return np.array("")
+    return grid.kind.broadcast_like(values).transpose(*values.dims).values
+
+
+def _map_of_kinds(grid: xarray.Dataset, ax: Axes | None) -> Axes:
+    if grid.kind.ndim != 2:
+        raise ValueError(
+            f"a map of the kinds needs two dimensions, got {grid.kind.dims}; along one, the kinds "
+            "are marked on any other quantity"
+        )
+    ax, (up, across) = axes_or_new(ax), map(str, grid.kind.dims)
+    x, y = grid[across].values, grid[up].values
+    colour_kinds(ax, _edges(x), _edges(y), grid.kind.values)
+    failed = causes(grid.assign(kind=xarray.zeros_like(grid.kind, float)), "kind")
+    hatch_cells(ax, _edges(x), _edges(y), failed.values)
+    ax.set_xscale("log" if _is_geometric(x) else "linear")
+    ax.set_yscale("log" if _is_geometric(y) else "linear")
+    finish(ax, across, up)
+    if ax.get_legend() is None:  # a single kind needs its name too
+        ax.legend(fontsize="small")
+    return ax
 
 
 def _name(grid: xarray.Dataset, quantity: str) -> str:

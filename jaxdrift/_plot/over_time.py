@@ -12,6 +12,7 @@ from matplotlib.ticker import EngFormatter
 
 from .._base.checks import choice
 from .._results.curve import Curve
+from .._results.final_motion import Attractor
 from .._results.fitted import Fit
 from .._results.fixed_point import FixedPoint
 from .._results.moments import Moments
@@ -20,6 +21,7 @@ from .._results.runs import Runs
 from .._results.spread import Fluctuations
 from .plotted import (
     Data,
+    OverTime,
     Quantity,
     data_of,
     errors_after_passes,
@@ -37,7 +39,7 @@ _FOR_BANDS = "color", "zorder", "rasterized"
 
 
 def curves(
-    *results: Curve | Runs | Moments | FixedPoint | Fluctuations | Fit | Replay,
+    *results: OverTime,
     ax: Axes | None = None,
     quantity: Quantity | Sequence[Quantity] | None = None,
     labels: Sequence[str] | None = None,
@@ -52,13 +54,14 @@ def curves(
     or a list of those. The bars show the deviation between runs ("std") or the mean's standard
     error ("sem"). Theory and runs of one model share a colour, also over several calls on one `ax`.
 
-    A fixed point is a level, a `Fit` its curve with its data, and `Fluctuations` a band around
-    their model's curve if that is drawn. A `Replay` is a moving mean over `window` rows, by default
-    a tenth of them, beside its baselines. With several `epochs` it is by default its training and
-    test error after each pass. `style` goes to Matplotlib.
+    A fixed point is a level, an `Attractor` its mean within its range, a `Fit` its curve with its
+    data, and `Fluctuations` a band around their model's curve if that is drawn. A `Replay` is a
+    moving mean over `window` rows, by default a tenth of them, beside its baselines. With several
+    `epochs` it is by default its training and test error after each pass. `style` goes to
+    Matplotlib.
     """
     choice("errorbars", errorbars, ["std", "sem"])
-    _check(results, (Curve, Runs, Moments, FixedPoint, Fluctuations, Fit, Replay))
+    _check(results, (Curve, Runs, Moments, FixedPoint, Attractor, Fluctuations, Fit, Replay))
     quantities: Sequence[Any] = (
         quantity if isinstance(quantity, list | tuple) and quantity else [quantity]
     )
@@ -162,7 +165,7 @@ def _draw(ax: Axes | None, data: list[Data], style: dict[str, Any]) -> Axes:
     has_line = any(one.series.kind == "line" for one in data)
     for_dots = {k: x for k, x in style.items() if k != "linestyle" or not has_line} | for_bars
     for one in data:
-        series, alpha, values, _ = one
+        series, alpha, values, spread = one
         look = line(series.style)
         if series.kind == "dots":
             artist = _dots(ax, one, for_dots)
@@ -173,6 +176,8 @@ def _draw(ax: Axes | None, data: list[Data], style: dict[str, Any]) -> Axes:
             artist = ax.plot(alpha, values, **BASELINES[series.style])[0]
         elif series.kind == "level":
             artist = ax.axhline(values, **look | {"linestyle": (0, (1, 3)), "linewidth": 1} | style)
+            if spread is not None:
+                ax.axhspan(*spread, color=artist.get_color(), alpha=0.15, linewidth=0)
         elif series.kind == "band" and series.style in lines:
             centre = np.interp(alpha, *lines[series.style], np.nan, np.nan)  # pyright: ignore[reportCallIssue]
             options = {name: x for name, x in (look | style).items() if name in _FOR_BANDS}

@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._base.checks import choice, integer
+from .._core.live import LIVE
+from .._results.branch_points import Branch, Branches
 from .._results.curve import Curve
+from .._results.final_motion import Attractor
 from .._results.fitted import Fit
 from .._results.fixed_point import FixedPoint
 from .._results.moments import Moments
@@ -17,7 +20,8 @@ from .._results.spread import Fluctuations
 from .series import Series, series_of
 
 # The results that can be drawn over time.
-type OverTime = Curve | Runs | Moments | FixedPoint | Fluctuations | Fit | Replay
+type OverTime = Curve | Runs | Moments | FixedPoint | Attractor | Fluctuations | Fit | Replay
+type Drawn = OverTime | Branch | Branches
 # A quantity's name, or a function that takes its values from a result.
 type Quantity = str | Callable[..., ArrayLike]
 
@@ -28,11 +32,11 @@ class Data(NamedTuple):
     series: Series
     alpha: Any
     values: Any
-    # The length of the bars to each side.
+    # The length of the bars to each side, or the range around a level.
     spread: Any = None
 
 
-def quantity_of(result: OverTime, wanted: Quantity | None) -> tuple[str, Any]:
+def quantity_of(result: Drawn, wanted: Quantity | None) -> tuple[str, Any]:
     """The name and the values of a quantity, which is given by its name or as a function."""
     if callable(wanted):
         return name_of_function(wanted), _apply(wanted, result)
@@ -50,7 +54,7 @@ def name_of_function(function: object) -> str:
     return getattr(function, "__name__", "<lambda>").replace("<lambda>", "value")
 
 
-def _names(result: OverTime) -> list[str]:
+def _names(result: Drawn) -> list[str]:
     if isinstance(result, Fit):
         return [result.quantity]
     if isinstance(result, Replay):
@@ -59,10 +63,13 @@ def _names(result: OverTime) -> list[str]:
         return ["error", *result.observables, *result.extras]
     if isinstance(result, Moments):
         return [name for name in result.mean.values if name not in ("R", "Q")]
-    return list({"error": 0, "loss": 0, "specialization": 0} | result.observables | result.extras)
+    if isinstance(result, Attractor):
+        return ["error"]
+    usual = "error", "loss", "specialization", *(LIVE if result.model.exchangeable else ())
+    return list(dict.fromkeys([*usual, *result.observables, *result.extras]))
 
 
-def _apply(function: Callable[..., ArrayLike], result: OverTime) -> np.ndarray:
+def _apply(function: Callable[..., ArrayLike], result: Drawn) -> np.ndarray:
     if isinstance(result, Moments | Fluctuations | Fit):
         raise TypeError(
             f"quantity must be a name for {type(result).__name__}, which holds no single runs or "
@@ -78,7 +85,7 @@ def _apply(function: Callable[..., ArrayLike], result: OverTime) -> np.ndarray:
 
 
 def data_of(
-    result: Curve | Runs | Moments | FixedPoint | Fluctuations | Fit,
+    result: Curve | Runs | Moments | FixedPoint | Attractor | Fluctuations | Fit,
     quantity: str,
     values: ArrayLike,
     label: str | None,
@@ -98,6 +105,8 @@ def data_of(
 
     if isinstance(result, Moments):
         yield from dots(values, getattr(result.std, quantity), result.runs)
+    elif isinstance(result, Attractor):
+        yield Data(series("level"), None, float(values), np.asarray(result.error_range))
     elif isinstance(result, FixedPoint):
         for entry in np.ndindex(values.shape[result.error.ndim :]):
             yield Data(series("level", entry), None, float(values[..., *entry]))

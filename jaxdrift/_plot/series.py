@@ -12,6 +12,7 @@ from typing import Any, SupportsFloat
 from matplotlib.axes import Axes
 
 from .._results.base import AbstractResult, error_name
+from .._results.final_motion import Attractor
 from .._results.fitted import Fit
 from .._results.fixed_point import FixedPoint
 from .._results.moments import Moments
@@ -122,6 +123,8 @@ def _remark(result: AbstractResult, kind: str) -> str:
         return f"predicted, $N$ = {result.N}"
     if isinstance(result, FixedPoint):
         return result.verb.replace("_", " ")
+    if isinstance(result, Attractor):
+        return f"attractor ({result.kind})"
     if isinstance(result, Fit):
         return "observed" if kind == "dots" else _estimates(result)
     return ""

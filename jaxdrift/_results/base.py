@@ -25,14 +25,12 @@ Variables = dict[str, tuple[tuple[str, ...], Any]]
 # The numbers of a result, by name, that are compared between two orders of quadrature.
 Judged = dict[str, Any]
 
-_ADVICE = {
-    Status.inaccurate: (
-        "no quadrature that can be afforded is confirmed by a finer one. Declare jumps, kinks and "
-        "steep places with kinks= or, in a model of your own, in borders(state); or name an "
-        "order=, which is used as it is. With RMSprop it may instead be that the gradient has all "
-        "but vanished, so that rounding decides the later curve; add noise or drift, or simulate"
-    )
-}
+IF_TOO_COARSE = (
+    "no quadrature that can be afforded is confirmed by a finer one. Declare jumps, kinks and "
+    "steep places with kinks= or, in a model of your own, in borders(state); or name an "
+    "order=, which is used as it is. With RMSprop it may instead be that the gradient has all "
+    "but vanished, so that rounding decides the later curve; add noise or drift, or simulate"
+)
 
 
 class AbstractResult(eqx.Module):
@@ -84,6 +82,10 @@ class AbstractResult(eqx.Module):
         answers = nan_unless(~jnp.asarray(where), answers, self.model)
         return with_fields(self, code=jnp.where(where, status.value, self.code), **answers)
 
+    def as_cell(self) -> Self:
+        """The result as a sweep holds it, without large arrays that are not among `variables`."""
+        return self
+
     def storable(self) -> Self:
         """The result as a file holds it, which is without a user's code and objects."""
         return self
@@ -114,7 +116,7 @@ class AbstractResult(eqx.Module):
         if not (failures := set(np.ravel(self.code).tolist()) - {Status.ok}):
             return self
         status = Status(min(failures))
-        remedy = {**_ADVICE, **advice}.get(status, "check the input")
+        remedy = {Status.inaccurate: IF_TOO_COARSE, **advice}.get(status, "check the input")
         raise SolveError(
             f"{status} for {model or self.model}: {remedy}. Pass throw=False for NaN values and a "
             "status instead.",

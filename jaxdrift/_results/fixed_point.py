@@ -1,13 +1,22 @@
 """A state at which the flow rests."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 from jaxtyping import Array, Bool, Complex, Float
 
+from .._core.fields import with_fields
 from .._core.state import Start, State
 from .base import Judged, Variables, short
 from .quantities import AbstractOverlaps
+
+
+class Modes(NamedTuple):
+    """Eigenvectors as changes of the state, one for each eigenvalue along the first axis."""
+
+    R: Complex[Array, "n K M"]
+    Q: Complex[Array, "n K K"]
+    extras: dict[str, Complex[Array, "n ..."]]
 
 
 class FixedPoint(AbstractOverlaps):
@@ -16,6 +25,7 @@ class FixedPoint(AbstractOverlaps):
     `eigenvalues` are those of the flow's Jacobian in R and one triangle of Q, by falling real
     part. `escape_rate` is the largest real part: among the specialising modes at an unspecialised
     point, and among all modes elsewhere. `stable` counts zero eigenvalues as stable.
+    `eigenvectors.R[i]` and `.Q[i]` are the changes of R and Q in mode i.
     """
 
     eigenvalues: Complex[Array, " n"]
@@ -24,8 +34,13 @@ class FixedPoint(AbstractOverlaps):
     # With the model, the start and the verb reproduce the result.
     start: Start
     verb: str = eqx.field(static=True)
+    # None in a file of release 0.3.0 or earlier.
+    eigenvectors: Modes | None = eqx.field(default=None, kw_only=True)
 
-    answers: ClassVar = *AbstractOverlaps.answers, "eigenvalues", "escape_rate", "stable"
+    answers: ClassVar = (
+        *AbstractOverlaps.answers,
+        *("eigenvalues", "eigenvectors", "escape_rate", "stable"),
+    )
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -34,6 +49,9 @@ class FixedPoint(AbstractOverlaps):
     @property
     def state(self) -> State:
         return self._states()
+
+    def as_cell(self) -> Self:
+        return with_fields(self, eigenvectors=None)
 
     def numbers_to_confirm(self) -> Judged:
         # R and Q may be any point of a continuum, where the escape rate is a rounding error.

@@ -25,10 +25,12 @@ from .._core.state import Hidden, RandomStart, Start, State
 from .._core.timeline import Switch
 from . import vocabulary
 from .bookmark import Bookmark, EachRow, Learnt
+from .branch_points import Bifurcation, Branch, Branches
 from .carries import BandFactors, Leaps, Overlaps, Weights
 from .curve import Curve
+from .final_motion import Attractor
 from .fitted import Fit
-from .fixed_point import FixedPoint
+from .fixed_point import FixedPoint, Modes
 from .moments import Moments, Statistic
 from .number import Number
 from .optimum import History, Optimum, Search
@@ -114,12 +116,24 @@ def _build_replay(cls: type[Replay], attributes: Attributes) -> Replay:
 _RESULT = "model code"
 _OVERLAPS = f"{_RESULT} error R Q observables extras"
 _IN_ANY_WORLD = f"{_OVERLAPS} hidden_overlaps quadrature_error"
+_POINTS = f"{_IN_ANY_WORLD} field values eigenvalues stable ends"
 _CONTINUATION = "alpha seed first_run carry N engine"
 _OPTIMUM = f"{_RESULT} value at_bound hessian history flat search over"
 
 _RESULTS = (
     Kind("Curve", Curve, f"{_IN_ANY_WORLD} alpha start options"),
-    Kind("FixedPoint", FixedPoint, f"{_IN_ANY_WORLD} eigenvalues escape_rate stable start verb"),
+    Kind(
+        "FixedPoint",
+        FixedPoint,
+        f"{_IN_ANY_WORLD} eigenvalues eigenvectors escape_rate stable start verb",
+    ),
+    Kind("Branch", Branch, _POINTS),
+    Kind("Branches", Branches, f"{_POINTS} branch bifurcations between start"),
+    Kind(
+        "Attractor",
+        Attractor,
+        f"{_RESULT} motion error error_range error_stderr period lyapunov state time start",
+    ),
     Kind("Fluctuations", Fluctuations, f"{_OVERLAPS} alpha reliable start N"),
     Kind("Number", Number, f"{_RESULT} value verb arguments"),
     Kind("Runs", Runs, f"{_IN_ANY_WORLD} {_CONTINUATION} examples start input_table"),
@@ -148,6 +162,8 @@ _RESULTS = (
 )
 
 _PARTS_OF_RESULTS = (
+    Kind("Modes", Modes, "R Q extras"),
+    Kind("Bifurcation", Bifurcation, "value kind multiplicity point branch"),
     Kind("Statistic", Statistic, "values"),
     Kind("History", History, "params value"),
     Kind("Search", Search, "guess low high start objective options"),

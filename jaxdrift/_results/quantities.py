@@ -6,9 +6,12 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
+from .._base.checks import array_module, on_host
+from .._base.host import on_device
 from .._core.authorship import has_user_code
 from .._core.fields import with_fields
-from .._core.state import Hidden, State, heaviest, specialization, with_hidden
+from .._core.live import LIVE, measure_live_units
+from .._core.state import Hidden, Numbers, State, heaviest, specialization, with_hidden
 from .axes import quantity_dims
 from .base import AbstractResult, Judged, Variables, short
 from .losses import loss_from_error, loss_from_states
@@ -30,7 +33,7 @@ class AbstractQuantities(AbstractResult):
 
     answers: ClassVar = "error", "R", "Q", "observables", "extras"
 
-    def quantity_variables(self, *dims: str, **more: Array) -> Variables:
+    def quantity_variables(self, *dims: str, **more: Numbers) -> Variables:
         values = {"error": self.error, "R": self.R, "Q": self.Q, **more}
         values |= self.observables | self.extras
         lead = self.error.ndim
@@ -47,7 +50,11 @@ class AbstractQuantities(AbstractResult):
 
 
 class AbstractOverlaps(AbstractQuantities):
-    """A result that holds states. Its `loss` is the mean of what the learner observes."""
+    """A result that holds states. Its `loss` is the mean of what the learner observes.
+
+    A committee machine's `live_units` are those whose |u| √Q is above a tenth of the largest, and
+    `live_specialization` is the `specialization` of those alone.
+    """
 
     hidden_overlaps: Hidden | None = eqx.field(default=None, kw_only=True)
     # The estimated uncertainty of `error`, if the theory averaged over quasi-random points.
@@ -62,10 +69,20 @@ class AbstractOverlaps(AbstractQuantities):
         return specialization(self._heaviest())
 
     def __getattr__(self, name: str) -> Any:
-        if name != "loss" or name in self.observables | self.extras:
+        if name not in ("loss", *LIVE) or name in self.observables | self.extras:
             return super().__getattr__(name)
+        if name in LIVE:
+            live = self._live_units()
+            return on_device(live[name]) if live else super().__getattr__(name)
         found = loss_from_error(self, self.error)
         return loss_from_states(self, self._states()) if found is None else found
+
+    def _live_units(self) -> dict[str, Numbers]:
+        """`live_units` and `live_specialization`, if the students are the units of one network."""
+        if not self.model.exchangeable:
+            return {}
+        R, hidden = on_host((self.R, self.hidden_overlaps))
+        return measure_live_units(heaviest(R, hidden, array_module(R)), self.Q, self.extras)
 
     def _free_loss(self) -> dict[str, Array]:
         """The loss by name, if it is not held already and costs no more than an addition."""
@@ -86,7 +103,7 @@ class AbstractOverlaps(AbstractQuantities):
 
     def overlap_variables(self, *dims: str) -> Variables:
         variables = self.quantity_variables(
-            *dims, specialization=self.specialization, **self._free_loss()
+            *dims, specialization=self.specialization, **self._free_loss() | self._live_units()
         )
         doubt = self.quadrature_error
         return variables if doubt is None else variables | {"quadrature_error": (dims, doubt)}

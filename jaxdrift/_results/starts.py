@@ -45,6 +45,7 @@ from .._jax.products import gram
 from .._jax.program import HostProgram
 from .._user_code.symmetry import starts_too_symmetric
 from .curve import Curve
+from .final_motion import Attractor
 from .fixed_point import FixedPoint
 from .runs import Runs
 
@@ -53,7 +54,7 @@ _LEANING = 1e-5  # the asymmetry that a start is given: that of the paper's star
 _AT_RANDOM = 0.1  # the share of it that follows no pattern, so that no symmetry at all remains
 
 # What a user may pass as `start=` to a verb of the theory. None is the learner's default start.
-type StartLike = State | Curve | Runs | FixedPoint | None
+type StartLike = State | Curve | Runs | FixedPoint | Attractor | None
 
 
 def single_start(model: AbstractModel, start: StartLike) -> Start:
@@ -142,8 +143,8 @@ def _with_clock(model: AbstractModel, start: StartLike, name: str) -> Start:
             "keep_weights=True, and then pass start=runs and the table. State(R, Q) "
             "begins anew from the overlaps alone"
         )
-    if isinstance(start, Curve | Runs | FixedPoint):
-        state = start.state if isinstance(start, FixedPoint) else start.final
+    if isinstance(start, Curve | Runs | FixedPoint | Attractor):
+        state = start.final if isinstance(start, Curve | Runs) else start.state
         if state._hidden is None and has_hidden_overlaps(model):  # its teachers were its frame
             batch, M = state.R.shape[:-2], state.R.shape[-1]
             plain = jnp.broadcast_to(jnp.eye(M), (*batch, M, M)), jnp.ones((*batch, 1))
@@ -152,6 +153,8 @@ def _with_clock(model: AbstractModel, start: StartLike, name: str) -> Start:
             )
         if isinstance(start, FixedPoint):
             return Start(state, 0.0)
+        if isinstance(start, Attractor):
+            return Start(state, start.time)
         return Start(state, start.alpha[..., -1], start.made if model.switches else None)
     if isinstance(start, RandomStart):
         raise TypeError(

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 import jax
@@ -156,6 +158,58 @@ class Chart:
     def _is_of_optimizer(self) -> np.ndarray:
         each = zip(self.extras, self._index[3:], strict=True)
         return self._flag(index for extra, index in each if extra.is_of_optimizer)
+
+    def _coordinates(self, kinds: np.ndarray, overlaps: int) -> np.ndarray:
+        """The coordinates of one kind for each of this chart's, in a chart with that many kinds of
+        overlap.
+        """
+        bands, (of_overlaps, of_extras) = self.layout.band_count, np.split(kinds, [self._overlaps])
+        in_bands = of_overlaps[:, None] * bands + np.arange(bands)
+        return np.append(in_bands, of_extras + overlaps * (bands - 1))
+
+    def to_full(self, x: np.ndarray) -> np.ndarray:
+        """The point in the `full` chart."""
+        full = self.full
+        kinds = np.zeros(full._entries.max() + 1, int)
+        kinds[full._entries] = self._entries
+        return x[full._coordinates(kinds, self._overlaps)]
+
+    def merge_all(self, x: np.ndarray) -> np.ndarray:
+        """The point of an unspecialised chart at which each student is the mean of them all."""
+        K, merged = self.layout.K, x.copy()
+        overlaps, Q = self.blocks(merged)[0], self._index[1]
+        for i, k in np.ndindex(len(Q) // K, len(Q) // K):
+            block = Q[i * K : (i + 1) * K, k * K : (k + 1) * K]
+            overlaps[block] = overlaps[block].mean(axis=(0, 1))
+        return merged
+
+    def exchanges(self) -> np.ndarray:
+        """For each exchange of two students, of two teachers, or of both, a row g that takes a
+        point x to x[g].
+        """
+
+        def swaps(count: int, length: int) -> list[np.ndarray]:
+            """No swap and then each, done alike in all blocks of `count` along an axis."""
+            places = np.arange(length).reshape(-1, count)
+            found = [places.copy() for _ in range(1 + math.comb(count, 2))]
+            for new, (i, k) in zip(found[1:], combinations(range(count), 2), strict=True):
+                new[:, [i, k]] = places[:, [k, i]]
+            return [new.ravel() for new in found]
+
+        layout, rows = self.layout, []
+        for of_rows, of_frame in product(
+            swaps(layout.K, layout.rows), swaps(layout.M, layout.frame)
+        ):
+            R, Q, T, *extras = self._index
+            moved = [R[of_rows][:, of_frame], Q[of_rows][:, of_rows], T]
+            for extra, index in zip(self.extras, extras, strict=True):
+                for axis in extra.students:
+                    index = np.take(index, of_rows[: layout.K], axis)
+                moved.append(index)
+            kinds = np.zeros(self._entries.max() + 1, int)
+            kinds[self._entries] = np.concatenate([index.ravel() for index in moved])
+            rows.append(self._coordinates(kinds, self._overlaps))
+        return np.stack(rows)[1:]
 
     def state(self, x: Point) -> Tracked:
         rows, *rest = self.blocks(x)

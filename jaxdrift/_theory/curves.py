@@ -10,18 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.checks import NumbersLike, all_hold, may_be_traced, time_conditions, times
+from .._base.checks import (
+    NumbersLike,
+    all_hold,
+    is_traced,
+    may_be_traced,
+    time_conditions,
+    times,
+    warn,
+)
 from .._base.host import compiler_options
 from .._core.configured import is_valid
 from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.optimizer import signal_of
-from .._core.orders import integrands, is_costly, quadrature_order, refine_order
+from .._core.orders import accuracy, integrands, is_costly, quadrature_order, refine_order
 from .._core.state import Numbers, Start, State
 from .._core.tracking import can_start
 from .._core.verbs import Prepared, verb
 from .._core.world import mixes_frame
 from .._jax.program import HostProgram
+from .._results.base import IF_TOO_COARSE
 from .._results.curve import Curve
 from .._results.driver import Remedy, Settings, drive
 from .._results.resolution import ConfirmOrder
@@ -31,6 +40,7 @@ from .._user_code.admission import admit_for_theory
 from .._user_code.symmetry import may_meet_saddles
 from .chart import Chart
 from .path import follow
+from .sensitive import follow_and_check
 from .size import WITH_JACOBIAN, check_size
 from .solvers import (
     Solver,
@@ -45,6 +55,7 @@ from .solvers import (
 # with closed forms, rtol is at most 10⁻⁴ of the promised accuracy, since the escape from a plateau
 # amplifies the solver's errors.
 _FOR_QUADRATURES, _FOR_MANY_FIELDS = (1e-8, 1e-10), (1e-7, 1e-9)
+_ACCURACY = 1e-6  # the relative accuracy of the error that is promised with closed forms
 _LEAST_SLOTS = 32  # a curve's program records at least this many times
 
 ADVICE = {
@@ -54,6 +65,11 @@ ADVICE = {
         "range; check such functions, raise max_steps, or use asymptote for the end of the curve"
     ),
 }
+_SENSITIVE = (
+    "the solver's errors have grown beyond the promised accuracy, as they do in chaos. attractor "
+    "gives the mean error of such a motion. An rtol that you name is used as it is"
+)
+_IF_INACCURATE = {Status.inaccurate: f"either {_SENSITIVE}. Or else {IF_TOO_COARSE}"}
 
 
 @verb
@@ -76,6 +92,7 @@ def integrate(
     A quadrature is less exact, so by default they are a hundred times as large for one within the
     learner's formulas, and a thousand times for one over four or more fields.
     The `solver` is by default Tsit5, or "stiff" where the time scales are far apart.
+    From where that accuracy is lost, as in chaos, the curve is NaN and `inaccurate`.
     It has derivatives in both modes and to any order.
 
     >>> curve = integrate(jd.SCM(eta=0.5, delta=0.005), [10, 400])
@@ -88,7 +105,9 @@ def integrate(
     ts: Numbers = times(alphas, start.alpha)
     model.timeline.check(start.alpha, ts[-1])
     chosen = make_solver(rtol, atol, max_steps, solver, adjoint)
+    promised = None  # a tolerance that the user names is used as it is
     if rtol is Solver.rtol and atol is Solver.atol:
+        promised = _ACCURACY if quadrature_order(model, start) is None else accuracy(model, start)
         chosen = make_solver(*_default_tolerances(model, start), max_steps, solver, adjoint)
     options = {"rtol": chosen.rtol, "atol": chosen.atol, "max_steps": chosen.max_steps}
     remedies: list[Remedy[Solver, Curve]] = [add_floor]
@@ -103,7 +122,8 @@ def integrate(
         # `ConfirmOrder` will check the first order with a finer one.
         is_checked = settings.model is model and quadrature_order(model, start) is not None
         finer = refine_order(model, start) if is_checked else None
-        found = solve_at_times(solve_curves, settings.model, start, ts, settings.solver, then=finer)
+        more = settings.solver, promised
+        found = solve_at_times(solve_curves, settings.model, start, ts, *more, then=finer)
         return Curve(model=settings.model, start=start, options=tuple(options.items()), **found)
 
     def run() -> Curve:
@@ -111,9 +131,25 @@ def integrate(
         if _can_tell_if_floor_is_needed(model):
             shortcut = Settings(model, dataclasses.replace(chosen, has_floor=False))
         curve = drive(solve, Settings(model, chosen), remedies, shortcut)
-        return curve.raise_if_failed(throw, ADVICE)
+        if _warns_of_lost_accuracy(curve):
+            return curve
+        return curve.raise_if_failed(throw, ADVICE | _IF_INACCURATE)
 
     return Prepared(run)
+
+
+def _warns_of_lost_accuracy(curve: Curve) -> bool:
+    """Warns if a curve has lost its accuracy on the way. If that is the only failure, the earlier
+    times are still of use, so the call does not raise.
+    """
+    if is_traced(curve) or not (code := np.asarray(curve.code)).any():
+        return False
+    is_known = ~np.isnan(np.asarray(curve.error))
+    is_cut = (code == Status.inaccurate) & is_known[..., 0]
+    if is_cut.any():
+        first = np.asarray(curve.alpha)[np.argmin(is_known[is_cut].all(axis=0))]
+        warn(f"the curve is NaN from α = {first:g} on, since {_SENSITIVE}")
+    return bool(np.all(is_cut | (code == Status.ok)))
 
 
 def _default_tolerances(model: AbstractModel, start: Start) -> tuple[float, float]:
@@ -160,20 +196,27 @@ def solve_at_times(
 
 @functools.partial(HostProgram, options=compiler_options)
 def solve_curves(
-    model: AbstractModel, start: Start, alphas: Array, solver: Solver
+    model: AbstractModel, start: Start, alphas: Array, solver: Solver, promised: float | None = None
 ) -> dict[str, Any]:
-    """The quantities and the `code` of a `Curve`."""
+    """The quantities and the `code` of a `Curve`, which is checked for any `promised` accuracy."""
     chart = Chart.of(model, start)
 
     def one(state: State) -> dict[str, Any]:
         valid, origin, ts = make_safe(model, start.with_state(state), alphas)
-        path = follow(model, origin, ts, solver)
-        values = jax.vmap(lambda x, alpha: measure(model, chart.state(x), alpha))(path.points, ts)
-        code = first_of((~valid, Status.invalid_input), otherwise=path.code)
+        if promised is None:
+            path = follow(model, origin, ts, solver)
+            points, is_accurate, code = path.points, jnp.array(True), path.code
+        else:
+            points, is_accurate, code = follow_and_check(model, origin, ts, solver, promised)
+        values = jax.vmap(lambda x, alpha: measure(model, chart.state(x), alpha))(points, ts)
         code = first_of(
-            (code != Status.ok, code), (jnp.isnan(values["error"]).any(), Status.not_converged)
+            (~valid, Status.invalid_input),
+            (code != Status.ok, code),
+            (jnp.isnan(values["error"]).any(), Status.not_converged),
         )
-        return nan_unless(code == Status.ok, values, (model, state, alphas)) | {"code": code}
+        values = nan_unless((code == Status.ok) & is_accurate, values, (model, state, alphas))
+        is_lost = (code == Status.ok) & ~is_accurate.all()
+        return values | {"code": first_of((is_lost, Status.inaccurate), otherwise=code)}
 
     return (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
 

@@ -34,17 +34,21 @@ from .eigenvalues import modes
 from .implicit import Past, known_jacobian, measure_at
 from .locate import Located, find_nearest_point, find_stable_point, polish_stable_point
 from .path import follow
+from .polish import Root
 from .size import WITH_JACOBIAN, check_size
 from .solvers import Solver, default_solver
 
 _ZERO_EIGENVALUE = 1e-10  # share of η, up to which a positive real part is a rounding error
-# The share of its terms that the whole flow may have left on a plateau. A quadrature over many
-# fields leaves its own error, and quasi-random points leave more.
-_AT_REST, _AT_REST_IF_COSTLY, _AT_REST_BY_POINTS = 1e-6, 1e-4, 5e-3
+_AT_REST = 1e-6  # the share of its terms that the whole flow may have left on a plateau
+# A quadrature over many fields leaves its own error there, and quasi-random points leave more.
+_ASYMMETRY_IF_COSTLY, _ASYMMETRY_BY_POINTS = 1e-4, 5e-3
 
 ADVICE = curves.ADVICE | {
-    Status.oscillates: "the flow ends on a cycle, not at a point; follow it with integrate",
-    Status.not_converged: "the flow has not come to rest; look at it with integrate",
+    Status.oscillates: (
+        "the flow keeps moving, and does not end at a point; attractor tells how, with its mean "
+        "error"
+    ),
+    Status.not_converged: "the flow has not come to rest; look at it with attractor or integrate",
 }
 
 
@@ -102,8 +106,8 @@ def at_asymptote(
     quantity: Callable[[AbstractModel, Tracked], Array], model: AbstractModel, start: Start
 ) -> tuple[Array, Located]:
     """One number of the asymptote, unchecked. It compiles faster than a whole result."""
-    chart, model = Chart.of(model, start), _with_anchor(model, start)
-    located = _locate(chart, *jax.lax.stop_gradient((model, start)))
+    chart, model = Chart.of(model, start), with_anchor(model, start)
+    located = locate_asymptote(chart, *jax.lax.stop_gradient((model, start)))
     value = measure_at(
         lambda now, x: quantity(now, chart.state(x)),
         model.at(jnp.inf),
@@ -114,7 +118,7 @@ def at_asymptote(
     return nan_unless(located.code == Status.ok, value, (model, start.R, start.Q)), located
 
 
-def _with_anchor(model: AbstractModel, start: State) -> AbstractModel:
+def with_anchor(model: AbstractModel, start: State) -> AbstractModel:
     """If the optimiser keeps the start's lengths, those become numbers of the model."""
     optimizer = optimizer_of(model)
     if not optimizer.keeps_lengths:
@@ -124,7 +128,7 @@ def _with_anchor(model: AbstractModel, start: State) -> AbstractModel:
     return with_fields(model, optimizer=with_fields(optimizer, _anchor=anchor))
 
 
-def _locate(
+def locate_asymptote(
     chart: Chart,
     model: AbstractModel,
     start: Start,
@@ -136,7 +140,7 @@ def _locate(
     times = [x.alpha for x in model.switches]
     times += [getattr(s, "times", 0.0) for s, _ in model.schedules().values()]
     solver = default_solver(model, start, tuple(times) or 0.0)
-    state, settled, code = _follow_to_last_change(chart, model, start, solver)
+    state, settled, code = follow_to_last_change(chart, model, start, solver)
     located = find_stable_point(chart, model.at(jnp.inf), state, meanwhile=meanwhile)
     return located._replace(
         code=first_of((code != Status.ok, code), otherwise=located.code),
@@ -145,7 +149,7 @@ def _locate(
 
 
 @HostProgram
-def _follow_to_last_change(
+def follow_to_last_change(
     chart: Chart, model: AbstractModel, start: Start, solver: Solver
 ) -> tuple[Tracked, Array, Array]:
     """The state after the model's last change, the time of that, and the status."""
@@ -201,7 +205,7 @@ def solve_fixed_point(
 
     def one(state: State) -> dict[str, Any]:
         # Two programs, so that the long one is compiled once for values and for all derivatives.
-        anchored = _with_anchor(model, state)
+        anchored = with_anchor(model, state)
         fixed, origin = anchored, start.with_state(state)
         if is_traced(fixed, origin):
             fixed, origin = jax.lax.stop_gradient((fixed, origin))
@@ -220,7 +224,7 @@ def solve_fixed_point(
         elif only_polishes:
             located = polish_stable_point(chart, fixed, origin.state, meanwhile=meanwhile)
         else:
-            located = _locate(chart, fixed, origin, meanwhile)
+            located = locate_asymptote(chart, fixed, origin, meanwhile)
         return _describe(*arguments(located))
 
     found = (one if start.R.ndim == 2 else jax.vmap(one))(start.state)
@@ -246,9 +250,9 @@ def _describe(
     else:
         J, slope = jax.jacfwd(lambda x: (full.flow(model, x),) * 2, has_aux=True)(x)
         rests = _rests(model, full, x, slope)
-    if optimizer_of(model).keeps_lengths:  # fixed lengths have no eigenvalues
-        J = _at_fixed_lengths(full, J)
-    values["eigenvalues"], values["escape_rate"] = modes(state, chart.layout, J)
+    values["eigenvalues"], values["eigenvectors"], values["escape_rate"] = modes(
+        model, full, state, J
+    )
     code = first_of(
         (located.code != Status.ok, located.code),
         (~jnp.isfinite(values["error"]), Status.not_converged),
@@ -260,24 +264,27 @@ def _describe(
     return nan_unless(ok, values, (model, past)) | {"code": code, "stable": stable}
 
 
-def _at_fixed_lengths(chart: Chart, J: Array) -> Array:
-    """J at fixed total lengths. Each student's length in the last band follows from the others."""
-    lengths = np.flatnonzero(chart.is_length).reshape(chart.layout.K, -1)
-    tangents = np.eye(len(J))
-    tangents[lengths[:, -1:], lengths] = -1
-    kept = np.delete(np.arange(len(J)), lengths[:, -1])
-    return J[kept] @ tangents[:, kept]
+def describe_point(
+    model: AbstractModel, chart: Chart, start: State, x: np.ndarray, J: np.ndarray
+) -> dict[str, Any]:
+    """The findings of a `FixedPoint` of a constant model, which has been solved with Jacobian J."""
+    root, code = Root(x, np.eye(chart.layout.K)), first_of(xp=np)
+    return _describe(model, chart, Located(root, J, code), _past(model, start), False)
 
 
-def _rests(model: AbstractModel, chart: Chart, x: Array, slope: Array) -> Array:
-    """Whether the whole flow rests where the unspecialised one does.
+def asymmetry_of_flow(model: AbstractModel, state: State | Tracked) -> float:
+    """The share of its terms by which the computed flow may tell the students apart.
 
     A quadrature over many fields treats the teachers alike, but the students only nearly so.
     """
+    if takes_points(model, state):
+        return _ASYMMETRY_BY_POINTS
+    return _ASYMMETRY_IF_COSTLY if is_costly(model, state) else 0
+
+
+def _rests(model: AbstractModel, chart: Chart, x: Array, slope: Array) -> Array:
+    """Whether the whole flow rests where the unspecialised one does."""
     state, share = chart.state(x), slope / chart.terms(model, x)
     uneven = jnp.ptp(share[chart.is_R].reshape(-1, chart.layout.M, chart.layout.band_count), axis=1)
-    if takes_points(model, state):
-        slack = _AT_REST_BY_POINTS
-    else:
-        slack = _AT_REST_IF_COSTLY if is_costly(model, state) else _AT_REST
+    slack = max(_AT_REST, asymmetry_of_flow(model, state))
     return jnp.all(uneven <= _AT_REST) & jnp.all(abs(share) <= slack)

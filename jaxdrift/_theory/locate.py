@@ -76,13 +76,13 @@ def _find_stable_point(chart: Chart, model: AbstractModel, start: State | Tracke
         gaps = separations(chart, root.x) + jnp.diag(lengths / chart.size(root.x))
         size = jnp.where(kicks > 0, _KICK, jnp.where(jnp.min(gaps) < _COINCIDE, _NUDGE, 0))
         x, busy_until, kinked, code = relax(
-            model, chart, root.x + _kick(model, chart, root.x, size, kicks)
+            model, chart, root.x + kick(model, chart, root.x, size, kicks)
         )
         root, slope, J = polish(model, chart, x)
         perfect = is_perfect(model, chart, root.x, slope)
         solved = perfect | _vanishes(model, chart, root.x, slope)
 
-        leading = _leading_eigenvalue(J)
+        leading = leading_eigenvalue(J)
         # On a kink the eigenvalues mean little, and coming back after a kick settles it.
         doubt = jnp.where(kicks == 0, _REPELS, jnp.where(perfect, jnp.inf, _REPELS_AFTER_KICK))
         repels = leading.real > doubt * model.eta
@@ -113,7 +113,7 @@ def polish_stable_point(chart: Chart, model: AbstractModel, near: State) -> Loca
     """
     root, slope, J = polish(model, chart, chart.start(model, near))
     solved = _vanishes(model, chart, root.x, slope) & realisable(chart.state(root.x))
-    repels = _leading_eigenvalue(J).real > _REPELS * model.eta
+    repels = leading_eigenvalue(J).real > _REPELS * model.eta
     return Located(root, J, first_of((~solved | repels, Status.not_converged)))
 
 
@@ -137,7 +137,7 @@ def find_nearest_point(chart: Chart, model: AbstractModel, guess: State) -> Loca
     return Located(root, J, code)
 
 
-def _leading_eigenvalue(J: Float[Array, "n n"]) -> Array:
+def leading_eigenvalue(J: Float[Array, "n n"]) -> Array:
     eigenvalues = jnp.linalg.eigvals(jnp.nan_to_num(J))
     return eigenvalues[jnp.argmax(eigenvalues.real)]
 
@@ -146,7 +146,7 @@ def _vanishes(model: AbstractModel, chart: Chart, x: Point, slope: Point) -> Boo
     return jnp.all(abs(slope) <= _AT_REST * chart.noise(model, x))
 
 
-def _kick(model: AbstractModel, chart: Chart, x: Point, size: Array, count: Array) -> Point:
+def kick(model: AbstractModel, chart: Chart, x: Point, size: Array, count: Array) -> Point:
     """The change of x under a small asymmetric push on the weights, like the noise at finite N.
 
     The push favours teacher i for student i. Unlike a step along an eigenvector, it leads to a

@@ -188,11 +188,16 @@ class _Trial(NamedTuple):
     next_h: Scalar
 
 
-def relax(model: AbstractModel, chart: Chart, x0: Point) -> Rest:
-    """Where the flow from x0 rests, which may be a saddle."""
+def runaway_extent(model: AbstractModel, first_extent: Scalar | float) -> Scalar:
+    """The `Chart.extent` beyond which a state counts as having diverged."""
     _, means, variances = inputs_of(model)
     natural = (1 + model.eta) * (1 + jnp.max(variances) + jnp.max(means**2))
-    limit = _RUNAWAY * jnp.maximum(chart.extent(x0), natural)
+    return _RUNAWAY * jnp.maximum(first_extent, natural)
+
+
+def relax(model: AbstractModel, chart: Chart, x0: Point) -> Rest:
+    """Where the flow from x0 rests, which may be a saddle."""
+    limit = runaway_extent(model, chart.extent(x0))
 
     def step(walk: _Walk) -> _Walk:
         trial = _try_step(model, chart, walk)
