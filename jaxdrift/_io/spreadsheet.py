@@ -147,11 +147,14 @@ class Sheet(NumberReader):
         """Refuse a comment that looks like a row. A label in the first column may begin with #."""
         first = self.top[0]
         for line, text in self._comments.items():
-            cells = _trim(text.split(self.separator))
-            if line > first.line and len(cells) == len(first.cells) and is_number(cells[-1]):
+            cells = next(csv.reader([text], delimiter=self.separator, skipinitialspace=True))
+            fits = len(_trim(cells)) <= len(first.cells) <= len(cells)
+            if self.separator == " " or len(first.cells) == 1:  # where any remark may fit
+                fits = fits and is_number(_trim(cells)[-1])
+            if line > first.line and fits:
                 raise ValueError(
-                    f"line {line} may be a comment, or a row with the label {cells[0]!r:.40}; "
-                    "delete it, or put the label in quotes"
+                    f"line {line} may be a comment, or a row that begins with {cells[0]!r:.40}; "
+                    "delete it, or put that cell in quotes, or remove the #"
                 )
 
     def check_widths(self, rows: pandas.DataFrame, gaps: bool = False) -> None:

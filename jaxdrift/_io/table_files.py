@@ -77,6 +77,7 @@ class TableFile:
         if isinstance(self.source, Arff):
             return self.source.rows(as_text).rename_axis("line")
         if self.has_header and len(self.source.top) < 2:
+            self.source.check_no_row_is_a_comment()
             raise ValueError("it has a header, and no examples")
         rows = self.source.rows(self.has_header, as_text)
         self.source.check_widths(rows)

@@ -141,3 +141,13 @@ def test_targets_come_from_a_second_file(text, options, expected):
     else:
         X, y, *_ = read_inputs(inputs, target=target)
         assert (X.shape, y.tolist()) == ((3, 2), expected)
+
+
+@pytest.mark.parametrize(
+    "rows", ["#1 Store,2,b,x\nB,3,a,x\n", '#1,2,b,"x, y"\nB,3,a,x\n', "#1,2,b,\n#2,3,a,\n"]
+)
+def test_a_row_that_begins_with_a_hash_is_never_lost(rows):
+    with pytest.raises(ValueError, match="line 2 may be a comment, or a row"):
+        read_inputs(save("x.csv", "shop,x,y,note\n" + rows), target="y")
+    X, *_ = read_inputs(save("x.csv", 'shop,x,y\n# new, too\n"#1",2,b\n'), target="y")
+    assert X.shop.tolist() == ["#1"]
