@@ -120,9 +120,9 @@ class Sheet(NumberReader):
         check_size((len(lines), width), np.float64().itemsize)
         # pandas 2 fills short rows up in a buffer that is sized by the text, and fails if there
         # are many. An indent, which it skips, makes room.
-        indented = ("\n" + " " * width).join(lines)
+        indent = "\n" + " " * width
         rows = pandas.read_csv(
-            io.BytesIO(indented.encode()),
+            io.BytesIO(indent.join(lines).encode()),
             sep=separator or r"\s+",
             names=list(range(width)),
             index_col=False,
@@ -138,7 +138,7 @@ class Sheet(NumberReader):
         )
         heights = np.ones(len(rows), int)  # in lines, since a quoted cell may hold line breaks
         for column in rows.select_dtypes(exclude="number"):
-            text = rows[column].fillna("").astype(str)
+            text = rows[column].fillna("").astype(str).str.replace(indent, "\n")
             heights += text.str.count("\n").to_numpy(int)
             rows[column] = text.str.strip().where(lambda cell: cell != "")
         return rows.set_axis(skipped + heights.cumsum()).dropna(how="all")

@@ -151,3 +151,8 @@ def test_a_row_that_begins_with_a_hash_is_never_lost(rows):
         read_inputs(save("x.csv", "shop,x,y,note\n" + rows), target="y")
     X, *_ = read_inputs(save("x.csv", 'shop,x,y\n# new, too\n"#1",2,b\n'), target="y")
     assert X.shop.tolist() == ["#1"]
+
+
+def test_a_line_break_in_a_cell_stays_as_it_is():
+    X, y, *_ = read_inputs(save("x.csv", 'a,y\n"up\n town","b\nc"\nx,d\n'), target="y")
+    assert (X.a.tolist(), y.tolist()) == (["up\n town", "x"], ["b\nc", "d"])
