@@ -190,10 +190,16 @@ def _value(text: str, mark: str) -> float:
 
 
 def _separator(lines: list[str], separators: str) -> str:
-    """The first of the separators that most lines hold."""
-    lines = [line.strip(" ") for line in lines[:_SAMPLE] if line.strip()]
-    lines = [line for line in lines if re.search("[0-9]", line)] or lines  # few titles count
-    return next((x for x in separators if 2 * sum(x in line for line in lines) > len(lines)), ",")
+    """The first of the separators that most lines hold, outside quotes. If a line lacks it, as a
+    header lacks the semicolons of the text below, it yields to one that divides all lines alike.
+    """
+    lines = [re.sub('"[^"]*"', "0", line).strip(" ") for line in lines[:_SAMPLE] if line.strip()]
+    rows = [line for line in lines if re.search("[0-9]", line)] or lines  # few titles count
+    common = next((x for x in separators if 2 * sum(x in row for row in rows) > len(rows)), ",")
+    if all(common in line for line in lines):
+        return common
+    counts = {x: {line.count(x) for line in lines} for x in separators if x != " "}
+    return next((x for x, found in counts.items() if len(found) == 1 and 0 not in found), common)
 
 
 def _trim(cells: list[str]) -> list[str]:

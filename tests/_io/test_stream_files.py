@@ -156,3 +156,9 @@ def test_a_row_that_begins_with_a_hash_is_never_lost(rows):
 def test_a_line_break_in_a_cell_stays_as_it_is():
     X, y, *_ = read_inputs(save("x.csv", 'a,y\n"up\n town","b\nc"\nx,d\n'), target="y")
     assert (X.a.tolist(), y.tolist()) == (["up\n town", "x"], ["b\nc", "d"])
+
+
+@pytest.mark.parametrize("text", ["x,tags,y\n1,a;b,u\n2,b;c,v\n", '1,"a;b",u\n2,"b;c",v\n'])
+def test_semicolons_in_the_cells_of_a_file_with_commas_are_text(text):
+    X, *_ = read_inputs(save("x.csv", text), target=3)
+    assert X.to_numpy().tolist() == [[1, "a;b"], [2, "b;c"]]
