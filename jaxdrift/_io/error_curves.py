@@ -76,7 +76,7 @@ def _bare_numbers(sheet: Sheet) -> Any:
 
 def _named_rows(sheet: Sheet, quantity: str = "error") -> pandas.DataFrame:
     """The rows below the header. A row for each run becomes a row for each run and time."""
-    line, cells = sheet.top[0]
+    line, cells, _ = sheet.top[0]
     names = list(map(_name, cells))
     as_text = [j for j, name in enumerate(names) if name in ("run", "status")]
     rows = sheet.rows(has_header=True, as_text=as_text)

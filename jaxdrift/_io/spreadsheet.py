@@ -41,6 +41,7 @@ EXACT: dict[str, Any] = {"float_precision": "round_trip"} if _IS_OLD_PANDAS else
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    width: int = 0  # with the empty cells at its end, which `cells` lacks
 
 
 class NumberReader:
@@ -93,7 +94,7 @@ class Sheet(NumberReader):
             self._lines[0] = ""
         self.separator = declared[1] if declared else _separator(self._lines, separators)
         reader = csv.reader(self._lines, delimiter=self.separator, skipinitialspace=True)
-        rows = (Row(reader.line_num, cells) for cells in map(_trim, reader) if cells)
+        rows = (Row(reader.line_num, cells, len(x)) for x in reader if (cells := _trim(x)))
         try:
             self.top = list(itertools.islice(rows, _SAMPLE))
         except csv.Error as error:
@@ -105,6 +106,12 @@ class Sheet(NumberReader):
         cells = {cell for row in self.top for cell in row.cells}
         marks = {found[0] for found in map(_decimal_marks, cells) if len(found) == 1}
         self._marks = marks or ({"."} if self.separator == "," else set())
+
+    def begin_without_header(self) -> None:
+        """Give the first row the empty cells at its end, as far as later rows fill them."""
+        first, width = self.top[0], max(len(row.cells) for row in self.top)
+        if self.separator != " ":
+            first.cells.extend([""] * (min(first.width, width) - len(first.cells)))
 
     def rows(self, has_header: bool, as_text: Iterable[int] = ()) -> pandas.DataFrame:
         """The rows, indexed by their lines, with columns counted from 0 and NaN for an empty cell.
@@ -171,6 +178,16 @@ class Sheet(NumberReader):
                 f"{len(first.cells)}. Name every column, leave no cell empty, put # before a "
                 "title, and with decimal commas separate the cells by semicolons"
             )
+        # A cell that was left out would pass for a gap in the last column, and shift the others.
+        ends = [first.line, *rows.index.tolist()]
+        for i in () if gaps else np.flatnonzero(widths < len(first.cells)):
+            lines = self._lines[ends[i] : ends[i + 1]]  # none for the first row itself
+            count = 1 + sum(line.count(self.separator) for line in lines)
+            if lines and count < len(first.cells):
+                raise ValueError(
+                    f"line {rows.index[i]} has only {count} of {len(first.cells)} cells. Keep the "
+                    f"separator {self.separator!r} of an empty cell, and put # before a remark"
+                )
 
 
 def is_number(text: str) -> bool:

@@ -48,6 +48,8 @@ class TableFile:
             spelled = {as_spelled(name, top[0].cells) for name in words if not is_number(name)}
             header = (bool(spelled) and spelled <= set(top[0].cells)) or _is_header(sheet, top)
         self.has_header = flag("header", header)
+        if not header:
+            sheet.begin_without_header()
         self.names = top[0].cells if header else [str(j + 1) for j in range(len(top[0].cells))]
 
     def find(self, what: str, column: ColumnName) -> list[int]:

@@ -88,7 +88,7 @@ def test_a_fault_below_a_label_of_two_lines_is_named_with_its_line(table):
     ("text", "message"),
     [
         (NAMED.replace(",2,", ",,"), "line 3, column b: the cell is empty"),
-        (NAMED.replace(",0.25", ""), "line 4, column c: the cell is empty"),
+        (NAMED.replace(",0.25", ""), "line 4 has only 2 of 3 cells"),
         (NAMED.replace(",2,", ",n/a,"), "line 3, column b: 'n/a' is no number"),
         (NAMED.replace(",2,", ",1_0,"), "'1_0' is no number"),
         (NAMED.replace(",2,", ",inf,"), "line 3, column b: it is infinite"),

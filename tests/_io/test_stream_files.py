@@ -162,3 +162,11 @@ def test_a_line_break_in_a_cell_stays_as_it_is():
 def test_semicolons_in_the_cells_of_a_file_with_commas_are_text(text):
     X, *_ = read_inputs(save("x.csv", text), target=3)
     assert X.to_numpy().tolist() == [[1, "a;b"], [2, "b;c"]]
+
+
+def test_an_empty_last_cell_is_a_gap_and_a_missing_cell_is_refused():
+    X, *_ = read_inputs(save("x.csv", 'u,1,\nv,2,3\n"u\nv",4,\n'), target=1)
+    np.testing.assert_array_equal(X, [[1, np.nan], [2, 3], [4, np.nan]])
+    for rows, line in ("v,3\nu,1,2\n", 2), ("u,1,2\nv,3\n", 3):
+        with pytest.raises(ValueError, match=f"line {line} has only 2 of 3 cells"):
+            read_inputs(save("x.csv", "y,a,b\n" + rows), target="y")
