@@ -23,7 +23,7 @@ _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\{{.*\}}|\w+)", 
 _VALUE = re.compile(rf"{_QUOTED}|[^,\s][^,]*")
 _SPARSE_ENTRY = re.compile(rf"(\d+)\s+({_QUOTED}|[^,}}]+)")
 # Text in quotes where a value begins, or a comment after the last value.
-_QUOTED_OR_COMMENT = re.compile(rf"(?<![^,\s])(?:{_QUOTED}|%.*)")
+_QUOTED_OR_COMMENT = re.compile(rf"(?<![^,\s{{}}])(?:{_QUOTED}|%.*)")
 _NUMERIC, _OTHER_TYPES = ("numeric", "real", "integer"), ("string", "date")
 
 
@@ -47,6 +47,7 @@ class Arff(NumberReader):
             raise ValueError("it must have lines with @attribute, then @data, and then rows")
 
     def _add_attribute(self, number: int, line: str) -> None:
+        line = _QUOTED_OR_COMMENT.sub(lambda x: "" if x[0][0] == "%" else x[0], line)
         if not (found := _ATTRIBUTE.match(line)):
             raise ValueError(f"line {number} must be like @attribute NAME numeric, or be @data")
         name, kind = _unquote(found[1]), found[2]

@@ -54,12 +54,18 @@ def as_targets(
     """
     if cells.dtype.kind == "M":
         return cells, None
+    # A value that an ARFF file declares is a label, however it is spelled.
+    marks = () if isinstance(cells.dtype, pandas.CategoricalDtype) else _GAPS
     name, cells = str(cells.name), cells.astype(object)
     texts = cells.drop_duplicates()
-    if len(gaps := texts.loc[texts.isin(_GAPS) | texts.isna()]):
+    if len(gaps := texts.loc[texts.isin(marks) | texts.isna()]):
         line, text = gaps.index[0], gaps.iloc[0]
         cause = f"{text!r} marks a gap" if isinstance(text, str) else "the cell is empty"
-        raise ValueError(f"line {line}, column {name}: {cause}, and every row needs its target")
+        remedy = "spell the label otherwise" if isinstance(text, str) else "fill it in"
+        raise ValueError(
+            f"line {line}, column {name}: {cause}, and every row needs its target. Delete the row, "
+            f"or {remedy}"
+        )
     if _are_truths(texts):
         return _as_truths(cells).astype(bool), None
     if 2 * cells.isin([text for text in texts if is_number(text)]).sum() <= len(cells):

@@ -170,3 +170,11 @@ def test_an_empty_last_cell_is_a_gap_and_a_missing_cell_is_refused():
     for rows, line in ("v,3\nu,1,2\n", 2), ("u,1,2\nv,3\n", 3):
         with pytest.raises(ValueError, match=f"line {line} has only 2 of 3 cells"):
             read_inputs(save("x.csv", "y,a,b\n" + rows), target="y")
+
+
+def test_the_declared_values_of_an_arff_file_are_its_labels():
+    head = "@attribute a real\n@attribute y {'5 %',NA} % once {0,1}\n@data\n"
+    assert read_inputs(save("x.arff", head + "1,NA\n2,'5 %'\n"), target="y").y.tolist() == [
+        "NA",
+        "5 %",
+    ]
