@@ -121,7 +121,8 @@ def _read_stream(
     categories: list[ColumnName],
 ) -> Labelled:
     own = [] if isinstance(target, TargetFile) else [file.find_one("target", target)]
-    kept = file.columns_but({*dropped, *own})
+    if not (kept := file.columns_but({*dropped, *own})):
+        raise ValueError("it has no column of inputs beside the target and those to drop")
     declared = {j for name in categories for j in file.find("each of categories", name)}
     rows = file.rows(as_text={*own, *declared})
     X = _inputs(file, rows, kept, declared)

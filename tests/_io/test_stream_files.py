@@ -178,3 +178,8 @@ def test_the_declared_values_of_an_arff_file_are_its_labels():
         "NA",
         "5 %",
     ]
+
+
+def test_a_stream_needs_an_input():
+    with pytest.raises(ValueError, match="no column of inputs"):
+        read_inputs(save("x.csv", "day,y\n1,a\n2,b\n"), target="y", drop="day")
