@@ -98,7 +98,7 @@ def with_stream(verb: str, arguments: Mapping[str, object], model: AbstractModel
     if verb != "replay":
         return dict(arguments)
     is_classifier = model.traits().labels is not None
-    as_text = is_classifier and (_names_text(arguments) or any(map(_merges, tables.values())))
+    as_text = is_classifier and (_names_text(arguments) or any(map(_are_codes, tables.values())))
     inputs = _with_the_same_words(tables, arguments.get("start"))
     pairs = {key: (inputs[key], _as_spelled(x) if as_text else x.y) for key, x in tables.items()}
     converted = {**arguments, **pairs}
@@ -127,9 +127,12 @@ def _names_text(arguments: Mapping[str, object]) -> bool:
     return isinstance(labels, list | tuple) and any(isinstance(x, str) for x in labels)
 
 
-def _merges(table: Labelled) -> bool:
-    """Whether two spellings among the targets stand for one number."""
-    return table.spelled is not None and table.spelled.nunique() > table.y.nunique()
+def _are_codes(table: Labelled) -> bool:
+    """Whether the targets would lose something as numbers: a leading zero, or a difference."""
+    if table.spelled is None:
+        return False
+    texts = table.spelled.drop_duplicates()
+    return len(texts) > table.y.nunique() or bool(texts.str.match("0[0-9]").any())
 
 
 def _as_spelled(table: Labelled) -> pandas.Series:
