@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from pathlib import Path
 
 import pandas
@@ -9,7 +10,7 @@ import pandas
 import jaxdrift as jd
 
 from .._base.atomic import replace_atomically
-from .._base.label_types import plain_label
+from .._base.label_types import list_labels, plain_label
 from .._io.input_files import NewRows
 from .._io.result_tables import write_csv
 
@@ -35,7 +36,22 @@ def write_predictions(saved: Path, rows: NewRows, out: Path | None, force: bool)
 def predictions_table(result: jd.Replay, X: pandas.DataFrame) -> pandas.DataFrame:
     """A row for each of X's, with its line, the prediction, and any probabilities."""
     table = result.predict(X).to_frame()
+    _tell_unknown_categories(result, X)
     if isinstance(result.model, jd.Softmax):
         for label, chances in result.probabilities(X).items():
             table[f"probability_{plain_label(label)}"] = chances
     return table.reset_index()
+
+
+def _tell_unknown_categories(result: jd.Replay, X: pandas.DataFrame) -> None:
+    """Such a cell counts as a gap, though it may be a known category in another spelling."""
+    for j, (name, cells) in enumerate(X.items()):
+        known = result.encoding.categories_of(j)
+        if known and len(unknown := cells.loc[cells.notna() & ~cells.isin(known)]):
+            warnings.warn(
+                f"column {name!r} has categories that were not learnt, and that count as gaps: "
+                f"{list_labels(unknown.unique().tolist())}, in {len(unknown):,} of {len(X):,} "
+                f"rows from {X.index.name} {unknown.index[0]} on. Learnt were "
+                f"{list_labels(known)}",
+                stacklevel=1,
+            )

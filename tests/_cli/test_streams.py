@@ -249,3 +249,11 @@ def test_a_mistake_in_the_experiment_is_found_before_any_work(template, override
     Path("mine.toml").write_text(re.sub("threshold_eta.*", "", template))
     with pytest.raises(ValueError, match=message):
         read(Path("mine.toml"), overrides)
+
+
+def test_a_category_that_was_not_learnt_is_named():
+    _, new = write_shop()
+    assert run("run", "mine.toml", *DROP_DAY).exit_code == 0
+    new[:3].assign(region=["EU", "eu", None]).to_csv("new.csv", index=False)
+    result = run("predict", "mine/replay.nc", "new.csv")
+    assert result.exit_code == 0 and "gaps: 'eu', in 1 of 3 rows from line 3" in result.stderr
