@@ -17,6 +17,7 @@ import xarray
 
 from .._base.atomic import replace_atomically
 from .._base.columns import note_of_stream
+from .._base.label_types import list_labels, plain_label
 from .._base.targets import note_of_column
 from .._base.version import __version__
 from .._io.experiment import Experiment
@@ -95,6 +96,10 @@ def _run(experiment: Experiment, identity: str, out: Path, destination: Path) ->
             typer.echo(f"{destination / name}.nc  {gist['summary']}")
             if name == "replay":
                 typer.echo(repr(results[name]).partition("\n")[2])  # the learner and the columns
+                if labels := gist["labels"]:
+                    typer.echo(f"  {len(labels):,} labels: {list_labels(labels)}")
+            elif name == "tuned":
+                typer.echo(f"  {gist['model']}")
         _write_summary(out, summary)
 
     for verb, call in experiment.calls.items():
@@ -214,6 +219,7 @@ def _gist(result: AbstractResult | xarray.Dataset, remark: str) -> dict[str, Any
     if isinstance(result, Replay):
         gist |= {"measure": result.measure, "model": result.model_text()}
         gist["columns"] = result.treatment
+        gist["labels"] = [plain_label(label) for label in result.labels or ()]
     return gist
 
 

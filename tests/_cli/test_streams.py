@@ -39,6 +39,7 @@ def test_the_template_writes_the_predictions_and_a_figure():
     result, expected = run("run", "mine.toml"), jd.replay(MODEL, X, Y)
     assert (result.exit_code, result.stderr) == (0, "")
     assert f"the previous label gives {expected.baseline:.6g}" in result.stdout
+    assert "2 labels: 'down', 'up'" in result.stdout
     table = pandas.read_csv("mine/replay.csv")
     assert list(table) == ["row", "targets", "predictions", "losses"]
     assert table.predictions.tolist() == expected.predictions.tolist()
@@ -79,6 +80,7 @@ def test_the_template_goes_from_a_real_table_to_a_fair_score_and_predictions(tun
 
     tuned, best = jd.load("whole/tuned.nc"), jd.load(f"whole/{tuner}.nc")
     expected, untuned = jd.replay(tuned.model, table, Y), jd.replay(MODEL, table, Y)
+    assert f"\n  {tuned.model_text()}\n" in result.stdout
     least = best.loss.min() if tuner == "sweep" else best.value
     assert float(least) == approx(expected.losses[:90].mean())  # it has seen only those rows
     assert float(least) < untuned.losses[:90].mean()
