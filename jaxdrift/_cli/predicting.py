@@ -1,6 +1,7 @@
 """Predictions for the rows of a file, as a table."""
 
 import contextlib
+import io
 import sys
 import warnings
 from pathlib import Path
@@ -26,6 +27,9 @@ def write_predictions(saved: Path, rows: NewRows, out: Path | None, force: bool)
     except TypeError as error:  # as for a learner whose code the file does not hold
         raise ValueError(error) from None
     if out is None:
+        # A redirected table is the file of `out`, whatever the locale's code page lacks.
+        if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+            sys.stdout.reconfigure(encoding="utf-8", newline="")
         with contextlib.suppress(BrokenPipeError):  # a reader such as `head` has seen enough
             write_csv(table, sys.stdout)
         return

@@ -13,8 +13,9 @@ import xarray
 from helpers import approx, run, slow
 
 import jaxdrift as jd
+from jaxdrift._cli.predicting import write_predictions
 from jaxdrift._io.experiment import read
-from jaxdrift._io.input_files import read_inputs
+from jaxdrift._io.input_files import NewRows, read_inputs
 from jaxdrift._io.result_tables import write_csv
 from jaxdrift._jobs.stream_data import checked_data
 
@@ -259,3 +260,12 @@ def test_a_category_that_was_not_learnt_is_named():
     new[:3].assign(region=["EU", "eu", None]).to_csv("new.csv", index=False)
     result = run("predict", "mine/replay.nc", "new.csv")
     assert result.exit_code == 0 and "gaps: 'eu', in 1 of 3 rows from line 3" in result.stderr
+
+
+def test_redirected_predictions_are_utf_8_in_any_locale(monkeypatch):
+    write_stream(["кот", "猫"])
+    assert run("run", "mine.toml").exit_code == 0
+    pipe = io.TextIOWrapper(data := io.BytesIO(), "cp1252", "backslashreplace", write_through=True)
+    monkeypatch.setattr("sys.stdout", pipe)
+    write_predictions(Path("mine/replay.nc"), NewRows(Path("stream.csv")), None, False)
+    assert set(pandas.read_csv(io.BytesIO(data.getvalue())).prediction) == {"кот", "猫"}
