@@ -41,6 +41,7 @@ EXACT: dict[str, Any] = {"float_precision": "round_trip"} if _IS_OLD_PANDAS else
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    width: int = 0  # with the empty cells at its end, which `cells` lacks
 
 
 class NumberReader:
@@ -93,7 +94,7 @@ class Sheet(NumberReader):
             self._lines[0] = ""
         self.separator = declared[1] if declared else _separator(self._lines, separators)
         reader = csv.reader(self._lines, delimiter=self.separator, skipinitialspace=True)
-        rows = (Row(reader.line_num, cells) for cells in map(_trim, reader) if cells)
+        rows = (Row(reader.line_num, cells, len(x)) for x in reader if (cells := _trim(x)))
         try:
             self.top = list(itertools.islice(rows, _SAMPLE))
         except csv.Error as error:
@@ -105,6 +106,12 @@ class Sheet(NumberReader):
         cells = {cell for row in self.top for cell in row.cells}
         marks = {found[0] for found in map(_decimal_marks, cells) if len(found) == 1}
         self._marks = marks or ({"."} if self.separator == "," else set())
+
+    def begin_without_header(self) -> None:
+        """Give the first row the empty cells at its end, as far as later rows fill them."""
+        first, width = self.top[0], max(len(row.cells) for row in self.top)
+        if self.separator != " ":
+            first.cells.extend([""] * (min(first.width, width) - len(first.cells)))
 
     def rows(self, has_header: bool, as_text: Iterable[int] = ()) -> pandas.DataFrame:
         """The rows, indexed by their lines, with columns counted from 0 and NaN for an empty cell.
@@ -120,9 +127,9 @@ class Sheet(NumberReader):
         check_size((len(lines), width), np.float64().itemsize)
         # pandas 2 fills short rows up in a buffer that is sized by the text, and fails if there
         # are many. An indent, which it skips, makes room.
-        indented = ("\n" + " " * width).join(lines)
+        indent = "\n" + " " * width
         rows = pandas.read_csv(
-            io.BytesIO(indented.encode()),
+            io.BytesIO(indent.join(lines).encode()),
             sep=separator or r"\s+",
             names=list(range(width)),
             index_col=False,
@@ -138,7 +145,7 @@ class Sheet(NumberReader):
         )
         heights = np.ones(len(rows), int)  # in lines, since a quoted cell may hold line breaks
         for column in rows.select_dtypes(exclude="number"):
-            text = rows[column].fillna("").astype(str)
+            text = rows[column].fillna("").astype(str).str.replace(indent, "\n")
             heights += text.str.count("\n").to_numpy(int)
             rows[column] = text.str.strip().where(lambda cell: cell != "")
         return rows.set_axis(skipped + heights.cumsum()).dropna(how="all")
@@ -147,11 +154,14 @@ class Sheet(NumberReader):
         """Refuse a comment that looks like a row. A label in the first column may begin with #."""
         first = self.top[0]
         for line, text in self._comments.items():
-            cells = _trim(text.split(self.separator))
-            if line > first.line and len(cells) == len(first.cells) and is_number(cells[-1]):
+            cells = next(csv.reader([text], delimiter=self.separator, skipinitialspace=True))
+            fits = len(_trim(cells)) <= len(first.cells) <= len(cells)
+            if self.separator == " " or len(first.cells) == 1:  # where any remark may fit
+                fits = fits and is_number(_trim(cells)[-1])
+            if line > first.line and fits:
                 raise ValueError(
-                    f"line {line} may be a comment, or a row with the label {cells[0]!r:.40}; "
-                    "delete it, or put the label in quotes"
+                    f"line {line} may be a comment, or a row that begins with {cells[0]!r:.40}; "
+                    "delete it, or put that cell in quotes, or remove the #"
                 )
 
     def check_widths(self, rows: pandas.DataFrame, gaps: bool = False) -> None:
@@ -168,6 +178,16 @@ class Sheet(NumberReader):
                 f"{len(first.cells)}. Name every column, leave no cell empty, put # before a "
                 "title, and with decimal commas separate the cells by semicolons"
             )
+        # A cell that was left out would pass for a gap in the last column, and shift the others.
+        ends = [first.line, *rows.index.tolist()]
+        for i in () if gaps else np.flatnonzero(widths < len(first.cells)):
+            lines = self._lines[ends[i] : ends[i + 1]]  # none for the first row itself
+            count = 1 + sum(line.count(self.separator) for line in lines)
+            if lines and count < len(first.cells):
+                raise ValueError(
+                    f"line {rows.index[i]} has only {count} of {len(first.cells)} cells. Keep the "
+                    f"separator {self.separator!r} of an empty cell, and put # before a remark"
+                )
 
 
 def is_number(text: str) -> bool:
@@ -187,10 +207,16 @@ def _value(text: str, mark: str) -> float:
 
 
 def _separator(lines: list[str], separators: str) -> str:
-    """The first of the separators that most lines hold."""
-    lines = [line.strip(" ") for line in lines[:_SAMPLE] if line.strip()]
-    lines = [line for line in lines if re.search("[0-9]", line)] or lines  # few titles count
-    return next((x for x in separators if 2 * sum(x in line for line in lines) > len(lines)), ",")
+    """The first of the separators that most lines hold, outside quotes. If a line lacks it, as a
+    header lacks the semicolons of the text below, it yields to one that divides all lines alike.
+    """
+    lines = [re.sub('"[^"]*"', "0", line).strip(" ") for line in lines[:_SAMPLE] if line.strip()]
+    rows = [line for line in lines if re.search("[0-9]", line)] or lines  # few titles count
+    common = next((x for x in separators if 2 * sum(x in row for row in rows) > len(rows)), ",")
+    if all(common in line for line in lines):
+        return common
+    counts = {x: {line.count(x) for line in lines} for x in separators if x != " "}
+    return next((x for x, found in counts.items() if len(found) == 1 and 0 not in found), common)
 
 
 def _trim(cells: list[str]) -> list[str]:

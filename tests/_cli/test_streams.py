@@ -13,8 +13,9 @@ import xarray
 from helpers import approx, run, slow
 
 import jaxdrift as jd
+from jaxdrift._cli.predicting import write_predictions
 from jaxdrift._io.experiment import read
-from jaxdrift._io.input_files import read_inputs
+from jaxdrift._io.input_files import NewRows, read_inputs
 from jaxdrift._io.result_tables import write_csv
 from jaxdrift._jobs.stream_data import checked_data
 
@@ -39,6 +40,7 @@ def test_the_template_writes_the_predictions_and_a_figure():
     result, expected = run("run", "mine.toml"), jd.replay(MODEL, X, Y)
     assert (result.exit_code, result.stderr) == (0, "")
     assert f"the previous label gives {expected.baseline:.6g}" in result.stdout
+    assert "2 labels: 'down', 'up'" in result.stdout
     table = pandas.read_csv("mine/replay.csv")
     assert list(table) == ["row", "targets", "predictions", "losses"]
     assert table.predictions.tolist() == expected.predictions.tolist()
@@ -79,6 +81,7 @@ def test_the_template_goes_from_a_real_table_to_a_fair_score_and_predictions(tun
 
     tuned, best = jd.load("whole/tuned.nc"), jd.load(f"whole/{tuner}.nc")
     expected, untuned = jd.replay(tuned.model, table, Y), jd.replay(MODEL, table, Y)
+    assert f"\n  {tuned.model_text()}\n" in result.stdout
     least = best.loss.min() if tuner == "sweep" else best.value
     assert float(least) == approx(expected.losses[:90].mean())  # it has seen only those rows
     assert float(least) < untuned.losses[:90].mean()
@@ -149,6 +152,7 @@ def labels_of(*overrides):
     [
         (["1.1", "1.10", "2", "10"], "utf-8"),
         (["-1", "007", "7", "10"], "utf-8"),
+        (["01", "02", "010", "99"], "utf-8"),
         (["0.5", "50%", "9007199254740992", "9007199254740993"], "utf-8"),
         (["a-b", "a−b", "m2", "m²"], "utf-16"),
         (["дом", "кит", "кот", "лес"], "cp1251"),
@@ -248,3 +252,20 @@ def test_a_mistake_in_the_experiment_is_found_before_any_work(template, override
     Path("mine.toml").write_text(re.sub("threshold_eta.*", "", template))
     with pytest.raises(ValueError, match=message):
         read(Path("mine.toml"), overrides)
+
+
+def test_a_category_that_was_not_learnt_is_named():
+    _, new = write_shop()
+    assert run("run", "mine.toml", *DROP_DAY).exit_code == 0
+    new[:3].assign(region=["EU", "eu", None]).to_csv("new.csv", index=False)
+    result = run("predict", "mine/replay.nc", "new.csv")
+    assert result.exit_code == 0 and "gaps: 'eu', in 1 of 3 rows from line 3" in result.stderr
+
+
+def test_redirected_predictions_are_utf_8_in_any_locale(monkeypatch):
+    write_stream(["кот", "猫"])
+    assert run("run", "mine.toml").exit_code == 0
+    pipe = io.TextIOWrapper(data := io.BytesIO(), "cp1252", "backslashreplace", write_through=True)
+    monkeypatch.setattr("sys.stdout", pipe)
+    write_predictions(Path("mine/replay.nc"), NewRows(Path("stream.csv")), None, False)
+    assert set(pandas.read_csv(io.BytesIO(data.getvalue())).prediction) == {"кот", "猫"}

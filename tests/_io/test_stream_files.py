@@ -141,3 +141,45 @@ def test_targets_come_from_a_second_file(text, options, expected):
     else:
         X, y, *_ = read_inputs(inputs, target=target)
         assert (X.shape, y.tolist()) == ((3, 2), expected)
+
+
+@pytest.mark.parametrize(
+    "rows", ["#1 Store,2,b,x\nB,3,a,x\n", '#1,2,b,"x, y"\nB,3,a,x\n', "#1,2,b,\n#2,3,a,\n"]
+)
+def test_a_row_that_begins_with_a_hash_is_never_lost(rows):
+    with pytest.raises(ValueError, match="line 2 may be a comment, or a row"):
+        read_inputs(save("x.csv", "shop,x,y,note\n" + rows), target="y")
+    X, *_ = read_inputs(save("x.csv", 'shop,x,y\n# new, too\n"#1",2,b\n'), target="y")
+    assert X.shop.tolist() == ["#1"]
+
+
+def test_a_line_break_in_a_cell_stays_as_it_is():
+    X, y, *_ = read_inputs(save("x.csv", 'a,y\n"up\n town","b\nc"\nx,d\n'), target="y")
+    assert (X.a.tolist(), y.tolist()) == (["up\n town", "x"], ["b\nc", "d"])
+
+
+@pytest.mark.parametrize("text", ["x,tags,y\n1,a;b,u\n2,b;c,v\n", '1,"a;b",u\n2,"b;c",v\n'])
+def test_semicolons_in_the_cells_of_a_file_with_commas_are_text(text):
+    X, *_ = read_inputs(save("x.csv", text), target=3)
+    assert X.to_numpy().tolist() == [[1, "a;b"], [2, "b;c"]]
+
+
+def test_an_empty_last_cell_is_a_gap_and_a_missing_cell_is_refused():
+    X, *_ = read_inputs(save("x.csv", 'u,1,\nv,2,3\n"u\nv",4,\n'), target=1)
+    np.testing.assert_array_equal(X, [[1, np.nan], [2, 3], [4, np.nan]])
+    for rows, line in ("v,3\nu,1,2\n", 2), ("u,1,2\nv,3\n", 3):
+        with pytest.raises(ValueError, match=f"line {line} has only 2 of 3 cells"):
+            read_inputs(save("x.csv", "y,a,b\n" + rows), target="y")
+
+
+def test_the_declared_values_of_an_arff_file_are_its_labels():
+    head = "@attribute a real\n@attribute y {'5 %',NA} % once {0,1}\n@data\n"
+    assert read_inputs(save("x.arff", head + "1,NA\n2,'5 %'\n"), target="y").y.tolist() == [
+        "NA",
+        "5 %",
+    ]
+
+
+def test_a_stream_needs_an_input():
+    with pytest.raises(ValueError, match="no column of inputs"):
+        read_inputs(save("x.csv", "day,y\n1,a\n2,b\n"), target="y", drop="day")
