@@ -16,6 +16,15 @@ class LabelText(str):
     record: dict[str, str]
 
 
+def python_label(label: Hashable) -> Hashable:
+    """The label without NumPy's scalar types, which a file would keep only as text."""
+    if isinstance(label, np.datetime64 | np.timedelta64):  # whose `item` may be an integer
+        import pandas
+
+        return pandas.Index([label])[0]
+    return label.item() if isinstance(label, np.generic) else label
+
+
 def plain_label(label: Hashable) -> str | int | float:
     """The label as a number or as text. An enum is its name."""
     if isinstance(label, enum.Enum):

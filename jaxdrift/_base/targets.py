@@ -12,7 +12,7 @@ from jaxtyping import Array
 from .checks import is_list, is_traced
 from .containers import from_arrow, is_pandas
 from .input_table import Rows, TableNote, as_cells, fault_of, number_in, row_name
-from .label_types import label_places, list_labels
+from .label_types import label_places, list_labels, python_label
 from .stream_table import StreamTable
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def as_labels(
     import pandas
 
     codes, found = pandas.factorize(y if is_pandas(y) else np.asarray(y))
-    found = pandas.Index(found).tolist()
+    found = list(map(python_label, pandas.Index(found).tolist()))
     is_gap = np.array([x in ("", np.inf, -np.inf) for x in found] + [True])
     if is_gap[:-1].any() or codes.min() < 0 or np.any(_mask_of(y)):
         i = int((is_gap[codes] | _mask_of(y)).argmax())
@@ -140,11 +140,13 @@ def _sort_labels(name: str, y: Column, codes: np.ndarray, found: list[Any]) -> t
 
 
 def checked_label_list(labels: object) -> tuple[Any, ...]:
-    entries = np.array(labels, object).tolist() if is_list(labels) else None
+    entries = None
+    if is_list(labels):
+        entries = [x.item() if isinstance(x, Array) else python_label(x) for x in labels]
     if entries is None or len(set(entries)) < len(entries):
         got = labels if entries is None else entries
         raise ValueError(f"labels must be a list that has each label once, got {got!r}")
-    return tuple(x.item() if isinstance(x, np.number | np.bool_ | np.str_) else x for x in entries)
+    return tuple(entries)
 
 
 def check_not_an_input(

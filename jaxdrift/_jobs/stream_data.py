@@ -19,7 +19,7 @@ from .._base.input_table import (
     empty_aligned,
     shape_of,
 )
-from .._base.label_types import list_labels
+from .._base.label_types import label_places, list_labels
 from .._base.stream_table import StreamTable
 from .._base.targets import (
     as_column,
@@ -92,13 +92,15 @@ def _labels_so_far(
     """The labels that the user or an earlier replay has fixed, if any."""
     labels = labels if labels is None else checked_label_list(labels)
     if start is not None:
-        if labels not in (None, start.labels) or (start.labels is None) != (targets.labels is None):
-            learnt = f"the labels {list_labels(start.labels)}" if start.labels else "numbers"
+        labels, learnt = labels or start.labels, start.labels or ()
+        # A loaded result may hold a label as text, such as an enum's name.
+        are_same = label_places(learnt, labels or ()).tolist() == list(range(len(learnt)))
+        if not are_same or (start.labels is None) != (targets.labels is None):
+            kind = f"the labels {list_labels(learnt)}" if learnt else "numbers"
             raise ValueError(
-                f"start has learnt to predict {learnt}, and can go on only with those; pass "
+                f"start has learnt to predict {kind}, and can go on only with those; pass "
                 "start.W to begin anew from its students"
             )
-        labels = start.labels
     if targets.labels is None and labels is not None:
         raise ValueError(f"labels is for a classifier, and {type(model).__name__} predicts numbers")
     return labels

@@ -184,6 +184,26 @@ def test_labels_come_back_from_a_file_as_they_went_in(labels, tmp_path):
     for result, each in (found, labels), (loaded, stored):
         assert result.predict(TABLE).tolist() == [each[x == "up"] for x in expected]
     assert jd.replay(MODEL, TABLE, y, start=loaded).ok
+    named = jd.replay(MODEL, TABLE, y, labels=labels, start=loaded)
+    assert named.labels == tuple(labels)
+    with pytest.raises(ValueError, match="can go on only with those"):
+        jd.replay(MODEL, TABLE, y, labels=labels[::-1], start=loaded)
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (np.array([3, 10]), [3, 10]),
+        (np.array([False, True]), [False, True]),
+        (np.array([0, 10**9], "M8[ns]"), list(pandas.to_datetime([0, 1], unit="s"))),
+    ],
+    ids=["integers", "booleans", "times"],
+)
+def test_labels_of_numpys_types_stay_numbers_or_dates(labels, expected, tmp_path):
+    y = np.fromiter(labels[1 * (Y == "up")], object)
+    for named in None, labels:
+        jd.save(jd.replay(MODEL, TABLE, y, labels=named), tmp_path / "x.nc")
+        assert list(jd.load(tmp_path / "x.nc").labels) == expected
 
 
 class Shifted(jd.AbstractModel):
