@@ -10,7 +10,7 @@ from pandas.api.types import infer_dtype
 
 from .encoding import Kind, is_too_varied
 from .input_table import row_name
-from .label_types import list_labels
+from .label_types import label_places, list_labels, python_label
 
 # pandas's names for what a column of Python's objects holds.
 _NUMBERS = "floating", "integer", "mixed-integer-float", "decimal"
@@ -36,10 +36,11 @@ class Content(NamedTuple):
 
 
 def read_column(
-    column: pandas.Series, known: Kind, categories: tuple[Hashable, ...] = ()
+    column: pandas.Series, known: Kind, categories: tuple[Hashable, ...], learns: bool
 ) -> Content:
     """The column's content. Earlier rows have shown it to be of the `known` kind, with those
-    categories, or else it is "empty". Raises `Unusable`.
+    categories, or else it is "empty". Its new categories are limited in number if the encoding
+    `learns` them. Raises `Unusable`.
     """
     is_declared = isinstance(column.dtype, pandas.CategoricalDtype)
     if known == "number" or (known == "empty" and not is_declared):
@@ -53,21 +54,26 @@ def read_column(
         return content._replace(kind=known)
     if known == "number":
         return Content("number", _as_numbers(column, content))
-    are_truths = [isinstance(x, bool | np.bool_) for x in content.distinct]
+    are_truths = [isinstance(x, bool) for x in content.distinct]
     if known == "boolean" or (known == "empty" and all(are_truths)):
         if others := [x for x in content.distinct if x not in (0, 1)]:
             raise Unusable(f"has held True and False, and now holds {list_labels(others)}")
         return content._replace(kind="boolean")
+    are_new = np.ones(len(content.distinct), bool)
+    if categories:
+        are_new = label_places(categories, content.distinct) < 0
     if known == "category":
-        _check_same_type(content.distinct, categories)
+        if are_new.any():
+            _check_same_type(content.distinct, categories)
     elif not is_declared:
         _check_words(column, content)
     # A short later piece may well have as many categories as rows.
     filled = np.inf if known == "category" else int(np.count_nonzero(content.values >= 0))
-    if not is_declared and is_too_varied(count := len(content.distinct), filled):
+    count = len(categories) + int(are_new.sum())
+    if learns and not is_declared and are_new.any() and is_too_varied(count, filled):
+        where = "so far" if known == "category" else f"in {len(column):,} rows"
         raise Unusable(
-            f"has {count:,} different values in {len(column):,} rows, as an identifier or free "
-            "text has",
+            f"has {count:,} different values {where}, as an identifier or free text has",
             may_be_categories=True,
         )
     return content
@@ -83,7 +89,7 @@ def _factorize(column: pandas.Series) -> Content:
         codes, found = pandas.factorize(column)
     except TypeError:
         raise Unusable("holds lists or other objects that are no single values") from None
-    distinct = pandas.Index(found, tupleize_cols=False).tolist()
+    distinct = list(map(python_label, pandas.Index(found, tupleize_cols=False).tolist()))
     is_kept = np.array([not isinstance(x, str) or bool(x.strip()) for x in distinct], bool)
     renumbered = np.append(np.where(is_kept, is_kept.cumsum() - 1, -1), -1).astype(np.int32)
     kept = tuple(x for x, keeps in zip(distinct, is_kept, strict=True) if keeps)

@@ -43,7 +43,7 @@ def encode_table(
     rounding = list(map(max, earlier.rounding, map(_rounding_of, dtypes)))
     contents = {}
     if unknown := [j for j, kind in enumerate(kinds) if kind is None]:
-        cells, contents = _read_columns(name, cells, names, unknown, earlier)
+        cells, contents = _read_columns(name, cells, names, unknown, earlier, learns)
     gaps = _count_gaps(name, cells)
     has_gaps = bool(gaps.any())
     for j, content in contents.items():
@@ -99,7 +99,12 @@ def _rounding_of(dtype: object) -> float:
 
 
 def _read_columns(
-    name: str, cells: Cells, names: Sequence[str] | None, indices: list[int], earlier: Encoding
+    name: str,
+    cells: Cells,
+    names: Sequence[str] | None,
+    indices: list[int],
+    earlier: Encoding,
+    learns: bool,
 ) -> "tuple[pandas.DataFrame, dict[int, Content]]":
     """The cells with plain numbers in these columns, and what each of those has held."""
     import pandas
@@ -112,7 +117,8 @@ def _read_columns(
     contents, faults = {}, {}
     for j in indices:
         try:
-            contents[j] = read_column(frame.iloc[:, j], earlier.kinds[j], earlier.categories_of(j))
+            known = earlier.kinds[j], earlier.categories_of(j)
+            contents[j] = read_column(frame.iloc[:, j], *known, learns)
         except Unusable as fault:
             faults[frame.columns.tolist()[j]] = fault
     if faults:
@@ -147,7 +153,7 @@ def _refusal(
     `attrs` what it was told to drop, so that the remedy is in the terms of the file.
     """
     causes = "; ".join(f"column {column!r} {fault}" for column, fault in faults.items())
-    message = f"{name} cannot be learnt from as it is: {causes}."
+    message = f"{name} cannot be used as it is: {causes}."
     if not is_first:
         return message
     wordy = [column for column, fault in faults.items() if fault.may_be_categories]

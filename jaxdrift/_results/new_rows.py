@@ -108,7 +108,7 @@ def _select(X: object, names: Sequence[str] | None, N: int) -> object:
         if missing := [name for name in names if name not in given]:
             raise ValueError(f"X lacks columns that were learnt from: {list_labels(missing)}")
         if all(given.count(name) == 1 == names.count(name) for name in names):
-            return X.iloc[:, [given.index(name) for name in names]]
+            X, given = X.iloc[:, [given.index(name) for name in names]], names
     cells = jnp.asarray(X) if is_traced(X) else as_cells(X, "X")
     shape_of(cells, "X", least=1)
     check_same_columns("X", cells, given, "the stream", N, names)

@@ -1,6 +1,7 @@
 """Streams as people have them: words, booleans and gaps; and predictions for new rows."""
 
 import datetime
+import decimal
 import enum
 
 import jax
@@ -146,12 +147,27 @@ def test_a_later_table_must_keep_its_columns_kinds():
         (NEW.assign(region=[1, 2]), "another type"),
         (NEW.assign(price=["7", "?"]), "row 'b' has '?'"),
         (NEW.assign(open=[0, 2]), "has held True and False"),
+        (NEW[NEW.columns[::-1]][:0], "one or more examples"),
         (NEW.drop(columns="size"), "lacks columns that were learnt from: 'size'"),
     ]:
         with pytest.raises(ValueError, match=message):
             found.predict(table)
     with pytest.raises(ValueError, match="column 'copy' of X is that target"):
         jd.replay(MODEL, TABLE.assign(copy=Y), Y)
+
+
+def test_the_limit_on_categories_counts_all_that_are_learnt_and_no_others():
+    found, rows = jd.replay(MODEL, TABLE, Y), np.zeros(1200, int)
+    strangers = TABLE.iloc[rows].assign(region=[f"shop {i}" for i in range(len(rows))])
+    assert found.probabilities(strangers).equals(found.probabilities(strangers.assign(region=None)))
+    with pytest.raises(ValueError, match="1,001 different values so far"):
+        jd.replay(MODEL, strangers[:998], Y[rows][:998], start=found)
+
+
+def test_a_category_that_a_file_holds_as_text_is_known_again(tmp_path):
+    table = TABLE.assign(region=TABLE.region.factorize()[0] / decimal.Decimal(2))
+    jd.save(found := jd.replay(MODEL, table.astype({"region": "category"}), Y), tmp_path / "x.nc")
+    assert jd.load(tmp_path / "x.nc").probabilities(table).equals(found.probabilities(table))
 
 
 @pytest.mark.slow
