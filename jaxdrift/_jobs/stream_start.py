@@ -6,11 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._averages.guards import ratio, root
 from .._base.checks import FINITE, array_module, choice, is_traced
 from .._base.input_table import columns_of
+from .._base.stream_table import StreamTable
 from .._core.model import AbstractModel
 from .._core.optimizer import optimizer_of, signal_shape, uses_optax
 from .._core.step import traits_of
@@ -61,7 +62,7 @@ def read_beginning(
     def first_bookmark() -> Bookmark:
         width = data.encoding.width
         return Bookmark(
-            learnt=_first_learner(model, data.encoding.N, width, students, seed),
+            learnt=_first_learner(model, _first_inputs(data), width, students, seed),
             scaling=None,
             visited=np.zeros((), int),
             seed=seed,
@@ -185,23 +186,52 @@ def place_on_rows(
     """The bookmark with its students on these rows, scaled by the statistics that it has."""
     rows = as_array(take_rows(data.rows, sources).inputs)
     W = first_scaler(data, bookmark.scaling).scale(jnp.asarray(rows))
-    learnt = _first_learner(model, data.encoding.N, data.encoding.width, W, bookmark.seed)
+    learnt = _first_learner(
+        model, np.arange(data.encoding.N), data.encoding.width, W, bookmark.seed
+    )
     return bookmark._replace(learnt=learnt._replace(extras=bookmark.learnt.extras))
 
 
 # The first students.
 
 
+def _first_inputs(data: Data) -> Int[Array | np.ndarray, " N"]:
+    """For each of the table's columns, the input on which the default students begin.
+
+    Among a column's categories it is the one that is visited first, so that with `rows` the start
+    does not depend on a row that comes later, or never.
+    """
+    encoding, table = data.encoding, data.rows.inputs
+    inputs, owners = np.arange(encoding.N), np.array([j for j, _ in encoding.categories], int)
+    columns = np.unique(owners)
+    if isinstance(table, StreamTable):
+        if table.ones is not None and table.positions is not None:
+            ones = table.ones[table.positions]
+            first = ones[np.argmax(ones >= 0, axis=0), np.arange(len(columns))]
+            inputs[columns] = np.where(first >= 0, first, columns)
+        return inputs
+    for j in columns:  # traced `rows` have made an array of the table
+        places = encoding.places()[owners == j]
+        first = jnp.argmax(table[:, places] == 1) % len(places)
+        inputs = jnp.asarray(inputs).at[j].set(jnp.asarray(places)[first])
+    return inputs
+
+
 @HostProgram
 def _first_learner(
-    model: AbstractModel, N: int, width: int, W: Array | None, seed: Array
+    model: AbstractModel,
+    inputs: Int[Array | np.ndarray, " N"],
+    width: int,
+    W: Array | None,
+    seed: Array,
 ) -> Learnt:
-    now, default = model.at(0.0), model.start()
+    """The learner with the students W. By default they are zero but on these `inputs`."""
+    now, default, N = model.at(0.0), model.start(), len(inputs)
     if W is None:
         W = jnp.zeros((len(default.Q), N))
         if not starts_at_zero(now, W):
             W = _random_students(default.Q, N, seed) * (1 + _TIE_BREAK * np.arange(len(W))[:, None])
-        W = jnp.pad(W, ((0, 0), (0, width - N)))
+        W = jnp.zeros((len(W), width)).at[:, inputs].set(W)
     # The first row that is learnt gives an optimiser's numbers their true first values.
     extras = default.extras | optimizer_of(now).first_numbers(jnp.zeros(signal_shape(now)))
     vectors = jnp.concatenate([multiple * W for multiple in optimizer_of(now).vectors.values()])

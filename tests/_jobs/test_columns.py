@@ -105,6 +105,19 @@ def test_a_category_that_comes_later_changes_nothing_before_it(model, delay, tmp
     assert jd.load(tmp_path / "second.nc").predict(TABLE).equals(whole.predict(TABLE))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, slow(jax.jit)], ids=["plain", "traced"])
+def test_a_row_that_is_visited_later_does_not_choose_the_random_start(wrap):
+    model, rows = jd.Prototypes(0.3), np.arange(195, 100, -1)
+    assert TABLE.region.iloc[rows[0]] != TABLE.region.iloc[0]
+    found, expected = (
+        wrap(lambda x: jd.replay(model, TABLE, Y, rows=x))(rows),
+        jd.replay(model, TABLE.iloc[rows], Y[rows]),
+    )
+    np.testing.assert_array_equal(found.predictions, expected.predictions)
+    order = list(map(found.inputs.index, expected.inputs))
+    np.testing.assert_allclose(found.W[:, order], expected.W, atol=1e-12)
+
+
 def test_other_containers_give_the_same_numbers():
     expected = jd.replay(MODEL, TABLE, Y).losses
     arrow = pyarrow.Table.from_pandas(TABLE, preserve_index=False)
