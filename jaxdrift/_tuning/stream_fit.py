@@ -76,6 +76,11 @@ def _why_unfit(model: AbstractModel, result: Replay, over: Collection[str]) -> s
             )
     if result.encoding.has_indicators:
         return f"it has categories or booleans, and the theory's inputs are Gaussian. {tune}"
+    if gaps := sum(result.encoding.gaps):
+        return (
+            f"it has gaps, {gaps:,} in all, and the loss that they add would pass for drift. Leave "
+            "out the rows or the columns that have them"
+        )
     if result.why_no_theory:
         return f"{result.why_no_theory}; replay it once, in order, from the default start"
     if not _learn_alike(model, result.model, over):

@@ -70,11 +70,11 @@ def _check_inputs(result: Replay, expected: np.ndarray, of_means: float, is_whit
     """`expected` has mean squares of an entry, of which the clusters' means give `of_means`."""
     statistics = result.bookmark.scaling
     assert statistics is not None
-    rows, first, total, squares, _ = statistics = jax.tree.map(np.asarray, statistics)
-    if result.encoding.scale:  # which makes gaps and constant columns 0
-        sizes = (squares > 0) * statistics.counts / rows
+    rows, first, total, squares, _ = jax.tree.map(np.asarray, statistics)
+    if result.encoding.scale:  # which makes constant columns 0
+        sizes = 1.0 * (squares > 0)
     else:
-        sizes = squares / rows + (first + total / statistics.counts) ** 2
+        sizes = squares / rows + (first + total / rows) ** 2
     observed, nearest = sizes.mean(), np.clip(sizes.mean(), expected.min(), expected.max())
     chance = SIGNIFICANT * np.sqrt(2 / (rows * len(sizes)))
     centring = of_means if result.encoding.scale else 0

@@ -61,6 +61,7 @@ def with_changes(rows=None, columns=100, X=None, y=None, **options):
         ({"y": np.cumsum}, "its baseline wins: the previous value"),
         ({"X": lambda X: 0.9 * X, "scale": False}, "mean square 0.8"),
         ({"X": lambda X: X * np.resize([0.7, 1.23], 100), "scale": False}, "differ in their var"),
+        ({"X": lambda X: np.where(abs(X) < 0.02, np.nan, X)}, "it has gaps"),
         ({"columns": 9}, "it has 9 columns"),
         ({"rows": 1500}, "needs 2,300 or more rows"),
         ({"epochs": 2}, "several passes"),
