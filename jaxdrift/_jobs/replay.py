@@ -20,6 +20,7 @@ from .._user_code.admission import admit_for_replay
 from .._user_code.streams import targets_of
 from .enclosure import ENCLOSURE
 from .epochs import go_through_epochs
+from .same_learning import learns_as_replayed
 from .stream_data import Data, checked_data, checked_targets, visit, with_students_for
 from .stream_passes import Options, as_a_run, check_room
 from .stream_start import ANEW, read_beginning
@@ -96,7 +97,7 @@ def replay(
             count=count,
             measure=name_measure(data.labels, has_method(learner, "predict")),
             encoding=data.encoding,
-            why_no_theory=_why_no_theory(start, rows, epochs),
+            why_no_theory=_why_no_theory(model, start, rows, epochs),
             **go_through_epochs(learner, data, beginning, options, epochs)._asdict(),
         )
         _report_failure(result, data, earlier)
@@ -139,13 +140,19 @@ def _options(
     return scale, delay, random.check_index("seed", old_seed if seed is None else seed)
 
 
-def _why_no_theory(start: object, rows: object, epochs: int | None) -> str | None:
+def _why_no_theory(
+    model: AbstractModel, start: object, rows: object, epochs: int | None
+) -> str | None:
     if (epochs or 1) > 1:
         return "it makes several passes, and the theory meets each example once"
     if rows is not None and (is_traced(rows) or np.any(np.diff(np.asarray(rows)) != 1)):
         return "it visits its rows out of their order, in which the drift happens"
     if isinstance(start, Replay):
-        return start.why_no_theory
+        if start.why_no_theory or may_be_traced(model, start.bookmark):
+            return start.why_no_theory
+        if not learns_as_replayed(model, start):
+            return f"its earlier rows were learnt by another model, {start.model_text()}"
+        return None
     if start is not None:
         return "it began from a start of yours, whose overlaps with the teachers are not known"
     return None

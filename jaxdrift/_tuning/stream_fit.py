@@ -8,19 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from .._core.authorship import is_trusted
 from .._core.fields import with_fields
-from .._core.functions import Missing
 from .._core.measure import measure
 from .._core.model import AbstractModel
-from .._core.settings import describe_without
 from .._core.state import State
 from .._core.world import layout_of
 from .._jax.program import HostProgram
+from .._jobs.same_learning import LEARNING_FIELDS, learns_as_replayed
 from .._jobs.stream_start import starts_at_zero
 from .._results.base import short
 from .._results.curve import Curve
-from .._results.replayed import Replay, world_fields
+from .._results.replayed import Replay
 from .._results.runs import Runs
 
 _LEAST_COLUMNS = 10  # with fewer, a curve for N → ∞ says little, even when corrected for N
@@ -30,7 +28,6 @@ _SKIPPED_BLOCKS = 3
 # Rows within one delay of one another share the teachers' latest steps. A block spans this many
 # delays, so that neighbouring blocks hardly do.
 _DELAYS_IN_A_BLOCK = 2
-_LEARNING = "eta", "gamma", "optimizer"  # the fields with which every learner learns
 
 
 class Blocks(NamedTuple):
@@ -83,30 +80,12 @@ def _why_unfit(model: AbstractModel, result: Replay, over: Collection[str]) -> s
         )
     if result.why_no_theory:
         return f"{result.why_no_theory}; replay it once, in order, from the default start"
-    if not _learn_alike(model, result.model, over):
+    if not learns_as_replayed(model, result, over):
         return f"it was learnt by {result.model_text()}, and not as {model} learns"
-    changing = {path.partition(".")[0] for path in model.schedules()} - {*_LEARNING}
+    changing = {path.partition(".")[0] for path in model.schedules()} - LEARNING_FIELDS
     if result.delay and (model.drift != "random" or model.switches or changing):
         return "with a delay it knows only a constant world with random drift; replay without one"
     return None
-
-
-def _learn_alike(model: AbstractModel, replayed: AbstractModel, over: Collection[str]) -> bool:
-    """Whether both learn in the same way, but for the fields that are fitted."""
-    fitted = {path.partition(".")[0] for path in over}
-    if model.shape[0] != replayed.shape[0]:
-        return False
-    if is_trusted(model) and not isinstance(replayed, Missing):
-        left_out = world_fields(model) | fitted
-        # A saved function is its name in angle brackets.
-        texts = (describe_without(x, left_out) for x in (model, replayed))
-        return len({text.replace("<", "").replace(">", "") for text in texts}) == 1
-    # Nothing tells which of a user's own fields describe the world.
-    ours, theirs = (
-        {k: x for k, x in each.parameters().items() if k.partition(".")[0] in {*_LEARNING} - fitted}
-        for each in (model, replayed)
-    )
-    return ours.keys() == theirs.keys() and all(np.allclose(ours[k], theirs[k]) for k in ours)
 
 
 def _start(model: AbstractModel, N: int) -> State | None:

@@ -7,7 +7,7 @@ import pytest
 from helpers import approx, rare
 
 import jaxdrift as jd
-from jaxdrift._tuning.stream_fit import after_lag
+from jaxdrift._tuning.stream_fit import after_lag, observe_blocks
 
 TRUTH = jd.SCM(eta=0.5, K=1, M=1, activation="linear", delta=0.02, noise_std=0.3)
 GUESS = TRUTH.replace(delta=0.1)
@@ -80,3 +80,23 @@ def test_the_model_must_be_the_one_that_learnt_and_know_the_delay():
         jd.fit(GUESS.replace(eta=0.4), with_changes())
     with pytest.raises(ValueError, match="only a constant world with random drift"):
         jd.fit(GUESS.replace(drift=jd.Anchored(0.5)), with_changes(delay=200))
+
+
+@pytest.mark.slow
+def test_earlier_pieces_and_functions_must_have_learnt_as_the_model_does(tmp_path):
+    X, y = stream()
+
+    def in_pieces(first, second):
+        jd.save(jd.replay(first, X[:10_000], y[:10_000]), tmp_path / "x.nc")
+        return jd.replay(second, X[10_000:], y[10_000:], start=jd.load(tmp_path / "x.nc"))
+
+    with pytest.raises(ValueError, match=r"earlier rows were learnt by .* SCM\(eta=0.001"):
+        jd.fit(GUESS, in_pieces(GUESS.replace(eta=0.001), GUESS))
+    ours, theirs = GUESS.replace(eta=lambda alpha: 0.5), GUESS.replace(eta=lambda alpha: 0.4)
+    with pytest.raises(ValueError, match="it was learnt by"):
+        jd.fit(ours, jd.replay(theirs, X, y))
+    for first, second in (TRUTH, GUESS), (ours, ours):
+        found = in_pieces(first, second)
+        assert observe_blocks(second.replace(delta=1), found, ["delta"]).alphas[0] > 100
+    again = GUESS.replace(eta=lambda alpha: 1 / 2)
+    assert observe_blocks(again, found, ["delta"]).alphas[0] > 100
