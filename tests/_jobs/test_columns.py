@@ -1,6 +1,7 @@
 """Streams as people have them: words, booleans and gaps; and predictions for new rows."""
 
 import datetime
+import decimal
 import enum
 
 import jax
@@ -104,6 +105,19 @@ def test_a_category_that_comes_later_changes_nothing_before_it(model, delay, tmp
     assert jd.load(tmp_path / "second.nc").predict(TABLE).equals(whole.predict(TABLE))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, slow(jax.jit)], ids=["plain", "traced"])
+def test_a_row_that_is_visited_later_does_not_choose_the_random_start(wrap):
+    model, rows = jd.Prototypes(0.3), np.arange(195, 100, -1)
+    assert TABLE.region.iloc[rows[0]] != TABLE.region.iloc[0]
+    found, expected = (
+        wrap(lambda x: jd.replay(model, TABLE, Y, rows=x))(rows),
+        jd.replay(model, TABLE.iloc[rows], Y[rows]),
+    )
+    np.testing.assert_array_equal(found.predictions, expected.predictions)
+    order = list(map(found.inputs.index, expected.inputs))
+    np.testing.assert_allclose(found.W[:, order], expected.W, atol=1e-12)
+
+
 def test_other_containers_give_the_same_numbers():
     expected = jd.replay(MODEL, TABLE, Y).losses
     arrow = pyarrow.Table.from_pandas(TABLE, preserve_index=False)
@@ -146,12 +160,27 @@ def test_a_later_table_must_keep_its_columns_kinds():
         (NEW.assign(region=[1, 2]), "another type"),
         (NEW.assign(price=["7", "?"]), "row 'b' has '?'"),
         (NEW.assign(open=[0, 2]), "has held True and False"),
+        (NEW[NEW.columns[::-1]][:0], "one or more examples"),
         (NEW.drop(columns="size"), "lacks columns that were learnt from: 'size'"),
     ]:
         with pytest.raises(ValueError, match=message):
             found.predict(table)
     with pytest.raises(ValueError, match="column 'copy' of X is that target"):
         jd.replay(MODEL, TABLE.assign(copy=Y), Y)
+
+
+def test_the_limit_on_categories_counts_all_that_are_learnt_and_no_others():
+    found, rows = jd.replay(MODEL, TABLE, Y), np.zeros(1200, int)
+    strangers = TABLE.iloc[rows].assign(region=[f"shop {i}" for i in range(len(rows))])
+    assert found.probabilities(strangers).equals(found.probabilities(strangers.assign(region=None)))
+    with pytest.raises(ValueError, match="1,001 different values so far"):
+        jd.replay(MODEL, strangers[:998], Y[rows][:998], start=found)
+
+
+def test_a_category_that_a_file_holds_as_text_is_known_again(tmp_path):
+    table = TABLE.assign(region=TABLE.region.factorize()[0] / decimal.Decimal(2))
+    jd.save(found := jd.replay(MODEL, table.astype({"region": "category"}), Y), tmp_path / "x.nc")
+    assert jd.load(tmp_path / "x.nc").probabilities(table).equals(found.probabilities(table))
 
 
 @pytest.mark.slow
@@ -184,6 +213,26 @@ def test_labels_come_back_from_a_file_as_they_went_in(labels, tmp_path):
     for result, each in (found, labels), (loaded, stored):
         assert result.predict(TABLE).tolist() == [each[x == "up"] for x in expected]
     assert jd.replay(MODEL, TABLE, y, start=loaded).ok
+    named = jd.replay(MODEL, TABLE, y, labels=labels, start=loaded)
+    assert named.labels == tuple(labels)
+    with pytest.raises(ValueError, match="can go on only with those"):
+        jd.replay(MODEL, TABLE, y, labels=labels[::-1], start=loaded)
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (np.array([3, 10]), [3, 10]),
+        (np.array([False, True]), [False, True]),
+        (np.array([0, 10**9], "M8[ns]"), list(pandas.to_datetime([0, 1], unit="s"))),
+    ],
+    ids=["integers", "booleans", "times"],
+)
+def test_labels_of_numpys_types_stay_numbers_or_dates(labels, expected, tmp_path):
+    y = np.fromiter(labels[1 * (Y == "up")], object)
+    for named in None, labels:
+        jd.save(jd.replay(MODEL, TABLE, y, labels=named), tmp_path / "x.nc")
+        assert list(jd.load(tmp_path / "x.nc").labels) == expected
 
 
 class Shifted(jd.AbstractModel):
