@@ -17,11 +17,11 @@ from .._results import baselines
 from .._results.bookmark import Bookmark, Deferred, EachRow
 from .._simulation.row_step import Answers
 from .stream_data import Data, first_scaler, take_rows
-from .stream_passes import Options, Outcome, go_through, to_jax
+from .stream_passes import Outcome, ReplayOptions, go_through, to_jax
 from .stream_start import Beginning, place_on_rows
 
 
-class Computed(NamedTuple):
+class ReplayNumbers(NamedTuple):
     """The fields of a `Replay` that are computed."""
 
     code: Int[ArrayLike, ""]
@@ -36,7 +36,7 @@ class Computed(NamedTuple):
     bookmark: Bookmark
 
 
-class _Stretch(NamedTuple):
+class _Passes(NamedTuple):
     """One or more passes. The outcome's code and means have an entry for each, or are single."""
 
     outcome: Outcome
@@ -44,20 +44,24 @@ class _Stretch(NamedTuple):
 
 
 def go_through_epochs(
-    model: AbstractModel, data: Data, beginning: Beginning, options: Options, epochs: int | None
-) -> Computed:
+    model: AbstractModel,
+    data: Data,
+    beginning: Beginning,
+    options: ReplayOptions,
+    epochs: int | None,
+) -> ReplayNumbers:
     first = beginning.first_bookmark()
-    stretches = _make_passes(model, data, first, beginning.sources, options, epochs)
-    outcomes = [stretch.outcome for stretch in stretches]
+    groups = _make_passes(model, data, first, beginning.sources, options, epochs)
+    outcomes = [group.outcome for group in groups]
     codes, means = on_host(([x.code for x in outcomes], [x.means for x in outcomes]))
-    xp, count = array_module(codes, means), sum(stretch.rows for stretch in stretches)
+    xp, count = array_module(codes, means), sum(group.rows for group in groups)
 
     def of_each_pass(name: str) -> Array | None:
         found = [xp.ravel(each[name]) for each in means if name in each]
         return xp.concatenate(found) if found else None
 
     def over_all_rows(name: str) -> Array:
-        shares = [stretch.rows / count for stretch in stretches]
+        shares = [group.rows / count for group in groups]
         return xp.asarray(sum(x * each[name].mean() for x, each in zip(shares, means, strict=True)))
 
     codes, test_errors = xp.concatenate(list(map(xp.ravel, codes))), of_each_pass("test_error")
@@ -72,7 +76,7 @@ def go_through_epochs(
             rows._replace(predictions=answers.get("predictions"), losses=answers.get("losses"))
         )
 
-    computed = Computed(
+    computed = ReplayNumbers(
         code=codes[xp.argmax(codes > 0)],  # the first failure
         error=over_all_rows("error"),
         loss=over_all_rows("loss") if "loss" in means[0] else None,
@@ -94,10 +98,10 @@ def _make_passes(
     data: Data,
     bookmark: Bookmark,
     sources: np.ndarray | None,
-    options: Options,
+    options: ReplayOptions,
     epochs: int | None,
-) -> list[_Stretch]:
-    count, left, stretches = len(data.rows.targets), epochs or 1, []
+) -> list[_Passes]:
+    count, left, groups = len(data.rows.targets), epochs or 1, []
     judging = ["test_error", "training_error"] if epochs else ["test_error"]
 
     def make_pass(bookmark: Bookmark, rows: range = range(count)) -> Outcome:
@@ -112,16 +116,16 @@ def _make_passes(
         head = int(sources.max()) + 1 + options.delay
         before = make_pass(bookmark, range(head))
         after = make_pass(place_on_rows(model, data, before.bookmark, sources), range(head, count))
-        stretches += _Stretch(before, head), _Stretch(after, count - head)
+        groups += _Passes(before, head), _Passes(after, count - head)
         bookmark, left = after.bookmark, left - 1
     while left:
         # A scan needs a bookmark of a fixed shape, which it has once `delay` rows are waiting.
         if left > 1 and may_be_traced() and len(bookmark.waiting_targets) == options.delay:
             bookmark = bookmark._replace(scaling=first_scaler(data, bookmark.scaling).statistics)
-            return [*stretches, _Stretch(_scan_passes(make_pass, bookmark, left), left * count)]
-        stretches.append(_Stretch(make_pass(bookmark), count))
-        bookmark, left = stretches[-1].outcome.bookmark, left - 1
-    return stretches
+            return [*groups, _Passes(_scan_passes(make_pass, bookmark, left), left * count)]
+        groups.append(_Passes(make_pass(bookmark), count))
+        bookmark, left = groups[-1].outcome.bookmark, left - 1
+    return groups
 
 
 def _scan_passes(

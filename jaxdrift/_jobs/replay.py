@@ -8,10 +8,12 @@ import numpy.typing as npt
 from jaxtyping import Array, ArrayLike
 
 from .._base.checks import flag, integer, is_traced, may_be_traced, numbers, require_float64, warn
+from .._base.host import on_device
 from .._core.fields import with_fields, without_parts
 from .._core.model import AbstractModel
 from .._core.step import check_has_runs, has_method
 from .._core.verbs import Prepared, verb
+from .._results.bookmark import EachRow
 from .._results.replayed import Replay, name_measure
 from .._results.status import Status
 from .._simulation import random
@@ -20,11 +22,14 @@ from .._user_code.admission import admit_for_replay
 from .._user_code.streams import targets_of
 from .enclosure import ENCLOSURE
 from .epochs import go_through_epochs
+from .input_spread import estimate_input_spread
 from .same_learning import learns_as_replayed
 from .stream_data import Data, checked_data, checked_targets, visit, with_students_for
-from .stream_passes import Options, as_a_run, check_room
+from .stream_passes import ReplayOptions, as_a_run, check_room
 from .stream_start import ANEW, read_beginning
 from .sudden_columns import name_sudden_column
+
+_TELLING_ROWS = 64  # shorter pieces of a stream may have the same labels by chance
 
 
 @verb
@@ -75,7 +80,7 @@ def replay(
     are_named = labels is not None or earlier is not None
     if (resized := with_students_for(model, data, are_named)) is not model:
         model, learner = resized, _without_world(resized)
-    options = Options(checked_targets(learner, data), delay, flag("keep_rows", keep_rows))
+    options = ReplayOptions(checked_targets(learner, data), delay, flag("keep_rows", keep_rows))
     if rows is not None:
         data = data._replace(rows=visit(data.rows, rows))
     beginning = read_beginning(learner, data, start, seed, delay)
@@ -89,6 +94,8 @@ def replay(
     check_room(data, waiting, delay, epochs, is_plain=not may_be_traced(learner))
 
     def run() -> Replay:
+        computed = go_through_epochs(learner, data, beginning, options, epochs)
+        spread = estimate_input_spread(data, computed.bookmark.scaling) if keep_rows else None
         result = Replay(
             model=model,
             delay=delay,
@@ -97,8 +104,9 @@ def replay(
             count=count,
             measure=name_measure(data.labels, has_method(learner, "predict")),
             encoding=data.encoding,
-            why_no_theory=_why_no_theory(model, start, rows, epochs),
-            **go_through_epochs(learner, data, beginning, options, epochs)._asdict(),
+            why_no_theory=_why_no_theory(model, data, start, rows, epochs),
+            input_spread=spread if spread is None else on_device(spread),
+            **computed._asdict(),
         )
         _report_failure(result, data, earlier)
         return result
@@ -141,9 +149,9 @@ def _options(
 
 
 def _why_no_theory(
-    model: AbstractModel, start: object, rows: object, epochs: int | None
+    model: AbstractModel, data: Data, start: object, rows: object, epochs: int | None
 ) -> str | None:
-    if (epochs or 1) > 1:
+    if (epochs or 1) > 1 or _repeats_targets(data, start):
         return "it makes several passes, and the theory meets each example once"
     if rows is not None and (is_traced(rows) or np.any(np.diff(np.asarray(rows)) != 1)):
         return "it visits its rows out of their order, in which the drift happens"
@@ -156,6 +164,14 @@ def _why_no_theory(
     if start is not None:
         return "it began from a start of yours, whose overlaps with the teachers are not known"
     return None
+
+
+def _repeats_targets(data: Data, start: object) -> bool:
+    """Whether this replay goes on from one of the very same targets, and so is a second pass."""
+    if not isinstance(start, Replay) or not isinstance(start.each_row, EachRow):
+        return False
+    both = start.each_row.targets, data.rows.targets
+    return not is_traced(both) and len(both[1]) >= _TELLING_ROWS and np.array_equal(*both)
 
 
 def _report_failure(result: Replay, data: Data, earlier: Replay | None) -> None:

@@ -32,7 +32,7 @@ from .._base.targets import (
 from .._core.fields import with_fields
 from .._core.model import AbstractModel
 from .._core.scaling import Scaler, Scaling
-from .._learners.softmax import Softmax
+from .._learners.softmax import Softmax, with_labels
 from .._results.replayed import Replay
 from .._simulation.row_step import Rows
 from .._user_code.streams import Targets, targets_of
@@ -140,13 +140,9 @@ def with_students_for(model: AbstractModel, data: Data, are_named: bool) -> Abst
 
     Unless those `are_named` by the user, there must be too few of them to be measurements.
     """
-    if not isinstance(model, Softmax) or (count := len(data.labels or ())) <= len(model.labels):
+    if not isinstance(model, Softmax) or (not are_named and _are_measurements(data)):
         return model
-    if model.clusters != (0, 1) or model.priors is not None or isinstance(model.variances, tuple):
-        return model
-    if not are_named and _are_measurements(data):
-        return model
-    return model.replace(clusters=range(count))
+    return with_labels(model, len(data.labels or ()))
 
 
 def _are_measurements(data: Data) -> bool:
@@ -247,7 +243,7 @@ def recorded_argument(name: str, value: object) -> object:
         return [recorded_argument(*each) for each in zip("Xy", value, strict=False)]
     if isinstance(value, Replay):
         # Checkpoints of format 3 name a start without the fields that came later.
-        later = {"measure": None, "why_no_theory": None}
+        later = {"measure": None, "why_no_theory": None, "input_spread": None}
         later |= {} if value.encoding.has_indicators else {"encoding": None}
         return with_fields(value.storable(), each_row=None, **later)
     if value is None or name not in ("X", "y", "rows"):

@@ -51,7 +51,7 @@ _WORKSPACE = 2**26  # bytes, for the blocks on their way
 _FOR_EACH_ROW = 8
 
 
-class Options(NamedTuple):
+class ReplayOptions(NamedTuple):
     targets: Targets
     delay: int
     keep_rows: bool
@@ -79,7 +79,7 @@ class _Task(NamedTuple):
     judging: dict[str, CheckedRows]
     scaler: Scaler  # before the first row
     counts: _Counts
-    options: Options
+    options: ReplayOptions
 
 
 class _Verdict(NamedTuple):
@@ -96,7 +96,7 @@ class _Verdict(NamedTuple):
         return {name: x * self.factor + self.zeros[name] for name, x in answers.items()}
 
 
-class _Passes(NamedTuple):
+class _AfterLastRow(NamedTuple):
     verdict: _Verdict
     answers: Answers | Callable[[], Answers]
     rows: CheckedRows  # with a delay: those that waited and then the new ones, scaled, in one array
@@ -128,7 +128,7 @@ def go_through(
     data: Data,
     rows: CheckedRows,
     bookmark: Bookmark,
-    options: Options,
+    options: ReplayOptions,
     judges: dict[str, CheckedRows],
 ) -> Outcome:
     """Replays these of the data's rows, from the bookmark on. Then the last learner answers each
@@ -161,7 +161,7 @@ def go_through(
     return Outcome(verdict.code, verdict.means, answers, after)
 
 
-def _in_blocks(task: _Task) -> _Passes:
+def _in_blocks(task: _Task) -> _AfterLastRow:
     """The passes of a plain call."""
     lesson, bookmark, rows, judging, scaler, counts, (_, delay, keep_rows) = task
     first, waiting = bookmark.learnt, len(bookmark.waiting_targets)
@@ -180,10 +180,10 @@ def _in_blocks(task: _Task) -> _Passes:
     verdict = _judge(lesson, first, tally, judged, counts, ())
     if np.asarray(verdict.code) == Status.invalid_input:
         each = on_host(verdict).mark(each)
-    return _Passes(verdict, each, rows, scaler)
+    return _AfterLastRow(verdict, each, rows, scaler)
 
 
-def _in_one_scan(task: _Task) -> _Passes:
+def _in_one_scan(task: _Task) -> _AfterLastRow:
     """The passes under a JAX transformation."""
     lesson, bookmark, rows, judging, scaler, counts, (_, delay, keep_rows) = task
     rows, scaler = _scaled_copy(bookmark, rows, scaler)
@@ -191,9 +191,11 @@ def _in_one_scan(task: _Task) -> _Passes:
     stream = lesson, bookmark.learnt, to_jax(rows), len(bookmark.waiting_targets), delay, counts
     if keep_rows and _is_one_of_a_batch(stream):
         verdict, _ = _scan_and_judge(*stream, judging, scaler, False)
-        return _Passes(verdict, lambda: _scan_and_judge(*stream, {}, scaler, True)[1], rows, scaler)
+        return _AfterLastRow(
+            verdict, lambda: _scan_and_judge(*stream, {}, scaler, True)[1], rows, scaler
+        )
     verdict, each = _scan_and_judge(*stream, judging, scaler, keep_rows)
-    return _Passes(verdict, each, rows, scaler)
+    return _AfterLastRow(verdict, each, rows, scaler)
 
 
 @Program

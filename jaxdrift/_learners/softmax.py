@@ -219,3 +219,12 @@ class Softmax(AbstractClassifier):
 def _largest(x: Array) -> Array:
     """The largest entry, which cancels in a softmax. `jnp.max` would not unroll into scalars."""
     return functools.reduce(jnp.maximum, x)
+
+
+def with_labels(model: Softmax, count: int) -> Softmax:
+    """The model with a student for each of that many labels, if it has the default clusters."""
+    if count <= len(model.labels) or model.clusters != (0, 1):
+        return model
+    if model.priors is not None or isinstance(model.variances, tuple):
+        return model
+    return model.replace(clusters=range(count))

@@ -149,7 +149,7 @@ _RESULTS = (
         "Replay",
         Replay,
         f"{_RESULT} error loss baseline test_error each_row bookmark delay labels columns count "
-        "measure encoding why_no_theory running_baseline training_errors test_errors",
+        "measure encoding why_no_theory running_baseline training_errors test_errors input_spread",
         build=_build_replay,
     ),
     Kind("Optimum", Optimum, _OPTIMUM),

@@ -86,6 +86,8 @@ class Replay(AbstractResult):
     running_baseline: Float[Array, ""] | None = None
     training_errors: Float[Array, " epochs"] | None = None
     test_errors: Float[Array, " epochs"] | None = None
+    # For `fit`: how far the inputs are from white, with its standard error. See `input_spread.py`.
+    input_spread: Float[Array, "2"] | None = None
 
     noted: ClassVar = "delay", "measure"
 

@@ -25,8 +25,8 @@ _POINTS = 2**15  # quasi-random examples, whose means are right to about 10⁻�
 _TIMES = 16  # at which a world that changes is looked at
 _BLOCKS = 20  # whose scatter shows what slow changes add to the error of a mean
 # A stream's inputs may differ from the model's by this share in their mean square, which acts as
-# that share of η does; and by this much in the squared relative spread of the columns' variances.
-_OTHER_SIZE, _UNEQUAL = 0.02, 0.05
+# that share of η does; and by this share in the spread of their spectrum.
+_OTHER_SIZE, _OTHER_SPREAD = 0.02, 0.05
 
 
 def check_world(models: Sequence[AbstractModel], result: Replay) -> None:
@@ -37,8 +37,9 @@ def check_world(models: Sequence[AbstractModel], result: Replay) -> None:
     alphas = (last - result.count * middles) / result.N
     normals = _normals(models[0].shape[1] + models[0].noises)
     expected = [_moments(model, targets, alphas, normals, result.N) for model in models]
-    of_targets, squares, means = (np.array(each) for each in zip(*expected, strict=True))
-    _check_inputs(result, squares, means.max(), is_white=models[0].spectrum is None)
+    of_targets, squares, means, spreads = (np.array(x) for x in zip(*expected, strict=True))
+    _check_size_of_inputs(result, squares, means.max())
+    _check_spread_of_inputs(result, spreads, (means / squares).max())
     _check_targets(result, of_targets)
 
 
@@ -66,7 +67,7 @@ def _check_targets(result: Replay, expected: np.ndarray) -> None:
     raise ValueError(f"fit cannot measure this stream, since {cause}")
 
 
-def _check_inputs(result: Replay, expected: np.ndarray, of_means: float, is_white: bool) -> None:
+def _check_size_of_inputs(result: Replay, expected: np.ndarray, of_means: float) -> None:
     """`expected` has mean squares of an entry, of which the clusters' means give `of_means`."""
     statistics = result.bookmark.scaling
     assert statistics is not None
@@ -84,11 +85,22 @@ def _check_inputs(result: Replay, expected: np.ndarray, of_means: float, is_whit
             f"{observed:.3g}, and the model's have {nearest:.3g}. Change scale=, or give the model "
             "the inputs' variances or spectrum"
         )
-    if is_white and sizes.var() / observed**2 > _UNEQUAL + SIGNIFICANT * 2 / rows:
+
+
+def _check_spread_of_inputs(result: Replay, expected: np.ndarray, of_means: float) -> None:
+    """`expected` has N tr(C²)/tr(C)² within a cluster, and `of_means` is the clusters' share of the
+    mean square. Their means add to the spread, and most if they lie along one direction.
+    """
+    assert result.input_spread is not None
+    observed, stderr = np.asarray(result.input_spread)
+    most = expected.max() * (1 + 2 * of_means) + result.N * of_means**2
+    nearest = np.clip(observed, expected.min(), most)
+    if not abs(observed - nearest) <= _OTHER_SPREAD * nearest + SIGNIFICANT * stderr:
         raise ValueError(
-            "fit cannot measure this stream, since its columns differ in their variances, and the "
-            "model's inputs are white. Drop constant columns and replay with scale=True, or give "
-            "the model spectrum=Spectrum.of(X)"
+            "fit cannot measure this stream, since its columns are correlated or differ in their "
+            f"variances otherwise than the model's: N tr(C²)/tr(C)² is {observed:.3g} for the "
+            f"learner's inputs and {nearest:.3g} for the model's, where white ones have 1. Drop "
+            "constant columns, or give the model spectrum=Spectrum.of(X) for X as it is learnt"
         )
 
 
@@ -110,12 +122,14 @@ def _moments(
     alphas: np.ndarray,
     normals: Float[np.ndarray, "points n"],
     N: int,
-) -> tuple[Array, Array, Array]:
-    """Over those times: the means of `_terms`, an entry's mean square, and its part from means."""
+) -> tuple[Array, ...]:
+    """Over those times: the means of `_terms`, an entry's mean square, its part from the clusters'
+    means, and the spread of the spectrum.
+    """
     K, M = model.shape
     blank = State(np.zeros((K, layout_of(model).teachers)), np.eye(K), **model.start().extras)
 
-    def at_one_time(alpha: Array) -> tuple[Array, Array, Array]:
+    def at_one_time(alpha: Array) -> tuple[Array, ...]:
         now, (priors, means, variances) = model.at(alpha), inputs_of(model, alpha)
 
         def of_task(view: State, _: object) -> dict[str, object]:
@@ -137,8 +151,8 @@ def _moments(
 
         found = measure(model, blank, alpha, of_task)["observables"]
         shares = now.spectrum and now.spectrum.shares()
-        variance = priors @ variances * (shares.variances @ shares.fractions if shares else 1)
-        return found["terms"], variance + found["lengths"] / N, found["lengths"] / N
+        v, f = (shares.variances, shares.fractions) if shares else np.ones((2, 1))
+        of_means, spread = found["lengths"] / N, jnp.asarray(v**2 @ f / (v @ f) ** 2)
+        return found["terms"], priors @ variances * (v @ f) + of_means, of_means, spread
 
-    terms, square, of_means = jax.lax.map(at_one_time, alphas)
-    return terms.mean(axis=0), square.mean(), of_means.mean()
+    return tuple(x.mean(axis=0) for x in jax.lax.map(at_one_time, alphas))

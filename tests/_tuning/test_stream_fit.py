@@ -61,6 +61,7 @@ def with_changes(rows=None, columns=100, X=None, y=None, **options):
         ({"y": np.cumsum}, "its baseline wins: the previous value"),
         ({"X": lambda X: 0.9 * X, "scale": False}, "mean square 0.8"),
         ({"X": lambda X: X * np.resize([0.7, 1.23], 100), "scale": False}, "differ in their var"),
+        ({"X": lambda X: (X + np.roll(X, 1, axis=1)) / 2**0.5}, r"correlated .* is 1\.[45]"),
         ({"X": lambda X: np.where(abs(X) < 0.02, np.nan, X)}, "it has gaps"),
         ({"columns": 9}, "it has 9 columns"),
         ({"rows": 1500}, "needs 2,300 or more rows"),
@@ -72,6 +73,24 @@ def with_changes(rows=None, columns=100, X=None, y=None, **options):
 def test_a_stream_that_the_theory_does_not_describe_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         jd.fit(GUESS, with_changes(**changes))
+
+
+@pytest.mark.slow
+def test_a_second_pass_by_hand_is_refused():
+    with pytest.raises(ValueError, match="several passes"):
+        jd.fit(GUESS, with_changes(start=with_changes()))
+
+
+@pytest.mark.slow
+def test_the_spread_of_the_inputs_is_that_of_their_spectrum_within_its_standard_error():
+    rng, variances = np.random.default_rng(0), np.repeat([1.9, 0.1], 50)
+    scores = []
+    for _ in range(40):
+        turn = np.linalg.qr(rng.normal(size=(100, 100)))[0]
+        X = rng.normal(size=(4000, 100)) * variances**0.5 @ turn
+        spread, stderr = jd.replay(GUESS, X, rng.normal(size=4000), scale=False).input_spread
+        scores.append((spread - np.mean(variances**2)) / stderr)
+    assert abs(np.mean(scores)) < 4 / 40**0.5 and 0.5 < np.std(scores) < 1.3
 
 
 @pytest.mark.slow
