@@ -1,7 +1,7 @@
 """Placeholders for a user's code in a loaded result, so that loading a file imports nothing."""
 
 import dataclasses
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, get_origin
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ from .._core.functions import Function, Missing, Name, describe, name_of
 from .._core.model import AbstractModel
 from .._core.settings import is_left_out
 from .._core.state import show
+from .._learners.softmax import Softmax, with_labels
 from .._optimizers.from_optax import Optax
 from .._user_code.symmetry import extra_dims
 from .axes import observable_dims
@@ -125,10 +126,12 @@ def restore_code(saved: AbstractModel, model: object) -> AbstractModel:
     if isinstance(model, type) and issubclass(model, AbstractModel):
         added: dict[str, Any] = {}
         if isinstance(saved, MissingModel):
-            added = saved._numbers | dict(saved._settings)
+            added = saved._numbers | _plain_settings(saved, model)
         model = model(eta=saved.eta, **added)
     if not isinstance(model, AbstractModel):
         raise TypeError(f"model must be your learner, such as YourLearner(eta=1), got {model!r}")
+    if isinstance(model, Softmax):  # as a replay has done for its labels
+        model = with_labels(model, saved.shape[0])
     # A result does not depend on whether a model's world and optimiser are given again.
     model = with_fields(model, **{name: getattr(saved, name) for name in (*PARTS, "switches")})
     numbers = saved.parameters()
@@ -140,6 +143,15 @@ def restore_code(saved: AbstractModel, model: object) -> AbstractModel:
         f"model must be the learner of this result, {saved}, with any numbers in the same fields; "
         f"got {model}"
     )
+
+
+def _plain_settings(saved: MissingModel, cls: type[AbstractModel]) -> dict[str, int | float | str]:
+    """The saved settings, without the texts that only describe a tuple or another object."""
+    types = {field.name: field.type for field in dataclasses.fields(cls)}
+    is_text = {
+        name: kind in (str, "str") or get_origin(kind) is Literal for name, kind in types.items()
+    }
+    return {k: x for k, x in saved._settings if not isinstance(x, str) or is_text.get(k, True)}
 
 
 def _outline(model: AbstractModel) -> tuple[object, ...]:

@@ -296,3 +296,14 @@ def test_a_divergence_names_the_column_that_woke_up():
     with pytest.raises(ValueError, match="ended as diverged"):
         lost.predict(NEW)
     assert "half the mean squared error" in repr(jd.replay(model, TABLE, Y == "up"))
+
+
+def test_a_loaded_subclass_of_softmax_takes_its_labels_again(tmp_path):
+    class Mine(jd.Softmax):
+        pass
+
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(200, 4)), rng.integers(3, size=200)
+    jd.save(found := jd.replay(Mine(0.5), X, y), file := tmp_path / "mine.nc")
+    for code in Mine, Mine(1.0):
+        np.testing.assert_array_equal(jd.load(file).predict(X, model=code), found.predict(X))
