@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .._core.live import measure_live_units
 from .._core.state import heaviest, specialization
 from .._simulation.segments import Records
 from . import devices
@@ -40,14 +41,16 @@ def collector_for(job: Job, share: range) -> Collector:
     """The collector for `share`, which is this process's part of the job's runs."""
     if job.keep_runs:
         return EveryRun(share, job.runs)
-    return WitnessedMoments() if _needs_witnesses(job) else RunningMoments()
+    moments = RunningMoments(job.model.exchangeable)
+    return WitnessedMoments(moments) if _needs_witnesses(job) else moments
 
 
 def collect_traced(job: Job, records: Records) -> Kept:
     """What a collector gives, from traced records of all runs with the axes (runs, times, …)."""
     if job.keep_runs:
         return records, None
-    values = {name: x.astype(float) for name, x in _quantities(records, jnp).items()}
+    quantities = _quantities(records, job.model.exchangeable, jnp)
+    values = {name: x.astype(float) for name, x in quantities.items()}
     summary = Summary(
         mean={name: x.mean(axis=0) for name, x in values.items()},
         std={name: x.std(axis=0, ddof=1) for name, x in values.items()},
@@ -105,13 +108,15 @@ class EveryRun:
         return jax.tree.unflatten(self._structure, whole), None
 
 
-def _quantities(records: Records, xp: ModuleType) -> dict[str, Array]:
+def _quantities(records: Records, has_units: bool, xp: ModuleType) -> dict[str, Array]:
     """The quantities whose moments are taken. The mean of "diverged" is the share of such runs."""
+    R = heaviest(records.R, records.hidden_overlaps, xp)
     return {
         "error": records.error,
         "R": records.R,
         "Q": records.Q,
-        "specialization": specialization(heaviest(records.R, records.hidden_overlaps, xp), xp),
+        "specialization": specialization(R, xp),
+        **(measure_live_units(R, records.Q, records.extras) if has_units else {}),
         "diverged": xp.isnan(records.error),
         **records.observables,
         **records.extras,
@@ -121,12 +126,16 @@ def _quantities(records: Records, xp: ModuleType) -> dict[str, Array]:
 class RunningMoments:
     """Merges the tiles' means and sums of squares in order (Chan, Golub and LeVeque, 1983)."""
 
+    def __init__(self, has_units: bool) -> None:
+        self._has_units = has_units  # whether the students are the units of one network
+
     def prepare(self, shapes: Records, T: int) -> None:
         none = jax.tree.map(lambda s: np.zeros((T, 1, *s.shape[2:])), shapes)
-        self._names, self._count, self._sums = list(_quantities(none, np)), 0, self.condense(none)
+        self._names = list(_quantities(none, self._has_units, np))
+        self._count, self._sums = 0, self.condense(none)
 
     def condense(self, records: Records) -> Arrays:
-        values = (x.astype(float) for x in _quantities(records, np).values())
+        values = (x.astype(float) for x in _quantities(records, self._has_units, np).values())
         return [np.stack([x.mean(axis=1), x.var(axis=1) * x.shape[1]], axis=1) for x in values]
 
     def add(self, tile: range, condensed: Arrays) -> None:
@@ -156,8 +165,10 @@ class RunningMoments:
 class WitnessedMoments:
     """`RunningMoments`, and the witnesses of all runs, which come first in what it keeps."""
 
+    def __init__(self, moments: RunningMoments) -> None:
+        self._moments = moments
+
     def prepare(self, shapes: Records, T: int) -> None:
-        self._moments = RunningMoments()
         self._moments.prepare(shapes, T)
         none = jax.tree.map(lambda s: np.zeros((T, 1, *s.shape[2:]), s.dtype), shapes)
         # These only give the shapes, in a process that has no runs.
