@@ -27,7 +27,7 @@ from .._results.status import Status, first_of
 from .._user_code.admission import admit_for_theory
 from .along_field import make_system, measure_points, prepare_programs
 from .chart import Chart
-from .continuation.diagram import Diagram
+from .continuation.diagram import SEED_REACH, Diagram
 from .continuation.nodes import Node
 from .continuation.special_points import Special
 from .fixed_points import describe_point, locate_asymptote, with_anchor
@@ -38,6 +38,8 @@ from .size import WITH_JACOBIAN, check_size
 # They are no round numbers, so that none is likely to be a bifurcation.
 _SHARES = 0.0213, 0.2617, 0.5071, 0.7433, 0.9781
 _DECADES = 100  # a ratio of the range's ends, above which those are shares of its logarithm
+# A user's start this near to a root stands for that root, and else for the asymptote from there.
+_AT_A_ROOT = 0.02
 
 _NO_SEED = (
     "the flow has no asymptote and no plateau at the values that were tried, from which to follow "
@@ -174,8 +176,9 @@ def _follow(
     nodes, diagram = [], None
     if seeds:
         diagram = Diagram(make_system(last, start, field, between, seeds[0]), tick)
-        for seed in seeds:
-            if node := diagram.add_seed(seed):
+        for number, seed in enumerate(seeds):
+            is_users = number == 0 and request.value is not None
+            if node := diagram.add_seed(seed, _AT_A_ROOT if is_users else SEED_REACH):
                 nodes.append(node)
                 if request.value is not None:
                     break

@@ -10,7 +10,7 @@ from .nodes import Arc, Node, Subspace, System
 from .special_points import OUTSIDE, Special
 from .tracing import FIRST_STEP, SAME, End, find_on_arc, trace
 
-_SEED_REACH = 0.3  # a point that is further from any root is no seed
+SEED_REACH = 0.3  # a point that is further from any root is no seed
 # A new branch may leave at a small angle to its parent, so its first node may lie this many times
 # further along the parent than away from it. These are the distances away that are tried.
 _EXIT_REACH, _EXIT_STEPS = 100, (FIRST_STEP, FIRST_STEP / 10)
@@ -40,9 +40,9 @@ class Diagram:
         self.branches: list[Traced] = []
         self._arcs: list[tuple[Arc, Traced]] = []
 
-    def add_seed(self, z: np.ndarray) -> Node | None:
+    def add_seed(self, z: np.ndarray, reach: float = SEED_REACH) -> Node | None:
         """Adds the branch through the root next to z, and those that leave it. Returns the root."""
-        found = self._branch_through(z, self._space_of(z))
+        found = self._branch_through(z, self._space_of(z), reach)
         if found is None:
             return None
         node, branch = found
@@ -71,8 +71,10 @@ class Diagram:
         scale = self.system.scale(z, self.system.linearise(z))
         return Subspace(self.system, self.system.symmetries.fixing(z / scale))
 
-    def _branch_through(self, z: np.ndarray, space: Subspace) -> tuple[Node, Traced] | None:
-        node = space.solve_at_value(z, _SEED_REACH)
+    def _branch_through(
+        self, z: np.ndarray, space: Subspace, reach: float = SEED_REACH
+    ) -> tuple[Node, Traced] | None:
+        node = space.solve_at_value(z, reach)
         if node is None or node.room < OUTSIDE:
             return None
         if known := self._find(node):
@@ -155,5 +157,5 @@ def _is_on_continuum(space: Subspace, arc: Arc, node: Node) -> bool:
         return False
     if not 0 <= (u := (node.value - first.value) / (last.value - first.value)) <= 1:
         return False
-    found = space.solve_at_value(np.append(arc.point(u)[:-1], node.value), _SEED_REACH)
+    found = space.solve_at_value(np.append(arc.point(u)[:-1], node.value), SEED_REACH)
     return found is not None and np.isclose(found.error, node.error, _SAME_ERROR).item()
