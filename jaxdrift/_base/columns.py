@@ -63,8 +63,8 @@ def encode_table(
     elif "empty" in earlier.kinds:  # of which the learner knows nothing
         unused = [j for j, kind in enumerate(earlier.kinds) if kind == "empty"]
         cells = _with_columns(cells, dict.fromkeys(unused, np.zeros(len(cells), np.int8)))
-    ones = _indicator_places(contents, encoding)
-    return Encoded(StreamTable(cells, ones, encoding.width - encoding.N, has_gaps), encoding)
+    indicators = _indicator_places(contents, encoding)
+    return Encoded(StreamTable(cells, indicators, encoding.width - encoding.N, has_gaps), encoding)
 
 
 def _encode_traced(name: str, X: Array, earlier: Encoding) -> Encoded:
@@ -198,15 +198,15 @@ def _new_categories(
 
 
 def _indicator_places(contents: "dict[int, Content]", encoding: Encoding) -> np.ndarray | None:
-    """`StreamTable.ones`."""
+    """`StreamTable.indicators`."""
     places, owners = encoding.places(), np.array([j for j, _ in encoding.categories])
-    ones = []
+    indicators = []
     for j, (_, codes, distinct) in contents.items():
         if encoding.kinds[j] == "category":
             # Each table has a last entry −1, which the index −1 picks: no category, no indicator.
             known = np.append(label_places(encoding.categories_of(j), distinct), -1)
-            ones.append(np.append(places[owners == j], -1).astype(np.int32)[known][codes])
-    return np.stack(ones, axis=1) if ones else None
+            indicators.append(np.append(places[owners == j], -1).astype(np.int32)[known][codes])
+    return np.stack(indicators, axis=1) if indicators else None
 
 
 def _number_words(column: "pandas.Series", note: Callable[[bytes], None]) -> np.ndarray:

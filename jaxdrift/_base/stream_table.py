@@ -20,7 +20,7 @@ class StreamTable:
 
     cells: Cells  # zero in a column of categories
     # For each row and each column of categories, the place of its indicator, or −1 for a gap.
-    ones: np.ndarray | None = None
+    indicators: np.ndarray | None = None
     added: int = 0  # the number of indicator columns after the table's own
     has_gaps: bool = False  # among the numbers
     positions: np.ndarray | None = None  # of the rows among the cells; None for all in their order
@@ -43,12 +43,12 @@ class StreamTable:
         rows = rows if self.positions is None else self.positions[rows]
         part = self.cells.iloc[rows] if is_pandas(self.cells) else self.cells[rows]
         numbers = part.to_numpy(float) if is_pandas(part) else np.asarray(part, float)
-        if self.ones is None:
+        if self.indicators is None:
             return numbers
         # The place −1 of a gap lies in a spare last column, which is cut off again.
         wide = np.zeros((len(numbers), self.shape[1] + 1))
         wide[:, : numbers.shape[1]] = numbers
-        np.put_along_axis(wide, self.ones[rows], 1, axis=1)
+        np.put_along_axis(wide, self.indicators[rows], 1, axis=1)
         return wide[:, :-1]
 
     def chunks(self) -> Iterator[tuple[slice, np.ndarray]]:

@@ -158,7 +158,7 @@ def check_not_an_input(
     if isinstance(table, StreamTable) and not is_traced(y):
         for target in values, y:
             columns += _columns_equal_to(np.asarray(target), table)
-        if table.ones is not None:
+        if table.indicators is not None:
             columns += _words_equal_to(np.asarray(y), X)
     if columns:
         raise ValueError(

@@ -205,9 +205,9 @@ def _first_inputs(data: Data) -> Int[Array | np.ndarray, " N"]:
     inputs, owners = np.arange(encoding.N), np.array([j for j, _ in encoding.categories], int)
     columns = np.unique(owners)
     if isinstance(table, StreamTable):
-        if table.ones is not None and table.positions is not None:
-            ones = table.ones[table.positions]
-            first = ones[np.argmax(ones >= 0, axis=0), np.arange(len(columns))]
+        if table.indicators is not None and table.positions is not None:
+            visited = table.indicators[table.positions]
+            first = visited[np.argmax(visited >= 0, axis=0), np.arange(len(columns))]
             inputs[columns] = np.where(first >= 0, first, columns)
         return inputs
     for j in columns:  # traced `rows` have made an array of the table

@@ -20,7 +20,9 @@ from .trials import generic_model
 
 _RESERVED = {"loss", "baseline", "test_error", "count", "delay", "labels", "columns", "W"}
 _RESERVED |= {"targets", "predictions", "losses", "errors", "baselines"}
-_RESERVED |= {"running_baseline", "training_errors", "test_errors"}
+_RESERVED |= {"running_baseline", "training_errors", "test_errors", "input_spread"}
+_RESERVED |= {"score", "inputs", "measure", "N", "encoding", "treatment"}
+_RESERVED |= {"predict", "probabilities"}
 _DRAWS = 1024  # random examples, on which a user's `target` shows its labels
 
 

@@ -223,7 +223,8 @@ def test_a_saved_result_names_its_optimiser_and_goes_on(tmp_path):
     other = replay(FREE.replace(**{"optimizer.b1": 0.5}))
     plain = with_fields(other, model=COMMITTEE.replace(optimizer=jd.Optax(optax.sgd)))
     labels = jd.plot.curves(first, other, plain).get_legend_handles_labels()[1]
-    assert [label.rpartition(", ")[0] for label in labels if "previous" not in label] == [
+    learners = [x for x in labels if "previous" not in x and "running mean" not in x]
+    assert [label.rpartition(", ")[0] for label in learners] == [
         r"schedule_free_sgd, $\beta_1$ = 0.8",
         r"schedule_free_sgd, $\beta_1$ = 0.5",
         "sgd",
