@@ -4,47 +4,54 @@ import numpy as np
 from scipy.integrate import solve_ivp
 from scipy.optimize import minimize, root
 
-K = M = 2
-SIGNS = np.repeat([-1.0, 1.0], [K, M])
-PAIR_SIGNS = np.outer(SIGNS, SIGNS)
-UPPER = np.triu_indices(K)
-Q_INDEX = np.array([[4, 5], [5, 6]])
-START = np.array([0.01001, 0.01, 0.01, 0.01001, 0.5, 0.49, 0.5])
+START = np.array([0.01001, 0.01, 0.01, 0.01001, 0.5, 0.49, 0.5])  # for K = M = 2
 
 
-def covariance(x: np.ndarray) -> np.ndarray:
-    C = np.eye(K + M)
-    C[:K, :K], C[:K, K:] = x[Q_INDEX], x[: K * M].reshape(K, M)
-    C[K:, :K] = C[:K, K:].T
-    return C
+class Machine:
+    """The flow for K = M units. A state x holds R, and the upper triangle of Q."""
+
+    def __init__(self, K: int) -> None:
+        self.K, self.signs, self.upper = K, np.repeat([-1.0, 1.0], K), np.triu_indices(K)
+        self.pair_signs, places = np.outer(self.signs, self.signs), np.zeros((K, K), int)
+        places[self.upper] = K * K + np.arange(len(self.upper[0]))
+        self.places_of_Q = np.maximum(places, places.T)
+
+    def pack(self, R: np.ndarray, Q: np.ndarray) -> np.ndarray:
+        return np.concatenate([R.ravel(), Q[self.upper]])
+
+    def covariance(self, x: np.ndarray) -> np.ndarray:
+        K, C = self.K, np.eye(2 * self.K)
+        C[:K, :K], C[:K, K:] = x[self.places_of_Q], x[: K * K].reshape(K, K)
+        C[K:, :K] = C[:K, K:].T
+        return C
+
+    def signed_I2(self, C: np.ndarray) -> np.ndarray:
+        scale = (1 + C.diagonal(0, -2, -1)) ** -0.5
+        correlation = C * scale[..., :, None] * scale[..., None, :]
+        return 2 / np.pi * (self.pair_signs * np.arcsin(correlation)).sum((-2, -1))
+
+    def error(self, x: np.ndarray) -> float:
+        return self.signed_I2(self.covariance(x)) / 2
+
+    def flow(self, _: float, x: np.ndarray, eta: float, delta: float, gamma: float) -> np.ndarray:
+        """All averages at once, with no Python loop."""
+        K, C = self.K, self.covariance(x)
+        d, top = 1 + C.diagonal(), C[:K]
+        J2 = self.signs * (2 / np.pi) / np.sqrt(d[:K, None] * d - top**2)
+        ax = J2 @ C - ((J2 * top).sum(1) / d[:K])[:, None] * top
+
+        once = C - top[:, :, None] * (top / d[:K, None])[:, None, :]
+        rows = once[:, :K]
+        second = 1 + rows.diagonal(0, 1, 2)
+        twice = once[:, None] - rows[..., None] * (rows / second[..., None])[..., None, :]
+        aa = 2 / np.pi / np.sqrt(d[:K, None] * second) * self.signed_I2(twice)
+
+        dR = eta * ax[:, K:] - (delta + gamma) * top[:, K:]
+        dQ = eta * (ax[:, :K] + ax[:, :K].T) + eta**2 * aa - 2 * gamma * top[:, :K]
+        return self.pack(dR, dQ)
 
 
-def signed_I2(C: np.ndarray) -> np.ndarray:
-    scale = (1 + C.diagonal(0, -2, -1)) ** -0.5
-    correlation = C * scale[..., :, None] * scale[..., None, :]
-    return 2 / np.pi * (PAIR_SIGNS * np.arcsin(correlation)).sum((-2, -1))
-
-
-def error(x: np.ndarray) -> float:
-    return signed_I2(covariance(x)) / 2
-
-
-def flow(_: float, x: np.ndarray, eta: float, delta: float, gamma: float) -> np.ndarray:
-    """All averages at once, with no Python loop."""
-    C = covariance(x)
-    d, top = 1 + C.diagonal(), C[:K]
-    J2 = SIGNS * (2 / np.pi) / np.sqrt(d[:K, None] * d - top**2)
-    ax = J2 @ C - ((J2 * top).sum(1) / d[:K])[:, None] * top
-
-    once = C - top[:, :, None] * (top / d[:K, None])[:, None, :]
-    rows = once[:, :K]
-    second = 1 + rows.diagonal(0, 1, 2)
-    twice = once[:, None] - rows[..., None] * (rows / second[..., None])[..., None, :]
-    aa = 2 / np.pi / np.sqrt(d[:K, None] * second) * signed_I2(twice)
-
-    dR = eta * ax[:, K:] - (delta + gamma) * top[:, K:]
-    dQ = eta * (ax[:, :K] + ax[:, :K].T) + eta**2 * aa - 2 * gamma * top[:, :K]
-    return np.concatenate([dR.ravel(), dQ[UPPER]])
+flow, error = Machine(2).flow, Machine(2).error
 
 
 def curve(alphas: np.ndarray, fields: tuple, method: str, rtol: float) -> np.ndarray:

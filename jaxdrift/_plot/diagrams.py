@@ -14,6 +14,7 @@ from .style import COLOURS, axes_or_new, finish
 _MARKERS = {"fold": "o", "pitchfork": "D", "transcritical": "s", "hopf": "*"}
 _STABLE: dict[str, Any] = {"linestyle": "-", "linewidth": 2, "zorder": 2.2}
 _UNSTABLE: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
+_NEAR_DIVERGENCE = 0.05  # the share of the range before it, which does not set the frame
 
 
 def branches(
@@ -51,7 +52,23 @@ def branches(
         fill = "black" if stable[place] else "white"
         ax.plot(np.full(y.shape[1], point.value), y[place], markerfacecolor=fill, **mark)
         _name_once(ax, point.kind.replace("hopf", "Hopf"), True, **mark)
+    _leave_out_divergences(ax, x, y, numbers, result)
     return finish(ax, result.field, name)
+
+
+def _leave_out_divergences(
+    ax: Axes, x: np.ndarray, y: np.ndarray, numbers: np.ndarray, result: Branches | Branch
+) -> None:
+    """Lets a diverging branch leave the frame, which it would otherwise have to itself."""
+    is_shown = np.isfinite(y).all(axis=1)
+    for number, ends in enumerate(result.ends if isinstance(result, Branches) else [result.ends]):
+        is_on_it = numbers == number
+        for value, end in zip(x[is_on_it][[0, -1]], ends, strict=True):
+            if end == "diverged":
+                is_shown &= ~is_on_it | (abs(x - value) > _NEAR_DIVERGENCE * np.ptp(x))
+    if is_shown.any() and 0 < 2 * (span := np.ptp(y[is_shown])) < np.nanmax(y) - np.nanmin(y):
+        margin = ax.margins()[1] * span
+        ax.set_ylim(y[is_shown].min() - margin, y[is_shown].max() + margin)
 
 
 def _parts(places: np.ndarray, stable: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:

@@ -1,5 +1,6 @@
 """Fixed points along a field: the branches of a bifurcation diagram, and their special points."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
@@ -149,7 +150,9 @@ class Branches(_AbstractPoints):
     def summary(self) -> str:
         count = f"{len(self)} {'branch' if len(self) == 1 else 'branches'}"
         text = f"{count} for {self.field} from {self.between[0]:g} to {self.between[1]:g}"
-        points = ", ".join(f"{x.kind} at {x.value:.6g}" for x in self.bifurcations)
+        # Mirror images, such as a unit and its readout with both signs changed, repeat a text.
+        counts = Counter(f"{x.kind} at {x.value:.6g}" for x in self.bifurcations)
+        points = ", ".join(x if n == 1 else f"{x} ({n} times)" for x, n in counts.items())
         stalled = sum("stalled" in ends for ends in self.ends)
         doubt = f"; {stalled} could not be followed to the end" if stalled else ""
         return f"{text}; {points or 'no bifurcation'}{doubt}"

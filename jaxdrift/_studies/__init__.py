@@ -21,6 +21,7 @@ STUDIES = {
     "slides-drift": ("slides", "erf and ReLU at small η: drift and the plateau"),
     "slides-decay": ("slides", "erf and ReLU at small η: weight decay"),
     "phases": ("phases", "the (η, δ) and (δ, γ) planes of erf and ReLU"),
+    "bifurcations": ("bifurcations", "diagrams for K = 2, 3, 4 and LVQ1, and runs with hysteresis"),
     "plateau-length": ("plateau_length", "when runs leave a plateau, from N = 10² to 10⁸"),
     "virtual-drift": ("changing_worlds", "LVQ1 under linear, sudden and periodic changes of prior"),
     "optimal-schedules": ("changing_worlds", "the best η(α) and γ(α): a plateau, and a switch"),

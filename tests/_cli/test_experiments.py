@@ -136,6 +136,8 @@ def test_every_verb_and_every_kind_of_value_can_be_written(file):
         fixed_point.guess = { R = [[1, 0], [0, 1]], Q = [[1, 0], [0, 1]], readout = [1, 2] }
         asymptote = {}
         plateau = {}
+        attractor = {}
+        branches = { field = "delta", between = [0, 0.1] }
         escape_time.fraction = 0.5
         critical.between = [0, 0.1]
         optimize.objective = "asymptote"
