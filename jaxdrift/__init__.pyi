@@ -60,6 +60,7 @@ from ._theory.fixed_points import fixed_point as fixed_point
 from ._theory.fixed_points import plateau as plateau
 from ._theory.fluctuations import fluctuations as fluctuations
 from ._tuning.fit import fit as fit
+from ._tuning.kalman import kalman_bound as kalman_bound
 from ._tuning.optimize import optimize as optimize
 from ._tuning.optimize_schedule import optimize_schedule as optimize_schedule
 from ._tuning.sweep import sweep as sweep

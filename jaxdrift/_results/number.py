@@ -11,7 +11,7 @@ from .base import AbstractResult, Variables, short
 
 
 class Number(AbstractResult):
-    """What `escape_time` or `critical` found."""
+    """What `escape_time`, `critical` or `kalman_bound` found."""
 
     value: Float[Array, ""]
     # With the model, the verb and its arguments reproduce the result.

@@ -30,7 +30,7 @@ STUDIES = {
     "drifts": ("drifts", "the least error against δ, for each kind of drift"),
     "forgetting": ("forgetting", "forgetting and transfer between two tasks, and the best replay"),
     "optimizers": ("optimizers", "which optimiser tracks random drift, rotation and switches best"),
-    "tracking": ("kalman", "Adam and four others against δ, beside the Kalman filter"),
+    "tracking": ("tracking", "Adam and four others against δ, beside the Kalman filter"),
     "detection": ("detection", "a change of task in the running loss: delay and false alarms"),
     "prototypes": ("several_prototypes", "what a third and a fourth prototype gain under drift"),
     "scaling-laws": ("scaling_laws", "power laws of the error in α and δ, for power-law spectra"),

@@ -157,7 +157,9 @@ def test_every_verb_and_every_kind_of_value_can_be_written(file):
         readout_eta = 0.1
     """)
     experiment = read(file, ["model.switches.0.alpha=4", "model.activation=relu"])
-    assert set(experiment.calls) == set(vocabulary.verbs())
+    assert set(experiment.calls) == set(vocabulary.verbs()) - {
+        "kalman_bound"
+    }  # for another teacher
     assert (experiment.model.eta(400), experiment.model.switches[0].alpha) == (0.5, 4)
     np.testing.assert_allclose(experiment.calls["fluctuations"].keywords["alphas"], [1, 10, 100])
     file.write_text(SMALL)

@@ -68,10 +68,16 @@ class Circling(jd.AbstractModel):
     def start(self):
         return jd.State([[0]], [[1]], x=0.1, y=0.0)
 
-    def step(self, example, state, alpha):
-        x, y = state.x, state.y
+    def gains(self, x, y):
         growth = self.mu - 0.25 - x**2 - y**2
-        return jd.Step(example.b - example.h, extras={"x": growth * x - y, "y": growth * y + x})
+        return {"x": growth * x - y, "y": growth * y + x}
+
+    def step(self, example, state, alpha):
+        return jd.Step(example.b - example.h, extras=self.gains(**state.extras))
+
+    def mean_step(self, state, alpha):
+        G = jnp.array([[-1.0, 1.0]])
+        return jd.MeanStep(G, jnp.zeros(1), G @ state.covariance @ G.T, self.gains(**state.extras))
 
     def error(self, state, alpha=0):
         return 1 - state.R[0, 0] + jnp.square(state.x)
@@ -94,9 +100,10 @@ def test_a_diverging_branch_says_so_and_leaves_the_frame():
 
 def test_a_diagram_is_saved_drawn_and_asked_for_in_a_file(tmp_path):
     diagram, file = erf_diagram(2), tmp_path / "x.toml"
-    file.write_text(
-        'model = { kind = "scm", eta = 0.5 }\nbranches = { field = "delta", between = [0.001, 0.04] }'
-    )
+    file.write_text("""
+        model = { kind = "scm", eta = 0.5 }
+        branches = { field = "delta", between = [0.001, 0.04] }
+    """)
     assert run("run", file, "--out", tmp_path / "out").exit_code == 0
     loaded = jd.load(tmp_path / "out" / "branches.nc")
     assert loaded.to_xarray().equals(diagram.to_xarray()) and len(loaded) == len(diagram)

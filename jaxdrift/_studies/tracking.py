@@ -2,14 +2,12 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import optax
 import scipy.optimize
 import xarray
 from matplotlib.axes import Axes
-from scipy.linalg import get_blas_funcs
 
 import jaxdrift as jd
 
@@ -75,24 +73,6 @@ def _sign_descent(model: jd.SCM) -> tuple[float, jd.SCM]:
     return best.fun, model.replace(eta=np.exp(best.x[0]), gamma=np.exp(best.x[1]))
 
 
-def _kalman(model: jd.SCM) -> float:
-    """The Kalman filter's error at this N. Its covariance needs the inputs alone, and no labels."""
-    variances, fractions, _ = map(np.asarray, model.spectrum.shares())
-    variances = np.repeat(variances, np.round(_N * fractions).astype(int))
-    kept, rng = (1 - float(model.delta) / _N) ** 2, np.random.default_rng(0)
-    P, diagonal, errors = np.asfortranarray(np.eye(_N) / _N), np.diag_indices(_N), []
-    blas: Any = get_blas_funcs(("symv", "syr"), (P,))  # these use one triangle of P
-    times, add_outer = blas
-    for _ in range(round(_ALPHAS[0] * _N)):
-        P *= kept
-        P[diagonal] += (1 - kept) / _N
-        x = np.sqrt(variances) * rng.normal(size=_N)
-        gain = times(1, P, x)
-        P = add_outer(-1 / (_NOISE**2 + x @ gain), gain, a=P, overwrite_a=True)
-        errors.append(variances @ P[diagonal] / 2)
-    return float(np.mean(errors[len(errors) // 2 :]))
-
-
 def _simulate_late_error(
     model: jd.AbstractModel, optimizer: optax.GradientTransformation
 ) -> tuple[float, float]:
@@ -109,7 +89,7 @@ def _cell(
     optima = {name: _tune(model, name) for name in _OPTIMIZERS}
     best = {name: (float(x.value), x.model) for name, x in optima.items()}
     best[_SIGNS] = _sign_descent(model)
-    rows = {_BOUND: {"error": _kalman(model)}}
+    rows = {_BOUND: {"error": float(jd.kalman_bound(model))}}
     for name, (error, tuned) in best.items():
         settings = (
             optima[name].params if name in optima else {"eta": tuned.eta, "gamma": tuned.gamma}
@@ -167,7 +147,7 @@ def tracking() -> Study:
         claim(
             "No optimiser beats the Kalman filter",
             f"their errors are {over_bound.min():.2f} to {over_bound.max():.2f} times its",
-            over_bound.min() > 1 - _WORTHWHILE,
+            over_bound.min() > 1,
         ),
         claim(
             f"Optax's Adam and sign descent at N = {_N} have the errors of N → ∞",
