@@ -1,6 +1,5 @@
 """`branches`: the fixed points of a model as one field varies, with their bifurcations."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ from .chart import Chart
 from .continuation.diagram import SEED_REACH, Diagram
 from .continuation.nodes import Node
 from .continuation.special_points import Special
-from .fixed_points import describe_point, locate_asymptote, with_anchor
+from .fixed_points import describe_point, locate_asymptote, prepare_to_describe, with_anchor
 from .locate import find_stable_point
 from .size import WITH_JACOBIAN, check_size
 
@@ -170,8 +169,12 @@ def _follow(
     chart, middle = Chart.of(model, start), float(np.mean(between))
     last = with_anchor(_at_value(model, field, middle), start.state).at(np.inf)
     code = Status.not_converged
+
+    def prepare() -> None:
+        prepare_programs(chart, last, field)
+        prepare_to_describe(last, chart, start.state)
+
     if not seeds:
-        prepare = functools.partial(prepare_programs, chart, last, field)
         seeds, code = _find_seeds(model, chart, request, prepare)
     nodes, diagram = [], None
     if seeds:
@@ -205,12 +208,12 @@ def _find_seeds(
         prepare()
 
     ends = [locate_asymptote(chart, now, start, meanwhile) for now in models]
-    seeds = [np.append(x.root.x, p) for x, p in zip(ends, values, strict=True) if x.code == 0]
+    seeds = [np.append(x.root.x, p) for x, p in zip(ends, values, strict=True) if not int(x.code)]
     if value is not None:  # the start itself comes first, in case it is a fixed point
         seeds.insert(0, np.append(_first_point(chart, models[0], start), value))
     if has_plateau:
         found = [locate_asymptote(plateau, now, start) for now in models]
-        points = [(x.root.x, p) for x, p in zip(found, values, strict=True) if x.code == 0]
+        points = [(x.root.x, p) for x, p in zip(found, values, strict=True) if not int(x.code)]
         points += [(plateau.merge_all(np.asarray(x)), p) for x, p in points]
         seeds = [np.append(plateau.to_full(np.asarray(x)), p) for x, p in points] + seeds
     return seeds, Status(int(ends[0].code))

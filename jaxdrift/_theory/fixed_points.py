@@ -268,8 +268,20 @@ def describe_point(
     model: AbstractModel, chart: Chart, start: State, x: np.ndarray, J: np.ndarray
 ) -> dict[str, Any]:
     """The findings of a `FixedPoint` of a constant model, which has been solved with Jacobian J."""
+    return _describe(*_to_describe(model, chart, start, x, J))
+
+
+def prepare_to_describe(model: AbstractModel, chart: Chart, start: State) -> None:
+    """Has the program of `describe_point` compiled in the background."""
+    n = chart.dimension
+    _describe.prepare(*_to_describe(model, chart, start, np.zeros(n), np.eye(n)))
+
+
+def _to_describe(
+    model: AbstractModel, chart: Chart, start: State, x: np.ndarray, J: np.ndarray
+) -> tuple[AbstractModel, Chart, Located, Past, bool]:
     root, code = Root(x, np.eye(chart.layout.K)), first_of(xp=np)
-    return _describe(model, chart, Located(root, J, code), _past(model, start), False)
+    return model, chart, Located(root, J, code), _past(model, start), False
 
 
 def asymmetry_of_flow(model: AbstractModel, state: State | Tracked) -> float:

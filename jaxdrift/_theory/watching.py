@@ -60,6 +60,7 @@ _REACH = 0.3  # share of the width by which Newton's method may move the state
 # A forced cycle may have no width at all. This much is then within its reach.
 _LEAST_WIDTH = 1e-3
 _AT_REST = 1e-6  # a narrower motion is the solver's own jitter
+_NEUTRAL = 1e-9  # share of the fastest rate, up to which an eigenvalue counts as zero
 
 # Chaos needs this many e-folds in a window, and this many standard errors of their rate.
 _CHAOTIC_E_FOLDS, _SIGNIFICANT = 150, 6
@@ -208,6 +209,8 @@ def _judge(model: AbstractModel, chart: Chart, last: _Watch, window: _Window) ->
     found = select(cycle.attracts, _describe_cycle(cycle, end, is_forced=bool(periods)), found)
     if not periods:
         found = jax.lax.cond(rests, lambda: _describe_point(model, chart, x, end), lambda: found)
+        # A point that repels very slowly also seems to rest, so the watch goes on.
+        rests &= found.lyapunov <= _NEUTRAL * fastest_rate(model)
     code = first_of(
         (window.code != Status.ok, window.code),
         (rests | cycle.attracts | is_chaos | is_quasiperiodic, Status.ok),
