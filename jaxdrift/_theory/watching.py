@@ -91,9 +91,9 @@ class _Watch(NamedTuple):
     tangent: Point
     length: Scalar
     count: Int[Array, ""]
-    # The mean and the root mean square deviation of the last window's states.
+    # The mean and the standard deviation of the last window's states.
     centre: Point
-    spread: Scalar
+    deviations: Point
     returned: Scalar  # the present value of `_RETURNED`
 
 
@@ -134,7 +134,7 @@ def watch(model: AbstractModel, chart: Chart, x0: Point, alpha: Scalar, go: Arra
     code = first_of((go, _RUNNING), otherwise=Status.not_converged)
     nothing = Watched(count, nan, jnp.full(2, jnp.nan), nan, nan, nan, x0, alpha, code)
     generic = jnp.sin(np.arange(1.0, len(x0) + 1) ** 2)
-    first = _Watch(nothing, generic, length, count, x0, nan, jnp.array(_RETURNED))
+    first = _Watch(nothing, generic, length, count, x0, nan * x0, jnp.array(_RETURNED))
     return jax.lax.while_loop(lambda x: x.found.code == _RUNNING, next_window, first).found
 
 
@@ -178,8 +178,8 @@ def _judge(model: AbstractModel, chart: Chart, last: _Watch, window: _Window) ->
     scale = chart.scale(model.at(end), x)
     points = window.points / scale
     width = jnp.max(jnp.ptp(points[-len(points) // 4 :], axis=0))
-    centre = jnp.mean(window.points, axis=0)
-    spread = _rms(points - centre / scale)
+    centre, deviations = jnp.mean(window.points, axis=0), jnp.std(window.points, axis=0)
+    spread = jnp.linalg.norm(deviations / scale)
 
     e_folds = jnp.sum(window.e_folds)
     grows = e_folds > _SIGNIFICANT * _standard_error(window.e_folds) * _BATCHES
@@ -195,7 +195,7 @@ def _judge(model: AbstractModel, chart: Chart, last: _Watch, window: _Window) ->
         turns = last.length * _rms(velocities / scale) / (2 * np.pi * spread)
         rests = (width < _AT_REST) & (window.e_folds[-1] < 1)
         age = _age_of_return(window, scale, last.returned * width)
-    change = jnp.maximum(_rms((centre - last.centre)[None] / scale), abs(spread - last.spread))
+    change = _rms(jnp.stack([centre - last.centre, deviations - last.deviations]) / scale)
     is_quasiperiodic = (turns > _MANY_TURNS) & (e_folds < _FEW_E_FOLDS)
     is_quasiperiodic &= change < _STEADY * spread
 
@@ -222,7 +222,7 @@ def _judge(model: AbstractModel, chart: Chart, last: _Watch, window: _Window) ->
         length=2 * last.length,
         count=last.count + 1,
         centre=centre,
-        spread=spread,
+        deviations=deviations,
         returned=last.returned * jnp.where(cycle.is_solved, _STRICTER, 1),
     )
 

@@ -30,11 +30,18 @@ def test_a_forced_cycle_has_the_mean_and_the_range_of_the_late_curve():
     np.testing.assert_allclose([end.error, *end.error_range], expected, rtol=1e-6)
 
 
+@pytest.mark.rare
+def test_a_cycle_that_moves_only_the_fourth_digit_is_one():
+    end = jd.attractor(SPARE.replace(delta=0.0033, gamma=1e-4))
+    assert end.kind == "cycle"
+    np.testing.assert_allclose(end.error_range, [0.008392, 0.008393], atol=5e-7)
+
+
 def test_a_map_has_a_kind_and_a_mean_in_every_cell(tmp_path):
-    cells = jd.sweep(jd.attractor, SPARE, {"delta": [0.0033, 0.06], "gamma": [1e-4, 1e-3]})
-    cycle, chaos = cells.isel(delta=0, gamma=0), cells.isel(delta=1, gamma=1)
-    assert (cycle.kind, chaos.kind) == ("cycle", "chaos") and cells.error.notnull().all()
-    np.testing.assert_allclose(cycle.error_range, [0.008392, 0.008393], atol=5e-7)
+    cells = jd.sweep(jd.attractor, CHAOTIC, {"delta": [0.001, 0.0215, 0.06]})
+    assert cells.kind.values.tolist() == ["point", "cycle", "chaos"]
+    assert cells.error.notnull().all()
+    chaos = cells.isel(delta=2)
     # A push of 10⁻⁸ grows to the order 1 by α ≈ 6500.
     assert chaos.lyapunov == pytest.approx(np.log(1e8) / 6500, rel=0.4)
     times = np.linspace(5000, 200_000, 8000)
@@ -65,7 +72,6 @@ def test_the_asymptotes_advice_names_the_attractor():
     assert "cycle" not in str(refusal.value)
 
 
-@pytest.mark.rare
 def test_two_periods_without_a_common_one_are_quasiperiodic():
     end = jd.attractor(FORCED.replace(eta=jd.schedules.periodic(1, 0.5, 50 / 2**0.5)))
     assert end.kind == "quasiperiodic" and end.lyapunov < 0 and np.isnan(end.period)
