@@ -37,17 +37,29 @@ def I2(activation: str, C: ArrayLike) -> Float[Array, "*batch"]:
 
 
 def J2(activation: str, C: ArrayLike) -> Float[Array, "*batch"]:
-    """⟨g′(x_1) g′(x_2)⟩, for a 2 × 2 matrix."""
+    """⟨g′(x_1) g′(x_2)⟩, for a 2 × 2 matrix.
+
+    >>> round(float(J2("relu", np.eye(2))), 8)
+    0.25
+    """
     return _average(_J2, activation, C, 2)
 
 
 def I3(activation: str, C: ArrayLike) -> Float[Array, "*batch"]:
-    """⟨g′(x_1) x_2 g(x_3)⟩, for a 3 × 3 matrix."""
+    """⟨g′(x_1) x_2 g(x_3)⟩, for a 3 × 3 matrix.
+
+    >>> round(float(I3("relu", np.ones((3, 3)))), 8)
+    0.5
+    """
     return _average(_I3, activation, C, 3)
 
 
 def I4(activation: str, C: ArrayLike) -> Float[Array, "*batch"]:
-    """⟨g′(x_1) g′(x_2) g(x_3) g(x_4)⟩, for a 4 × 4 matrix."""
+    """⟨g′(x_1) g′(x_2) g(x_3) g(x_4)⟩, for a 4 × 4 matrix.
+
+    >>> round(float(I4("erf", np.ones((4, 4)))), 8)
+    0.05912497
+    """
     return _average(_I4, activation, C, 4)
 
 

@@ -53,6 +53,16 @@ class AbstractModel(Learner):
     The theory averages `step` and `loss` by a quadrature, unless the learner has closed forms in
     `mean_step` and `mean_loss`. Those are checked against samples when they are first used, and do
     not pass to a subclass that changes what they average.
+
+    >>> class Hebb(AbstractModel):
+    ...     def start(self):
+    ...         return jd.State(R=[[0]], Q=[[1]])
+    ...     def step(self, example, state, alpha):
+    ...         return jd.Step(a=jax.numpy.sign(example.b))
+    ...     def error(self, state, alpha=0):
+    ...         return jax.numpy.arccos(state.R[0, 0] / state.Q[0, 0] ** 0.5) / np.pi
+    >>> round(float(jd.integrate(Hebb(eta=1), [5]).error[0]), 4)
+    0.1753
     """
 
     # How many standard normal numbers an `Example` carries.

@@ -253,7 +253,13 @@ class EndOfRuns(State):
 
 
 class RandomStart(eqx.Module):
-    """For simulations: students with overlaps Q in random directions, so that R = O(1/√N)."""
+    """For simulations: students with overlaps Q in random directions, so that R = O(1/√N).
+
+    >>> start = RandomStart(np.eye(2))
+    >>> runs = jd.simulate(jd.LVQ(eta=1, delta=0.1), [0], N=10_000, runs=64, start=start)
+    >>> round(float(runs.R.std()), 2)
+    0.01
+    """
 
     Q: Float[Array, "K K"]
 

@@ -24,7 +24,12 @@ from .traits import Traits
 
 
 class Inputs(NamedTuple):
-    """A Gaussian mixture: label σ has probability priors[σ] and ξ ~ N(means[σ] B, variances[σ])."""
+    """A Gaussian mixture: label σ has probability priors[σ] and ξ ~ N(means[σ] B, variances[σ]).
+
+    >>> two_clusters = Inputs(priors=np.array([0.5, 0.5]), means=np.eye(2), variances=np.ones(2))
+    >>> two_clusters.means.shape  # (clusters, M)
+    (2, 2)
+    """
 
     priors: Float[Array, " S"]
     means: Float[Array, "S M"]
@@ -43,6 +48,10 @@ class _Fields(NamedTuple):
 class Example(_Fields):
     """One input as the learner sees it: h = Wξ, b = Bξ, its cluster's label, standard normal
     noise, and the `target` that the learner is told.
+
+    >>> example = Example(h=np.array([0.3]), b=np.array([-1.2]), label=0, noise=np.zeros(1))
+    >>> float(jd.SCM(eta=1, K=1, M=1, activation="linear").target(example, 0))
+    -1.2
     """
 
     __slots__ = ()
@@ -59,6 +68,10 @@ class Step(NamedTuple):
 
     If c is a K × K matrix, Σ_l c_kl w_l takes the place of c_k w_k. `extras[name] / N` is added
     to the state's extra of that name.
+
+    >>> def step(self, example, state, alpha):  # least mean squares, with a bias
+    ...     residual = example.b - example.h - state.bias
+    ...     return Step(a=residual, extras={"bias": self.eta * residual[0]})
     """
 
     a: Float[Array, " K"]
@@ -67,7 +80,12 @@ class Step(NamedTuple):
 
 
 class Averages(NamedTuple):
-    """⟨a_i x_j⟩ with x = (h, b), ⟨c⟩, ⟨v a_i a_k⟩ (None drops the η² term), and the extras'."""
+    """⟨a_i x_j⟩ with x = (h, b), ⟨c⟩, ⟨v a_i a_k⟩ (None drops the η² term), and the extras'.
+
+    >>> hebb = Averages(ax=np.array([[0.4, 0.8]]), c=np.zeros(1), aa=np.ones((1, 1)))
+    >>> hebb.ax.shape  # (K, K + M)
+    (1, 2)
+    """
 
     ax: Float[Array, "K K+M"]
     c: Float[Array, "K *K"]
@@ -81,6 +99,10 @@ class MeanStep(NamedTuple):
     For standard normal inputs G = ⟨∂a/∂x⟩ with x = (h, b), by Stein's lemma. In general it is
     ⟨v ∂a/∂x⟩, with ⟨a mean⟩ added to the teachers' columns. The rest is as in `Averages`, whose ax
     is G C. Unlike ax, G gives the step's overlap with any other vector, and so serves every world.
+
+    >>> unit = jd.SCM(eta=1, K=1, M=1, activation="linear")  # its a is b − h
+    >>> unit.mean_step(unit.start()).G.tolist()
+    [[-1.0, 1.0]]
     """
 
     G: Float[Array, "K K+M"]
@@ -112,7 +134,12 @@ def for_each(extras: dict[str, Array], changes: Mapping[str, ArrayLike] | None) 
 
 
 class Nodes(NamedTuple):
-    """Weighted examples that stand for the inputs, with the variance of each one's cluster."""
+    """Weighted examples that stand for the inputs, with the variance of each one's cluster.
+
+    >>> model = jd.LVQ(eta=1, delta=0.1)
+    >>> round(float(model.step_nodes(model.start(), 0).weights.sum()), 6)
+    1.0
+    """
 
     weights: Float[Array, " n"]
     examples: Example

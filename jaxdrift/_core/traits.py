@@ -9,6 +9,9 @@ class Quadrature(NamedTuple):
     """A numerical integration within a learner's own formulas, whose resolution is its `order`.
 
     The verbs repeat their work at a higher order, until that confirms the result.
+
+    >>> jd.SCM(eta=1, activation=jax.numpy.tanh).traits().quadrature.order
+    24
     """
 
     # The order in use: the model's `order`, or the learner's default if that is None.

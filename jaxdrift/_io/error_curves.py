@@ -1,4 +1,4 @@
-"""Times and observed errors out of a CSV file. docs/files.md shows the layouts."""
+"""Times and observed errors out of a CSV file. docs/appendix/fit.md shows the layouts."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""Tables of inputs, streams and new rows, out of files. docs/files.md has the layouts."""
+"""Tables of inputs, streams and new rows, out of files. docs/appendix/files.md has the layouts."""
 
 import contextlib
 import functools

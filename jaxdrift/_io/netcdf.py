@@ -1,4 +1,4 @@
-"""Results as NetCDF files. docs/files.md describes the format."""
+"""Results as NetCDF files. docs/appendix/files.md describes the format."""
 
 import json
 import os
@@ -70,6 +70,10 @@ def load(path: str | os.PathLike[str], model: AbstractModel | type | None = None
 
     A user's own function or learner comes back as a named placeholder that raises when called,
     unless `model` supplies that code. The result's model then has the saved numbers.
+
+    >>> jd.save(jd.integrate(jd.LVQ(eta=1, delta=0.1), [1, 10]), "curve.nc")
+    >>> load("curve.nc").alpha.tolist()
+    [1.0, 10.0]
     """
     data = _read(path)
     if "jaxdrift_result" not in data.attrs:
@@ -85,6 +89,10 @@ def load_model(path: str | os.PathLike[str]) -> AbstractModel:
 
     Of a sweep it is the model that was varied, with the value of each axis of which only one is
     left: after `save(grid.sel(eta=0.5), path)` its eta is 0.5.
+
+    >>> jd.save(jd.asymptote(jd.LVQ(eta=1, delta=0.1)), "end.nc")
+    >>> float(load_model("end.nc").delta)
+    0.1
     """
     from .selection import selected_model
 

@@ -1,7 +1,7 @@
 """A checkpoint's file: a header of texts, and the finished pieces of a long job by name.
 
-The file is an SQLite database, whose commits survive any kill. docs/scale.md describes the format,
-and `resuming.py` decides whether the pieces may be used.
+The file is an SQLite database, whose commits survive any kill. docs/appendix/scale.md describes
+the format, and `resuming.py` decides whether the pieces may be used.
 """
 
 import contextlib

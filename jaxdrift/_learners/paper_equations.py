@@ -1,9 +1,9 @@
 """dR/dα and dQ/dα for LVQ1 and the soft committee machine, written as the paper has them.
 
 The numbers are those of the equations in Straat, Abadi, Göpfert, Hammer and Biehl, Entropy 20, 775
-(2018), without the misprints that docs/studies.md lists. No verb runs this file. It is the plain
-twin of `_core/flow.py` and of the learners' closed forms, and `tests/_learners/test_paper.py` holds
-those to it.
+(2018), without the misprints that docs/appendix/studies.md lists. No verb runs this file. It is the
+plain twin of `_core/flow.py` and of the learners' closed forms, and `tests/_learners/test_paper.py`
+holds those to it. docs/equations.md shows it beside the formulas.
 
 The fields are x = (h, b): first the K students', and then the M teachers'. A state must be generic,
 so that their covariance is regular.

@@ -28,6 +28,9 @@ def schedules(
 
     `alphas` default to the result's own times, or to those of the model's jumps. `fields` picks
     some. Of two that differ much in size, the second gets an axis on the right.
+
+    >>> model = jd.LVQ(eta=jd.schedules.steps([20], [2, 0.5]))
+    >>> schedules(model, range(41)).figure.savefig("schedule.png")
     """
     model = source if isinstance(source, AbstractModel) else getattr(source, "model", None)
     if not isinstance(model, AbstractModel) or getattr(source, "batch", ()):

@@ -29,6 +29,9 @@ def branches(
     Each branch has a colour. A mark is filled where a stable state begins or ends. `quantity` is
     a name, such as "specialization", or a function that takes an array from the result.
     `style` goes to Matplotlib, for the lines.
+
+    >>> diagram = jd.branches(jd.SCM(eta=0.5), "delta", (0.02, 0.03))
+    >>> branches(diagram, "specialization").figure.savefig("diagram.png")
     """
     if not isinstance(result, Branches | Branch):
         raise TypeError(f"result must be what jaxdrift.branches returns, got {result!r}")

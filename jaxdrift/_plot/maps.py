@@ -36,6 +36,9 @@ def sweep(
     or NaN, are hatched on a map and marked above a line, and the legend names their `status`.
     A sweep of `attractor` has a marker where the flow does not rest, and `quantity="kind"` colours
     its map by the kinds. `style` goes to Matplotlib.
+
+    >>> grid = jd.sweep(jd.asymptote, jd.LVQ(eta=1), {"delta": [0.1, 1], "eta": [0.5, 1, 2]})
+    >>> sweep(grid, lines=True).figure.savefig("sweep.png")
     """
     if not isinstance(grid, xarray.Dataset):
         raise TypeError(
@@ -155,6 +158,8 @@ def path(optimum: Optimum, *, ax: Axes | None = None) -> Axes:
 
     For arrays, modules and schedules it is the objective against the step. For a path on a map,
     draw the sweep first and pass its axes.
+
+    >>> path(jd.optimize(jd.LVQ(eta=1, delta=0.1), "eta")).figure.savefig("path.png")
     """
     if not isinstance(optimum, Optimum) or optimum.value.ndim:
         raise TypeError(f"optimum must be one result of jaxdrift.optimize, got {optimum!r}")

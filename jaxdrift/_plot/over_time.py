@@ -59,6 +59,10 @@ def curves(
     moving mean over `window` rows, by default a tenth of them, beside its baselines. With several
     `epochs` it is by default its training and test error after each pass. `style` goes to
     Matplotlib.
+
+    >>> model = jd.LVQ(eta=1, delta=0.1)
+    >>> theory, runs = jd.integrate(model, range(11)), jd.simulate(model, [5], N=100, runs=64)
+    >>> curves(theory, runs).figure.savefig("curves.png")
     """
     choice("errorbars", errorbars, ["std", "sem"])
     _check(results, (Curve, Runs, Moments, FixedPoint, Attractor, Fluctuations, Fit, Replay))
@@ -111,7 +115,11 @@ def _count_above(ax: Axes, unit: str, in_alpha: float) -> None:
 def overlaps(
     *results: Curve | Runs, ax: Axes | None = None, which: str = "R", **style: Any
 ) -> Axes:
-    """Each R_im, or with `which="Q"` each Q_ik, over time. Runs, aligned and averaged, are dots."""
+    """Each R_im, or with `which="Q"` each Q_ik, over time. Runs, aligned and averaged, are dots.
+
+    >>> curve = jd.integrate(jd.SCM(eta=0.5, delta=0.005), range(0, 800, 4))
+    >>> overlaps(curve, which="Q").figure.savefig("overlaps.png")
+    """
     choice("which", which, ["R", "Q"])
     _check(results, (Curve, Runs))
     curves = [x for x in results if isinstance(x, Curve) and x.R.ndim == 3]

@@ -29,7 +29,12 @@ _SAME = 1e-7
 
 
 class Bifurcation(NamedTuple):
-    """A special point of a branch. `multiplicity` counts the crossing eigenvalues, or pairs."""
+    """A special point of a branch. `multiplicity` counts the crossing eigenvalues, or pairs.
+
+    >>> (point,) = jd.branches(jd.SCM(eta=0.5), "delta", (0.02, 0.03)).bifurcations
+    >>> point.kind, round(point.value, 6), round(float(point.point.error), 4)
+    ('pitchfork', 0.028225, 0.0404)
+    """
 
     value: float
     kind: str  # "fold", "pitchfork", "transcritical" or "hopf"
@@ -74,6 +79,10 @@ class Branch(_AbstractPoints):
 
     `ends` says why it goes no further than its first and its last point: "range", "edge",
     "diverged", "joins", "loop", "continuum" or "stalled".
+
+    >>> (branch,) = jd.branches(jd.LVQ(eta=1, delta=0.1), "gamma", (0, 1))
+    >>> branch.ends, bool(branch.stable.all()), branch.R.shape[1:]
+    (('range', 'range'), True, (2, 2))
     """
 
     ends: tuple[str, str] = eqx.field(static=True)
@@ -88,6 +97,10 @@ class Branches(_AbstractPoints):
     """A bifurcation diagram. Iterate over it, or index it, for each `Branch`.
 
     Its own arrays hold the points of one branch after another, and `branch` numbers them from 0.
+
+    >>> diagram = jd.branches(jd.SCM(eta=0.5), "delta", (0.02, 0.03))
+    >>> len(diagram), [bool(point.stable) for point in diagram.at(0.025)]
+    (3, [False, False, True])
     """
 
     branch: Int[Array, " points"]

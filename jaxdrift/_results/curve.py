@@ -16,6 +16,10 @@ class Curve(AbstractOverlaps):
 
     For LVQ there is `class_errors` (T, 2) too. With tasks there is `task_errors` (T, tasks), and
     R has the teachers of all tasks side by side. A batch of starts adds a leading axis of runs.
+
+    >>> curve = jd.integrate(jd.LVQ(eta=1, delta=0.1), [0, 1, 10])
+    >>> curve.error.shape, curve.R.shape, curve.class_errors.shape
+    ((3,), (3, 2, 2), (3, 2))
     """
 
     alpha: Float[Array, " T"]

@@ -27,6 +27,10 @@ class Attractor(AbstractResult):
     `error_stderr` is the standard error of that mean, which is 0 for a point or a cycle. `period`
     is NaN but for a cycle. `lyapunov` is the largest Lyapunov exponent, per unit of α. `state` lies
     on the attractor, and a verb that is given this result as its `start` goes on from there.
+
+    >>> end = jd.attractor(jd.LVQ(eta=1, delta=0.1))
+    >>> end.kind, round(float(end.error), 4), end.error_range.shape
+    ('point', 0.2154, (2,))
     """
 
     motion: Int[Array, ""]  # the kind as a number, which survives `jit` and `vmap`

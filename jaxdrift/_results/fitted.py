@@ -20,6 +20,11 @@ class Fit(AbstractSearchResult):
     `error` (T) is the model's curve and `observed` (runs, T) the data, NaN where masked. `misfit`
     is the largest distance between the two, in standard errors of the mean. In a fit of losses,
     `loss` (T) is the curve that was fitted.
+
+    >>> runs = jd.simulate(jd.LVQ(eta=1, delta=0.1), np.linspace(0.5, 8, 16), N=1000, runs=256)
+    >>> found = jd.fit(jd.LVQ(eta=1), runs.alpha, runs.error, over="delta")
+    >>> round(float(found.params["delta"]), 2), found.error.shape
+    (0.1, (16,))
     """
 
     alpha: Float[Array, " T"]

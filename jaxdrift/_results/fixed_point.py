@@ -26,6 +26,10 @@ class FixedPoint(AbstractOverlaps):
     part. `escape_rate` is the largest real part: among the specialising modes at an unspecialised
     point, and among all modes elsewhere. `stable` counts zero eigenvalues as stable.
     `eigenvectors.R[i]` and `.Q[i]` are the changes of R and Q in mode i.
+
+    >>> end = jd.asymptote(jd.SCM(eta=0.5, delta=0.005))
+    >>> bool(end.stable), end.eigenvalues.shape, end.eigenvectors.R.shape
+    (True, (7,), (7, 2, 2))
     """
 
     eigenvalues: Complex[Array, " n"]

@@ -32,6 +32,10 @@ class Moments(AbstractResult):
 
     Each has the fields of a `Curve`, as in `.mean.error`. All are NaN from the time at which the
     first run diverged, and `diverged` (T) counts such runs. R and Q are not aligned.
+
+    >>> moments = jd.simulate(jd.LVQ(eta=1, delta=0.1), [8], N=20, runs=20_000, keep_runs=False)
+    >>> round(float(moments.mean.error[0]), 2), moments.std.R.shape
+    (0.22, (1, 2, 2))
     """
 
     alpha: Float[Array, " T"]

@@ -60,6 +60,10 @@ class Optimum(AbstractSearchResult):
 
     `hessian` is the objective's, in the numbers of `over` and in that order. For many numbers it is
     None, and only `value` has derivatives. It is NaN if the optimum is `derivative_free`.
+
+    >>> best = jd.optimize(jd.LVQ(eta=1, delta=0.1), "eta")
+    >>> round(float(best.model.eta), 2), bool(best.at_bound["eta"])
+    (1.59, False)
     """
 
     value: Float[Array, ""]

@@ -66,6 +66,11 @@ class Replay(AbstractResult):
     `running_baseline` that of the commonest label or the mean so far. `test_error` is that of the
     last students `W` on held-out rows. With `epochs`, `training_errors` and `test_errors` have the
     errors of the students at the end of each pass. Extras, such as `thresholds`, are attributes.
+
+    >>> X = np.random.default_rng(0).normal(size=(500, 3))
+    >>> learnt = jd.replay(jd.Softmax(eta=1), X, np.where(X[:, 0] > 0, "up", "down"))
+    >>> learnt.predict([[2, 0, 0], [-2, 0, 0]]).tolist(), learnt.losses.shape
+    (['up', 'down'], (500,))
     """
 
     error: Float[Array, ""]

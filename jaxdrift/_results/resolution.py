@@ -33,7 +33,14 @@ _MARGIN = 0.5
 
 
 class QuadratureWarning(UserWarning):
-    """A finer quadrature changes the result noticeably."""
+    """A finer quadrature changes the result noticeably.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     curve = jd.integrate(jd.LVQ(eta=1, rule=jd.RSLVQ(0.5), order=3), [5])
+    >>> [warning.category.__name__ for warning in caught]
+    ['QuadratureWarning']
+    """
 
 
 @dataclass(frozen=True)

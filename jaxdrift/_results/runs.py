@@ -52,6 +52,10 @@ class Runs(AbstractOverlaps):
 
     Each record is taken after `examples` = round(αN) examples. For LVQ there is `class_errors`
     (runs, T, 2) too. `status` and `ok` have one entry for each run.
+
+    >>> runs = jd.simulate(jd.LVQ(eta=1, delta=0.1), [0, 5], N=100, runs=64)
+    >>> runs.R.shape, runs.examples.tolist()
+    ((64, 2, 2, 2), [0, 500])
     """
 
     alpha: Float[Array, " T"]
@@ -233,6 +237,10 @@ class Stream(AbstractResult):
     `W` (K, N) are the students that a run on these data starts from, and `teachers` (T, M, N) the
     teachers at the times `alpha`, if any were asked for. With several tasks, `tasks` (examples)
     gives each example's task, and the teachers of all tasks are included.
+
+    >>> stream = jd.sample(jd.LVQ(eta=1, delta=0.1), N=200, examples=300)
+    >>> stream.inputs.shape, stream.targets.shape, stream.B.shape
+    ((300, 200), (300,), (2, 200))
     """
 
     inputs: Float[Array, "examples N"]

@@ -14,6 +14,10 @@ class Fluctuations(AbstractQuantities):
     """The standard deviations of `error` (T), `R` (T, K, M) and `Q` between runs at that `N`.
 
     `reliable` (T) is false from the time at which the approximation fails.
+
+    >>> spread = jd.fluctuations(jd.LVQ(eta=1, delta=0.1), [1, 8], N=100)
+    >>> [round(float(x), 3) for x in spread.error]
+    [0.018, 0.009]
     """
 
     alpha: Float[Array, " T"]

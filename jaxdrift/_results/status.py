@@ -11,7 +11,11 @@ from .._jax.derivatives import batched_alike
 
 
 class Status(enum.IntEnum):
-    """Why a result is NaN, if it is. In a batch, compare: `result.status == Status.diverged`."""
+    """Why a result is NaN, if it is. In a batch, compare: `result.status == Status.diverged`.
+
+    >>> jd.asymptote(jd.LVQ(eta=1, delta=0.1, prior=0.85), throw=False).status
+    <Status.diverged: 1>
+    """
 
     ok = 0
     diverged = 1
@@ -25,7 +29,14 @@ class Status(enum.IntEnum):
 
 
 class SolveError(RuntimeError):
-    """A solve has no answer. `status` says why."""
+    """A solve has no answer. `status` says why.
+
+    >>> try:
+    ...     jd.asymptote(jd.LVQ(eta=1, delta=0.1, prior=0.85))
+    ... except SolveError as error:
+    ...     print(error.status)
+    diverged
+    """
 
     def __init__(self, message: str, status: Status = Status.not_converged) -> None:
         super().__init__(message)

@@ -3,7 +3,8 @@ one task, and orthonormal teachers that drift at random.
 
 Inputs and drift look the same in every orientation, so (R, Q) is a Markov chain. It is held as R
 and S = Q − RRᵀ, the Gram matrix of the students' parts outside the teachers' span. Every update
-adds an increment, so that small rates survive rounding. docs/simulation.md has the derivation.
+adds an increment, so that small rates survive rounding.
+docs/appendix/simulation.md has the derivation.
 """
 
 import functools

@@ -58,9 +58,9 @@ def attractor(
     The model may have periodic schedules. A point is the `asymptote`, and has its derivatives.
     Those of any other kind are NaN.
 
-    >>> end = attractor(jd.SCM(0.5, delta=0.0033, gamma=1e-4, K=4, M=2, readout_eta=0.5))
-    >>> end.kind, round(float(end.error), 5)
-    ('cycle', 0.00839)
+    >>> end = attractor(jd.LVQ(eta=1, delta=0.1, prior=jd.schedules.periodic(0.5, 0.3, 50)))
+    >>> end.kind, float(end.period), round(float(end.error), 5)
+    ('cycle', 50.0, 0.19851)
     """
     check_size("attractor", model, matrices=WITH_JACOBIAN)
     model = admit_for_theory(model)

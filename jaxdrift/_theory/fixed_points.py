@@ -95,7 +95,13 @@ def check_has_plateau(model: AbstractModel) -> None:
 def fixed_point(
     model: AbstractModel, guess: StartLike, *, throw: bool = True
 ) -> Prepared[FixedPoint]:
-    """The fixed point near the `State` guess, stable or not."""
+    """The fixed point near the `State` guess, stable or not.
+
+    >>> model = jd.SCM(eta=0.5, delta=0.005)
+    >>> saddle = fixed_point(model, jd.plateau(model).state)
+    >>> round(float(saddle.error), 6), bool(saddle.stable)
+    (0.019309, False)
+    """
     if guess is None:
         raise TypeError("guess must be a State, got None")
     advice = {Status.not_converged: "no fixed point was found near the guess; try asymptote"}
