@@ -1,3 +1,4 @@
 from ._cli import app
 
-app(prog_name="jaxdrift")
+if __name__ == "__main__":
+    app(prog_name="jaxdrift")

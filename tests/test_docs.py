@@ -1,4 +1,4 @@
-"""The examples of the README and the manual run, and their assertions hold."""
+"""The examples of the README, the manual and the docstrings run, and print what they show."""
 
 import doctest
 import inspect
@@ -6,53 +6,74 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from helpers import approx, rare, run, slow
+from examples import run_page
+from helpers import approx, run
 from matplotlib import pyplot
 from scipy.optimize import minimize_scalar
 
 import jaxdrift as jd
 from jaxdrift._io.experiment import read
-from jaxdrift._results import vocabulary
 
 ROOT = Path(__file__).parents[1]
-EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
-# Pages whose examples compile for long. A notebook on the same subject runs in CI.
-COSTLY = "tuning", "learners", "worlds", "changing-worlds"
+PUBLIC = {
+    prefix + name: getattr(module, name)
+    for prefix, module in {
+        "": jd,
+        "plot.": jd.plot,
+        "schedules.": jd.schedules,
+        "gaussian.": jd.gaussian,
+    }.items()
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
+NUMBER = re.compile(r" *(-?\d+(?:\.\d*)?) *")
 
 
+def differences(shown, printed):
+    """The lines that differ. Another machine may round a number's last digit the other way."""
+
+    def is_same(old, new):
+        last_digit = 10.0 ** -len(max(old, new, key=len).partition(".")[2])
+        return abs(float(old) - float(new)) <= max(1.01 * last_digit, 1e-5 * abs(float(old)))
+
+    found = []
+    for lines in zip(shown.splitlines(), printed.splitlines(), strict=True):
+        old, new = map(NUMBER.split, lines)
+        if old[::2] != new[::2] or not all(map(is_same, old[1::2], new[1::2])):
+            found.append(lines)
+    return found
+
+
+def test_only_a_last_digit_may_differ():
+    assert not differences("[0.25  0.301] ok", "[0.251 0.3  ] ok")
+    assert differences("0.253", "0.251") and differences("cycle 50.0", "chaos 50.0")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [(rare if p.stem in COSTLY else slow)(p) for p in PAGES if EXAMPLE.search(TEXTS[p])],
-    ids=lambda p: p.name,
+    [page for page in PAGES if re.search("```python|<!-- source", TEXTS[page])],
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
-def test_examples(page, tmp_path, monkeypatch):
+def test_a_pages_examples_print_what_it_shows(page):
+    remedy = f"if the change is meant, run: python docs/tools/examples.py {page}"
+    assert differences(TEXTS[page], run_page(page)) == [], remedy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstrings_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(EXAMPLE.findall(TEXTS[page]))
-    assert "assert" in code
-    exec(compile(code, str(page), "exec"), {})
-    pyplot.close("all")
-
-
-def docstring_cases():
-    """A case for each public name with an example. Those that call a verb compile for long."""
-    calls_a_verb = re.compile(rf">>> .*\b({'|'.join(vocabulary.verbs())})\(")
-    for module in jd, jd.schedules, jd.gaussian:
-        for name in module.__all__:
-            if ">>>" in (text := (item := getattr(module, name)).__doc__ or ""):
-                case = pytest.param if not calls_a_verb.search(text) else rare
-                yield (slow if name in ("integrate", "simulate") else case)(item, id=name)
-
-
-@pytest.mark.parametrize("item", list(docstring_cases()))
-def test_a_docstrings_examples(item, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {"jd": jd, "np": np, item.__name__: item}
-    examples = doctest.DocTestParser().get_doctest(item.__doc__, names, item.__name__, None, 0)
+    item = PUBLIC[name]
+    names = {"jd": jd, "np": np, "jax": jax, item.__name__: item}
+    examples = doctest.DocTestParser().get_doctest(item.__doc__, names, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(examples)
+    pyplot.close("all")
     assert attempted and not failed
 
 
@@ -81,17 +102,16 @@ def test_links_lead_to_files():
     assert [link for link in links if not link.exists()] == []
 
 
-def test_the_reference_has_every_public_name_with_its_arguments():
-    text = TEXTS[ROOT / "docs" / "reference.md"]
-    for name in jd.__all__:
-        assert re.search(rf"`{name}[`(]", text), name
-    for name, arguments in re.findall(r"`(?!help)(\w+)\(([^`]+?)\)`", text):
-        listed = [word.strip("*") for word in arguments.split(", ") if word != "*"]
-        assert listed == list(inspect.signature(getattr(jd, name)).parameters), name
+def test_the_reference_has_every_public_name_and_each_has_an_example():
+    listed = re.findall(r"^::: jaxdrift\.(\S+)", "\n".join(TEXTS.values()), re.MULTILINE)
+    assert sorted(listed) == sorted(PUBLIC)
+    assert [name for name, item in PUBLIC.items() if ">>>" not in item.__doc__] == []
 
 
 def test_the_manuals_experiment_is_valid(tmp_path):
-    (text,) = re.findall(r"```toml\n(.*?)```", TEXTS[ROOT / "docs" / "files.md"], re.DOTALL)
+    (text,) = re.findall(
+        r"```toml\n(.*?)```", TEXTS[ROOT / "docs" / "appendix" / "files.md"], re.DOTALL
+    )
     (tmp_path / "file.toml").write_text(text)
     assert list(read(tmp_path / "file.toml").calls) == ["integrate", "sweep"]
 
