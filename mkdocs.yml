@@ -39,7 +39,6 @@ plugins:
             line_length: 76
             merge_init_into_class: true
             members: false
-            inherited_members: true
             members_order: source
 
 markdown_extensions:

@@ -6,10 +6,9 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from .._core.live import measure_live_units
-from .._core.state import heaviest, specialization
+from .._core.state import Numbers, heaviest, specialization
 from .._simulation.segments import Records
 from . import devices
 from .job import Job, Summary
@@ -50,7 +49,7 @@ def collect_traced(job: Job, records: Records) -> Kept:
     if job.keep_runs:
         return records, None
     quantities = _quantities(records, job.model.exchangeable, jnp)
-    values = {name: x.astype(float) for name, x in quantities.items()}
+    values = {name: jnp.asarray(x, float) for name, x in quantities.items()}
     summary = Summary(
         mean={name: x.mean(axis=0) for name, x in values.items()},
         std={name: x.std(axis=0, ddof=1) for name, x in values.items()},
@@ -108,7 +107,7 @@ class EveryRun:
         return jax.tree.unflatten(self._structure, whole), None
 
 
-def _quantities(records: Records, has_units: bool, xp: ModuleType) -> dict[str, Array]:
+def _quantities(records: Records, has_units: bool, xp: ModuleType) -> dict[str, Numbers]:
     """The quantities whose moments are taken. The mean of "diverged" is the share of such runs."""
     R = heaviest(records.R, records.hidden_overlaps, xp)
     return {

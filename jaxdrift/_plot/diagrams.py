@@ -70,7 +70,7 @@ def _leave_out_divergences(
             if end == "diverged":
                 is_shown &= ~is_on_it | (abs(x - value) > _NEAR_DIVERGENCE * np.ptp(x))
     if is_shown.any() and 0 < 2 * (span := np.ptp(y[is_shown])) < np.nanmax(y) - np.nanmin(y):
-        margin = ax.margins()[1] * span
+        margin = ax.get_ymargin() * span
         ax.set_ylim(y[is_shown].min() - margin, y[is_shown].max() + margin)
 
 

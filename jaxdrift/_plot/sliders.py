@@ -11,6 +11,7 @@ from typing import Protocol
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.widgets import Slider
 from numpy.typing import ArrayLike
 
@@ -18,12 +19,14 @@ from .._base.checks import NumbersLike, choice, numbers
 from .._core import fields
 from .._core.configured import expose_fields
 from .._core.model import AbstractModel
+from .._results.curve import Curve
+from .._results.fixed_point import FixedPoint
 from .._results.starts import StartLike, single_start
 from .._results.status import Status
 from .._theory.curves import integrate
 from .._theory.fixed_points import asymptote
 from .plotted import quantity_of
-from .style import BASELINE, COLOURS, spans_decades, symbol
+from .style import COLOURS, spans_decades, symbol
 
 type Ranges = dict[str, tuple[float, float]]
 
@@ -73,7 +76,7 @@ class Explorer:
         y = np.reshape(y, (len(curve.alpha), -1))
         self._curves = self.ax.plot(curve.alpha, y, color=COLOURS[0], linewidth=2)
         ghosts = self.ax.plot(curve.alpha, y, color="0.8", linewidth=1.2, zorder=1)
-        self._levels = self.ax.plot(curve.alpha, y * np.nan, **BASELINE | {"color": COLOURS[1]})
+        self._levels = self.ax.plot(curve.alpha, y * np.nan, "--", color=COLOURS[1], linewidth=1.2)
         names = {"curve": self._curves[0], "at first": ghosts[0]}
         names |= {"asymptote": self._levels[0]} if self._settles else {}
         above = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 3, "frameon": False}
@@ -108,16 +111,20 @@ class Explorer:
             self.ax.set_ylim(low - (high - low) / 20, high + (high - low) / 20)
 
     def _solve(self) -> list[str]:
-        options, messages = {"start": self._start, "throw": False}, []
-        results = {"curve": (integrate(self.model, self._alphas, **options), self._curves)}
+        model, start, messages = self.model, self._start, []
+        results: dict[str, tuple[Curve | FixedPoint, list[Line2D]]] = {
+            "curve": (integrate(model, self._alphas, start=start, throw=False), self._curves)
+        }
         if self._settles:
-            results["asymptote"] = asymptote(self.model, **options), self._levels
+            results["asymptote"] = asymptote(model, start=start, throw=False), self._levels
         for name, (result, lines) in results.items():
             y = np.reshape(np.asarray(quantity_of(result, self._quantity)[1]), (-1, len(lines)))
             for line, column in zip(lines, y.T, strict=True):
                 line.set_ydata(np.broadcast_to(column, np.shape(line.get_xdata())))
             if status := Status(int(result.code)):
                 messages.append(f"{name} {status}: {_CAUSES[status]}")
+            elif np.isnan(y).all():
+                messages.append(f"this model's {name} has no {self._quantity}")
         return messages
 
 
@@ -132,8 +139,10 @@ def explore(
     """The learning curve and its asymptote, with a slider for each field in `ranges`.
 
     In a script, follow it with `matplotlib.pyplot.show()`. A notebook shows it at once, and needs
-    ipywidgets. A range of several decades gets a logarithmic slider. The call solves at the ends of
-    the ranges, so that a move finds its programs compiled.
+    ipywidgets. There may be six sliders. Each begins at the model's value, or at the nearer end of
+    its range, and a range of several decades is logarithmic. The call solves at the ends of the
+    ranges, so that a move finds its programs compiled. The result has the `figure`, its `ax`, the
+    `sliders` by field, and the `model` that is shown.
 
     >>> view = explore(jd.LVQ(eta=1), range(41), {"eta": (0.05, 2), "delta": (0, 0.5)})
     >>> view.sliders["delta"].set_val(0.1)
@@ -166,6 +175,11 @@ def _check_ranges(model: AbstractModel, ranges: Mapping[str, Sequence[ArrayLike]
         )
     model, checked = expose_fields(model, list(ranges)), {}
     for field, pair in ranges.items():
+        if field in model.schedules():
+            paths = [x for x in fields.scalar_paths(model) if x.startswith(f"{field}.")]
+            raise ValueError(
+                f"{field} is a schedule, so give a range to one of its numbers: {paths}"
+            )
         choice("each key of ranges", field, fields.scalar_paths(model))
         name = f"ranges[{field!r}]"
         if np.shape(numbers(name, pair)) != (2,):
@@ -179,7 +193,8 @@ def _new_figure(height: float, is_inline: bool) -> Figure:
     """The margins are fixed, since an automatic layout would take as long as the drawing."""
     from matplotlib import pyplot
 
-    figure = (Figure if is_inline else pyplot.figure)(figsize=(6.4, height), layout="none")
+    figure = (Figure if is_inline else pyplot.figure)(figsize=(6.4, height))
+    figure.set_layout_engine("none")
     bottom = (height - _HEIGHT + 0.6) / height
     figure.subplots_adjust(left=0.14, right=0.96, bottom=bottom, top=1 - 0.4 / height)
     return figure

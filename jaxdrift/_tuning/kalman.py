@@ -45,7 +45,7 @@ def kalman_bound(model: AbstractModel, *, throw: bool = True) -> Prepared[Number
 
     It is the error of the Kalman filter, which knows the drift and remembers all examples. The
     model is an `SCM` with one linear teacher that drifts at random, with any noise and spectrum.
-    Its rates and its optimiser do not matter.
+    Its rates and its optimiser do not matter. It returns a bare number.
 
     >>> model = jd.SCM(eta=0.3, K=1, M=1, activation="linear", delta=0.01, noise_std=0.3)
     >>> round(float(kalman_bound(model)), 4), round(float(jd.asymptote(model).error), 4)
@@ -57,7 +57,6 @@ def kalman_bound(model: AbstractModel, *, throw: bool = True) -> Prepared[Number
             f"kalman_bound does not apply, since {cause}. It takes a model like "
             'SCM(eta, K=1, M=1, activation="linear", delta=0.01, noise_std=0.3), with any spectrum'
         )
-    model.timeline.check_settles()
     return Prepared(lambda: _solve(model).raise_if_failed(throw, advice={}))
 
 
@@ -68,6 +67,8 @@ def _why_no_bound(model: AbstractModel) -> str | None:
         return "the teacher is not one linear unit"
     if model.drift != "random" or model.tasks is not None:
         return "the filter is that of one task with the random drift"
+    if not all(getattr(x, "settles", False) for x, _ in model.schedules().values()):
+        return "a schedule is periodic or a function, and the bound is that of a steady world"
     if model.small_eta:
         return "small_eta drops the noise of the examples, from which the bound comes"
     return None
@@ -111,7 +112,7 @@ def _filter_error(signals: Bands, strengths: Bands, noise: Array, cells: int) ->
         rate = jnp.sqrt(1 + 2 * rho)
         steps = rho, jnp.tanh(rate * halves) / rate
         present, P = jax.lax.scan(_forwards, 2 / (1 + rate[-1]), steps, reverse=True)
-        _, M = jax.lax.scan(_backwards, jnp.zeros_like(present), steps)
+        M = jax.lax.scan(_backwards, jnp.zeros_like(present), steps)[1]
         return noise + P / (1 + P * M) @ signals, present @ signals / 2
 
     first = jnp.full(cells, noise + jnp.sum(signals))
