@@ -25,8 +25,9 @@ class Attractor(AbstractResult):
     """The `kind` of the final motion, with the mean `error` over time and its `error_range`.
 
     `error_stderr` is the standard error of that mean, which is 0 for a point or a cycle. `period`
-    is NaN but for a cycle. `lyapunov` is the largest Lyapunov exponent, per unit of α. `state` lies
-    on the attractor, and a verb that is given this result as its `start` goes on from there.
+    is NaN but for a cycle. `lyapunov` is the largest Lyapunov exponent, per unit of α. `state`,
+    also called `final`, lies on the attractor at α = `time`. A verb that is given this result as
+    its `start` goes on from that time, and one that is given the state begins at 0.
 
     >>> end = jd.attractor(jd.LVQ(eta=1, delta=0.1))
     >>> end.kind, round(float(end.error), 4), end.error_range.shape
@@ -40,11 +41,15 @@ class Attractor(AbstractResult):
     period: Float[Array, ""]
     lyapunov: Float[Array, ""]
     state: State
-    # The α at which `state` holds. Only its phase under a periodic schedule matters.
+    # The α at which `state` holds. It is a multiple of the longest period of any schedules.
     time: Float[Array, ""]
     start: Start
 
     answers: ClassVar = "error", "error_range", "error_stderr", "period", "lyapunov", "state"
+
+    @property
+    def final(self) -> State:
+        return self.state
 
     @property
     def kind(self) -> str | np.ndarray:

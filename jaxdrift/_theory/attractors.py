@@ -20,7 +20,7 @@ from .._core.world import World
 from .._jax.derivatives import without_derivative
 from .._jax.program import HostProgram
 from .._jax.trees import select
-from .._results.base import Judged
+from .._results.base import IF_TOO_COARSE, Judged
 from .._results.final_motion import Attractor
 from .._results.fixed_point import FixedPoint
 from .._results.resolution import solve_at_confirmed_order
@@ -38,10 +38,14 @@ from .watching import Watched, describe_rest, periods_of, watch
 _AGREE = 4
 
 _ADVICE = curves.ADVICE | {
+    Status.inaccurate: (
+        "either its cycle holds over 200 periods of its fastest schedule, which you might replace "
+        f"by its mean. Or else {IF_TOO_COARSE}"
+    ),
     Status.not_converged: (
         "the motion was still changing when the time for it ran out, as very near a bifurcation or "
         "where the students grow like log α; look at it with integrate"
-    )
+    ),
 }
 
 

@@ -122,10 +122,10 @@ def find_cycle(
         path = solve_late(model, chart, _SOLVER, rider, shot.x, ts, jnp.array(jnp.inf))
         monodromy, miss = path.riders[-1], (path.points[-1] - shot.x) / scale
         A, right_side = monodromy - np.eye(n), -miss
+        velocity = chart.flow(model.at(alpha), shot.x, alpha) / scale
+        speed = jnp.linalg.norm(velocity)
         if forcing is None:
             # The unknowns are the point and the distance by which the orbit's end moves along it.
-            velocity = chart.flow(model, shot.x) / scale
-            speed = jnp.linalg.norm(velocity)
             along = velocity / speed
             A = jnp.block([[A, along[:, None]], [along, jnp.zeros(1)]])
             right_side = jnp.append(right_side, 0)

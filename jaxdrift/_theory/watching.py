@@ -67,6 +67,8 @@ _CHAOTIC_E_FOLDS, _SIGNIFICANT = 150, 6
 # Quasiperiodic motion needs this many turns with fewer e-folds than this. Shear alone gives one.
 _MANY_TURNS, _FEW_E_FOLDS = 500, 4
 _STEADY = 0.02  # and its mean and its spread may change by this share of the spread
+_FEW_TURNS, _CLOSELY = 10, 3e-3  # nor may it return within so few turns, and about so closely
+_MOST_FAST_PERIODS = 200  # of the fastest schedule in a cycle, which its samples still resolve
 _RUNNING = -1  # in place of a status
 
 
@@ -90,7 +92,7 @@ class _Watch(NamedTuple):
     found: Watched
     tangent: Point
     length: Scalar
-    count: Int[Array, ""]
+    windows: Int[Array, ""]  # so far
     # The mean and the standard deviation of the last window's states.
     centre: Point
     deviations: Point
@@ -125,6 +127,9 @@ def watch(model: AbstractModel, chart: Chart, x0: Point, alpha: Scalar, go: Arra
     limit = runaway_extent(now, chart.extent(x0))
 
     def next_window(last: _Watch) -> _Watch:
+        if periods:  # it ends where the longest period has the phase of α = 0
+            forcing, begin = functools.reduce(jnp.maximum, periods), last.found.time
+            last = last._replace(length=jnp.ceil((begin + last.length) / forcing) * forcing - begin)
         new = _judge(model, chart, last, _follow_window(model, chart, last, limit))
         gives_up = (new.found.code == _RUNNING) & ~(new.length <= longest)
         code = first_of((gives_up, Status.not_converged), otherwise=new.found.code)
@@ -140,7 +145,7 @@ def watch(model: AbstractModel, chart: Chart, x0: Point, alpha: Scalar, go: Arra
 
 def _follow_window(model: AbstractModel, chart: Chart, last: _Watch, limit: Scalar) -> _Window:
     begin, length = last.found.time, last.length
-    x = last.found.x + kick(model.at(begin), chart, last.found.x, jnp.array(_KICK), last.count)
+    x = last.found.x + kick(model.at(begin), chart, last.found.x, jnp.array(_KICK), last.windows)
     if periods := periods_of(model):
         ages = functools.reduce(jnp.maximum, periods) * np.arange(_MOST_FORCINGS + 1)
     else:
@@ -197,7 +202,9 @@ def _judge(model: AbstractModel, chart: Chart, last: _Watch, window: _Window) ->
         age = _age_of_return(window, scale, last.returned * width)
     change = _rms(jnp.stack([centre - last.centre, deviations - last.deviations]) / scale)
     is_quasiperiodic = (turns > _MANY_TURNS) & (e_folds < _FEW_E_FOLDS)
-    is_quasiperiodic &= change < _STEADY * spread
+    is_steady = is_quasiperiodic & (change < _STEADY * spread)
+    # A slow spiral, as beside a Hopf point, seems steady too. But it all but closes in every turn.
+    is_quasiperiodic = is_steady & ~(age < _FEW_TURNS * last.length / turns)
 
     cycle = jax.lax.cond(
         jnp.isfinite(age) & (window.code == Status.ok) & ~grows & ~rests,
@@ -211,19 +218,25 @@ def _judge(model: AbstractModel, chart: Chart, last: _Watch, window: _Window) ->
         found = jax.lax.cond(rests, lambda: _describe_point(model, chart, x, end), lambda: found)
         # A point that repels very slowly also seems to rest, so the watch goes on.
         rests &= found.lyapunov <= _NEUTRAL * fastest_rate(model)
+    is_too_long = cycle.period > _MOST_FAST_PERIODS * functools.reduce(
+        jnp.minimum, periods, jnp.inf
+    )
     code = first_of(
         (window.code != Status.ok, window.code),
+        (cycle.attracts & is_too_long, Status.inaccurate),
         (rests | cycle.attracts | is_chaos | is_quasiperiodic, Status.ok),
         otherwise=_RUNNING,
     )
+    # On a thin torus the state misses its last turn by little, but by more than on a slow spiral.
+    may_be_thin = is_steady & (last.returned > _CLOSELY)
     return _Watch(
         found=found._replace(code=code),
         tangent=window.tangent,
         length=2 * last.length,
-        count=last.count + 1,
+        windows=last.windows + 1,
         centre=centre,
         deviations=deviations,
-        returned=last.returned * jnp.where(cycle.is_solved, _STRICTER, 1),
+        returned=last.returned * jnp.where(cycle.is_solved | may_be_thin, _STRICTER, 1),
     )
 
 
@@ -258,12 +271,13 @@ def _least_where(holds: Bool[Array, " n"], values: Float[Array, " n"]) -> Scalar
 def _describe_samples(
     model: AbstractModel, chart: Chart, window: _Window, kind: Array, lyapunov: Scalar, end: Scalar
 ) -> Watched:
-    errors = errors_along(model, chart, window.points, window.ts)
+    # The first batch still shows the push.
+    errors = errors_along(model, chart, window.points[_BATCH:], window.ts[_BATCH:])
     return Watched(
         motion=kind.astype(int),
         error=jnp.mean(errors),
         error_range=jnp.stack([jnp.min(errors), jnp.max(errors)]),
-        error_stderr=_standard_error(jnp.mean(errors.reshape(_BATCHES, -1), axis=1)),
+        error_stderr=_standard_error(jnp.mean(errors.reshape(-1, _BATCH), axis=1)),
         period=jnp.full((), jnp.nan),
         lyapunov=lyapunov,
         x=window.recent[0],

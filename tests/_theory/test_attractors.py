@@ -101,7 +101,8 @@ def test_an_attractor_is_saved_continued_and_asked_for_in_a_file(tmp_path):
     end = jd.load(tmp_path / "out" / "attractor.nc")
     assert end.to_xarray().equals(jd.attractor(end.model).to_xarray())
     one_turn = jd.integrate(end.model, [end.time + end.period], start=end)
-    np.testing.assert_allclose(one_turn.R[0], end.state.R, atol=1e-7)
+    from_zero = jd.integrate(end.model, [end.period], start=end.final)
+    np.testing.assert_allclose([one_turn.R[0], from_zero.R[0]], [end.state.R] * 2, atol=1e-7)
 
 
 def test_units_that_have_died_do_not_count_as_live():
