@@ -23,7 +23,7 @@ from .status import SolveError, Status
 
 # A value this share of the range from a branch's point is taken to be that point's own.
 _AT_A_POINT = 1e-12
-# Points whose sorted overlaps agree to this share of the largest are the same. Where two branches
+# Points whose sorted numbers agree to this share of the largest are the same. Where two branches
 # meet, Newton's method gets only half the digits.
 _SAME = 1e-7
 
@@ -126,16 +126,19 @@ class Branches(_AbstractPoints):
     def at(self, value: ArrayLike) -> list[FixedPoint]:
         """The fixed points of all branches at that value of the field, by rising error."""
         value = float(Range(*self.between).scalar("value", value))
+        slack = _AT_A_POINT * np.ptp(self.between)
         model, found = write(self.model, {self.field: jax.device_put(np.float64(value))}), []
         for branch in self:
-            for guess, reach in _states_at(branch, value, _AT_A_POINT * np.ptp(self.between)):
+            # Branches share a point only where they meet, which is at a point of each.
+            may_meet = np.any(abs(np.asarray(branch.values) - value) <= slack)
+            for guess, reach in _states_at(branch, value, slack):
                 point = jaxdrift.fixed_point(model, guess)
-                if np.max(abs(np.asarray(point.R) - np.asarray(guess.R))) > reach:
+                if np.max(abs(_flatten(point.state) - _flatten(guess))) > reach:
                     raise SolveError(
                         f"a branch cannot be solved at {self.field} = {value:g}, since Newton's "
                         "method leaves it there; take a value a little further from a bifurcation"
                     )
-                if not any(_are_same(point, other) for other in found):
+                if not may_meet or not any(_are_same(point, other) for other in found):
                     found.append(point)
         return sorted(found, key=lambda point: float(point.error))
 
@@ -172,24 +175,28 @@ class Branches(_AbstractPoints):
 
 
 def _states_at(branch: Branch, value: float, slack: float) -> Iterator[tuple[State, float]]:
-    """A guess for each place where the branch has that value, and how far off its R can be."""
+    """A guess for each place where the branch has that value, and how far off it can be."""
     values, states = np.asarray(branch.values), on_host(branch.state)
-    overlaps = np.hstack([x.reshape(len(values), -1) for x in (states.R, states.Q)])
+    numbers = np.hstack([x.reshape(len(values), -1) for x in jax.tree.leaves(states)])
     sides = np.sign(values - value) * (abs(values - value) > slack)
     for i in np.flatnonzero(sides == 0):
         yield jax.tree.map(lambda x, i=i: x[i], states), np.sqrt(_SAME)
     for i in np.flatnonzero(sides[:-1] * sides[1:] < 0):
         # Near a fold the field is quadratic along the branch, which a third point shows.
         near = np.arange(max(i - 1, 0), min(i + 3, len(values)))
-        chords = np.linalg.norm(np.diff(np.c_[overlaps, values][near], axis=0), axis=1)
+        chords = np.linalg.norm(np.diff(np.c_[numbers, values][near], axis=0), axis=1)
         places = np.append(0, np.cumsum(chords))
         begin, end = places[i - near[0] :][:2]
-        roots = scipy.interpolate.CubicSpline(places, values[near]).solve(value)
+        roots = scipy.interpolate.CubicSpline(places, values[near] - value).roots()
         share = (roots[np.argmin(abs(roots - (begin + end) / 2))] - begin) / (end - begin)
         guess = jax.tree.map(lambda x, i=i, u=share: x[i] + u * (x[i + 1] - x[i]), states)
         yield guess, (end - begin) / 2 + np.sqrt(_SAME)
 
 
+def _flatten(state: State) -> np.ndarray:
+    return np.concatenate([np.ravel(np.asarray(x)) for x in jax.tree.leaves(state)])
+
+
 def _are_same(one: FixedPoint, other: FixedPoint) -> bool:
-    first, second = (np.sort(np.append(np.asarray(x.R), np.asarray(x.Q))) for x in (one, other))
+    first, second = (np.sort(_flatten(x.state)) for x in (one, other))
     return bool(np.max(abs(first - second)) <= _SAME * np.max(abs(first)))

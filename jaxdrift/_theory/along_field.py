@@ -31,6 +31,8 @@ type Extended = Float[Array, " n+1"]
 _LEAST_SCALE = 1e-2
 _GENERIC = 0.05  # symmetries are tested this far from a fixed point, at a state that has none
 _ROUNDING_SLACK = 1e3  # times the estimate of its rounding errors, by which a flow may miss one
+# Students this much longer have a Jacobian that is the same to this share, if there is one.
+_BESIDE, _CONTINUOUS = 1e-7, 1e-2
 _AT_ONCE = 64  # the points that one call of a program measures
 
 
@@ -74,6 +76,15 @@ def make_system(
     symmetries = Symmetries(candidates[np.array([*map(commutes, candidates)], bool)])
     runaway = np.asarray(program(seed))[4, 3]
     return System(linearise, *between, symmetries, runaway, eigenvalues, asymmetry)
+
+
+def is_smooth_at(chart: Chart, model: AbstractModel, field: str, z: np.ndarray) -> bool:
+    """Whether the flow has a Jacobian at z. With a kink in the activation it has none where two
+    students are equal, since it changes like their distance, which is a square root of overlaps.
+    """
+    longer = z + _BESIDE * np.append(np.asarray(chart.is_length), 0) * abs(z)
+    here, beside = (np.asarray(_linearise(chart, model, field, x))[5:] for x in (z, longer))
+    return bool(abs(here - beside).max() <= _CONTINUOUS * abs(here).max())
 
 
 @functools.partial(HostProgram, options=compiler_options)

@@ -24,7 +24,7 @@ from .._results.resolution import solve_at_confirmed_order
 from .._results.starts import StartLike, single_start
 from .._results.status import Status, first_of
 from .._user_code.admission import admit_for_theory
-from .along_field import make_system, measure_points, prepare_programs
+from .along_field import is_smooth_at, make_system, measure_points, prepare_programs
 from .chart import Chart
 from .continuation.diagram import SEED_REACH, Diagram
 from .continuation.nodes import Node
@@ -44,7 +44,9 @@ _NO_SEED = (
     "the flow has no asymptote and no plateau at the values that were tried, from which to follow "
     "a branch; choose another range, or pass a fixed point as start"
 )
-_ADVICE = dict.fromkeys((Status.diverged, Status.oscillates, Status.not_converged), _NO_SEED)
+_ADVICE: dict[Status, str] = dict.fromkeys(
+    (Status.diverged, Status.oscillates, Status.not_converged), _NO_SEED
+)
 
 
 class _Request(NamedTuple):
@@ -91,6 +93,11 @@ def branches(
     model = admit_for_theory(model, [str(field)])
     model.timeline.check_settles()
     model = expose_fields(model, [field])
+    if schedule := next((x for x in model.schedules() if f"{field}.".startswith(f"{x}.")), None):
+        raise ValueError(
+            f"field must be a number of the model, and {schedule} is a schedule; fixed points "
+            "depend only on its last value, so pass model.at(numpy.inf)"
+        )
     choice("field", field, fields.scalar_paths(model.at(np.inf)))
     ends = _check_range(model, field, between)
     own_value = _value_of_start(model, field, ends, start)
@@ -110,7 +117,7 @@ def branches(
 def _check_range(
     model: AbstractModel, field: str, between: Sequence[ArrayLike]
 ) -> tuple[float, float]:
-    if between is None or (hasattr(between, "__iter__") and any(x is None for x in between)):
+    if np.shape(np.array(between, object)) != (2,) or any(x is None for x in between):
         raise ValueError(f"between must be two numbers, (low, high), got {between!r}")
     low, high = fields.range_at(model, field).interval("between", between, None, np.inf)
     return float(low), float(FINITE.scalar("the high end of between", high))
@@ -121,7 +128,13 @@ def _value_of_start(
 ) -> float:
     """The field's value in the model of a `FixedPoint`, or else in this one, within the range."""
     if isinstance(start, FixedPoint) and field in start.model.paths():
-        model = start.model
+        value = float(fields.read(start.model, field))
+        if not ends[0] <= value <= ends[1]:
+            raise ValueError(
+                f"start is a fixed point at {field} = {value:g}, outside between = {ends}; widen "
+                "the range, or take a fixed point within it"
+            )
+        return value
     return float(np.clip(float(fields.read(model, field)), *ends))
 
 
@@ -214,8 +227,12 @@ def _find_seeds(
     if has_plateau:
         found = [locate_asymptote(plateau, now, start) for now in models]
         points = [(x.root.x, p) for x, p in zip(found, values, strict=True) if not int(x.code)]
-        points += [(plateau.merge_all(np.asarray(x)), p) for x, p in points]
-        seeds = [np.append(plateau.to_full(np.asarray(x)), p) for x, p in points] + seeds
+        apart = [np.append(plateau.to_full(np.asarray(x)), p) for x, p in points]
+        merged = [
+            np.append(plateau.to_full(plateau.merge_all(np.asarray(x))), p) for x, p in points
+        ]
+        constant = models[0].at(np.inf)
+        seeds = apart + [z for z in merged if is_smooth_at(chart, constant, field, z)] + seeds
     return seeds, Status(int(ends[0].code))
 
 
@@ -251,7 +268,7 @@ def _make_result(
         "code": first_of(otherwise=code, xp=np),
         "values": points[:, -1],
         "eigenvalues": np.array([node.eigenvalues for node in nodes] or np.zeros((0, 0), complex)),
-        "stable": np.array([node.is_stable for node in nodes], bool),
+        "stable": np.array([x for branch in traced for x in branch.stability()], bool),
         "branch": np.repeat(np.arange(len(traced)), [len(x.nodes) for x in traced]),
     }
 

@@ -41,7 +41,7 @@ def modes(
 def at_fixed_lengths[Matrix: (Array, np.ndarray)](chart: Chart, J: Matrix) -> Matrix:
     """J among the changes that keep each student's length. The others have no eigenvalues."""
     kept, tangents = _keeping_lengths(chart)
-    return J[kept] @ tangents
+    return J[kept] @ tangents  # pyright: ignore[reportReturnType]
 
 
 def _keeping_lengths(chart: Chart) -> tuple[np.ndarray, np.ndarray]:

@@ -286,8 +286,14 @@ def prepare_to_describe(model: AbstractModel, chart: Chart, start: State) -> Non
 def _to_describe(
     model: AbstractModel, chart: Chart, start: State, x: np.ndarray, J: np.ndarray
 ) -> tuple[AbstractModel, Chart, Located, Past, bool]:
-    root, code = Root(x, np.eye(chart.layout.K)), first_of(xp=np)
-    return model, chart, Located(root, J, code), _past(model, start), False
+    point, merge, jacobian = jax.device_put((x, np.eye(chart.layout.K), J))
+    return (
+        model,
+        chart,
+        Located(Root(point, merge), jacobian, first_of(xp=np)),
+        _past(model, start),
+        False,
+    )
 
 
 def asymmetry_of_flow(model: AbstractModel, state: State | Tracked) -> float:

@@ -65,7 +65,9 @@ def follow_and_check(
         winds = _winds(chart, fixed.at(end), jax.lax.stop_gradient(points)) & (code == Status.ok)
         return winds, (points, code, is_needed)
 
-    _, (points, codes, were_made) = jax.lax.scan(attempt, jnp.array(True), np.array([1.0, _LOOSER]))
+    _, (points, codes, were_made) = jax.lax.scan(
+        attempt, jnp.array(True), jnp.array([1.0, _LOOSER])
+    )
 
     def compare(first: Array, second: Array, alpha: Array) -> Bool[Array, ""]:
         one, other = (measure(fixed, chart.state(x), alpha)["error"] for x in (first, second))

@@ -149,3 +149,40 @@ def test_an_eigenvector_is_a_change_that_the_flow_scales_by_its_eigenvalue():
         found = jax.jvp(rates, (point.R, point.Q), (R.real, Q.real))[1]
         assert abs(R).max() + abs(Q).max() > 0.1
         np.testing.assert_allclose(found, [(value * R).real, (value * Q).real], atol=1e-10)
+
+
+class Bistable(Circling):
+    """Its x has a pitchfork at mu = 0, which R and Q do not show."""
+
+    def gains(self, x, y):
+        return {"x": self.mu * x - x**3, "y": -y}
+
+
+def test_fixed_points_that_differ_only_in_an_extra_are_all_given():
+    points = jd.branches(Bistable(0.5, delta=0.5), "mu", (-1, 1)).at(0.49)
+    assert sorted(float(point.x) for point in points) == pytest.approx([-0.7, 0, 0.7], abs=1e-9)
+
+
+def test_a_slow_spiral_towards_a_cycle_is_no_torus():
+    start = jd.State([[0.5]], [[0.667]], x=3e-4, y=0.0)
+    end = jd.attractor(Circling(0.5, delta=0.5, mu=0.25001), start=start)
+    assert end.kind == "cycle" and end.error == approx(0.500005, abs=1e-7)
+
+
+def test_a_bifurcation_may_be_the_start_or_an_end_of_the_range():
+    model, (crossing,) = jd.SCM(0.5), [x for x in erf_diagram(2).bifurcations if x.point.stable]
+    found = jd.branches(model, "delta", (0.02, 0.035), start=crossing.point)
+    assert [x.value for x in found.bifurcations] == [approx(crossing.value, abs=1e-10)]
+    assert len(jd.branches(model, "delta", (0.02, crossing.value))) == 3
+    with pytest.raises(ValueError, match="outside between"):
+        jd.branches(model, "delta", (0.01, 0.02), start=crossing.point)
+
+
+def test_a_schedule_is_refused_as_the_field():
+    with pytest.raises(ValueError, match="delta is a schedule"):
+        jd.branches(jd.LVQ(1, delta=jd.schedules.steps([10], [0, 0.1])), "delta", (0, 1))
+
+
+def test_no_range_gives_a_branch_twice():
+    for low, high in np.random.default_rng(0).uniform([0.001, 0.02], [0.019, 0.035], (12, 2)):
+        assert len(jd.branches(jd.SCM(0.5), "delta", (low, high))) == 3

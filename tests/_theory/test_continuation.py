@@ -50,6 +50,18 @@ def test_each_normal_form_has_its_kind_at_its_place(at, c):
     assert special_points(hopf) == [("hopf", 1, at)]
 
 
+@pytest.mark.parametrize(
+    ("kind", "flow"),
+    [
+        ("fold", lambda x, y, p: [p - x**2, -y]),
+        ("pitchfork", lambda x, y, p: [p * x - x**3, -y]),
+        ("hopf", lambda x, y, p: [p * x - y, x + p * y]),
+    ],
+)
+def test_a_seed_may_be_the_special_point_itself(kind, flow):
+    assert special_points(diagram_of(flow, [0, 0, 0])) == [(kind, 1, 0)]
+
+
 def test_stability_changes_at_a_fold():
     (branch,) = diagram_of(lambda x, p: [p - x**2], [0.5, 0.25]).branches
     assert all(node.is_stable == (node.z[0] > 0) for node in branch.nodes if abs(node.z[0]) > 1e-6)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .nodes import Arc, Node, Subspace, System
-from .special_points import OUTSIDE, Special
+from .special_points import OUTSIDE, Special, signed_rates
 from .tracing import FIRST_STEP, SAME, End, find_on_arc, trace
 
 SEED_REACH = 0.3  # a point that is further from any root is no seed
@@ -16,6 +16,8 @@ SEED_REACH = 0.3  # a point that is further from any root is no seed
 _EXIT_REACH, _EXIT_STEPS = 100, (FIRST_STEP, FIRST_STEP / 10)
 # Errors that agree to this share are those of one continuum, if the field's values agree too.
 _SAME_ERROR = 1e-6
+_NEUTRAL = 1e-6  # a seed with an eigenvalue below this share of the largest may be a bifurcation
+_ASIDE = 0.618 * FIRST_STEP  # from there, so that no step back lands on that very point
 
 
 @dataclass
@@ -27,6 +29,18 @@ class Traced:
     special: list[Special]
     ends: tuple[End, End]
     has_been_left: bool = False  # whether the branches that leave it have been followed
+
+    def stability(self) -> list[bool]:
+        """Whether each node is stable. Beside a bifurcation a tiny eigenvalue has its sign, and
+        only those of a continuum, or of the bifurcation itself, count as zero.
+        """
+        lasting, special = min(x.zeros for x in self.nodes), {x.node.value for x in self.special}
+        special |= {self.nodes[0].value, self.nodes[-1].value}
+        return [
+            x.is_stable
+            and (x.value in special or bool(np.all(signed_rates(x.eigenvalues, lasting).real <= 0)))
+            for x in self.nodes
+        ]
 
     def arcs(self) -> list[Arc]:
         return list(itertools.starmap(Arc, itertools.pairwise(self.nodes)))
@@ -77,13 +91,16 @@ class Diagram:
         node = space.solve_at_value(z, reach)
         if node is None or node.room < OUTSIDE:
             return None
+        node = _beside_special_point(space, node)
         if known := self._find(node):
             return node, known
         # The root may have more symmetry than the guess had.
         space = self._space_of(node.z)
         rising = trace(space, [node], self._tick)
         if rising.end is End.loop:
-            return node, self._add(Traced(space, rising.nodes, rising.special, (End.loop,) * 2))
+            return node, self._add(
+                Traced(space, rising.nodes, rising.special, (End.loop, End.loop))
+            )
         falling = trace(space, [node.turn_round()], self._tick)
         nodes = _reverse(falling.nodes) + rising.nodes[1:]
         special, ends = falling.special + rising.special, (falling.end, rising.end)
@@ -126,21 +143,42 @@ class Diagram:
         """The known branch on which the node lies, or a renumbering of it."""
         arcs = self._arcs + ([(arc, also) for arc in also.arcs()] if also else [])
         for arc, branch in arcs:
-            if find_on_arc(self.system, arc, node) is not None:
+            if find_on_arc(branch.space, arc, node) is not None:
                 return branch
             if node.zeros and _is_on_continuum(branch.space, arc, node):
                 return branch
         return None
 
 
+def _beside_special_point(space: Subspace, node: Node) -> Node:
+    """The node itself, or one beside it if it is a bifurcation. A trace finds only those that it
+    crosses.
+    """
+
+    def count_neutral(node: Node) -> int:
+        return int(np.sum(abs(node.eigenvalues.real) <= _NEUTRAL * abs(node.eigenvalues).max()))
+
+    if not count_neutral(node):
+        return node
+    along_p = np.eye(len(node.z))[-1]
+    for direction in along_p, space.null_vector(node):
+        for side in direction, -direction:
+            nodes = _first_nodes(space, node, side, (_ASIDE,))
+            if nodes and count_neutral(nodes[1]) < count_neutral(node):
+                return nodes[1]
+    return node
+
+
 def _reverse(nodes: list[Node]) -> list[Node]:
     return [node.turn_round() for node in reversed(nodes)]
 
 
-def _first_nodes(space: Subspace, fork: Node, direction: np.ndarray) -> list[Node] | None:
+def _first_nodes(
+    space: Subspace, fork: Node, direction: np.ndarray, steps: tuple[float, ...] = _EXIT_STEPS
+) -> list[Node] | None:
     """The first two nodes of the branch that leaves the fork on the side of that direction."""
     system = space.system
-    for step in _EXIT_STEPS:
+    for step in steps:
         guess = fork.z + step * fork.scale * direction
         node = space.solve(guess, direction, fork.scale, _EXIT_REACH * step)
         if node and node.room >= OUTSIDE and system.low <= node.value <= system.high:

@@ -151,6 +151,12 @@ class Subspace:
                 return None
             z, longest = z + scale * step, _CONTRACTION * length
 
+    def null_vector(self, node: Node) -> np.ndarray:
+        """The direction in x and p, in natural units, along which the flow changes least."""
+        at = self.system.linearise(node.z)
+        J = self._rows @ (at.jacobian * node.scale / at.terms[:, None]) @ self._basis
+        return self._basis @ np.linalg.svd(J)[2][-1]
+
     def rests(self, at: Linearised, slack: float = _AT_REST) -> bool:
         """Whether the flow within the subspace has vanished."""
         return bool(np.all(abs(self._rows @ at.flow) <= slack * (self._rows @ at.noise)))

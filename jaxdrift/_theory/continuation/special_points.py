@@ -88,7 +88,7 @@ def _find_crossings(space: Subspace, arc: Arc) -> list[Special]:
     have_signs = (abs(before) > arc.first.zero) & (abs(after) > arc.last.zero)
     places, found = np.flatnonzero(have_signs & (before * after < 0)), []
     while len(places):
-        place = places[0]
+        place = int(places[0])
         located = _locate(space, arc, _rate_test(space, zeros, place))
         here = signed_rates(located.node.eigenvalues, zeros)
         at_flank = abs(signed_rates(located.flanks.first.eigenvalues, zeros)[place].real)

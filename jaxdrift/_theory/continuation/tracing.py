@@ -32,13 +32,15 @@ _REACH = 0.2  # the share of a step's length by which Newton's method may correc
 # A step goes this many times as far as the next eigenvalue seems to be from zero. Two that cross
 # in opposite directions would cancel, so it stops short while they are within this ratio.
 _PAST, _SHORT, _TOGETHER = 1.5, 0.5, 3
-# Two points are the same if they lie this close. An `Arc` is right to a tenth of that.
-SAME = 1e-5
+SAME = 1e-5  # two points are the same if they lie this close
+_NEAR_AN_ARC = 3e-3  # a branch is never further from its arcs, and rarely a tenth as far
 # Over this length p must move by more than this, or else the branch has ceased to depend on it.
 _UPRIGHT_LENGTH, _UPRIGHT_CHANGE = 0.3, 1e-7
 _GROWN = 1.1  # the ratio of extents over that length at which such a branch counts as diverging
 _NEARLY = 1e-5  # a branch that stalls this near to an end of the range or the edge has reached it
 _MOST_NODES = 20_000
+# A branch that needs this many nodes for this length has eigenvalues that are mere noise.
+_CRAWL_NODES, _CRAWL_LENGTH = 300, 0.01
 
 
 class End(enum.StrEnum):
@@ -153,7 +155,8 @@ def _reason_to_end(system: System, nodes: list[Node]) -> End | None:
             break
         if node.distance(earlier.z) > _UPRIGHT_LENGTH:
             return End.diverged if node.extent > _GROWN * earlier.extent else End.continuum
-    return End.stalled if len(nodes) > _MOST_NODES else None
+    crawls = len(nodes) > _CRAWL_NODES and node.distance(nodes[-_CRAWL_NODES].z) < _CRAWL_LENGTH
+    return End.stalled if crawls or len(nodes) > _MOST_NODES else None
 
 
 def _reason_for_stall(system: System, node: Node) -> End:
@@ -164,9 +167,10 @@ def _reason_for_stall(system: System, node: Node) -> End:
 
 def _closing_node(space: Subspace, arc: Arc, first: Node) -> Node | None:
     """The node at which the arc comes back to the branch's first, or to a renumbering of that."""
-    if (u := find_on_arc(space.system, arc, first)) is None:
+    if (u := find_on_arc(space, arc, first)) is None:
         return None
-    z = first.z if first.distance(arc.point(u)) < SAME else _renumber_like(first.z, arc.point(u))
+    is_itself = first.distance(arc.point(u)) < _NEAR_AN_ARC
+    z = first.z if is_itself else _renumber_like(first.z, arc.point(u))
     return space.make_node(z, arc.slope(u), space.system.linearise(z))
 
 
@@ -175,18 +179,24 @@ def _renumber_like(z: np.ndarray, near: np.ndarray) -> np.ndarray:
     return np.append(np.sort(z[:-1])[np.argsort(np.argsort(near[:-1]))], z[-1])
 
 
-def find_on_arc(system: System, arc: Arc, node: Node) -> float | None:
-    """Where the arc passes through the node or a renumbering of it, if it does."""
+def find_on_arc(space: Subspace, arc: Arc, node: Node) -> float | None:
+    """Where the arc's branch passes through the node or a renumbering of it, if it does."""
     if abs(node.value - arc.first.value) > 2 * arc.length * arc.first.scale[-1]:
         return None
-    signature = system.symmetries.signature
+    signature = space.system.symmetries.signature
     target = signature(node.z / node.scale)
 
-    def squared_distance(u: float) -> float:
-        return float(np.sum((signature(arc.point(u) / node.scale) - target) ** 2))
+    def distance(z: np.ndarray) -> float:
+        return float(np.linalg.norm(signature(z / node.scale) - target))
 
-    if math.sqrt(squared_distance(0)) + math.sqrt(squared_distance(1)) > 1.5 * arc.length + SAME:
+    if distance(arc.first.z) + distance(arc.last.z) > 1.5 * arc.length + SAME:
         return None
-    options = {"xatol": SAME / 10}
-    found = scipy.optimize.minimize_scalar(squared_distance, bounds=(0, 1), options=options)
-    return float(found.x) if found.fun < SAME**2 else None  # pyright: ignore[reportAttributeAccessIssue]
+    nearest = scipy.optimize.minimize_scalar(
+        lambda u: distance(arc.point(u)) ** 2, bounds=(0, 1), options={"xatol": SAME / 10}
+    )
+    u = float(nearest.x)  # pyright: ignore[reportAttributeAccessIssue]
+    z, heading = arc.point(u), arc.slope(u) / node.scale
+    if SAME <= distance(z) < _NEAR_AN_ARC:
+        solved = space.solve(z, heading / np.linalg.norm(heading), node.scale, _NEAR_AN_ARC)
+        z = solved.z if solved else z
+    return u if distance(z) < SAME else None
