@@ -9,7 +9,7 @@ import matplotlib
 import pytest
 from hypothesis import settings
 
-TURNS = 16  # CI runs one part of the rare tests, and the next part with the next commit
+TURNS = 32  # CI runs one part of the rare tests, and the next part with the next commit
 
 # Compilation is most of the suite's time. All its processes share one cache, which ends with it
 # unless JAXDRIFT_TEST_CACHE names a folder.

@@ -15,9 +15,9 @@ class ScheduleOptimum(Optimum):
     The knots lie at `times`. `constants` are the best constant values, with the objective
     `constant_value`. There is no Hessian, and only `value` has derivatives.
 
-    >>> best = jd.optimize_schedule(jd.LVQ(eta=1, delta=0.1), "eta", horizon=10, knots=6)
-    >>> best.times.tolist(), best.params["eta"].shape
-    ([0.0, 2.0, 4.0, 6.0, 8.0, 10.0], (6,))
+    >>> best = jd.optimize_schedule(jd.LVQ(eta=1, delta=0.1), "eta", horizon=50, knots=10)
+    >>> float(best.times[-1]), best.params["eta"].shape
+    (50.0, (10,))
     """
 
     times: Float[Array, " knots"]

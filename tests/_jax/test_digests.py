@@ -103,6 +103,7 @@ def test_curves_and_checkpoints_follow_a_changed_global(hidden, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_jump_within_a_root_is_found():
     def error(T, height):
         def eta(alpha):

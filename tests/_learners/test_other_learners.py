@@ -109,6 +109,7 @@ def test_a_hard_rslvq_is_learning_from_mistakes():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_rules_own_numbers_have_derivatives_and_can_be_swept_and_optimised():
     model = jd.LVQ(1, delta=0.1, gamma=0.05, rule=Window(2))
     best = jd.optimize(model, "rule.width", bounds={"rule.width": (0.1, 20)}, scan=False)

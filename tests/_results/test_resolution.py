@@ -105,6 +105,7 @@ def test_the_errors_of_the_classes_are_resolved_too():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_an_optimum_is_resolved():
     def objective(model):
         return jd.integrate(model, [0.5]).error[0] + (model.eta - 0.3) ** 2
@@ -114,6 +115,7 @@ def test_an_optimum_is_resolved():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_stiff_curve_needs_no_word_from_the_user():
     variances, fractions = np.array([1e6, 1]), np.array([1e-9, 1])
     model = jd.SCM(0.1, K=1, M=1, delta=0.01, spectrum=jd.Spectrum(variances, fractions))

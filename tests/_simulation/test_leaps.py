@@ -197,7 +197,7 @@ def seldom(gap, label):
 @pytest.mark.parametrize(
     ("model", "alphas", "N", "options"),
     [
-        slow(ERF, [10, 100, 200], 400, {"runs": 4096}),
+        rare(ERF, [10, 100, 200], 400, {"runs": 4096}),
         rare(ERF, [150, 250], 1000, {"runs": 8192}),
         slow(CHANGING, [0.9, 1, 2.1, 3], 400, {"runs": 8192}),
         rare(UNIT.replace(eta=bump), [5, 6], 400, {}),

@@ -108,6 +108,7 @@ def test_derivatives_with_every_part(model, paths, options):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_the_mean_derivative_of_continued_runs_is_the_theorys():
     """The schedule closes over the number, and the second stretch needs the first one's change."""
     model = Linear(0.5, delta=0.05)
@@ -238,6 +239,7 @@ def test_a_time_that_a_function_closes_over_is_refused(shape, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_quotient_in_a_schedule_has_a_derivative_unless_it_jumps():
     assert np.isnan(slope_in_time(lambda x: x / abs(x)))
     assert abs(slope_in_time(lambda x: x / (1 + abs(x)))) > 1e-3
@@ -324,6 +326,7 @@ def test_the_root_of_a_start_has_a_derivative_where_eigenvalues_coincide(values)
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_the_best_schedule_for_runs_beats_the_best_constant_on_other_seeds():
     def errors(model, seed):
         return jd.simulate(model, [10], N=10, runs=256, seed=seed).error[:, 0]

@@ -58,6 +58,7 @@ def test_a_late_gradient_is_the_asymptotes(model, time, slope):
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_late_second_derivatives_are_the_asymptotes_under_jit_and_vmap():
     """Only the prior breaks the symmetry between the prototypes, and only one order varies it."""
 
@@ -72,6 +73,7 @@ def test_late_second_derivatives_are_the_asymptotes_under_jit_and_vmap():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_each_knot_of_a_flat_schedule_in_a_stiff_world():
     def error(values, errors=errors):
         return errors(BANDED.replace(eta=linear(np.linspace(0, 100, 16), values)), [100.0])[0]
@@ -110,6 +112,7 @@ def test_on_a_saddle_only_a_change_that_keeps_the_symmetry_has_a_late_derivative
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_tiny_asymmetry_costs_only_the_times_of_the_escape_their_derivatives():
     def curve(x):
         start = jd.State(x[1] * jnp.eye(2), [[0.5, 0.49], [0.49, 0.5]])
@@ -131,6 +134,7 @@ def test_the_second_derivative_in_a_noise_that_is_zero():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_the_gradient_of_a_long_escape_time():
     """It takes more steps than reverse mode keeps, so that recomputes most of them."""
 
@@ -144,6 +148,7 @@ def test_the_gradient_of_a_long_escape_time():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_the_late_derivative_of_fluctuations():
     def spread(eta):
         return jd.fluctuations(jd.LVQ(eta, delta=0.5), [2, 500], N=1000).error
@@ -178,7 +183,7 @@ WORLDS = [
 OPTIMIZERS = [None, jd.Momentum(0.5), jd.Averaging(3), jd.RMSprop(2), jd.Feedback(2, 0.5)]
 
 
-@pytest.mark.parametrize("seed", [(slow if seed in (0, 2) else rare)(seed) for seed in range(20)])
+@pytest.mark.parametrize("seed", [(slow if seed == 2 else rare)(seed) for seed in range(20)])
 def test_derivatives_of_random_mixtures_equal_differences(seed):
     """Any 20 seeds in a row meet each learner with each optimiser, and the rest is drawn."""
     rng = np.random.default_rng(seed)

@@ -192,6 +192,7 @@ def test_polishing_accepts_only_a_stable_point_right_beside_its_start():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_finer_order_whose_point_is_too_far_to_polish_is_still_compared():
     model = jd.LVQ(1, delta=0.1, rule=jd.RSLVQ(0.05), order=2)
     with pytest.warns(jd.QuadratureWarning, match=r"from -?\d\S* to -?\d"):

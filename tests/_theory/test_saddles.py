@@ -97,6 +97,7 @@ def test_the_stiff_solver_keeps_a_symmetry_and_follows_a_tiny_asymmetry():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_rule_that_reads_the_labels_in_vain_leaves_the_saddle():
     class Between(eqx.Module):
         share: jax.Array

@@ -36,6 +36,7 @@ def test_through_a_plateau_it_passes_the_best_constants():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_lvq_keeps_its_bounds_and_simulation_confirms_the_gain():
     best = jd.optimize_schedule(**B)
     assert_reaches(best, 0.2164409, 0.2145670)
@@ -54,6 +55,7 @@ def test_lvq_keeps_its_bounds_and_simulation_confirms_the_gain():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_it_finds_the_narrow_range_of_rates_that_leave_a_plateau_in_time():
     def search(delta, horizon, bounds):
         model, options = jd.SCM(0.5, delta=delta), {"knots": 8, "objective": "final"}
@@ -95,6 +97,7 @@ def test_a_descent_that_stalls_on_a_slope_has_not_converged():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_an_error_that_vanishes_is_no_stall():
     unit = jd.SCM(0.5, K=1, M=1, activation="linear")
     assert jd.optimize_schedule(unit, "eta", horizon=30, objective="final", knots=8).value < 1e-10

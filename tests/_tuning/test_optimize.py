@@ -223,6 +223,7 @@ def test_the_limits_of_a_replay_are_bounds():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_the_best_rate_for_a_late_error_is_that_for_the_asymptote():
     def late_error(model):
         return jd.integrate(model, [1000.0]).error[0]
@@ -259,6 +260,7 @@ def test_a_minimum_below_rounding_errors_is_found():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_the_default_objective_is_polled_too_if_its_descent_ends_early():
     """The descent's four steps alone end at 0.21193."""
     best = jd.optimize(jd.LVQ(12, delta=0.1), "eta", scan=False, max_steps=4, throw=False)

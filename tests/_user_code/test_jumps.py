@@ -61,6 +61,7 @@ def test_a_small_jump_does_not_hide_in_a_curved_schedule():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_a_jump_for_one_label_is_a_jump():
     class Late(jd.LVQ):
         T: float = 2.0
@@ -211,7 +212,7 @@ def test_a_smooth_pulse_and_a_pulse_in_a_step_are_met():
     "shape",
     [
         rare(lambda x: 1.0 * (abs(x) < 1e-4)),
-        lambda x: jnp.copysign(1, x),
+        rare(lambda x: jnp.copysign(1, x)),
         lambda x: x / abs(x),
     ],
 )

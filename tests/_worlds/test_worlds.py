@@ -214,6 +214,7 @@ def test_the_best_replay_beats_every_constant_share():
 
 
 @pytest.mark.slow
+@pytest.mark.rare
 def test_sweep_and_fit_reach_a_worlds_numbers():
     model, alphas = jd.LVQ(1, delta=0.5, drift=jd.Anchored(0.3)), np.linspace(0, 10, 11)
     grid = jd.sweep(jd.asymptote, model, {"drift.share": [0, 0.5]})
