@@ -214,6 +214,13 @@ class Range:
         require([interval_condition(name, low, high)])
         return low, high
 
+    def finite_interval(self, name: str, pair: Any) -> tuple[float, float]:
+        """A checked pair (low, high) of concrete numbers, with no default for either."""
+        if np.shape(np.array(pair, object)) != (2,) or any(x is None for x in pair):
+            raise ValueError(f"{name} must be two numbers, (low, high), got {pair!r}")
+        low, high = self.interval(name, pair, None, np.inf)
+        return float(low), float(FINITE.scalar(f"the high end of {name}", high))
+
     def __str__(self) -> str:
         if self.high < math.inf:
             left, right = "[("[self.open_low], "])"[self.open_high]

@@ -219,9 +219,17 @@ class Timeline:
         steps = [getattr(s, "longest_step", short) for s in self._each()]
         return jnp.min(jnp.array([short if self._opaque else math.inf, *steps]))
 
+    @property
+    def settles(self) -> bool:
+        """Whether the model is known to end up constant."""
+        return not self._restless() and not self._opaque
+
+    def _restless(self) -> list[str]:
+        return [path for path, (s, _) in self.schedules.items() if not getattr(s, "settles", 0)]
+
     def check_settles(self) -> None:
-        restless = [path for path, (s, _) in self.schedules.items() if not getattr(s, "settles", 0)]
-        if restless or self._opaque:
+        if not self.settles:
+            restless = self._restless()
             cause = f"{restless[0]} is periodic or a function" if restless else "its methods read α"
             raise ValueError(
                 f"the model is not known to settle, as {cause}, so it has no fixed point; follow "

@@ -1,6 +1,5 @@
 """`explore`: a learning curve that follows a slider for each field."""
 
-import contextlib
 import io
 import itertools
 import textwrap
@@ -15,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.widgets import Slider
 from numpy.typing import ArrayLike
 
-from .._base.checks import NumbersLike, choice, numbers
+from .._base.checks import NumbersLike, choice
 from .._core import fields
 from .._core.configured import expose_fields
 from .._core.model import AbstractModel
@@ -66,10 +65,7 @@ class Explorer:
         self.sliders: dict[str, Control] = {}
         self._alphas, self._quantity, self._start = alphas, quantity, start
         self._values: dict[str, float] = {}
-        self._first, self._settles = model, False
-        with contextlib.suppress(ValueError):  # a periodic schedule has no asymptote
-            model.timeline.check_settles()
-            self._settles = True
+        self._first, self._settles = model, model.timeline.settles
 
         curve = integrate(model, alphas, start=start, throw=False)
         name, y = quantity_of(curve, quantity)
@@ -181,11 +177,7 @@ def _check_ranges(model: AbstractModel, ranges: Mapping[str, Sequence[ArrayLike]
                 f"{field} is a schedule, so give a range to one of its numbers: {paths}"
             )
         choice("each key of ranges", field, fields.scalar_paths(model))
-        name = f"ranges[{field!r}]"
-        if np.shape(numbers(name, pair)) != (2,):
-            raise ValueError(f"{name} must be two numbers, (low, high), got {pair!r}")
-        low, high = fields.range_at(model, field).interval(name, pair, None, None)
-        checked[field] = float(low), float(high)
+        checked[field] = fields.range_at(model, field).finite_interval(f"ranges[{field!r}]", pair)
     return checked
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
-from .._base.checks import FINITE, choice, may_be_traced
+from .._base.checks import choice, may_be_traced
 from .._base.host import on_device
 from .._base.progress import progress_bar
 from .._core import fields
@@ -99,7 +99,7 @@ def branches(
             "depend only on its last value, so pass model.at(numpy.inf)"
         )
     choice("field", field, fields.scalar_paths(model.at(np.inf)))
-    ends = _check_range(model, field, between)
+    ends = fields.range_at(model, field).finite_interval("between", between)
     own_value = _value_of_start(model, field, ends, start)
     for value in ends:
         _at_value(model, field, value).check_values()
@@ -112,15 +112,6 @@ def branches(
         return result.raise_if_failed(throw, _ADVICE)
 
     return Prepared(run)
-
-
-def _check_range(
-    model: AbstractModel, field: str, between: Sequence[ArrayLike]
-) -> tuple[float, float]:
-    if np.shape(np.array(between, object)) != (2,) or any(x is None for x in between):
-        raise ValueError(f"between must be two numbers, (low, high), got {between!r}")
-    low, high = fields.range_at(model, field).interval("between", between, None, np.inf)
-    return float(low), float(FINITE.scalar("the high end of between", high))
 
 
 def _value_of_start(

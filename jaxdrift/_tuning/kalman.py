@@ -67,7 +67,7 @@ def _why_no_bound(model: AbstractModel) -> str | None:
         return "the teacher is not one linear unit"
     if model.drift != "random" or model.tasks is not None:
         return "the filter is that of one task with the random drift"
-    if not all(getattr(x, "settles", False) for x, _ in model.schedules().values()):
+    if not model.timeline.settles:
         return "a schedule is periodic or a function, and the bound is that of a steady world"
     if model.small_eta:
         return "small_eta drops the noise of the examples, from which the bound comes"

@@ -15,7 +15,7 @@ from .._core.measure import measure
 from .._core.model import AbstractModel
 from .._core.state import Numbers, State
 from .._core.step import Example, inputs_of
-from .._core.world import layout_of
+from .._core.world import layout_of, shares_of
 from .._jax.program import HostProgram
 from .._results.replayed import Replay
 from .._user_code.streams import Targets, targets_of
@@ -150,8 +150,7 @@ def _moments(
             return {"error": jnp.zeros(()), "observables": {"terms": terms, "lengths": lengths}}
 
         found = measure(model, blank, alpha, of_task)["observables"]
-        shares = now.spectrum and now.spectrum.shares()
-        v, f = (shares.variances, shares.fractions) if shares else np.ones((2, 1))
+        v, f, _ = shares_of(now)
         of_means, spread = found["lengths"] / N, jnp.asarray(v**2 @ f / (v @ f) ** 2)
         return found["terms"], priors @ variances * (v @ f) + of_means, of_means, spread
 
